@@ -1,0 +1,1 @@
+"""Reports about a network, built on `rewrite`."""

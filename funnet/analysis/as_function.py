@@ -1,0 +1,54 @@
+"""A network as a function that `jax.grad` differentiates by the hand-written backward."""
+
+from typing import Any, Protocol
+
+import jax
+
+from funnet.analysis.automatic import without_float0
+from funnet.core.calls import run_backward, run_forward
+from funnet.core.layer import Layer, require_layer
+from funnet.core.locate import locating
+from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.types import Tree, Weights
+
+
+class Function(Protocol):
+    def __call__(self, weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Any:
+        """The output or, `with_cache`, the pair `(y, cache)`."""
+
+
+def as_function(net: Layer, with_cache: bool = False) -> Function:
+    """`f(weights, x, mode) -> y`, whose reverse-mode derivative is `net.backward`.
+
+    `with_cache` makes it return `(y, cache)`, for `update_state`. No gradient flows through the cache.
+    Like any `jax.custom_vjp`, `f` has no forward-mode derivative.
+
+    >>> import funnet as fn
+    >>> doubled = fn.identity().replace(backward=lambda weights, cache, dy: (2 * dy, ()))
+    >>> float(jax.grad(as_function(doubled), argnums=1)((), 3.0))
+    2.0
+    """
+    require_layer(net, "the network")
+    net = locating(net)
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Any, Any]:
+        y, cache = run_forward(net, weights, x, mode)
+        return (y, cache if with_cache else ()), (weights, cache)
+
+    def backward(saved: Any, cotangents: Any) -> tuple[Weights, Tree, None]:
+        weights, cache = saved
+        dx, grads = run_backward(net, weights, cache, without_float0(cotangents[0]))
+        return grads, dx, None
+
+    @jax.custom_vjp
+    def run(weights: Weights, x: Tree, mode: Mode) -> Any:
+        return forward(weights, x, mode)[0]
+
+    run.defvjp(forward, backward)
+
+    def function(weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Any:
+        require_mode(mode)
+        y, cache = run(weights, x, mode)
+        return (y, cache) if with_cache else y
+
+    return function

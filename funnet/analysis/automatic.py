@@ -1,0 +1,140 @@
+"""Layers whose backward comes from autodiff: a network's twin, and any JAX function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core.calls import abstract, input_like, is_float, require_dy
+from funnet.core.errors import LayerError, describe
+from funnet.core.layer import Init, Layer, require_layer
+from funnet.core.locate import locating
+from funnet.core.mode import Mode, require_key, require_mode
+from funnet.core.paths import by_path
+from funnet.core.plain import constant, run_plain
+from funnet.core.state import Kept, Static, is_state
+from funnet.core.types import Tree, Weights
+from funnet.layers.common import weightless
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Weight:
+    """Stands in a cache for the weight with this index, which `backward` is given anyway."""
+
+    index: int
+
+
+def automatic(net: Layer) -> Layer:
+    """The twin of `net`: the same weights and outputs, with one `jax.vjp` of its whole plain definition.
+
+    No hand-written backward runs in it, so an inexact rule gives way to the true gradient.
+    """
+    require_layer(net, "the network")
+    net = locating(net)
+    return _differentiated(net.init, partial(run_plain, net), "automatic")
+
+
+def lift(
+    function: Callable[..., Any], init: Init | None = None, *, name: str = "lift", with_state: bool = False
+) -> Layer:
+    """Make a layer of a JAX function, with autodiff for its backward.
+
+    Args:
+        function: `x -> y` or, with `init`, `(weights, x, mode) -> y`.
+        init: `(key, x) -> weights`. Its `x` holds zeros, so a Flax module's `init` serves as it is.
+        name: The layer's kind, in errors and reports.
+        with_state: Whether `function` returns `(y, next)`. `next` nests as the weights do, and has
+            the next value of each `State`.
+
+    >>> lift(jnp.sin)((), jnp.zeros(1))
+    Array([0.], dtype=float32)
+    """
+    if isinstance(function, Layer):
+        raise TypeError("lift takes a function; for a layer's autodiff twin use fn.automatic")
+    if not callable(function) or not (init is None or callable(init)):
+        raise TypeError("lift takes a function of x, or a function of (weights, x, mode) and its init")
+    if init is None:
+        if with_state:
+            raise ValueError("state sits in the weights, so with_state needs an init")
+        layer = _differentiated(lambda key, x: (), lambda weights, x, mode: (function(x), ()), name)
+        return weightless(layer.forward, layer.backward, name, layer.plain)
+
+    def on_zeros(key: jax.Array, x: Tree) -> Weights:
+        weights = init(key, jax.tree.map(jnp.zeros_like, x))
+        for path, leaf in by_path(weights).items():
+            if not (hasattr(leaf, "dtype") and is_float(leaf)):
+                raise LayerError(
+                    f"weights must be float arrays, but {path or 'the one given'} is {describe(leaf)}; "
+                    "keep the rest of the module in the function's closure"
+                )
+        return weights
+
+    def lifted_init(key: jax.Array, x: Tree) -> Weights:
+        require_key(key)
+        return jax.jit(partial(on_zeros, x=input_like(x)))(key)  # Compiled, so the zeros are never made.
+
+    def definition(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
+        state = jax.tree.map(lambda leaf: leaf if is_state(leaf) else None, weights, is_leaf=is_state)
+        result = function(constant(weights, state), x, mode)
+        if not with_state:
+            return result, state
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise LayerError(f"with_state, the function must return (y, next), not {describe(result)}")
+        return result[0], _only_state(weights, result[1])
+
+    return _differentiated(lifted_init, definition, name)
+
+
+def _only_state(weights: Weights, next_values: Tree) -> Tree:
+    """The part of `next_values` that is state, since a next value for any other weight would freeze it."""
+    found = by_path(next_values)
+    paths = iter(by_path(weights))
+
+    def pick(weight: Any) -> Any:
+        offer = found.get(next(paths))
+        return offer if is_state(weight) else None
+
+    return jax.tree.map(pick, weights, is_leaf=is_state)
+
+
+def _differentiated(
+    init: Init, definition: Callable[[Weights, Tree, Mode], tuple[Tree, Tree]], name: str
+) -> Layer:
+    """The layer of `definition`, which returns the output and the next values. Its cache is the pullback."""
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        require_mode(mode)
+        weights = jax.tree.map(jnp.asarray, weights)
+        y, pull, offers = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
+        own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
+        leaves, structure = jax.tree.flatten(abstract(y))
+        kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
+        return y, Kept(offers, (kept, Static((structure, tuple(leaves)))))
+
+    def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        kept, output = cache.rest
+        own, y = jax.tree.leaves(weights), jax.tree.unflatten(*output.value)
+        require_dy(dy, y)
+        pull = jax.tree.map(
+            lambda leaf: own[leaf.index] if isinstance(leaf, _Weight) else leaf,
+            kept,
+            is_leaf=lambda node: isinstance(node, _Weight),
+        )
+        grads, dx = pull(jax.tree.map(_cotangent, y, dy))
+        return without_float0(dx), grads
+
+    return Layer(init, forward, backward, name=name, plain=lambda w, x, mode: definition(w, x, mode)[0])
+
+
+def without_float0(gradient: Tree) -> Tree:
+    """JAX gives an integer a gradient of the dtype `float0`, and funnet gives it `None`."""
+    return jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, gradient)
+
+
+def _cotangent(y: jax.ShapeDtypeStruct, dy: Any) -> Any:
+    return jnp.asarray(dy, y.dtype) if is_float(y) else np.zeros(y.shape, jax.dtypes.float0)

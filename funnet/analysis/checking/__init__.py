@@ -1,0 +1,1 @@
+"""`check`: each layer's backward against autodiff and finite differences."""

@@ -1,0 +1,141 @@
+"""The likely cause of a wrong array, from the way that it is wrong."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from funnet.analysis.checking.subject import Arrays, is_output
+from funnet.analysis.checking.trial import Trial, best_factor
+
+Cause = tuple[str, str]
+"""A finding's kind, and its sentence."""
+
+_FREEZING = "; to freeze weights on purpose, return fn.Kept(weights, cache) from forward"
+
+
+def diagnose(trial: Trial, name: str) -> Cause:
+    """The first explanation that accounts for every entry, or else a count of the wrong ones."""
+    found, expected, wrong = trial.found[name], trial.expected[name], trial.wrong(name)
+    if not np.isfinite(found[wrong]).all():
+        value = "NaN" if np.isnan(found).any() else "infinity"
+        shared = ", as does the plain definition's; is the input in its domain?" * bool(
+            np.isnan(expected).any()
+        )
+        return "nan", f"it holds {value}{shared}"
+    if not np.isfinite(expected[wrong]).all():
+        return (
+            "nan",
+            "the oracle gives NaN or infinity here; give the layer a plain= that stays finite",
+        )
+    explanations = (
+        [_constant, _rearranged] if is_output(name) else [_absent, _constant, _rearranged, _misused]
+    )
+    for explain in explanations:
+        for cause in explain(trial, name):
+            return cause
+    against = "from the plain definition" if is_output(name) else "from the true gradient"
+    count = int(wrong.sum())
+    text = f"{count:,} of {wrong.size:,} entries {'differs' if count == 1 else 'differ'} {against}"
+    if name.startswith("dx") and len(trial.subject.passes.layer.parts) > 1:
+        text += "; the parts are right, so look at how their gradients are routed and summed"
+    return "value", text
+
+
+def _absent(trial: Trial, name: str) -> Iterator[Cause]:
+    found, expected = trial.found[name], trial.expected[name]
+    if not expected.any():
+        yield (
+            "nonzero",
+            (
+                "the true gradient is zero, as for state, frozen weights and steps; "
+                "a rule that differs on purpose declares exact=False"
+            ),
+        )
+    if not found.any():
+        yield "zero", "it is all zeros" + _FREEZING * name.startswith("grads")
+    for dy in trial.dy.values():
+        if dy.shape == found.shape and np.array_equal(dy, found):
+            yield "unchanged", "it is dy, passed on unchanged"
+        if dy.shape == found.shape and not trial.wrong(name, found + dy).any():
+            yield "sum", "a sum is missing: adding dy, as for a path around the layer, makes it right"
+
+
+def _constant(trial: Trial, name: str) -> Iterator[Cause]:
+    found, expected = trial.found[name], trial.expected[name]
+    factor = best_factor(found, expected)
+    if factor and np.isfinite(factor) and not trial.wrong(name, found / factor).any():
+        shapes = [leaf.shape for leaf in jax.tree.leaves(trial.subject.y) if leaf.ndim]
+        counts = {math.prod(shape[:-1]): "the number of positions" for shape in shapes}
+        counts |= {shape[0]: "the batch size" for shape in shapes}
+        if math.isclose(factor, -1, rel_tol=1e-4):
+            yield "sign", "the sign is flipped"
+        for count, what in counts.items():
+            if count > 1 and math.isclose(factor * count, 1, rel_tol=1e-4):
+                yield "batch", f"{count} times too small, which is {what}: perhaps a mean where a sum belongs"
+            if count > 1 and math.isclose(factor, count, rel_tol=1e-4):
+                yield "batch", f"{count} times too large, which is {what}: perhaps a sum where a mean belongs"
+        if found.size > 1:
+            yield "factor", f"off by a constant factor: it is {factor:.6g} times the right value"
+    offset = np.mean(found - expected)
+    if found.size > 1 and not trial.wrong(name, found - offset).any():
+        yield "offset", f"off by a constant: it is the right value plus {offset:.6g}"
+
+
+def _rearranged(trial: Trial, name: str) -> Iterator[Cause]:
+    found, expected = trial.found[name], trial.expected[name]
+    for how, moved in _rearrangements(found):
+        if not trial.wrong(name, moved).any():
+            yield "transposed", f"it is {how}"
+    ranked = np.empty_like(found).ravel()
+    ranked[np.argsort(expected, axis=None)] = np.sort(found, axis=None)
+    if not trial.wrong(name, ranked.reshape(found.shape)).any():
+        yield "order", "it has the right values in the wrong places"
+    for other, array in trial.expected.items():
+        if other != name and array.shape == found.shape and not trial.wrong(other, found).any():
+            yield "order", f"it is the right value of {other}"
+
+
+def _misused(trial: Trial, name: str) -> Iterator[Cause]:
+    """Run the oracle with a slip of its own, and see whether it then agrees."""
+    subject, point, dy = trial.subject, trial.point, trial.dy
+
+    def same(results: Arrays) -> bool:
+        return bool((abs(results[name] - trial.found[name]) <= trial.allowance(name)).all())
+
+    def by_hand(factor: float) -> Arrays:
+        """The layer's own results for `factor × dy`."""
+        return subject.by_hand(point, {at: factor * d for at, d in dy.items()})
+
+    if same(by_hand(0)):
+        yield "ignored", "it does not depend on dy"
+    if not trial.wrong(name, trial.found[name] - by_hand(0)[name]).any():
+        yield "offset", "it has an extra term that does not depend on dy, as a penalty would be"
+    if not same({name: by_hand(-0.5)[name] / -0.5}):
+        yield "nonlinear", "it is not linear in dy: look for dy being clipped, or used in place of x or y"
+    for row in 0, -1:
+        one = {at: np.zeros_like(d) for at, d in dy.items()}
+        for at, d in dy.items():
+            if d.ndim:
+                one[at][row] = d[row]
+        if same(subject.by_autodiff(point, one)):
+            yield "sum", "a sum is missing: only one example counts"
+    for weight in [] if subject.passes.layer.parts else [at for at in point if at.startswith("grads")]:
+        for how, moved in _rearrangements(point[weight]):
+            if same(subject.by_autodiff(point | {weight: moved}, dy)):
+                yield "transposed", f"it uses {weight.removeprefix('grads/')} {how}"
+
+
+def _rearrangements(array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The slips that keep an array's shape."""
+    for first, second in itertools.combinations(range(array.ndim), 2):
+        if array.shape[first] == array.shape[second] > 1:
+            axes = f", in axes {first} and {second}" if array.ndim > 2 else ""
+            yield f"transposed{axes}", array.swapaxes(first, second)
+    if array.ndim == 2:
+        yield "transposed and then reshaped", array.T.reshape(array.shape)
+        yield "transposed and then reshaped", array.reshape(array.shape[::-1]).T
+    if array.ndim > 2:
+        yield "mirrored in its leading axes", np.flip(array, tuple(range(array.ndim - 2)))

@@ -1,0 +1,130 @@
+"""Check every layer of a network on its own, parts first, so that only the guilty are named."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from funnet.analysis.automatic import automatic
+from funnet.analysis.checking.form import form_faults, ignores_mode
+from funnet.analysis.checking.report import Finding, Report, quote
+from funnet.analysis.checking.subject import Passes, Subject
+from funnet.analysis.checking.values import overflows, value_findings
+from funnet.analysis.places import Place, rewrite_places
+from funnet.analysis.recording import Call, arguments, generator, jit_quickly, record
+from funnet.core.calls import round_trip
+from funnet.core.layer import Layer, require_layer
+from funnet.core.mode import INFERENCE, training
+from funnet.core.types import Tree, Weights
+
+_SMALL = 2**18  # Elements in the largest input of any layer.
+_NOTES = ("kink", "oracle", "differences", "precision", "unchecked")
+_AS_IT_IS = ("differences", "precision", "unchecked")  # Notes after which a layer needs no stand-in.
+
+
+def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None) -> Report:
+    """Hold the backward of every layer in `layer` against autodiff and finite differences.
+
+    Each is checked in float64, in both modes, on the inputs that it gets when `layer` runs on `x`.
+    A combinator is checked with autodiff standing in for any part that is faulty or inexact, so it
+    is named only for a fault of its own.
+
+    Args:
+        x: A few examples, or `ShapeDtypeStruct`s to fill with random values.
+        weights: By default, those of `init`.
+        key: The source of every random choice.
+
+    >>> import jax.numpy as jnp
+    >>> import funnet as fn
+    >>> net = fn.dense(3) >> fn.activation(jnp.cos, jnp.sin)
+    >>> [(fault.path, fault.cause) for fault in check(net, jnp.ones((4, 2))).faults]
+    [('1', 'the sign is flipped')]
+    """
+    require_layer(layer, "what check is given")
+    weights, x, key = arguments(layer, x, weights, key)
+    mode_key, draw_key = jax.random.split(key)
+    rng, calls = generator(draw_key), defaultdict(list)
+    for call in record(layer, weights, x, training(mode_key), INFERENCE):
+        calls[call.place.number].append(call)
+    sizes = (np.size(leaf) for group in calls.values() for call in group for leaf in jax.tree.leaves(call.x))
+    jit = jit_quickly if max(sizes, default=0) <= _SMALL else jax.jit
+    findings: list[list[Finding]] = []
+
+    def examine(place: Place, layer: Layer) -> Layer:
+        with np.errstate(all="ignore"):
+            found = _findings(place, Passes(layer, jit), calls.pop(place.number, []), rng)
+        findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
+        return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)
+
+    rewrite_places(layer, examine)
+    every = [finding for found in findings for finding in found]
+    return Report(
+        faults=tuple(finding for finding in every if finding.kind not in (*_NOTES, "inexact")),
+        inexact=tuple(finding for finding in every if finding.kind == "inexact"),
+        notes=tuple(finding for finding in every if finding.kind in _NOTES),
+        layers=len(findings),
+    )
+
+
+def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Generator) -> list[Finding]:
+    """What all the calls of one layer show: the first finding about each result, with all its modes."""
+    if not calls:
+        return [Finding("y", "unchecked", "it did not run on this input")]
+    layer, repaired = passes.layer, passes.layer is not place.layer
+    forms: dict[Any, tuple[list[Finding], bool]] = {}
+    judged: dict[Any, list[Finding]] = {}
+    merged: dict[tuple[str, bool], Finding] = {}
+    for call in calls:
+        if redraw := call.signature not in forms:
+            faults = _form(layer, call, repaired)
+            forms[call.signature] = faults, not faults and ignores_mode(layer, call)
+        faults, modeless = forms[call.signature]
+        same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
+        if not faults and (identity := same.fingerprint) not in judged:
+            judged[identity] = list(_values(passes, same, rng, repaired, redraw))
+        mode = "training" if call.mode.training else "inference"
+        for finding in faults or judged[identity]:
+            topic = finding.where, finding.kind in _NOTES
+            first = merged.get(topic, finding)
+            merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, mode))))
+    return list(merged.values())
+
+
+def _form(layer: Layer, call: Call, repaired: bool) -> list[Finding]:
+    args = call.weights, call.x, call.mode
+    try:
+        y = jax.eval_shape(layer, *args)  # A part that sums over a named axis needs the vmap around it.
+        if repaired:  # A stand-in needs a part that autodiff can differentiate.
+            jax.eval_shape(partial(round_trip, automatic(layer)), *args, y)
+    except Exception as error:
+        why = "with stand-ins for its parts" if repaired else "on its own"
+        return [Finding("y", "unchecked", f"it cannot run {why} ({quote(error)})")]
+    return form_faults(layer, call, with_state=not repaired)
+
+
+def _values(
+    passes: Passes, call: Call, rng: np.random.Generator, repaired: bool, redraw: bool
+) -> Iterator[Finding]:
+    narrow = Subject(passes, call, wide=False)
+    try:
+        wide = Subject(passes, call, wide=True)
+        obstacle = wide.obstacle(passes.by_hand)
+    except Exception as error:
+        obstacle = error
+    if obstacle:
+        yield Finding(
+            "y", "precision", f"it is checked in the dtypes as given, since float64 fails ({quote(obstacle)})"
+        )
+        yield from value_findings(narrow, rng, repaired, redraw)
+        return
+    if wide.epsilon > 1e-3:
+        yield Finding(
+            "y", "precision", "its output is too coarse for errors under 3%, or 25% in a few entries"
+        )
+    yield from value_findings(wide, rng, repaired, redraw)
+    if not passes.layer.parts:
+        yield from overflows(narrow, wide, rng)

@@ -1,0 +1,113 @@
+"""Faults that show without computing anything: in structure, shapes, dtypes and caches."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.analysis.checking.report import Finding, quote
+from funnet.analysis.recording import Call
+from funnet.core.calls import abstract, is_float, round_trip, run_backward, run_forward
+from funnet.core.errors import LayerError, describe
+from funnet.core.layer import Layer
+from funnet.core.mode import INFERENCE, Mode
+from funnet.core.paths import by_path, join
+from funnet.core.plain import plain_of
+from funnet.core.state import next_state
+from funnet.core.types import Tree, Weights
+
+_JIT = (
+    "the cache cannot cross jit: keep only arrays in it, wrap each Python value in fn.Static, "
+    "and pass nothing from forward to backward in any other way"
+)
+
+
+def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
+    """Trace `layer` on the dtypes as given: forward and backward together, and then apart."""
+    args = call.weights, call.x, call.mode
+    y = jax.eval_shape(layer, *args)
+    dy = _gradient_like(y)
+    faults = [] if layer.plain is None else list(_mismatches("y", y, jax.eval_shape(layer.plain, *args)))
+    try:
+        found = _shapes(partial(round_trip, layer), *args, dy)
+    except Exception as error:  # Whatever a user's backward raises is a finding.
+        return [*faults, Finding("backward", "error", f"it raised {quote(error)}")]
+    needed = {"dx": _gradient_like(call.x), "grads": _gradient_like(call.weights)}
+    wrong = [fault for name, like in needed.items() for fault in _mismatches(name, found[name], like)]
+    if wrong and not any(_mismatches("", (found["grads"], found["dx"]), tuple(needed.values()))):
+        wrong = [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
+    if not wrong:
+        try:
+            cache = jax.eval_shape(partial(run_forward, layer), *args)[1]
+            for closed_over in jax.make_jaxpr(partial(run_backward, layer))(call.weights, cache, dy).consts:
+                jnp.copy(closed_over)  # This raises for a value that leaked from forward.
+        except Exception as error:
+            wrong.append(Finding("cache", "cache", f"{_JIT} ({quote(error)})"))
+    if with_state and call.mode.training:
+        try:
+            jax.eval_shape(lambda w, x, mode: next_state(w, layer.forward(w, x, mode)[1]), *args)
+        except LayerError as error:
+            wrong.append(Finding("cache", "state", error.reason))
+    return faults + wrong
+
+
+def ignores_mode(layer: Layer, call: Call) -> bool:
+    """Whether the layer and its definition lower to the same program in this call's mode as at inference."""
+    if not call.mode.training and call.mode.key is None:
+        return True
+
+    def both(weights: Weights, x: Tree, dy: Tree, mode: Mode) -> Tree:
+        return round_trip(layer, weights, x, mode, dy), plain_of(layer)(weights, x, mode)
+
+    args = call.weights, call.x, _gradient_like(jax.eval_shape(layer, call.weights, call.x, call.mode))
+    try:
+        text, at_inference = (jax.jit(both).lower(*args, mode).as_text() for mode in (call.mode, INFERENCE))
+    except Exception:  # If inference fails, that is its own call's finding.
+        return False
+    return text == at_inference and "callback" not in text  # The text leaves out what a callback does.
+
+
+def _shapes(function: Any, *args: Tree) -> Tree:
+    """As `jax.eval_shape`, but a leaf that is no array comes back as it is, so that it can be named."""
+    results = []
+
+    def trace(*args: Tree) -> None:
+        results.append(jax.tree.map(lambda a: abstract(a) if hasattr(a, "dtype") else a, function(*args)))
+
+    jax.eval_shape(trace, *args)
+    return results[0]
+
+
+def _gradient_like(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, abstract(tree))
+
+
+def _mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
+    if len({jax.tree.structure(found), jax.tree.structure(needed)}) > 1:
+        missing = [path for path in by_path(needed) if path not in by_path(found)]
+        hint = "; an integer or boolean has None" if name == "dx" and not missing else ""
+        where = join(name, missing[0]) if len(missing) == 1 else name
+        cause = f"wrong structure: {name} is {describe(found)}, and must be {describe(needed)}{hint}"
+        yield Finding(where, "structure", cause)
+        return
+    for (path, leaf), like in zip(by_path(found).items(), jax.tree.leaves(needed), strict=True):
+        where = join(name, path)
+        if not hasattr(leaf, "shape"):
+            yield Finding(where, "structure", f"it is {leaf!r}, and must be an array like {describe(like)}")
+        elif leaf.shape != like.shape:
+            kind, cause = _wrong_shape(leaf.shape, like.shape)
+            yield Finding(where, kind, f"{cause}: it has shape {leaf.shape}, and must have {like.shape}")
+        elif leaf.dtype != like.dtype:
+            yield Finding(where, "dtype", f"wrong dtype: it is {leaf.dtype}, and must be {like.dtype}")
+
+
+def _wrong_shape(found: tuple[int, ...], needed: tuple[int, ...]) -> tuple[str, str]:
+    if sorted(found) == sorted(needed):
+        return "transposed", "transposed"
+    extra = len(found) - len(needed)
+    fits = extra >= 0 and all(n in (1, m) for n, m in zip(needed, found[extra:], strict=True))
+    if fits and [n for n in found if n != 1] != [n for n in needed if n != 1]:
+        return "sum", "a sum is missing"
+    return "shape", "wrong shape"

@@ -1,0 +1,104 @@
+"""What `check` finds, and how it reads."""
+
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from funnet.display.table import Printed, label, printable
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing about one layer. The fields from `index` on are `None` where they do not apply.
+
+    Attributes:
+        where: The result concerned, such as `y`, `dx`, `dx/0`, `grads/kernel` or `cache`.
+        kind: One word for the likely cause.
+        cause: The same in a sentence.
+        index: The worst entry.
+        found: The layer's value there.
+        expected: The plain definition's, by autodiff if it is a gradient.
+        numeric: That of central differences, if the function is smooth there.
+        modes: Which of `"training"` and `"inference"` show it.
+        path: Where the layer is.
+        name: Its kind.
+    """
+
+    where: str
+    kind: str
+    cause: str
+    index: tuple[int, ...] | None = None
+    found: float | None = None
+    expected: float | None = None
+    numeric: float | None = None
+    modes: tuple[str, ...] = ()
+    path: str = ""
+    name: str = ""
+
+    def __str__(self) -> str:
+        only = f", in {self.modes[0]} only" if len(self.modes) == 1 else ""
+        lines = [f"{label(self.path, self.name)}{only}: {printable(self.where)}: {printable(self.cause)}"]
+        if self.index is not None:
+            oracle = "the plain definition" if self.where.partition("/")[0] == "y" else "autodiff"
+            others = [(oracle, self.expected), ("central differences", self.numeric)]
+            given = "".join(f", by {who} {value:.7g}" for who, value in others if value is not None)
+            entry = str(list(self.index)) if self.index else ""
+            lines.append(f"{printable(self.where)}{entry} is {self.found:.7g}{given}")
+        return "\n    ".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Printed):
+    """The result of `check`. It is true if it is `ok`.
+
+    Attributes:
+        faults: Where a layer breaks the contract.
+        inexact: How far each rule that declares `exact=False` is from the true gradient.
+        notes: What was let pass, or could not be checked, and why.
+        layers: How many layers there are, combinators included.
+    """
+
+    faults: tuple[Finding, ...]
+    inexact: tuple[Finding, ...]
+    notes: tuple[Finding, ...]
+    layers: int
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no fault."""
+        return not self.faults
+
+    def assert_ok(self) -> None:
+        """Raise an `AssertionError` with the whole report if there is a fault."""
+        __tracebackhide__ = True  # pytest shows the caller's line instead.
+        if not self.ok:
+            raise AssertionError(repr(self))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        groups = {"FAULT": self.faults, "inexact": self.inexact, "note": self.notes}
+        lines = [f"{title} in {finding}" for title, findings in groups.items() for finding in findings]
+        verdict = "No fault" if self.ok else _counted(len(self.faults), "fault")
+        unchecked = {(note.path, note.name) for note in self.notes if note.kind == "unchecked"}
+        rest = f"; {len(unchecked)} not fully checked" if unchecked else ""
+        return "\n".join([*lines, f"{verdict} in {_counted(self.layers, 'layer')}{rest}."])
+
+
+def quote(error: BaseException) -> str:
+    """The first line of an error, and the last line of the user's code that it passed through."""
+    libraries = tuple(
+        os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np, os, sys.modules["funnet"])
+    )
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    where = f", at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{where}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,153 @@
+"""One call of a layer as functions of flat float64 arrays, which the numerical tests can vary at will."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from funnet.analysis.automatic import automatic
+from funnet.analysis.recording import Call
+from funnet.core.calls import abstract, is_float, round_trip
+from funnet.core.layer import Layer
+from funnet.core.paths import by_path
+from funnet.core.plain import plain_of, run_plain
+from funnet.core.types import Tree
+
+Arrays = dict[str, np.ndarray]
+"""Arrays by name: `y`, `dx/0`, `grads/kernel`. An input or weight goes by the name of its gradient."""
+
+
+class Passes:
+    """A layer's compiled functions, which all its calls share."""
+
+    def __init__(self, layer: Layer, jit: Callable[[Any], Any]) -> None:
+        self.layer = layer
+        self.by_hand = jit(partial(round_trip, layer))
+        self.by_autodiff = jit(partial(round_trip, automatic(layer)))
+        self.plain = jit(plain_of(layer))
+
+
+class Subject:
+    """`passes` on the arguments of `call`, in float64 if `wide` and otherwise in the dtypes as given.
+
+    Attributes:
+        point: The call's float inputs and weights.
+        y: The shapes and dtypes of its plain output.
+    """
+
+    def __init__(self, passes: Passes, call: Call, wide: bool) -> None:
+        self.passes, self.call, self.wide = passes, call, wide
+        self._given = {"dx": call.x, "grads": call.weights}
+        self.point = {name: _widened(leaf) for name, leaf in by_path(self._given).items() if is_float(leaf)}
+        self.y = self._run(passes.plain.eval_shape, self.point)
+
+    def by_hand(self, point: Arrays, dy: Arrays) -> Arrays:
+        """The layer's own output and gradients."""
+        return _flat(self._run(self.passes.by_hand, point, self._nested(dy)))
+
+    def by_autodiff(self, point: Arrays, dy: Arrays) -> Arrays:
+        """Those of its plain definition."""
+        return _flat(self._run(self.passes.by_autodiff, point, self._nested(dy)))
+
+    def output(self, point: Arrays) -> Arrays:
+        """The plain output alone."""
+        return _flat({"y": self._run(self.passes.plain, point)})
+
+    def with_other_keys(self) -> Iterator["Subject"]:
+        """This call with up to 32 other random keys, and fewer the larger it is."""
+        size = sum(leaf.size for leaf in jax.tree.leaves((self.point, self.y)))
+        if (key := self.call.mode.key) is None:
+            return
+        for number in range(min(max(2**20 // max(size, 1), 1), 32)):
+            other = copy.copy(self)
+            other.call = replace(self.call, mode=replace(self.call.mode, key=jax.random.fold_in(key, number)))
+            yield other
+
+    def obstacle(self, function: Any) -> Exception | None:
+        """What stops `function`, one of the round trips in `passes`, from being traced."""
+        try:
+            self._run(function.eval_shape, self.point, self._nested(self.random_dy(np.random.default_rng(0))))
+        except Exception as error:  # Whatever a user's layer raises.
+            return error
+        return None
+
+    def random_dy(self, rng: np.random.Generator) -> Arrays:
+        """Normal values that the output's dtype holds exactly. All ones would give softmax no gradient."""
+        outputs = by_path({"y": self.y}).items()
+        return {
+            name: _widened(rng.normal(size=y.shape).astype(y.dtype)) for name, y in outputs if is_float(y)
+        }
+
+    @property
+    def constants(self) -> set[str]:
+        """The names of state and frozen weights."""
+        offers = jax.eval_shape(
+            lambda *args: run_plain(self.passes.layer, *args)[1],
+            self.call.weights,
+            self.call.x,
+            self.call.mode,
+        )
+        return set(by_path({"grads": offers}))
+
+    @property
+    def epsilon(self) -> float:
+        """The spacing at 1 of the coarsest floats that go in or come out."""
+        leaves = jax.tree.leaves(self.y if self.wide else (self.y, abstract(self._given)))
+        return max(
+            (float(np.spacing(np.ones((), leaf.dtype).real)) for leaf in leaves if is_float(leaf)), default=0
+        )
+
+    def _nested(self, dy: Arrays) -> Tree:
+        return jax.tree.unflatten(jax.tree.structure(self.y), [dy.get(n) for n in by_path({"y": self.y})])
+
+    def _run(self, function: Any, point: Arrays, *more: Tree) -> Tree:
+        leaves = [
+            leaf if name not in point else point[name] if self.wide else point[name].astype(leaf.dtype)
+            for name, leaf in by_path(self._given).items()
+        ]
+        given = jax.tree.unflatten(jax.tree.structure(self._given), leaves)
+        with jax.enable_x64(True) if self.wide else nullcontext():
+            return function(given["grads"], given["dx"], self.call.mode, *more)
+
+
+def size_of(array: np.ndarray) -> float:
+    """The mean magnitude of the finite entries."""
+    finite = np.abs(array[np.isfinite(array)])
+    return float(finite.mean()) if finite.size else 0.0
+
+
+def direction(point: Arrays, rng: np.random.Generator) -> Arrays:
+    """A random step in proportion to each entry or, for a zero, to its array."""
+    return {
+        name: rng.normal(size=a.shape) * np.where((a != 0) & np.isfinite(a), np.abs(a), size_of(a) or 1)
+        for name, a in point.items()
+    }
+
+
+def moved(point: Arrays, step: Arrays, distance: float) -> Arrays:
+    """`point + distance × step`. An array that `step` lacks stays."""
+    return {name: np.asarray(a + distance * step[name]) if name in step else a for name, a in point.items()}
+
+
+def is_finite(arrays: Arrays) -> bool:
+    """Whether no output is NaN and every gradient is finite. An output may be a mask's infinity."""
+    return all((~np.isnan(a) if is_output(name) else np.isfinite(a)).all() for name, a in arrays.items())
+
+
+def is_output(name: str) -> bool:
+    """Whether `name` is that of `y` or a part of it, and not of a gradient."""
+    return name.partition("/")[0] == "y"
+
+
+def _flat(results: Tree) -> Arrays:
+    return {name: _widened(leaf) for name, leaf in by_path(results).items()}
+
+
+def _widened(leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf)
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64, copy=False)

@@ -1,0 +1,82 @@
+"""A layer and its oracle, run on one point and one `dy`, and where they differ."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from funnet.analysis.checking.subject import Arrays, Subject, is_output, size_of
+
+TOLERANCE = 1e-5
+_NOISE = 32  # How many times its measured rounding an oracle may be off by.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`found` by hand and `expected` by autodiff. `noise` is the oracle's relative rounding, by array."""
+
+    subject: Subject
+    point: Arrays
+    dy: Arrays
+    found: Arrays
+    expected: Arrays
+    noise: dict[str, float]
+
+    def at(self, point: Arrays, dy: Arrays | None = None) -> "Trial":
+        """The same comparison elsewhere."""
+        dy = self.dy if dy is None else dy
+        return Trial(
+            self.subject,
+            point,
+            dy,
+            self.subject.by_hand(point, dy),
+            self.subject.by_autodiff(point, dy),
+            self.noise,
+        )
+
+    def allowance(self, name: str) -> np.ndarray:
+        """How far each entry may be off. Nothing in it grows with the array's size."""
+        expected = self.expected[name]
+        peers = [
+            a for other, a in {**self.dy, **self.expected}.items() if is_output(other) == is_output(name)
+        ]
+        floor = 1e-12 * max(1, *map(size_of, self.dy.values()), *map(size_of, peers))
+        relative, size = max(TOLERANCE, 16 * self.subject.epsilon), size_of(expected)
+        return relative * (abs(expected) + size) + _NOISE * self.noise.get(name, 0) * size + floor
+
+    def wrong(self, name: str, found: np.ndarray | None = None) -> np.ndarray:
+        """Which entries of `found`, by default the layer's own, are not as expected. NaN is always wrong."""
+        found, expected = self.found[name] if found is None else found, self.expected[name]
+        close = np.isfinite(expected) & (abs(found - expected) <= self.allowance(name))
+        if self.subject.epsilon > 1e-3 and self.noise.get(name, 0) < 0.2:
+            # Coarse rounding leaves each entry much room, but averages out, as a wrong factor does not.
+            factor = best_factor(found, expected)
+            scatter = np.linalg.norm(found - factor * expected) / np.linalg.norm(expected)
+            close &= not (expected.size > 7 and abs(factor - 1) > 4 * self.subject.epsilon + scatter)
+        return ~((found == expected) | close)
+
+    def worst(self, name: str) -> tuple[int, ...]:
+        """The wrong entry that is furthest off."""
+        gaps = np.nan_to_num(abs(self.found[name] - self.expected[name]), nan=np.inf)
+        return first_of(np.where(self.wrong(name), gaps, -1))
+
+
+def best_factor(found: np.ndarray, expected: np.ndarray) -> float:
+    """The multiple of `expected` that is nearest to `found`."""
+    return float((np.vdot(expected, found) / np.vdot(expected, expected)).real)
+
+
+def first_of(scores: np.ndarray) -> tuple[int, ...]:
+    """The index of the highest score."""
+    return tuple(map(int, np.unravel_index(np.argmax(scores), scores.shape)))
+
+
+def rounding(once: Arrays, scaled: Arrays, factor: float) -> dict[str, float]:
+    """A gradient is linear in `dy`, so what changes when `dy` is scaled by `factor` is rounding.
+
+    This shows a layer that drops to float32 inside, and an array whose true value cancels to zero.
+    """
+    gaps = {name: abs(scaled[name] / factor - a) for name, a in once.items() if not is_output(name)}
+    return {
+        name: float(gap[np.isfinite(gap)].max(initial=0)) / (size_of(once[name]) or 1)
+        for name, gap in gaps.items()
+    }

@@ -1,0 +1,189 @@
+"""Faults in the numbers: one call's output and gradients against the oracles."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from funnet.analysis.checking.causes import diagnose
+from funnet.analysis.checking.differences import partial_derivative, refuted_entry
+from funnet.analysis.checking.kinks import at_a_kink
+from funnet.analysis.checking.report import Finding, quote
+from funnet.analysis.checking.subject import Arrays, Subject, direction, is_finite, is_output, moved, size_of
+from funnet.analysis.checking.trial import Trial, first_of, rounding
+
+_LOUD = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
+
+
+def value_findings(
+    subject: Subject, rng: np.random.Generator, repaired: bool, redraw: bool
+) -> Iterator[Finding]:
+    """Judge one call.
+
+    `repaired` says that stand-ins have replaced some of the layer's parts. With `redraw`, other
+    random keys are tried too, since a bug may hide behind one toss of a coin.
+    """
+    point, dy = subject.point, subject.random_dy(rng)
+    loud = {name: _LOUD * values for name, values in dy.items()}
+    if obstacle := subject.obstacle(subject.passes.by_autodiff):
+        yield from _without_autodiff(subject, dy, loud, rng, quote(obstacle))
+        return
+    expected = subject.by_autodiff(point, dy)
+    if not is_finite(expected) and (repaired or not all(np.isfinite(a).all() for a in point.values())):
+        point = {
+            name: np.where(np.isfinite(a), a, rng.uniform(0.1, 0.9, a.shape)) for name, a in point.items()
+        }
+        if not is_finite(expected := subject.by_autodiff(point, dy)):
+            yield Finding("dx", "unchecked", "its values are not checked, since another layer makes them NaN")
+            return
+    louder = subject.by_autodiff(point, loud)
+    trial = Trial(subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, louder, _LOUD))
+    if not subject.passes.layer.exact:
+        yield from _inexact(trial)
+        return
+    for how, each in _rounds(trial, loud, rng, redraw):
+        findings = list(_disagreements(each, rng))
+        yield from (replace(finding, cause=finding.cause + how) for finding in findings)
+        if any(finding.kind != "kink" for finding in findings):
+            return
+    if not subject.passes.layer.parts and _is_precise(subject, trial.noise):
+        yield from _second_opinion(subject, point, dy, rng)
+
+
+def overflows(narrow: Subject, wide: Subject, rng: np.random.Generator) -> Iterator[Finding]:
+    """NaN or infinity that the dtypes as given make, and float64 does not."""
+    dy = narrow.random_dy(rng)
+    found = narrow.by_hand(narrow.point, dy)
+    if broken := [name for name, array in found.items() if not np.isfinite(array).all()]:
+        expected = wide.by_hand(wide.point, dy)
+        for name in broken if all(np.isfinite(a).all() for a in narrow.point.values()) else []:
+            if (lost := ~np.isfinite(found[name]) & np.isfinite(expected[name])).any():
+                cause = "it holds NaN or infinity in the dtypes as given, though not in float64"
+                yield _entry(name, "nan", cause, first_of(lost), found, expected)
+                return
+
+
+def _rounds(
+    first: Trial, loud: Arrays, rng: np.random.Generator, redraw: bool
+) -> Iterator[tuple[str, Trial]]:
+    """The call as it was, and then each variation of it that stays finite, with the words for a finding."""
+    yield "", first
+    for other in first.subject.with_other_keys() if redraw else ():
+        if is_finite((redrawn := replace(first, subject=other).at(first.point)).expected):
+            yield "", redrawn
+    varied = _varied(first.point, rng)
+    if is_finite((last := first.at(varied, loud)).expected):
+        noise = ", and random values for constant arrays" * (varied is not first.point)
+        yield f" (found with a large dy{noise})", last
+
+
+def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
+    """A finding for each wrong array. A wrong output makes the gradients moot."""
+    wrong = [name for name in trial.expected if trial.wrong(name).any()]
+    for name in [name for name in wrong if is_output(name)] or wrong:
+        finding = _entry(name, *diagnose(trial, name), trial.worst(name), trial.found, trial.expected)
+        if is_output(name):
+            yield finding
+            continue
+        if finding.kind != "nan" and (verdict := at_a_kink(trial, name, rng)):
+            finding = replace(finding, kind=verdict[0], cause=verdict[1])
+        elif _is_precise(trial.subject, trial.noise):
+            finding = _with_differences(finding, trial, rng)
+        yield finding
+
+
+def _with_differences(finding: Finding, trial: Trial, rng: np.random.Generator) -> Finding:
+    """Add the second opinion on the worst entry, which may take the layer's side against autodiff."""
+    assert finding.index is not None and finding.found is not None and finding.expected is not None
+    subject, name = trial.subject, finding.where
+    slope = partial_derivative(subject, trial.point, trial.dy, name, finding.index)
+    against_hand, against_autodiff = slope.refutes(finding.found), slope.refutes(finding.expected)
+    if not (against_hand or against_autodiff or slope.doubt < 1e-4 * abs(slope.value)):
+        return finding
+    finding = replace(finding, numeric=slope.value)
+    if against_hand or not against_autodiff or finding.kind in ("nan", "nonzero"):
+        return finding
+    if refuted_entry(subject, trial.point, trial.dy, {name: trial.found[name]}, rng):
+        return finding
+    return replace(
+        finding, kind="oracle", cause="central differences side with it against autodiff of the forward"
+    )
+
+
+def _second_opinion(
+    subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator
+) -> Iterator[Finding]:
+    """Hold autodiff itself against differences, a step away from any kink. All zeros mark a constant."""
+    near = moved(point, direction(point, rng), 1e-3)
+    expected = subject.by_autodiff(near, dy)
+    claimed = {name: expected[name] for name in point if expected[name].any()}
+    if refuted := refuted_entry(subject, near, dy, claimed, rng):
+        name, index, true = refuted
+        cause = (
+            "autodiff agrees with it, but central differences near this input do not: look for a wrong "
+            "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
+        )
+        yield replace(
+            _entry(name, "numeric", cause, index, subject.by_hand(near, dy), expected), numeric=true
+        )
+
+
+def _without_autodiff(
+    subject: Subject, dy: Arrays, loud: Arrays, rng: np.random.Generator, reason: str
+) -> Iterator[Finding]:
+    """Differences alone judge a forward that JAX cannot differentiate, such as a `while_loop`."""
+    near = moved(subject.point, direction(subject.point, rng), 1e-3)
+    found = subject.by_hand(near, dy)
+    noise = rounding(found, subject.by_hand(near, loud), _LOUD)
+    if not (subject.passes.layer.exact and is_finite(subject.output(near)) and _is_precise(subject, noise)):
+        yield Finding("dx", "unchecked", f"its values are not checked, since autodiff fails on it ({reason})")
+        return
+    for name, array in found.items():
+        if not is_finite({name: array}):
+            yield _entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
+            return
+    claimed = {name: found[name] for name in near if name not in subject.constants}
+    if refuted := refuted_entry(subject, near, dy, claimed, rng):
+        name, index, true = refuted
+        cause = "it differs from central differences near this input"
+        yield replace(_entry(name, "numeric", cause, index, found), numeric=true)
+    else:
+        yield Finding(
+            "dx", "differences", f"central differences alone confirm it, since autodiff fails ({reason})"
+        )
+
+
+def _inexact(trial: Trial) -> Iterator[Finding]:
+    """A rule that is inexact on purpose still owes the right output and finite gradients."""
+    wrong = [name for name in trial.expected if trial.wrong(name).any()]
+    for name in wrong:
+        found, expected = trial.found[name], trial.expected[name]
+        if is_output(name) or not np.isfinite(found).all():
+            kind, cause = diagnose(trial, name)
+        elif lengths := float(np.linalg.norm(found) * np.linalg.norm(expected)):
+            cosine = np.vdot(found, expected).real / lengths
+            kind, cause = "inexact", f"its cosine with the true gradient is {cosine:.3f}"
+        else:
+            kind, cause = "inexact", "it is zero" if expected.any() else "the true gradient is zero"
+        yield _entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
+    if not wrong:
+        yield Finding("backward", "inexact", "it declares exact=False, but autodiff of its forward agrees")
+
+
+def _varied(point: Arrays, rng: np.random.Generator) -> Arrays:
+    """`point`, with noise on each constant array: gains of one and biases of zero hide mistakes."""
+    flat = {name: a for name, a in point.items() if a.size and (a == a.flat[0]).all()}
+    noise = {name: rng.uniform(0.1, 0.5, a.shape) * (size_of(a) or 1) for name, a in flat.items()}
+    return moved(point, noise, 1) if flat else point
+
+
+def _is_precise(subject: Subject, noise: dict[str, float]) -> bool:
+    """Whether the layer is float64 throughout, as differences need."""
+    return subject.epsilon < 1e-12 and max(noise.values(), default=0) < 1e-10
+
+
+def _entry(
+    name: str, kind: str, cause: str, index: tuple[int, ...], found: Arrays, expected: Arrays | None = None
+) -> Finding:
+    value = None if expected is None else float(expected[name][index].real)
+    return Finding(name, kind, cause, index, float(found[name][index].real), value)

@@ -1,0 +1,219 @@
+"""Hand-written beside automatic backpropagation: gradients, time and memory, layer by layer."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.analysis.automatic import automatic
+from funnet.analysis.places import outermost_first
+from funnet.analysis.recording import Call, arguments, generator, random_gradient, record
+from funnet.core.calls import output_like, round_trip, run_forward
+from funnet.core.errors import LayerError, whole_number
+from funnet.core.layer import Layer, require_layer
+from funnet.core.locate import locating
+from funnet.core.mode import Mode, require_mode, training
+from funnet.core.paths import by_path, differences, shapes_by_path
+from funnet.core.tracers import bare
+from funnet.core.types import Tree, Weights
+from funnet.display.table import Printed, render
+
+_SECONDS_A_ROUND = 0.005  # A quicker pass is repeated, so that the clock's own noise does not count.
+_MARGIN = 1.05
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one compiled pass, forward and back, takes.
+
+    Attributes:
+        seconds: The median over the rounds.
+        kept_bytes: What forward keeps for backward, apart from the weights.
+        scratch_bytes: XLA's peak of temporary memory, or `None` if the device does not say.
+    """
+
+    seconds: float
+    kept_bytes: int
+    scratch_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer, measured on its own on the input that it gets in the network.
+
+    Attributes:
+        path: Where the layer is.
+        name: Its kind.
+        calls: How often it runs on these shapes. The costs are those of one call.
+        difference: The largest gap between the two sides in any entry of `dx` or `grads`.
+        relative_difference: That gap as a share of the largest entry in any of them.
+        hand: The cost of its own backward.
+        automatic: That of autodiff on its plain definition.
+        speedup: The median over the rounds of autodiff's time divided by the hand-written.
+        autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
+    """
+
+    path: str
+    name: str
+    calls: int
+    difference: float
+    relative_difference: float
+    hand: Cost
+    automatic: Cost
+    speedup: float
+    autodiff_wins: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Printed):
+    """Rows in the order that the layers are called, the whole network first."""
+
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        numbers = dict.fromkeys(["difference", "ms", "speed-up", "kept", "scratch"], "right")
+        cells = [
+            [
+                row.path,
+                row.name + f" ×{row.calls}" * (row.calls > 1),
+                f"{row.relative_difference:.0e}" if row.relative_difference else "0",
+                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in (row.hand, row.automatic)),
+                f"{row.speedup:.2f}×",
+                " / ".join(_bytes(cost.kept_bytes) for cost in (row.hand, row.automatic)),
+                " / ".join(_bytes(cost.scratch_bytes) for cost in (row.hand, row.automatic)),
+                ", ".join(row.autodiff_wins),
+            ]
+            for row in self.rows
+        ]
+        table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
+        return (
+            f"{table}\nPairs are hand-written / automatic, for one pass forward and back. "
+            "Differences are relative."
+        )
+
+
+def compare(
+    net: Layer,
+    x: Tree,
+    *,
+    weights: Weights = None,
+    key: jax.Array | None = None,
+    mode: Mode | None = None,
+    rounds: int = 9,
+) -> Comparison:
+    """Measure every layer of `net`, and the whole, against autodiff of its plain definition.
+
+    Args:
+        x: A batch of the size that you train on, or `ShapeDtypeStruct`s to fill with random values.
+        weights: By default, those of `init`.
+        key: The source of every random choice.
+        mode: By default, training.
+        rounds: How many times the two sides take turns at being timed.
+    """
+    require_layer(net, "the network")
+    rounds = whole_number(rounds, "rounds")
+    weights, x, key = arguments(net, x, weights, key)
+    mode_key, draw_key = jax.random.split(key)
+    mode = training(mode_key) if mode is None else mode
+    require_mode(mode)
+    rng = generator(draw_key)
+    dy = random_gradient(output_like(locating(net), weights, x, mode), rng)
+    jax.eval_shape(partial(round_trip, locating(net)), weights, x, mode, dy)  # A failure names its path here.
+    calls, alike = record(net, weights, x, mode), dict[Any, list[Call]]()
+    for index in outermost_first([call.place for call in calls]):
+        alike.setdefault((calls[index].place.number, calls[index].signature), []).append(calls[index])
+    return Comparison(tuple(_row(group, rng, rounds) for group in alike.values()))
+
+
+def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Row:
+    place, first = calls[0].place, (calls[0].weights, calls[0].x, calls[0].mode)
+    sides = place.layer, automatic(place.layer)
+    dy = random_gradient(output_like(place.layer, *first), rng)
+    args = jax.device_put((*first, dy))
+    passes = [jax.jit(partial(round_trip, side)).lower(*args).compile() for side in sides]
+    gaps = np.array(
+        [gap for c in calls for gap in _gaps(*(run(c.weights, c.x, c.mode, dy) for run in passes))]
+        or [(0, 0)]
+    )
+    seconds = _times([partial(run, *args) for run in passes], rounds)
+    hand, auto = (
+        Cost(
+            float(np.median(times)),
+            _kept(side, *first),
+            getattr(run.memory_analysis(), "temp_size_in_bytes", None),
+        )
+        for side, run, times in zip(sides, passes, seconds, strict=True)
+    )
+    speedups = seconds[1] / seconds[0]
+    wins = {
+        "time": np.median(speedups) * _MARGIN < 1 and np.quantile(speedups, 0.75) < 1,
+        "kept": auto.kept_bytes < hand.kept_bytes,
+        "scratch": (auto.scratch_bytes or 0) < (hand.scratch_bytes or 0),
+    }
+    largest, size = gaps.max(axis=0).tolist()
+    relative = largest / size if size else 0.0
+    won = tuple(what for what, wins_it in wins.items() if wins_it)
+    return Row(
+        place.path, place.name, len(calls), largest, relative, hand, auto, float(np.median(speedups)), won
+    )
+
+
+def _gaps(hand: Tree, auto: Tree) -> list[tuple[float, float]]:
+    """For each gradient, the largest difference, and the largest entry on either side."""
+    found, expected = (by_path({name: results[name] for name in ("dx", "grads")}) for results in (hand, auto))
+    if faults := differences(shapes_by_path(found), shapes_by_path(expected)):
+        raise LayerError(
+            f"the gradients cannot be compared, since {faults}; fn.check finds the layer at fault"
+        )
+    gaps = []
+    for name in expected:
+        a, b = (
+            np.asarray(side[name], jnp.promote_types(side[name].dtype, jnp.float32))
+            for side in (found, expected)
+        )
+        with np.errstate(all="ignore"):
+            gap, size = float(abs(a - b).max(initial=0)), float(np.maximum(abs(a), abs(b)).max(initial=0))
+        gaps.append((gap, size))
+    return gaps
+
+
+def _times(passes: list[Callable[[], Tree]], rounds: int) -> np.ndarray:
+    """Seconds a pass, by side and round. The sides alternate, and so does the one that goes first."""
+
+    def timed(run: Callable[[], Tree], repeats: int) -> float:
+        began = time.perf_counter()
+        for _ in range(repeats):
+            jax.block_until_ready(run())
+        return (time.perf_counter() - began) / repeats
+
+    repeats = math.ceil(_SECONDS_A_ROUND / max(timed(run, 2) for run in passes))
+    seconds = np.zeros((2, rounds))
+    for turn in range(rounds):
+        for side in (0, 1) if turn % 2 else (1, 0):
+            seconds[side, turn] = timed(passes[side], repeats)
+    return seconds
+
+
+def _kept(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> int:
+    """The bytes of the arrays in the cache. One that is there twice counts once, and a weight not at all."""
+
+    def distinct(weights: Weights, x: Tree, mode: Mode) -> list[Any]:
+        cache = run_forward(layer, weights, x, mode)[1]
+        own = {id(leaf) for leaf in jax.tree.leaves(weights)}
+        arrays = {id(leaf): leaf for leaf in jax.tree.leaves(cache) if hasattr(leaf, "dtype")}
+        return [bare(leaf) for identity, leaf in arrays.items() if identity not in own]
+
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.eval_shape(distinct, weights, x, mode))
+
+
+def _bytes(count: int | None) -> str:
+    if count is None:
+        return "?"
+    power = min(max(len(str(count + count // 2000)) - 1, 0) // 3, 3)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"

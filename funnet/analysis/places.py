@@ -1,0 +1,58 @@
+"""Where each layer of a network stands. A path alone cannot say, since a wrapper shares its part's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from funnet.core.layer import Layer
+from funnet.core.rewrite import rewrite
+
+
+@dataclass(frozen=True)
+class Place:
+    """One layer at one position.
+
+    Attributes:
+        number: Its turn in `rewrite`, from 0.
+        inside: The numbers of the layers inside it, at any depth.
+    """
+
+    path: str
+    layer: Layer
+    number: int
+    inside: range
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+
+def places(net: Layer) -> list[Place]:
+    """Every layer of `net`, parts first."""
+    found: list[Place] = []
+
+    def visit(path: str, layer: Layer) -> Layer:
+        first = len(found)
+        for _ in layer.parts:
+            first = found[first - 1].inside.start
+        found.append(Place(path, layer, len(found), range(first, len(found))))
+        return layer
+
+    rewrite(net, visit)
+    return found
+
+
+def rewrite_places(net: Layer, f: Callable[[Place, Layer], Layer]) -> Layer:
+    """`rewrite`, with each layer's `Place` instead of its path."""
+    remaining = iter(places(net))
+    return rewrite(net, lambda path, layer: f(next(remaining), layer))
+
+
+def outermost_first(finished: Sequence[Place]) -> list[int]:
+    """Given calls in the order that they ended, their indices in the order that they began."""
+    groups: list[list[int]] = []
+    for index, place in enumerate(finished):
+        start = len(groups)
+        while start and finished[groups[start - 1][0]].number in place.inside:
+            start -= 1
+        groups[start:] = [[index, *(inner for group in groups[start:] for inner in group)]]
+    return [index for group in groups for index in group]

@@ -1,0 +1,83 @@
+"""A network's layers, with their output shapes and numbers of weights."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+
+from funnet.core.calls import abstract, call, input_like, output_like
+from funnet.core.errors import shapes
+from funnet.core.layer import Layer
+from funnet.core.locate import locating
+from funnet.core.mode import Mode
+from funnet.core.rewrite import rewrite
+from funnet.core.state import is_state
+from funnet.core.types import Cache, Tree, Weights
+from funnet.display.table import Printed, render
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call of one layer. A combinator's counts include its parts'.
+
+    Attributes:
+        path: Where the layer is.
+        name: Its kind.
+        input: The shapes and dtypes of its input, as `ShapeDtypeStruct`s.
+        output: Those of its output.
+        weights: How many numbers it learns.
+        state: How many numbers it keeps in `State`.
+    """
+
+    path: str
+    name: str
+    input: Tree
+    output: Tree
+    weights: int
+    state: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Printed):
+    """Rows in the order that the layers are called, the whole network first, and its totals."""
+
+    rows: tuple[Row, ...]
+    weights: int
+    state: int
+    bytes: int
+
+    def __repr__(self) -> str:
+        whole, *parts = self.rows
+        cells = [["", "input", shapes(whole.input), ""]]
+        cells += ([row.path, row.name, shapes(row.output), f"{row.weights:,}"] for row in parts or [whole])
+        table = render({"path": "left", "layer": "left", "output": "left", "weights": "right"}, cells)
+        state = f" and {self.state:,} more as state" if self.state else ""
+        return f"{table}\n{self.weights:,} weights{state}, {self.bytes:,} bytes"
+
+
+def summary(net: Layer, x: Tree) -> Summary:
+    """Describe `net` on inputs like `x`, arrays or `ShapeDtypeStruct`s. Nothing is computed or allocated."""
+    calls: list[list[Row]] = []
+
+    def recording(path: str, layer: Layer) -> Layer:
+        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            calls.append(place := [])  # A combinator's row goes before those of its parts.
+            y, cache = layer.forward(weights, x, mode)
+            place.append(Row(path, layer.name, abstract(x), abstract(y), *_counts(weights)))
+            return y, cache
+
+        return layer.replace(forward=forward)
+
+    recorded, net, x = rewrite(net, recording), locating(net), input_like(x)
+    weights = jax.eval_shape(lambda: call(net, "init", jax.random.key(0), x))
+    output_like(net, weights, x)  # Recording hides the parts, so a mismatch is located here.
+    output_like(recorded, weights, x)
+    size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+    return Summary(tuple(row for place in calls for row in place), *_counts(weights), size)
+
+
+def _counts(weights: Weights) -> tuple[int, int]:
+    """How many numbers are learnt, and how many are state."""
+    state = [leaf for leaf in jax.tree.leaves(weights, is_leaf=is_state) if is_state(leaf)]
+    every, kept = (sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree)) for tree in (weights, state))
+    return every - kept, kept

@@ -1,0 +1,44 @@
+"""The `funnet` command."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from funnet.cli import reports, train
+from funnet.display.table import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"funnet: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Bad input is reported in one line, with the status 2."""
+    parser = _Parser(prog="funnet", description="Neural networks with hand-written backpropagation.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, text: str | None) -> argparse.ArgumentParser:
+        # An abbreviated flag would stop working when a later flag began with the same letters.
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    train.configure(add("train", train.__doc__))
+    for name, command in reports.COMMANDS.items():
+        reports.configure(add(name, command.help), command)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow encoding must not cost the report.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = parser.parse_args(argv)
+    try:
+        return options.run(options)
+    except BrokenPipeError:  # The reader has gone, as `head` does. Python must not flush to it at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError) as error:
+        print("funnet: error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("funnet: interrupted", file=sys.stderr)
+        return 130

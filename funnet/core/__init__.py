@@ -1,0 +1,1 @@
+"""The contract: layers, modes, state, paths and errors."""

@@ -1,0 +1,49 @@
+"""The error that a layer raises, and the wording that errors share."""
+
+import numbers
+import operator
+import textwrap
+from typing import Any
+
+import jax
+
+from funnet.core.types import Tree
+
+
+class LayerError(ValueError):
+    """A layer was given an input or weights that it cannot use.
+
+    `path` and `name` say which layer. They are `None` when the layer was called on its own.
+    """
+
+    def __init__(self, reason: str, path: str | None = None, name: str | None = None) -> None:
+        where = f"layer {path} ({name}): " if path else f"{name}: " if name else ""
+        super().__init__(where + reason)
+        self.reason, self.path, self.name = reason, path, name
+
+
+class _Verbatim(str):
+    def __repr__(self) -> str:
+        return self
+
+
+def shapes(tree: Tree) -> str:
+    """Show a pytree with each array as its dtype and shape: `{'bias': float32(10,)}`."""
+
+    def show(leaf: Any) -> Any:
+        is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+        return _Verbatim(f"{leaf.dtype}{tuple(leaf.shape)}") if is_array else leaf
+
+    return repr(jax.tree.map(show, tree))
+
+
+def describe(tree: Tree) -> str:
+    """`shapes`, cut to fit in an error message."""
+    return textwrap.shorten(shapes(tree), 160, placeholder=" ...")
+
+
+def whole_number(value: Any, what: str, least: int = 1) -> int:
+    """Return `value` as an int, or say why it cannot be `what`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{what} must be a whole number, {least} or more, not {value!r}")
+    return operator.index(value)

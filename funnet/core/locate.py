@@ -1,0 +1,82 @@
+"""Errors that name the path of the layer at fault.
+
+A layer does not know where it is, and a user's combinator does not pass keys along. So when a call
+fails, it is run once more on a copy of the network in which `rewrite` has told every layer its
+path. A call that succeeds pays nothing.
+"""
+
+import dataclasses
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from funnet.core.calls import call
+from funnet.core.errors import LayerError, describe
+from funnet.core.layer import FUNCTIONS, Layer
+from funnet.core.paths import join
+from funnet.core.rewrite import rewrite
+
+# What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
+MISMATCHES = (ValueError, TypeError, LookupError)
+
+
+class _Found(Exception):
+    """Carries a located error past the guards of the layers around the one at fault."""
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """One function of a layer that knows its path."""
+
+    path: str
+    layer: Layer
+    role: str
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            return call(self.layer, self.role, *args)
+        except LayerError as error:
+            located = LayerError(
+                error.reason, join(self.path, error.path or ""), error.name or self.layer.name
+            )
+            raise _Found(located) from error.__cause__
+        except MISMATCHES as error:
+            given = {
+                "init": ("key", "x"),
+                "forward": ("weights", "x"),
+                "backward": ("weights", "cache", "dy"),
+            }
+            seen = zip(given[self.role], args, strict=False)
+            facts = ", ".join(f"{name} = {describe(value)}" for name, value in seen if name != "key")
+            reason = f"{self.role} failed on {facts}: {type(error).__name__}: {error}"
+            raise _Found(LayerError(reason, self.path, self.layer.name)) from error
+
+
+def locating(net: Layer) -> Layer:
+    """`net`, raising a `LayerError` with the path of the innermost layer that fails."""
+    if any(isinstance(part.forward, _Guard) for part in net.parts.values()):
+        return net  # This is the guarded copy being built.
+
+    def guard(path: str, layer: Layer) -> Layer:
+        return layer.replace(**{role: _Guard(path, layer, role) for role in FUNCTIONS})
+
+    def wrap(role: str) -> Any:
+        function = getattr(net, role)
+
+        @functools.wraps(function)
+        def located(*args: Any, **named: Any) -> Any:
+            if named:  # Guards take their arguments by position.
+                return located(*inspect.signature(function).bind(*args, **named).args)
+            try:
+                return call(net, role, *args)
+            except MISMATCHES:
+                try:
+                    getattr(rewrite(net, guard), role)(*args)
+                except _Found as found:
+                    raise found.args[0] from found.__cause__
+                raise
+
+        return located
+
+    return dataclasses.replace(net, **{role: wrap(role) for role in FUNCTIONS})

@@ -1,0 +1,45 @@
+"""Paths: the keys that lead to a layer or a weight, joined by `/`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from funnet.core.types import Key, Tree
+
+
+def join(*keys: Key) -> str:
+    """Join keys into a path. An empty key, the root's or a wrapper's, adds nothing."""
+    return "/".join(str(key) for key in keys if key != "")
+
+
+def keys_of(key_path: jax.tree_util.KeyPath[Any]) -> list[str]:
+    """The keys in one of JAX's key paths, as they are written in a path."""
+    return [jax.tree_util.keystr((entry,), simple=True) for entry in key_path]
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    """The leaves of `tree` by path, in the order of `jax.tree.leaves`."""
+    leaves: dict[str, Any] = {}
+    for key_path, leaf in jax.tree.leaves_with_path(tree):
+        path = join(*keys_of(key_path))
+        if path in leaves:
+            raise ValueError(f"two weights share the path {path!r}; rename one of their keys")
+        leaves[path] = leaf
+    return leaves
+
+
+def differences(given: Mapping[str, tuple[int, ...]], needed: Mapping[str, tuple[int, ...]]) -> str:
+    """Name each path that is missing, extra or of the wrong shape. Empty when there is none."""
+    faults = [f"{path} is missing" for path in needed if path not in given]
+    for path, shape in given.items():
+        if path not in needed:
+            faults.append(f"{path or 'a bare array'} is extra")
+        elif shape != needed[path]:
+            faults.append(f"{path or 'the array'} has shape {shape} instead of {needed[path]}")
+    return "; ".join(faults)
+
+
+def shapes_by_path(tree: Tree) -> dict[str, tuple[int, ...]]:
+    """The shape of each leaf, by path."""
+    return {path: tuple(getattr(leaf, "shape", ())) for path, leaf in by_path(tree).items()}

@@ -1,0 +1,117 @@
+"""What weights and caches hold besides arrays: static facts, and state with its next values."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.errors import LayerError, describe
+from funnet.core.paths import join, keys_of
+from funnet.core.types import Cache, Tree, Weights
+
+T = TypeVar("T", bound=Hashable)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static(Generic[T]):
+    """A hashable fact in a cache, such as a shape, that `jit` leaves as a Python value."""
+
+    value: T
+
+
+@dataclass(frozen=True)
+class State:
+    """A float array among the weights that `forward` updates, and gradients do not."""
+
+    value: jax.Array
+
+
+# The empty key keeps the wrapper out of paths: a running mean is `norm/mean`, not `norm/mean/value`.
+jax.tree_util.register_pytree_with_keys(
+    State,
+    lambda state: ([(jax.tree_util.DictKey(""), state.value)], None),
+    lambda _, children: State(*children),
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Kept:
+    """A cache that does not nest as its weights do.
+
+    `next` does: every array in it is the next value of the weight at the same place. `rest` is
+    whatever else `backward` needs.
+    """
+
+    next: Tree
+    rest: Cache
+
+
+def offered(weights: Weights, cache: Cache) -> Tree:
+    """As `next_state`, but unchecked, and with `None` for a state that has no next value."""
+
+    def find(key_path: jax.tree_util.KeyPath[Any], weight: Any) -> Any:
+        offer, kept = _follow(cache, key_path)
+        return offer if kept or isinstance(weight, State) else None
+
+    return jax.tree.map_with_path(find, weights, is_leaf=is_state)
+
+
+def next_state(weights: Weights, cache: Cache) -> Tree:
+    """The next values that `cache` offers, nested as `weights` are, with `None` for other weights.
+
+    A combinator whose cache has a layout of its own returns `Kept(next_state(weights, cache), rest)`.
+    """
+
+    def checked(key_path: jax.tree_util.KeyPath[Any], weight: Any, offer: Any) -> Any:
+        if offer is None and not isinstance(weight, State):
+            return None
+        old, new = (value.value if isinstance(value, State) else value for value in (weight, offer))
+        path = join(*keys_of(key_path))
+        if new is None:
+            raise LayerError(
+                f"the cache has no next value for the state {path}; forward must leave it at the same "
+                "place in the cache, or return Kept(next, rest)"
+            )
+        if getattr(new, "shape", None) != jnp.shape(old):
+            raise LayerError(f"{path} has shape {jnp.shape(old)}, but its next value is {describe(new)}")
+        if isinstance(weight, State) and not jnp.issubdtype(jnp.result_type(old), jnp.inexact):
+            raise LayerError(f"the state {path} must be a float array, even for a count, not {describe(old)}")
+        new = new.astype(jnp.result_type(old))
+        return State(new) if isinstance(weight, State) else new
+
+    return jax.tree.map_with_path(checked, weights, offered(weights, cache), is_leaf=is_state)
+
+
+def update_state(weights: Weights, cache: Cache) -> Weights:
+    """Write the next values in `cache` into `weights`, over whatever an optimiser did to them."""
+    offers = next_state(weights, cache)
+    return jax.tree.map(lambda old, new: old if new is None else new, weights, offers, is_leaf=is_state)
+
+
+def is_state(node: object) -> bool:
+    """Whether `node` is a `State`, for use as `is_leaf`."""
+    return isinstance(node, State)
+
+
+def _follow(cache: Cache, key_path: jax.tree_util.KeyPath[Any]) -> tuple[Any, bool]:
+    """What is at `key_path` in `cache`, or `None`, and whether the way there led through a `Kept`."""
+    kept = False
+    for entry in (*key_path, None):
+        while isinstance(cache, Kept):
+            cache, kept = cache.next, True
+        if entry is not None:
+            cache = _child(cache, entry)
+    return cache, kept
+
+
+def _child(node: Any, entry: Any) -> Any:
+    if isinstance(entry, jax.tree_util.SequenceKey):
+        return node[entry.idx] if isinstance(node, tuple | list) and entry.idx < len(node) else None
+    if isinstance(entry, jax.tree_util.DictKey) and isinstance(node, Mapping):
+        return node.get(entry.key)
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return next((child for key_path, child in children if key_path == (entry,)), None)

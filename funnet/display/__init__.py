@@ -1,0 +1,1 @@
+"""Tables and pictures. They know nothing of what they show."""

@@ -1,0 +1,101 @@
+"""Boxes and arrows as Graphviz's DOT text, which needs nothing installed until it is rendered."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from funnet.display.table import printable
+
+_TEXT, _RENDERED = (".dot", ".gv"), (".svg", ".png", ".pdf")
+_FILLS = {"source": "#dbeafe", "weighted": "#fde68a", "plain": "#ffffff", "faint": "#eeeeee"}
+
+
+class Box(NamedTuple):
+    """`kind` chooses the colour: "source", "weighted", "plain" or "faint"."""
+
+    number: int
+    lines: Sequence[str]
+    kind: str
+
+
+class Arrow(NamedTuple):
+    """From the box numbered `start` to the one numbered `end`."""
+
+    start: int
+    end: int
+    label: str = ""
+
+
+class Group(NamedTuple):
+    """A titled frame around boxes and other groups."""
+
+    number: int
+    title: str
+    members: Sequence["Box | Group"]
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A drawing. `dot` is its text, which is also what it prints as. A notebook shows it rendered."""
+
+    dot: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.dot` or `.gv` text or, with Graphviz installed, `.svg`, `.png` or `.pdf`."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in _TEXT + _RENDERED:
+            raise ValueError(f"cannot draw to {path}: its name must end in {', '.join(_TEXT + _RENDERED)}")
+        Path(path).write_bytes(self.dot.encode() if suffix in _TEXT else self._rendered(suffix[1:]))
+
+    def __repr__(self) -> str:
+        return self.dot
+
+    def _repr_svg_(self) -> str | None:
+        return self._rendered("svg").decode() if shutil.which("dot") else None
+
+    def _rendered(self, form: str) -> bytes:
+        if not (program := shutil.which("dot")):
+            raise FileNotFoundError(
+                f"drawing {form} needs Graphviz's dot program; install it, or save as .dot"
+            )
+        result = subprocess.run([program, f"-T{form}"], input=self.dot.encode(), capture_output=True)
+        if result.returncode:
+            raise OSError(f"Graphviz failed: {result.stderr.decode(errors='replace').strip()}")
+        return result.stdout
+
+
+def draw(members: Iterable[Box | Group], arrows: Iterable[Arrow]) -> Picture:
+    """Lay out `members` from top to bottom."""
+    font = 'fontname="Helvetica", fontsize=11'
+    lines = [
+        f"graph [{font}, labeljust=l, color=gray, style=rounded, ranksep=0.3];",
+        f'node [{font}, shape=box, style="rounded,filled", height=0.3];',
+        f"edge [{font}, arrowsize=0.7];",
+        *_statements(members),
+        *(
+            f"n{a.start} -> n{a.end}" + f" [label={_quoted([' ' + a.label])}]" * bool(a.label) + ";"
+            for a in arrows
+        ),
+    ]
+    return Picture("digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n")
+
+
+def _statements(members: Iterable[Box | Group]) -> Iterator[str]:
+    for member in members:
+        if isinstance(member, Box):
+            yield f'n{member.number} [label={_quoted(member.lines)}, fillcolor="{_FILLS[member.kind]}"];'
+        else:
+            yield f"subgraph cluster_{member.number} {{"
+            yield f"  label={_quoted([member.title])};"
+            yield from (f"  {line}" for line in _statements(member.members))
+            yield "}"
+
+
+def _quoted(lines: Sequence[str]) -> str:
+    """In a DOT string, quotes end it, backslashes start escapes, and ampersands start entities."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+    return '"' + "\\n".join(printable(line).translate(escapes) for line in lines) + '"'

@@ -1,0 +1,74 @@
+"""Formula graphs: the chain rule, one operation at a time.
+
+>>> from funnet import graph
+>>> print(graph.trace(lambda a: 2 * a + 3, 5).listing())
++  13  1
+  *  10  1
+    const  2  0
+    a  5  2
+  const  3  0
+"""
+
+from funnet.graph.arrays import concatenate, matmul, mean, reshape, sum
+from funnet.graph.elementwise import (
+    abs,
+    add,
+    cos,
+    divide,
+    exp,
+    floor,
+    log,
+    logistic,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    power,
+    primitive,
+    relu,
+    sign,
+    sin,
+    sqrt,
+    subtract,
+    tanh,
+    where,
+)
+from funnet.graph.graph import Graph
+from funnet.graph.node import Node, constant, input, parameter
+from funnet.graph.tracing import trace, value_and_grad
+
+__all__ = [
+    "Graph",
+    "Node",
+    "abs",
+    "add",
+    "concatenate",
+    "constant",
+    "cos",
+    "divide",
+    "exp",
+    "floor",
+    "input",
+    "log",
+    "logistic",
+    "matmul",
+    "maximum",
+    "mean",
+    "minimum",
+    "multiply",
+    "negative",
+    "parameter",
+    "power",
+    "primitive",
+    "relu",
+    "reshape",
+    "sign",
+    "sin",
+    "sqrt",
+    "subtract",
+    "sum",
+    "tanh",
+    "trace",
+    "value_and_grad",
+    "where",
+]

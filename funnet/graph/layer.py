@@ -1,0 +1,112 @@
+"""A graph as a combinator, whose parts are its operators and whose weights are its parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core.calls import abstract, input_like, is_float, require_dy
+from funnet.core.errors import LayerError, describe
+from funnet.core.layer import Layer
+from funnet.core.locate import locating
+from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
+from funnet.core.paths import differences, shapes_by_path
+from funnet.core.state import Kept, Static
+from funnet.core.types import Key, Tree, Weights
+from funnet.graph.node import Node
+from funnet.graph.passes import Tape, evaluate
+
+
+def as_layer(
+    inputs: tuple[Tree, ...],
+    outputs: Tree,
+    leaves: Mapping[Node, Any],
+    parts: Mapping[Node, tuple[Key, Layer]],
+    verify: Callable[[Mapping[Node, Any]], None],
+    name: str,
+) -> Layer:
+    """`leaves` has the values of the nodes without operands, and `parts` each other node's key and layer.
+
+    `verify` is shown every evaluation, and may refuse it.
+    """
+    nested = inputs[0] if len(inputs) == 1 else inputs
+    sources, structure = jax.tree.flatten(nested)
+    if not sources:
+        raise ValueError("a layer needs an input, and this graph has none")
+    parameters = {node.name: node for node in leaves if node.kind == "parameter"}
+    layers = {node: layer for node, (_, layer) in parts.items()}
+
+    def arrays(x: Tree) -> list[Any]:
+        given, found = jax.tree.flatten(x)
+        if len({found, structure}) > 1:
+            raise LayerError(
+                f"the input must nest as {jax.tree.map(lambda n: n.name, nested)}, not as {describe(x)}"
+            )
+        for node, array in zip(sources, given, strict=True):
+            if (rank := np.ndim(leaves[node])) and rank != np.ndim(array):
+                raise LayerError(
+                    f"{node.name} has shape {np.shape(array)}, but the graph was built for "
+                    f"{np.shape(leaves[node])}; build it on a batch, with the batch axis first"
+                )
+        return given
+
+    def dtype_of(x: Tree) -> Any:
+        return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
+
+    def init(key: jax.Array, x: Tree) -> Weights:
+        require_key(key)
+        x, weights = input_like(x), {}
+        for (at, node), part_key in zip(
+            parameters.items(), jax.random.split(key, len(parameters)), strict=True
+        ):
+            value = (
+                leaves[node]
+                if node.init is None
+                else node.init(part_key, np.shape(leaves[node]), dtype_of(x))
+            )
+            weights[at] = jnp.array(value, dtype_of(x))
+        jax.eval_shape(forward, weights or (), x, INFERENCE)
+        return weights or ()
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        require_mode(mode)
+        if faults := differences(
+            shapes_by_path(weights), {at: np.shape(leaves[n]) for at, n in parameters.items()}
+        ):
+            raise LayerError(
+                f"the weights do not fit: {faults}; pass the weights that this layer's init made"
+            )
+        given = {**leaves, **{node: weights[at] for at, node in parameters.items()}}
+        given |= zip(sources, arrays(x), strict=True)
+        dtype = dtype_of(x)
+        tape = evaluate(layers, {n: jnp.asarray(v, dtype) for n, v in given.items()}, mode.split(len(layers)))
+        verify(tape.values)
+        y = jax.tree.map(tape.values.get, outputs)
+        like = tuple(tuple(jax.tree.leaves(abstract(tree))) for tree in (x, y))
+        return y, Kept((), (list(tape.caches.values()), Static(like)))
+
+    def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        caches, like = cache.rest
+        x, y = like.value
+        require_dy(dy, jax.tree.unflatten(jax.tree.structure(outputs), y))
+        tape = Tape(layers, {}, dict(zip(layers, caches, strict=True)))
+        deltas, _ = tape.backward(zip(jax.tree.leaves(outputs), jax.tree.leaves(dy), strict=True))
+
+        def gradient(node: Node, like: Any) -> jax.Array | None:
+            if not is_float(like):
+                return None
+            return (
+                jnp.asarray(deltas[node], jnp.result_type(like)) if node in deltas else jnp.zeros_like(like)
+            )
+
+        dx = jax.tree.unflatten(structure, map(gradient, sources, x))
+        return dx, {at: gradient(node, weights[at]) for at, node in parameters.items()} or ()
+
+    def rebuild(new: dict[Key, Layer]) -> Layer:
+        return as_layer(
+            inputs, outputs, leaves, {node: (at, new[at]) for node, (at, _) in parts.items()}, verify, name
+        )
+
+    return locating(Layer(init, forward, backward, name=name, parts=dict(parts.values()), rebuild=rebuild))

@@ -1,0 +1,107 @@
+"""An operator: a layer without weights, from a tuple of operands to one array."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core.calls import is_float
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.types import Cache, Tree, Weights
+from funnet.graph.node import Node, apply
+from funnet.layers.common import gradient, weightless, wide
+
+Arrays = Sequence[jax.Array]
+Changes = Sequence[jax.Array | None]
+"""One for each operand, and `None` for zero."""
+
+Pull = Callable[[Arrays, jax.Array, jax.Array], Changes]
+"""`(operands, y, dy)` to each operand's gradient: the rule of backward propagation."""
+
+Push = Callable[[Arrays, jax.Array, Changes], jax.Array | None]
+"""`(operands, y, each operand's change)` to the change in `y`: the rule of forward propagation."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Operator(Layer):
+    """A layer that is also a function: of nodes it makes a node, and of numbers a number.
+
+    Attributes:
+        symbol: How a listing shows it, if not by name.
+        push: Its forward rule. Without one, forward propagation takes the Jacobian from `backward`.
+    """
+
+    symbol: str = ""
+    push: Push | None = None
+
+    def __call__(self, *operands: Any) -> Any:
+        if operands and isinstance(operands[0], tuple) and not operands[0]:  # Empty weights: a layer's call.
+            return super().__call__(*operands)
+        if any(isinstance(operand, Node) for operand in operands):
+            return apply(self, operands)
+        return super().__call__((), operands)
+
+    def replace(self, **changes: Any) -> Layer:
+        """As for any layer. An edit holds for forward propagation too."""
+        return super().replace(
+            **({"push": None} if changes.keys() & {"forward", "backward"} else {}) | changes
+        )
+
+
+def operator(
+    name: str, value: Callable[..., jax.Array], pull: Pull, push: Push, symbol: str = ""
+) -> Operator:
+    """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare."""
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
+        operands = _as_floats(x)
+        y = jnp.asarray(value(*operands), operands[0].dtype)
+        return y, (x, y)
+
+    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
+        x, y = cache
+        changes = pull(_as_floats(x), y, gradient(dy, y.shape, y.dtype))
+        dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
+        return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
+
+    return Operator(*weightless(forward, backward, name), name=name, symbol=symbol, push=push)
+
+
+def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undo broadcasting: an entry that was copied along an axis gets the sum of its copies' gradients."""
+    if array.shape == shape:
+        return array
+    extra = array.ndim - len(shape)
+    axes = [axis for axis in range(array.ndim) if axis < extra or shape[axis - extra] == 1]
+    return jnp.sum(array, axes, wide(array.dtype)).reshape(shape).astype(array.dtype)
+
+
+def _listed(x: Tree) -> Sequence[Any]:
+    return x if type(x) in (tuple, list) else (x,)
+
+
+def _as_floats(x: Tree) -> Arrays:
+    """The operands in one float dtype."""
+    if not (operands := [jnp.asarray(operand) for operand in _listed(x)]):
+        raise TypeError("an operator needs at least one operand")
+    dtype = jnp.result_type(*operands, float)
+    return [operand if operand.dtype == dtype else operand.astype(dtype) for operand in operands]
+
+
+def is_known_zero(change: Any) -> bool:
+    """Whether an operator says that a gradient is zero on any input. It says so with NumPy's zeros.
+
+    Passing such a zero on would be wrong as well as wasteful: times an infinite slope, it is NaN.
+    """
+    return isinstance(change, np.ndarray) and not change.any()
+
+
+def _like(given: Any, change: jax.Array | None) -> Any:
+    if not is_float(given):
+        return None
+    dtype = jnp.result_type(given)
+    return np.broadcast_to(np.zeros((), dtype), jnp.shape(given)) if change is None else change.astype(dtype)

@@ -1,0 +1,136 @@
+"""Walks over a graph: evaluation, and the three ways to a derivative. None of them recurses.
+
+A change is an array shaped like its node's value. A node that no change reaches has no entry.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.calls import call
+from funnet.core.errors import LayerError, describe
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.tracers import known
+from funnet.core.types import Cache
+from funnet.graph.elementwise import power
+from funnet.graph.node import Node
+from funnet.graph.operator import is_known_zero
+
+Changes = dict[Node, jax.Array]
+
+
+def ordered(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Every node that `roots` depend on, once, and after its operands."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            stack += [(node, True), *((operand, False) for operand in reversed(node.operands))]
+    return tuple(done)
+
+
+def evaluate(layers: Mapping[Node, Layer], leaves: Mapping[Node, Any], modes: Sequence[Mode]) -> "Tape":
+    """Run each node's layer once. `layers` has the operator nodes, operands first."""
+    values, caches = dict(leaves), {}
+    for (node, layer), mode in zip(layers.items(), modes, strict=True):
+        values[node], caches[node] = call(layer, "forward", (), _operands(node, values), mode)
+    return Tape(layers, values, caches)
+
+
+@dataclass(frozen=True)
+class Tape:
+    """What an evaluation leaves behind. Each walk returns its changes and its count of operations."""
+
+    layers: Mapping[Node, Layer]
+    values: Mapping[Node, jax.Array]
+    caches: Mapping[Node, Cache]
+
+    def forward(self, source: Node, change: jax.Array) -> tuple[Changes, int]:
+        """Operands first: Δ(u, w) = Σ over w's operands v of ∂w/∂v × Δ(u, v)."""
+        deltas, operations = {source: change}, 0
+        for node in self.layers:
+            changes = [deltas.get(operand) for operand in node.operands]
+            reached = sum(change is not None for change in changes)
+            if reached and (pushed := self._push(node, changes)) is not None:
+                deltas[node] = pushed
+                operations += reached
+        return deltas, operations
+
+    def backward(self, sinks: Iterable[tuple[Node, jax.Array]]) -> tuple[Changes, int]:
+        """Consumers first: Δ(u, w) = Σ over u's consumers v of ∂v/∂u × Δ(v, w)."""
+        deltas: Changes = {}
+        operations = 0
+        for sink, change in sinks:
+            _add(deltas, sink, change)
+        for node in reversed(list(self.layers)):
+            if node in deltas:
+                for operand, change in self._pull(node, deltas[node]):
+                    _add(deltas, operand, change)
+                    operations += 1
+        return deltas, operations
+
+    def paths(self, sink: Node, change: jax.Array) -> tuple[Changes, int]:
+        """Δ(u, w) = Σ over the paths from u to w of the product along the path, one path at a time."""
+        deltas: Changes = {}
+        operations, open_paths = -1, [(sink, change)]
+        while open_paths:
+            start, product = open_paths.pop()
+            _add(deltas, start, product)
+            operations += 1
+            if start in self.layers:
+                open_paths += self._pull(start, product)  # Each is this path, one edge longer.
+        return deltas, operations
+
+    def _pull(self, node: Node, dy: jax.Array) -> Iterator[tuple[Node, jax.Array]]:
+        """The product on each edge into `node`, except from a constant, or where the slope is always zero."""
+        layer = self.layers[node]
+        dx = call(layer, "backward", (), self.caches[node], dy)[0]
+        if not (isinstance(dx, tuple | list) and len(dx) == len(node.operands)):
+            raise LayerError(f"dx must be a tuple, one for each operand, not {describe(dx)}", "", layer.name)
+        for operand, change in zip(node.operands, dx, strict=True):
+            if operand.kind != "const" and change is not None and not is_known_zero(change):
+                yield operand, change
+
+    def _push(self, node: Node, changes: Sequence[jax.Array | None]) -> jax.Array | None:
+        y = self.values[node]
+        if push := getattr(self.layers[node], "push", None):
+            return push([self.values[operand] for operand in node.operands], y, changes)
+        rows = jax.vmap(lambda dy: self.layers[node].backward((), self.caches[node], dy)[0])(basis(y))
+        terms = [
+            jnp.tensordot(row, dx, dx.ndim) for row, dx in zip(rows, changes, strict=True) if dx is not None
+        ]
+        return jnp.stack(terms).sum(0).reshape(y.shape)
+
+
+def count_paths(nodes: Sequence[Node], sink: Node) -> int:
+    """How many paths end at `sink`, from any node but a constant. This takes one step an edge."""
+    counts: dict[Node, int] = {}
+    for node in nodes:
+        counts[node] = sum(1 + counts[operand] for operand in node.operands if operand.kind != "const")
+    return counts[sink]
+
+
+def basis(value: jax.Array) -> jax.Array:
+    """A change of 1 in each entry of `value` in turn."""
+    return jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
+
+
+def _operands(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
+    """A whole constant exponent goes as an integer, since at a negative base its gradient is NaN."""
+    operands = tuple(values[operand] for operand in node.operands)
+    if node.operator is power and node.operands[1].kind == "const":
+        exponent = known(node.operands[1].value)
+        if exponent is not None and (abs(exponent) < 2**31).all() and (exponent % 1 == 0).all():
+            return operands[0], jnp.asarray(exponent, jnp.int32)
+    return operands
+
+
+def _add(deltas: Changes, node: Node, change: jax.Array) -> None:
+    deltas[node] = deltas[node] + change if node in deltas else change

@@ -1,0 +1,137 @@
+"""A graph's numbers for people: tables by node, the indented listing, and the picture."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from funnet.display.picture import Arrow, Box, Picture, draw
+from funnet.display.table import Printed, printable, render
+from funnet.graph.node import Node
+from funnet.graph.passes import ordered
+
+_DEEPEST = 40  # A listing is not indented further, or a long chain's would grow with its square.
+_COLOURS = {"input": "source", "parameter": "weighted", "const": "faint", "operator": "plain"}
+
+
+class Labels(NamedTuple):
+    """A variable's label is its name, and any other node's is `#` and its number."""
+
+    by_node: dict[Node, str]
+    nodes: dict[str, Node]
+
+
+def labels(nodes: Sequence[Node]) -> Labels:
+    """Label `nodes`, and refuse two with one name."""
+    by_label: dict[str, Node] = {}
+    for number, node in enumerate(nodes):
+        label = node.name if node.kind in ("input", "parameter") else f"#{number}"
+        if by_label.setdefault(label, node) is not node:
+            raise ValueError(f"two nodes have the name {label!r}; rename one, or use one node in both places")
+    return Labels({node: label for label, node in by_label.items()}, by_label)
+
+
+def find(known: Labels, key: Node | str) -> Node:
+    """The node that is `key`, or has it as its label."""
+    if isinstance(key, Node) and key in known.by_node:
+        return key
+    if isinstance(key, str) and key in known.nodes:
+        return known.nodes[key]
+    names = [label for label, node in known.nodes.items() if label == node.name]
+    raise KeyError(f"{key!r} is not in this graph, whose variables are {names}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Printed, Mapping[Node, Any]):
+    """An entry for each node, to be looked up by the node or its label, and the `operations` it all took."""
+
+    _labels: Labels
+    _values: Mapping[Node, Any]
+    _entries: Mapping[Node, Any]
+    _heading: str
+    operations: int
+
+    def __getitem__(self, key: Node | str) -> Any:
+        return self._entries[find(self._labels, key)]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        names = self._labels.by_node
+        columns = {"node": "left", "is": "left", "value": "right"} | (
+            {self._heading: "right"} if self._heading else {}
+        )
+        rows = (
+            [names[node], _formula(node, names), number(self._values[node]), number(self[node])][
+                : len(columns)
+            ]
+            for node in self
+        )
+        return f"{render(columns, rows)}\n{self.operations:,} operation{'s' * (self.operations != 1)}"
+
+
+class Listing(Printed, str):
+    """Text that shows as it prints, at a prompt or in a notebook too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def indented(root: Node, table: Table) -> Iterator[str]:
+    """A line for each use of a node. A shared operator shows its label, and its operands only once."""
+    uses = Counter(operand for node in ordered([root]) for operand in node.operands)
+    stack, seen = [(root, 0)], set()
+    while stack:
+        node, depth = stack.pop()
+        margin = "  " * min(depth, _DEEPEST) + f"(depth {depth}) " * (depth > _DEEPEST)
+        line = f"{margin}{printable(node.name)}  {number(table._values[node])}  {number(table[node])}"
+        if node.operands and uses[node] > 1:
+            line += f"  ({table._labels.by_node[node]}{', as above' * (node in seen)})"
+        yield line
+        if node not in seen:
+            seen.add(node)
+            stack += [(operand, depth + 1) for operand in reversed(node.operands)]
+
+
+def picture(table: Table) -> Picture:
+    """A box for each node. The arrows from several operands are numbered, since their order may matter."""
+    numbers, boxes, arrows = {node: at for at, node in enumerate(table)}, [], []
+    for node, at in numbers.items():
+        label = table._labels.by_node[node]
+        title = node.name if label == node.name else f"{label}:  {node.name}"
+        derivative = (
+            [f"{table._heading.replace('·', label)} = {number(table[node])}"] if table._heading else []
+        )
+        boxes.append(Box(at, [title, number(table._values[node]), *derivative], _COLOURS[node.kind]))
+        numbered = len(node.operands) > 1 and node.name not in ("+", "*")
+        arrows += [
+            Arrow(numbers[x], at, f"operand {i}" * numbered) for i, x in enumerate(node.operands, start=1)
+        ]
+    return draw(boxes, arrows)
+
+
+def number(value: Any) -> str:
+    """A scalar to 8 digits, a small array on one line, and a larger one by its shape."""
+    if np.ndim(value) == 0:
+        return f"{float(value) + 0:.8g}" if np.asarray(value).itemsize > 4 else f"{float(value) + 0:.6g}"
+    return (
+        f"[{' '.join(map(number, value))}]"
+        if np.size(value) <= 6
+        else f"{'×'.join(map(str, np.shape(value)))} values"
+    )
+
+
+def _formula(node: Node, names: Mapping[Node, str]) -> str:
+    operands = [names[operand] for operand in node.operands]
+    if not operands:
+        return node.kind
+    if node.name.startswith("["):
+        return operands[0] + node.name
+    is_infix = len(operands) > 1 and not node.name.isidentifier()
+    return f" {node.name} ".join(operands) if is_infix else f"{node.name}({', '.join(operands)})"

@@ -1,0 +1,1 @@
+"""Tuned array code for convolution and pooling. It knows nothing of layers."""

@@ -1,0 +1,121 @@
+"""Max pooling that records which tap won, and its gradient, for any number of spatial axes.
+
+On the CPU, where `reduce_window` and `scatter` are slow, the work is elementwise selections among
+strided slices. A GPU uses those two operations, and so does a window with so many taps that a slice
+for each would take long to compile. In both paths the first of equal maxima wins, and NaN beats any
+number.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from funnet.kernels.window import Window, pad_space
+
+
+def window_max(x: jax.Array, window: Window) -> jax.Array:
+    """The largest element of each window: the plain definition."""
+    return _reduce_window(x, np.array(-np.inf, x.dtype), lax.max, window)
+
+
+@partial(jax.jit, static_argnames="window")
+def max_and_winner(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    """The largest element of each window, and the number of the tap that saw it."""
+    return _choose(window, _max_by_slices, _max_by_reduction, x)
+
+
+@partial(jax.jit, static_argnames="window")
+def route_to_winner(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+    """Send each element of `dy` to the input that won its window. An input may win several."""
+    if all(k <= s for k, s in zip(window.size, window.stride, strict=True)):
+        dx = _route_by_tiles(winner, dy, window)
+    else:
+        wide = dy.astype(jnp.promote_types(dy.dtype, jnp.float32))
+        dx = _choose(window, _route_by_shifts, _route_by_scatter, winner, wide).astype(dy.dtype)
+    # Crop the padding, and put back a remainder that the stride left unread.
+    sides = zip(window.space, dx.shape[1:-1], window.padding, strict=True)
+    return pad_space(dx, [(-low, n + low - have, 0) for n, have, (low, _) in sides])
+
+
+def _choose(window: Window, cpu: Callable[..., Any], other: Callable[..., Any], *args: jax.Array) -> Any:
+    if not window.has_few_taps:
+        return other(*args, window)
+    return lax.platform_dependent(
+        *args, cpu=partial(cpu, window=window), default=partial(other, window=window)
+    )
+
+
+def _max_by_slices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    best, *others = window.taps(window.pad(x, -np.inf))
+    winner = jnp.zeros(best.shape, _tap_dtype(window))
+    for number, tap in enumerate(others, start=1):
+        stays = (best >= tap) | jnp.isnan(best)
+        best, winner = jnp.where(stays, best, tap), jnp.where(stays, winner, number)
+    return best, winner
+
+
+def _max_by_reduction(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    def better(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+        # A reduction may combine elements in any order, so position has to settle a tie.
+        tie = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
+        stays = jnp.where(tie, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
+        return tuple(jnp.where(stays, old, new) for old, new in zip(a, b, strict=True))
+
+    positions = jnp.arange(math.prod(window.space), dtype=jnp.int32).reshape(1, *window.space, 1)
+    operands = lax.stop_gradient(x), jnp.broadcast_to(positions, x.shape)
+    nothing = np.array(-np.inf, x.dtype), np.array(positions.size, np.int32)
+    _, position = _reduce_window(operands, nothing, better, window)
+    winner = jnp.zeros_like(position)
+    for axis, place in enumerate(jnp.unravel_index(position, window.space)):
+        tap = place + window.padding[axis][0] - _corners(position.shape, window, axis)
+        winner = winner * window.size[axis] + tap
+    return window_max(x, window), winner.astype(_tap_dtype(window))
+
+
+def _route_by_tiles(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+    """Windows that do not overlap tile the input, so each element of `dy` grows into one tile."""
+    batch, *_, channels = dy.shape
+    taps = np.arange(window.area, dtype=winner.dtype).reshape(window.size)
+    gaps = [(0, s - k) for k, s in zip(window.size, window.stride, strict=True)]
+    tile = np.pad(taps, gaps, constant_values=-1)
+    # Interleave the axes, as in (batch, rows, tile rows, columns, tile columns, channels).
+    stops = (batch, *(n for size in window.output for n in (size, 1)), channels)
+    within = (1, *(n for size in window.stride for n in (1, size)), 1)
+    tiles = jnp.where(winner.reshape(stops) == tile.reshape(within), dy.reshape(stops), 0)
+    return tiles.reshape(batch, *(n * s for n, s in zip(window.output, window.stride, strict=True)), channels)
+
+
+def _route_by_shifts(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+    def share(number: int, offset: tuple[int, ...]) -> jax.Array:
+        axes = zip(offset, window.padded, window.reach, window.stride, strict=True)
+        return pad_space(jnp.where(winner == number, dy, 0), [(o, n - o - r, s - 1) for o, n, r, s in axes])
+
+    return reduce(jnp.add, (share(number, offset) for number, offset in enumerate(window.offsets)))
+
+
+def _route_by_scatter(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+    batch, *_, channels = dy.shape
+    taps = jnp.unravel_index(winner.astype(jnp.int32), window.size)
+    places = [tap + _corners(dy.shape, window, axis) for axis, tap in enumerate(taps)]
+    example, channel = (lax.broadcasted_iota(jnp.int32, dy.shape, axis) for axis in (0, dy.ndim - 1))
+    return jnp.zeros((batch, *window.padded, channels), dy.dtype).at[example, *places, channel].add(dy)
+
+
+def _corners(shape: tuple[int, ...], window: Window, axis: int) -> jax.Array:
+    """Where each window starts along a spatial axis of the padded input."""
+    return lax.broadcasted_iota(jnp.int32, shape, axis + 1) * window.stride[axis]
+
+
+def _reduce_window(operands: Any, nothing: Any, combine: Callable[..., Any], window: Window) -> Any:
+    size, stride, padding = (1, *window.size, 1), (1, *window.stride, 1), ((0, 0), *window.padding, (0, 0))
+    return lax.reduce_window(operands, nothing, combine, size, stride, padding)
+
+
+def _tap_dtype(window: Window) -> type:
+    return np.int8 if window.area <= 127 else np.int32

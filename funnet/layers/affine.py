@@ -1,0 +1,60 @@
+"""A kernel and an optional bias: the weights that `dense` and the convolutions have in common."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+
+from funnet.core.types import Weights
+from funnet.layers.common import require_weights, wide
+
+GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
+ZEROS = jax.nn.initializers.zeros
+
+
+def init(
+    key: jax.Array,
+    shape: tuple[int, ...],
+    dtype: Any,
+    kernel_init: Initializer,
+    bias_init: Initializer | None,
+) -> Weights:
+    """Draw a kernel of this shape and, given a `bias_init`, a bias for its last axis."""
+    dtype = jnp.result_type(dtype)
+    kernel_key, bias_key = jax.random.split(key)
+    weights = {"kernel": kernel_init(kernel_key, shape, wide(dtype))}
+    if bias_init is not None:
+        weights["bias"] = bias_init(bias_key, shape[-1:], wide(dtype))
+    return {name: jnp.asarray(weight, dtype) for name, weight in weights.items()}
+
+
+def kernel_for(x: jax.Array, weights: Weights, shape: tuple[int, ...], bias: bool) -> jax.Array:
+    """The kernel in the dtype of `x`, once the weights are known to fit."""
+    require_weights(weights, {"kernel": shape, "bias": shape[-1:]} if bias else {"kernel": shape}, x)
+    return jnp.asarray(weights["kernel"], x.dtype)
+
+
+def add_bias(y: jax.Array, weights: Weights) -> jax.Array:
+    """Add the bias, if there is one, along the last axis."""
+    return y + jnp.broadcast_to(jnp.asarray(weights["bias"], y.dtype), y.shape) if "bias" in weights else y
+
+
+def grads(weights: Weights, dkernel: jax.Array, dy: jax.Array) -> Weights:
+    """Gradients in the weights' dtypes. A bias is added at every position, so its gradient sums `dy`."""
+    sums = {"kernel": dkernel}
+    if "bias" in weights:
+        sums["bias"] = jnp.sum(dy, axis=range(dy.ndim - 1), dtype=wide(dy.dtype))
+    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in sums.items()}
+
+
+def require_options(layer: str, bias: object, kernel_init: object, bias_init: object) -> None:
+    """Refuse options that would otherwise be misread, or fail far from where they were written."""
+    if not isinstance(bias, bool):
+        raise ValueError(f"{layer}'s bias must be True or False, not {bias!r}; the input's width is inferred")
+    for option, value in ("kernel_init", kernel_init), ("bias_init", bias_init):
+        if not callable(value):
+            raise ValueError(f"{layer}'s {option} must be a function of (key, shape, dtype), not {value!r}")
+        name = getattr(value, "__name__", "")
+        if name not in ("zeros", "ones") and getattr(jax.nn.initializers, name, None) is value:
+            raise ValueError(f"{layer}'s {option} must be an initialiser; did you mean {name}()?")

@@ -1,0 +1,76 @@
+"""Convolution."""
+
+import jax
+from jax.nn.initializers import Initializer
+
+from funnet.core.errors import LayerError, whole_number
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode, require_key
+from funnet.core.types import Weights
+from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient
+from funnet.layers import affine
+from funnet.layers.common import floats, gradient, require_floats
+from funnet.layers.sliding import IMAGE, Padding, Size, sliding
+
+
+def conv2d(
+    features: int,
+    window: Size,
+    stride: Size = 1,
+    padding: Padding = "valid",
+    dilation: Size = 1,
+    groups: int = 1,
+    bias: bool = True,
+    *,
+    kernel_init: Initializer = affine.GLOROT_UNIFORM,
+    bias_init: Initializer = affine.ZEROS,
+) -> Layer:
+    """Slide `features` filters over `(batch, height, width, in)`.
+
+    Weights: `kernel (*window, in / groups, features)` and `bias (features,)`. With `groups`, the
+    channels are split into that many blocks, and each block of filters sees one block of inputs.
+
+    A convolution is one dense layer, applied to the patch at every position p. With t for a tap of
+    the window, and q = p × stride + t × dilation for the pixel under it:
+
+        y[p]       = Σₜ x[q] @ kernel[t] + bias
+        dx[q]      = Σ dy[p] @ kernel[t]ᵀ   over every (p, t) that lands on q
+        dkernel[t] = Σₚ x[q]ᵀ @ dy[p]
+        dbias      = Σₚ dy[p]
+
+    so `dx` is itself a convolution, of `dy` with the mirrored kernel.
+    """
+    features = whole_number(features, "conv2d's features")
+    groups = whole_number(groups, "conv2d's groups")
+    if features % groups:
+        raise ValueError(f"conv2d's groups ({groups}) must divide its features ({features})")
+    affine.require_options("conv2d", bias, kernel_init, bias_init)
+    place = sliding("conv2d", 2, window, stride, padding, dilation)
+
+    def kernel_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+        if shape[-1] % groups:
+            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {shape}")
+        return (*place(shape).size, shape[-1] // groups, features)
+
+    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
+        require_key(key)
+        require_floats(x, IMAGE)
+        return affine.init(key, kernel_shape(x.shape), x.dtype, kernel_init, bias_init if bias else None)
+
+    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+        x = floats(x, IMAGE)
+        kernel = affine.kernel_for(x, weights, kernel_shape(x.shape), bias)
+        return affine.add_bias(convolve(x, kernel, place(x.shape), groups), weights)
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x = floats(x, IMAGE)
+        return plain(weights, x, mode), x
+
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        placed = place(x.shape)
+        dy = gradient(dy, (len(x), *placed.output, features), x.dtype)
+        dx = input_gradient(dy, weights["kernel"].astype(x.dtype), placed, groups)
+        dkernel = kernel_gradient(x, dy, placed, groups)
+        return dx, affine.grads(weights, dkernel, dy)
+
+    return Layer(init, forward, backward, name="conv2d", plain=plain)

@@ -1,0 +1,1 @@
+"""Backpropagation, the training loop, evaluation and saved weights."""

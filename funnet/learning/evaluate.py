@@ -1,0 +1,137 @@
+"""Inference on any amount of data, one compiled batch at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+from funnet.core.calls import is_float, require_arrays
+from funnet.core.errors import LayerError, describe, whole_number
+from funnet.core.layer import Layer, require_layer
+from funnet.core.locate import locating
+from funnet.core.mode import INFERENCE
+from funnet.core.types import Tree, Weights
+from funnet.layers.targets import holds_labels, require_range
+from funnet.learning.backprop import example_losses
+from funnet.learning.data import Batch, Data, batches, count, on_host, slices
+
+_BATCH_SIZE = 256
+
+
+def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = _BATCH_SIZE) -> Tree:
+    """The network's outputs as NumPy arrays. Only `batch_size` examples are on the device at a time."""
+    weights, batch_size = _prepare(net, weights, batch_size)
+    x = on_host(x, "x")
+    if not count(x):
+        raise ValueError("x is empty: it has no examples")
+    outputs, start = None, 0
+    for batch in slices(x, batch_size):
+        y = _outputs_on_host(net, weights, batch)
+        if outputs is None:
+            outputs = jax.tree.map(lambda leaf: np.empty((count(x), *leaf.shape[1:]), leaf.dtype), y)
+        for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(y), strict=True):
+            whole[start : start + batch_size] = part
+        start += batch_size
+    return outputs
+
+
+def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BATCH_SIZE) -> float:
+    """The share of examples whose largest output is the target's class.
+
+    A single logit is thresholded at 0. One-hot and soft targets stand for their most likely class.
+    An output with a NaN is wrong.
+    """
+    weights, batch_size = _prepare(net, weights, batch_size)
+    right = total = 0
+    for x, target in _pieces(data, batch_size):
+        hits = _hits(_outputs_on_host(net, weights, x), target)
+        right, total = right + int(hits.sum()), total + hits.size
+    return right / total
+
+
+def mean_loss(
+    net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = _BATCH_SIZE
+) -> float:
+    """The mean of `loss` over every example, in inference mode."""
+    weights, batch_size = _prepare(net, weights, batch_size)
+    require_layer(loss, "the loss")
+    summed, total = 0.0, 0
+    for x, target in _pieces(data, batch_size):
+        losses = np.asarray(_losses(net, loss, weights, x, target), np.float64)
+        if np.isnan(losses).any():
+            explain_nan(net, loss, weights, (x, target))
+        summed, total = summed + float(losses.sum()), total + losses.size
+    return summed / total
+
+
+def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
+    """Trace the network and its loss on `batch`, so that whatever does not fit raises. Nothing runs.
+
+    Integer targets keep their values in this trace, so the loss can refuse a label out of range,
+    which in compiled code it can only turn into NaN.
+    """
+
+    def trace(output: Tree, traced: Tree) -> jax.Array:
+        target = jax.tree.map(lambda known, leaf: leaf if is_float(leaf) else known, batch[1], traced)
+        return example_losses(locating(loss), output, target, INFERENCE)[0]
+
+    jax.eval_shape(trace, _outputs.eval_shape(net, weights, batch[0]), batch[1])
+
+
+def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
+    """Let the loss see the values that compiled code hid from it, so that it can refuse them."""
+    require_fit(net, loss, weights, batch)
+    x, target = next(slices(batch, _BATCH_SIZE))
+    example_losses(locating(loss), _outputs(net, weights, x), target, INFERENCE)
+
+
+@partial(jax.jit, static_argnums=0)
+def _outputs(net: Layer, weights: Weights, x: Tree) -> Tree:
+    return locating(net)(weights, x)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _losses(net: Layer, loss: Layer, weights: Weights, x: Tree, target: Tree) -> jax.Array:
+    return example_losses(locating(loss), _outputs(net, weights, x), target, INFERENCE)[0]
+
+
+def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:
+    require_layer(net, "the network")
+    require_arrays(weights)
+    return jax.device_put(weights), whole_number(batch_size, "batch_size")
+
+
+def _pieces(data: Data, size: int) -> Iterator[Batch]:
+    return (piece for batch in batches(data) for piece in slices(batch, size))
+
+
+def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
+    y = jax.device_get(_outputs(net, weights, x))
+    if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
+        raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
+    return y
+
+
+def _hits(y: Tree, target: Tree) -> np.ndarray:
+    if not isinstance(y, np.ndarray):
+        raise LayerError(f"accuracy needs the output to be one array of scores, not {describe(y)}")
+    y = y.astype(np.float64).reshape(len(y), *(y.shape[1:] or (1,)))
+    known = ~np.isnan(y).any(axis=-1)
+    labels = holds_labels(target, y.shape)
+    if not is_float(target):
+        require_range(target, y.shape[-1] if labels else 2)
+    if labels:
+        return known & (y.argmax(axis=-1) == target)
+    t = target.astype(np.float64).reshape(y.shape)
+    if not ((t >= 0) & (t <= 1)).all():
+        raise LayerError("accuracy needs integer labels or probabilities, but a target is outside 0 to 1")
+    if y.shape[-1] == 1:
+        return known & ((y > 0) == (t > 0.5))[..., 0]
+    tied = (t == t.max(axis=-1, keepdims=True)).sum(axis=-1) > 1
+    if (tied & (abs(t.sum(axis=-1) - 1) > 0.01)).any():
+        raise LayerError(
+            "accuracy needs one class an example, but a target row marks none or several; "
+            "for multi-label targets, compare predict(...) > 0 with them"
+        )
+    return known & (y.argmax(axis=-1) == t.argmax(axis=-1))

@@ -1,0 +1,34 @@
+"""What a person sees while a network trains. It all goes to standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Report = Callable[[int, float], None]
+"""Takes the steps done in this epoch, and their mean loss."""
+
+
+@contextmanager
+def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Report]:
+    """A bar for one epoch, drawn only on a terminal, and wiped when the epoch ends."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda done, loss: None
+        return
+
+    from rich import progress  # Loaded only when there is something to draw.
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[status]}"),
+    )
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total, status="starting")
+    try:  # Not `with`: Ctrl-C while the bar starts would leave the cursor hidden.
+        bar.start()
+        yield lambda done, loss: bar.update(task, completed=done, status=f"loss {loss:.4f}")
+    finally:
+        bar.stop()

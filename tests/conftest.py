@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from funnet.datasets import download
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """No test can reach a real mirror, or the user's cache."""
+    monkeypatch.setattr(download, "MIRRORS", ())
+    monkeypatch.setattr("pooch.os_cache", lambda project: tmp_path / "cache" / project)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def full_mnist():
+    """The folder of the full set. Tests that need it skip without `FUNNET_DATA`."""
+    root = os.environ.get("FUNNET_DATA")
+    if not root or not (Path(root) / "mnist").is_dir():
+        pytest.skip("needs the full MNIST in $FUNNET_DATA/mnist")
+    return Path(root) / "mnist"
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles something."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,149 @@
+"""The table of cases that every layer goes through. A new layer adds its rows here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+import funnet as fn
+import oracles
+
+
+class Case(NamedTuple):
+    layer: fn.Layer
+    oracle: Callable
+    draw: Callable
+    """From a NumPy generator to an input."""
+
+
+def normal(*shape):
+    return lambda rng: rng.normal(size=shape)
+
+
+def tied(*shape):
+    """Only -1, 0 and 1, so that most windows have a tie and ReLU meets zero."""
+    return lambda rng: rng.integers(-1, 2, shape).astype(float)
+
+
+def negative(*shape):
+    return lambda rng: -1 - rng.random(shape)
+
+
+def unit(*shape):
+    """Between 0 and 1, with rows that do not sum to 1."""
+    return lambda rng: rng.uniform(0.05, 0.95, shape)
+
+
+def labels(classes, *shape):
+    return lambda rng: rng.integers(0, classes, shape).astype(np.int32)
+
+
+def one_hot(classes, n, dtype):
+    return lambda rng: np.eye(classes, dtype=dtype)[rng.integers(0, classes, n)]
+
+
+def both(first, second):
+    return lambda rng: (first(rng), second(rng))
+
+
+def conv(draw, *args, **options):
+    return Case(fn.conv2d(*args, **options), oracles.conv2d(*args, **options), draw)
+
+
+def pool(draw, *args, **options):
+    return Case(fn.max_pool2d(*args, **options), oracles.max_pool2d(*args, **options), draw)
+
+
+def loss(name, prediction, target):
+    return Case(getattr(fn, name)(), getattr(oracles, name), both(prediction, target))
+
+
+WINDOWED = {
+    "conv": conv(normal(2, 7, 5, 3), 4, 3),
+    "conv non-square, no bias": conv(normal(3, 6, 9, 2), 5, (2, 3), bias=False),
+    "conv stride with a remainder": conv(normal(2, 8, 9, 2), 3, (3, 2), stride=(2, 3)),
+    "conv stride past the window": conv(normal(2, 9, 8, 3), 2, 1, stride=3, padding="SAME"),
+    "conv same, even window": conv(normal(2, 6, 7, 1), 3, (4, 2), stride=(2, 1), padding="same"),
+    "conv padding past the window": conv(normal(1, 3, 4, 2), 3, 2, padding=3),
+    "conv dilated, uneven padding": conv(normal(2, 9, 8, 2), 3, (3, 2), 2, ((2, 0), (1, 3)), (2, 3)),
+    "conv groups": conv(normal(2, 7, 6, 6), 4, (2, 3), (1, 2), "same", (2, 1), groups=2),
+    "conv depthwise": conv(normal(2, 5, 7, 3), 6, 3, padding=(1, 2), groups=3),
+    "conv of the whole image": conv(normal(3, 4, 5, 2), 3, (4, 5)),
+    "conv with many taps": conv(normal(2, 19, 11, 4), 2, (8, 7), (2, 1), "valid", (2, 1), groups=2),
+    "conv in several bands": conv(normal(9, 41, 37, 16), 2, 3, stride=(2, 1), padding=((1, 0), (1, 1))),
+    "pool with a remainder": pool(normal(2, 7, 5, 3), 2),
+    "pool ties": pool(tied(2, 6, 7, 2), (2, 3)),
+    "pool overlapping ties": pool(tied(2, 7, 6, 2), (3, 2), stride=(2, 1)),
+    "pool stride past the window": pool(tied(2, 8, 9, 1), (2, 1), stride=(3, 4)),
+    "pool gaps and overlaps": pool(normal(2, 8, 7, 2), (2, 3), stride=(3, 1), padding=(1, 2)),
+    "pool same, below zero": pool(negative(2, 5, 7, 2), (2, 3), padding="same"),
+    "pool uneven padding": pool(tied(2, 5, 6, 2), 3, stride=2, padding=((2, 0), (1, 2))),
+    "pool with many taps": pool(tied(2, 14, 15, 2), (12, 11), stride=2, padding=1),
+    "pool of the whole image": pool(normal(2, 13, 11, 2), (13, 11)),
+}
+
+CASES = WINDOWED | {
+    "dense": Case(fn.dense(3), oracles.dense, normal(5, 7)),
+    "dense square": Case(fn.dense(4), oracles.dense, normal(4, 4)),
+    "dense on steps, no bias": Case(fn.dense(2, bias=False), oracles.dense, normal(3, 5, 7)),
+    "dense on one image": Case(fn.dense(1), oracles.dense, normal(1, 2, 3, 5)),
+    "flatten": Case(fn.flatten(), oracles.flatten, normal(3, 2, 5, 7)),
+    "reshape": Case(fn.reshape((5, -1, 1)), oracles.of(lambda x: x.reshape(3, 5, 6, 1)), normal(3, 2, 15)),
+    "dropout": Case(fn.dropout(0.3), oracles.dropout(0.3), normal(5, 3, 7)),
+    "dropout of nothing": Case(fn.dropout(0), oracles.of(lambda x: x), normal(5, 3)),
+    "identity": Case(fn.identity(), oracles.of(lambda x: x), both(normal(3, 2), labels(4, 3))),
+    "relu": Case(fn.relu(), oracles.relu, normal(3, 7)),
+    "relu at zero": Case(fn.relu(), oracles.relu, tied(3, 5, 3)),
+    "sigmoid": Case(fn.sigmoid(), oracles.sigmoid, normal(3, 5, 2)),
+    "tanh": Case(fn.tanh(), oracles.tanh, normal(3, 5)),
+    "softmax": Case(fn.softmax(), oracles.softmax, normal(3, 2, 5)),
+    "activation": Case(fn.activation(jnp.sin, jnp.cos), oracles.of(jnp.sin), normal(3, 5)),
+    "connect": Case(
+        fn.connect(z=fn.dense(4) >> fn.dropout(0.5), a=fn.softmax()),
+        oracles.chain(
+            {"z": oracles.chain({0: oracles.dense, 1: oracles.dropout(0.5)}), "a": oracles.softmax}
+        ),
+        normal(5, 3),
+    ),
+    "automatic": Case(
+        fn.automatic(fn.dense(4) >> fn.dropout(0.5)),
+        oracles.chain({0: oracles.dense, 1: oracles.dropout(0.5)}),
+        normal(5, 3),
+    ),
+    "lift": Case(fn.lift(jnp.sin), oracles.of(jnp.sin), normal(3, 5)),
+    "swap_backward": Case(
+        fn.swap_backward(
+            fn.dense(2).replace(name="swap_backward"), lambda w, seen, dy: seen.backward(w, dy), path=""
+        ),
+        oracles.dense,
+        normal(5, 3),
+    ),
+    "graph": Case(
+        fn.graph.trace(
+            lambda x: np.tanh(x @ fn.graph.parameter("w", np.ones((3, 2)))) * x[:, :1], np.ones((2, 3))
+        ).layer(),
+        lambda weights, x, mode: jnp.tanh(x @ weights["w"]) * x[:, :1],
+        normal(5, 3),
+    ),
+    "graph operator": Case(
+        fn.graph.multiply, oracles.of(lambda x: x[0] * x[1]), both(normal(3, 1), tied(3, 5))
+    ),
+    "softmax loss, labels": loss("softmax_cross_entropy", normal(5, 3), labels(3, 5)),
+    "softmax loss, pixel labels": loss("softmax_cross_entropy", normal(2, 3, 5, 4), labels(4, 2, 3, 5)),
+    "softmax loss, one-hot": loss("softmax_cross_entropy", normal(5, 3), one_hot(3, 5, float)),
+    "softmax loss, integer one-hot": loss("softmax_cross_entropy", normal(3, 3), one_hot(3, 3, np.int32)),
+    "softmax loss, soft": loss("softmax_cross_entropy", normal(5, 3), unit(5, 3)),
+    "sigmoid loss, one logit": loss("sigmoid_cross_entropy", normal(5, 1), labels(2, 5)),
+    "sigmoid loss, flat logits": loss("sigmoid_cross_entropy", normal(5), unit(5, 1)),
+    "sigmoid loss, labels": loss("sigmoid_cross_entropy", normal(5, 3), labels(3, 5)),
+    "sigmoid loss, booleans": loss("sigmoid_cross_entropy", normal(5, 3), one_hot(3, 5, bool)),
+    "sigmoid loss, soft pixels": loss("sigmoid_cross_entropy", normal(2, 3, 5), unit(2, 3, 5)),
+    "categorical loss, labels": loss("categorical_cross_entropy", unit(5, 3), labels(3, 5)),
+    "categorical loss, one-hot": loss("categorical_cross_entropy", unit(5, 3), one_hot(3, 5, float)),
+    "categorical loss, soft": loss("categorical_cross_entropy", unit(2, 5, 3), unit(2, 5, 3)),
+    "squares, pixels": loss("sum_of_squares", normal(3, 5, 2), normal(3, 5, 2)),
+    "squares, a column against a vector": loss("sum_of_squares", normal(3, 1), normal(3)),
+    "squares, counts": loss("sum_of_squares", normal(5, 1), labels(100, 5)),
+    "squares, labels": loss("sum_of_squares", normal(5, 3), labels(3, 5)),
+}

@@ -1,0 +1,86 @@
+"""What the compiler is given, for the CPU and for CUDA. No GPU is needed."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import funnet as fn
+from funnet.learning.steps import Carry, Recipe, step, steps
+from support import KEY, assert_same
+
+NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()
+X, LABELS = jax.ShapeDtypeStruct((128, 28, 28, 1), jnp.float32), jax.ShapeDtypeStruct((128,), jnp.int32)
+
+
+def lowered(function, platform, *args):
+    return jax.export.export(jax.jit(function), platforms=[platform])(*args).mlir_module()
+
+
+def calls(operation, text):
+    return len(re.findall(rf"stablehlo\.{operation}\b\"?[ (]", text))
+
+
+RECIPE = Recipe(NET, LOSS, optax.sgd(0.1))
+
+
+def first_carry():
+    weights = jax.eval_shape(NET.init, KEY, X)
+    return Carry(weights, RECIPE.optimizer.init(weights), jnp.int32(0))
+
+
+def training_step(platform):
+    return lowered(functools.partial(step, RECIPE), platform, first_carry(), (X, LABELS), KEY)
+
+
+def test_cuda_gets_convolutions_and_window_reductions():
+    text = training_step("cuda")
+    # Two outputs, two kernel gradients, and one input gradient: the first layer's is not needed.
+    assert calls("convolution", text) == 5
+    assert calls("dot_general", text) == 6
+    assert calls("reduce_window", text) == 4
+    assert calls("select_and_scatter", text) == 0
+
+
+def test_the_cpu_gets_products_with_patches_and_selections():
+    text = training_step("cpu")
+    assert calls("convolution", text) == 3
+    assert calls("dot_general", text) == 6 + 2
+    assert calls("reduce_window", text) == calls("select_and_scatter", text) == 0
+
+
+def test_the_loop_lowers_for_cuda_and_compiles_without_the_first_input_gradient():
+    stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
+    traced = steps.trace(RECIPE, first_carry(), stacked, 0, 1, KEY)
+    assert calls("reduce_window", traced.lower(lowering_platforms=("cuda",)).as_text()) == 4
+    compiled = traced.lower(lowering_platforms=("cpu",)).compile().as_text()
+    assert compiled.count(" convolution(") == 3
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_inference_computes_no_cache(platform):
+    net = fn.conv2d(2, 3) >> fn.max_pool2d(2)
+    weights = jax.eval_shape(net.init, KEY, X)
+    assert "xi8>" in lowered(lambda w, x: net.forward(w, x, fn.INFERENCE), platform, weights, X)
+    assert "xi8>" not in lowered(net, platform, weights, X)
+
+
+def test_caches_hold_no_keys():
+    net = fn.models.build("cnn")
+    _, cache = jax.eval_shape(net.forward, jax.eval_shape(net.init, KEY, X), X, fn.training(KEY))
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(cache)} == {"float32", "int8", "bool"}
+
+
+def test_a_batch_sharded_over_devices_gives_the_same_gradients(float64):
+    net = fn.conv2d(3, 3) >> fn.max_pool2d(3, 2) >> fn.dropout(0.5) >> fn.flatten() >> fn.dense(4)
+    batch = np.random.default_rng(0).normal(size=(4, 9, 8, 2)), np.arange(4)
+    weights = net.init(KEY, batch[0])
+    grads = jax.jit(lambda x, labels: fn.backprop(net, LOSS)(weights, x, labels, fn.training(KEY)).grads)
+    sharded = jax.device_put(batch, NamedSharding(Mesh(jax.devices("cpu"), "data"), PartitionSpec("data")))
+    assert len(sharded[0].devices()) == 2
+    assert_same(grads(*sharded), grads(*batch))

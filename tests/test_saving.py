@@ -1,0 +1,161 @@
+"""`save` and `load`."""
+
+import errno
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import funnet as fn
+from support import KEY, assert_identical, counter
+
+X = jnp.ones((1, 3))
+NET = fn.connect(encoder=fn.dense(4) >> fn.relu() >> counter(), encoder2=fn.dense(2))
+
+
+@pytest.fixture
+def file(tmp_path):
+    fn.save(tmp_path / "net.safetensors", NET.init(KEY, X))
+    return tmp_path / "net.safetensors"
+
+
+def test_the_file_is_plain_safetensors_keyed_by_path(file):
+    names = {"encoder/0/kernel", "encoder/0/bias", "encoder/2/seen", "encoder2/kernel", "encoder2/bias"}
+    assert set(safetensors.numpy.load_file(file)) == names
+    assert_identical(fn.load(file, jax.eval_shape(NET.init, KEY, X)), NET.init(KEY, X))
+    assert fn.load_metadata(file) == {}
+
+
+def test_one_part_can_be_loaded(file):
+    weights = NET.init(KEY, X)
+    assert_identical(fn.load(file, weights["encoder"], part="encoder"), weights["encoder"])
+    assert_identical(fn.load(file, weights["encoder"][0], part="encoder/0"), weights["encoder"][0])
+    with pytest.raises(ValueError, match="no weights under 'decoder'"):
+        fn.load(file, weights["encoder"], part="decoder")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "int8", "uint32"])
+def test_every_bit_survives(file, dtype, float64):
+    bits = np.frombuffer(np.random.default_rng(0).bytes(4800), jnp.dtype(dtype)).reshape(20, -1)
+    weights = {"transposed": bits.T, "scalar": bits[0, 0], "empty": bits[:0]}
+    fn.save(file, weights)
+    for name, loaded in fn.load(file, weights).items():
+        saved = weights[name]
+        assert (loaded.dtype, loaded.shape, np.asarray(loaded).tobytes()) == (
+            saved.dtype,
+            saved.shape,
+            saved.tobytes(),
+        )
+
+
+def test_float64_is_not_silently_rounded(file):
+    fn.save(file, {"w": np.ones(2)})
+    with pytest.raises(ValueError, match="float64, which needs jax_enable_x64"):
+        fn.load(file, {"w": np.ones(2)})
+
+
+def test_metadata_keeps_its_types_and_its_text(file):
+    metadata = {"note": '"007", ü\n', "zip": "007", "epochs": 3, "funnet.format": [1.5, None, {"a": True}]}
+    fn.save(file, (), metadata | {"accuracy": jnp.float32(0.5)})
+    assert fn.load_metadata(file) == metadata | {"accuracy": 0.5}
+    assert fn.load(file, ()) == ()
+
+
+def test_the_weights_of_another_network_are_named(file):
+    other = fn.connect(encoder=fn.dense(5, bias=False), encoder2=fn.dense(2))
+    with pytest.raises(ValueError, match="another network") as caught:
+        fn.load(file, other.init(KEY, X))
+    faults = (
+        "encoder/kernel is missing",
+        "encoder/2/seen is extra",
+        "encoder2/kernel has shape (4, 2) instead of (5, 2)",
+    )
+    assert all(fault in str(caught.value) for fault in (str(file), *faults))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-3], lambda b: b[:20], lambda b: b"", lambda b: b"<html>not found</html>"]
+)
+def test_a_damaged_file_is_named(file, damage):
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ValueError, match=re.escape(f"{file} is damaged")):
+        fn.load(file, NET.init(KEY, X))
+
+
+def test_a_missing_file_or_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no file .*absent"):
+        fn.load(tmp_path / "absent", ())
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        fn.save(tmp_path / "absent" / "net", ())
+    with pytest.raises(IsADirectoryError, match="name a file"):
+        fn.save(tmp_path, ())
+
+
+def test_a_newer_format_is_refused(file):
+    safetensors.numpy.save_file({}, file, {"funnet.format": "2"})
+    with pytest.raises(ValueError, match=r"format 2.*upgrade funnet"):
+        fn.load(file, ())
+
+
+def test_a_failed_save_keeps_the_old_file(file, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = file.read_bytes()
+    with pytest.raises(TypeError, match="JSON values"):
+        fn.save(file, (), {"net": NET})
+    with pytest.raises(TypeError, match="must be arrays"):
+        fn.save(file, {"net": NET})
+    with pytest.raises(ValueError, match="share the path 'a/b'"):
+        fn.save(file, {"a/b": X, "a": {"b": X}})
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=r"No space.*net\.safetensors"):
+        fn.save(file, ())
+    assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], before)
+
+
+def test_format_1_always_opens():
+    path = Path(__file__).parent / "fixtures" / "format-1.safetensors"
+    layer = {"kernel": jnp.array([[1.0, 2], [3, 4]]), "bias": jnp.array([0.5, -1], jnp.bfloat16)}
+    expected = {"body": (layer, (), {"mean": fn.State(jnp.array([7.0]))})}
+    assert_identical(fn.load(path, jax.tree.map(jnp.zeros_like, expected)), expected)
+    assert fn.load_metadata(path) == {"note": "ü", "epochs": 3}
+
+
+def test_restore_needs_a_file_that_names_its_model(file):
+    with pytest.raises(ValueError, match="does not name a built-in model"):
+        fn.models.restore(file)
+    with pytest.raises(ValueError, match="no model 'vgg'; the models are cnn, paper-mlp, paper-cnn"):
+        fn.models.build("vgg")
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        (
+            "cnn",
+            {
+                "features/0": (5, 5, 1, 32),
+                "features/3": (3, 3, 32, 64),
+                "classifier/1": (1600, 256),
+                "classifier/4": (256, 10),
+            },
+        ),
+        ("paper-mlp", {"1": (784, 256), "2": (256, 256), "3": (256, 10)}),
+        ("paper-cnn", {"0": (5, 5, 1, 32), "3": (3, 3, 32, 64), "7": (1600, 1024), "8": (1024, 10)}),
+    ],
+)
+def test_a_models_name_keeps_its_weights_paths(tmp_path, name, kernels):
+    tensors = {f"{path}/kernel": np.ones(shape, np.float32) for path, shape in kernels.items()}
+    tensors |= {f"{path}/bias": np.ones(shape[-1], np.float32) for path, shape in kernels.items()}
+    fn.save(tmp_path / "model", tensors, {"model": name, "input_shape": [28, 28, 1]})
+    assert len(jax.tree.leaves(fn.models.restore(tmp_path / "model")[1])) == len(tensors)
+
+
+def test_a_folder_is_not_a_file(tmp_path):
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        fn.load(tmp_path, ())

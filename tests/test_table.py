@@ -1,0 +1,125 @@
+"""Every layer against `jax.vjp` of an independent plain definition, in float64."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funnet as fn
+from support import (
+    KEY,
+    MODES,
+    arguments,
+    assert_same,
+    by_autodiff,
+    by_hand,
+    gpu_path,
+    is_float,
+    random_like,
+    zero_tangent,
+)
+from table import CASES, WINDOWED
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+@functools.cache
+def reference(case, mode_name):
+    return jax.jit(by_autodiff(case.oracle, MODES[mode_name]))
+
+
+def eagerly(case, mode):
+    args = arguments(case.layer, case.draw)
+    return by_hand(case.layer, MODES[mode])(*args), reference(case, mode)(*args)
+
+
+def jitted_apart(case, mode):
+    weights, x, dy = arguments(case.layer, case.draw)
+    y, cache = jax.jit(case.layer.forward)(weights, x, MODES[mode])
+    actual = y, *jax.jit(case.layer.backward)(weights, cache, dy)
+    return actual, reference(case, mode)(weights, x, dy)
+
+
+def under_vmap(case, mode):
+    each = [arguments(case.layer, case.draw, seed) for seed in range(3)]
+    oracle = reference(case, mode)
+    stack = functools.partial(jax.tree.map, lambda *leaves: np.stack(leaves))
+    return jax.jit(jax.vmap(by_hand(case.layer, MODES[mode])))(*stack(*each)), stack(
+        *(oracle(*args) for args in each)
+    )
+
+
+def under_jvp(case, mode):
+    args = arguments(case.layer, case.draw)
+    directions = random_like(np.random.default_rng(1), args)
+
+    def push(function):
+        tangents = jax.tree.map(lambda a, t: zero_tangent(a) if t is None else t, args, directions)
+        return jax.jit(lambda *args: jax.jvp(function, args, tangents))(*args)
+
+    return push(by_hand(case.layer, MODES[mode])), push(by_autodiff(case.oracle, MODES[mode]))
+
+
+def through_its_own_forward(case, mode):
+    """Users compare `backward` with `jax.grad` of the layer itself, so the two must break ties alike."""
+    args = arguments(case.layer, case.draw)
+    return jax.jit(by_autodiff(case.layer, MODES[mode]))(*args), reference(case, mode)(*args)
+
+
+WAYS = [eagerly, jitted_apart, under_vmap, under_jvp, through_its_own_forward]
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("way", WAYS)
+def test_backward_is_the_vjp(name, mode, way):
+    assert_same(*way(CASES[name], mode))
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_gpu_path_is_the_vjp(name):
+    with gpu_path() as choose:
+        for way in WAYS:
+            assert_same(*way(CASES[name], "training"))
+    # A pool with this many taps has one path on every platform.
+    assert choose.called or name in ("pool with many taps", "pool of the whole image")
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_plain_definition_is_the_oracle(name):
+    layer, oracle, draw = CASES[name]
+    args = arguments(layer, draw)
+    assert_same(*(jax.jit(by_autodiff(plain, fn.INFERENCE))(*args) for plain in (layer.plain, oracle)))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]
+)
+def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtype):
+    layer, _, draw = CASES[name]
+
+    def cast(tree, dtype):
+        return jax.tree.map(lambda a: np.asarray(a).astype(dtype) if is_float(a) else a, tree)
+
+    weights, x, dy = cast(arguments(layer, draw), jnp.dtype(dtype))
+    assert all(leaf.dtype == dtype for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x)))
+    output_dtype = "float32" if layer.name.endswith(("entropy", "squares")) else dtype
+    actual = jax.jit(by_hand(layer, MODES["training"]))(
+        cast(weights, weight_dtype), x, cast(dy, output_dtype)
+    )
+    expected = reference(CASES[name], "training")(*cast((weights, x, dy), "float64"))
+    for ours, exact, kind in zip(actual, expected, (output_dtype, dtype, weight_dtype), strict=True):
+        for a, e in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
+            assert a.dtype == (kind if is_float(e) else e.dtype)
+            rounding = 8 * float(jnp.finfo(dtype).eps) * np.abs(e).max()
+            np.testing.assert_allclose(np.asarray(a, float), e, rtol=0, atol=rounding, equal_nan=False)
+
+
+def test_every_layer_is_in_the_table():
+    functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
+    layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
+    assert layers - {"rewrite"} | {"graph", "multiply"} == {case.layer.name for case in CASES.values()}
