@@ -9,24 +9,51 @@ from funnet.analysis.diagram import diagram
 from funnet.analysis.editing import swap_backward
 from funnet.analysis.probe import probe
 from funnet.analysis.summary import summary
+from funnet.combinators.bidirectional import bidirectional
+from funnet.combinators.recurrence import recurrence
+from funnet.combinators.side_by_side import branch, parallel
+from funnet.combinators.stacks import repeat, reversible
+from funnet.combinators.tied import tied
+from funnet.combinators.wire import wire
+from funnet.combinators.wrappers import frozen, recompute, residual
 from funnet.core.chain import connect
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode, training
+from funnet.core.padded import Padded
 from funnet.core.rewrite import rewrite
 from funnet.core.state import Kept, State, Static, next_state, update_state
-from funnet.layers.activations import activation, identity, relu, sigmoid, softmax, tanh
-from funnet.layers.convolution import conv2d
+from funnet.layers.activations import (
+    activation,
+    elu,
+    gelu,
+    identity,
+    leaky_relu,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
+from funnet.layers.attention import attention
+from funnet.layers.convolution import conv1d, conv2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
+from funnet.layers.embedding import embedding, position_embedding
 from funnet.layers.losses import (
     categorical_cross_entropy,
     sigmoid_cross_entropy,
     softmax_cross_entropy,
     sum_of_squares,
 )
-from funnet.layers.pooling import max_pool2d
+from funnet.layers.merging import add, concat
+from funnet.layers.norms import batch_norm, group_norm, layer_norm, rms_norm
+from funnet.layers.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from funnet.layers.recurrent import gru, lstm, rnn
+from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
 from funnet.layers.shapes import flatten, reshape
+from funnet.layers.softmax import log_softmax, softmax
+from funnet.layers.transposed import conv_transpose2d
 from funnet.learning.backprop import backprop
 from funnet.learning.evaluate import accuracy, mean_loss, predict
 from funnet.learning.saving import load, load_metadata, save
@@ -40,47 +67,85 @@ __all__ = [
     "Layer",
     "LayerError",
     "Mode",
+    "Padded",
     "State",
     "Static",
     "accuracy",
     "activation",
+    "add",
     "as_function",
+    "attention",
     "automatic",
+    "avg_pool1d",
+    "avg_pool2d",
     "backprop",
+    "batch_norm",
+    "bidirectional",
+    "branch",
     "categorical_cross_entropy",
     "check",
     "compare",
+    "concat",
     "connect",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "datasets",
     "dense",
     "diagram",
     "dropout",
+    "elu",
+    "embedding",
     "flatten",
+    "frozen",
+    "gelu",
+    "global_avg_pool",
+    "global_max_pool",
     "graph",
+    "group_norm",
+    "gru",
     "identity",
+    "last_step",
+    "layer_norm",
+    "leaky_relu",
     "lift",
     "load",
     "load_metadata",
+    "log_softmax",
+    "lstm",
+    "max_pool1d",
     "max_pool2d",
     "mean_loss",
     "models",
     "next_state",
+    "parallel",
+    "position_embedding",
     "predict",
     "probe",
+    "recompute",
+    "recurrence",
     "relu",
+    "repeat",
     "reshape",
+    "residual",
+    "reversible",
     "rewrite",
+    "rms_norm",
+    "rnn",
     "save",
     "sigmoid",
     "sigmoid_cross_entropy",
+    "silu",
     "softmax",
     "softmax_cross_entropy",
+    "softplus",
     "sum_of_squares",
     "summary",
     "swap_backward",
     "tanh",
+    "tied",
     "train",
     "training",
     "update_state",
+    "wire",
 ]

@@ -1,5 +1,8 @@
 """Plain definitions, `(weights, x, mode) -> y`, for `jax.vjp` to differentiate. None uses funnet."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -76,13 +79,253 @@ categorical_cross_entropy = loss(lambda p, t: -t * jnp.log(p))
 sum_of_squares = loss(lambda y, t: 0.5 * jnp.square(y - t))
 
 
+def modes(mode, n):
+    keys = [None] * n if mode.key is None else jax.random.split(mode.key, n)
+    return [type(mode)(mode.training, key) for key in keys]
+
+
 def chain(plains):
     """`plains` maps each part's key to its definition, in the order they run."""
 
     def plain(weights, x, mode):
-        keys = [None] * len(plains) if mode.key is None else jax.random.split(mode.key, len(plains))
-        for (at, part), key in zip(plains.items(), keys, strict=True):
-            x = part(weights[at], x, type(mode)(mode.training, key))
+        for (at, part), part_mode in zip(plains.items(), modes(mode, len(plains)), strict=True):
+            x = part(weights[at], x, part_mode)
         return x
+
+    return plain
+
+
+def over_time(plain2d):
+    """A 1-D window is a 2-D one on an image of width 1."""
+
+    def plain(weights, x, mode):
+        wider = {**weights, "kernel": weights["kernel"][:, None]} if weights else weights
+        return plain2d(wider, x[:, :, None], mode)[:, :, 0]
+
+    return plain
+
+
+def column(padding):
+    return padding if isinstance(padding, str) else (padding, 0)
+
+
+def conv1d(features, window, stride=1, padding="valid", dilation=1, groups=1, bias=True):
+    return over_time(conv2d(features, (window, 1), (stride, 1), column(padding), (dilation, 1), groups, bias))
+
+
+def max_pool1d(window, stride=None, padding="valid"):
+    return over_time(max_pool2d((window, 1), (stride or window, 1), column(padding)))
+
+
+def avg_pool1d(window, stride=None, padding="valid"):
+    return over_time(avg_pool2d((window, 1), (stride or window, 1), column(padding)))
+
+
+def avg_pool2d(window, stride=None, padding="valid"):
+    def total(x):
+        ones = {"kernel": jnp.ones((*pair(window), 1, x.shape[-1]), x.dtype)}
+        return conv2d(x.shape[-1], window, stride or window, padding, 1, x.shape[-1], False)(ones, x, None)
+
+    return lambda weights, x, mode: total(x) / total(jnp.ones_like(x))
+
+
+def conv_transpose2d(features, window, stride=1, padding="valid", dilation=1, bias=True):
+    """Padding in numbers crops the output, as in PyTorch."""
+    spans = [(k - 1) * d for k, d in zip(pair(window), pair(dilation), strict=True)]
+    edges = pads(padding)
+    if not isinstance(edges, str):
+        edges = [(span - low, span - high) for span, (low, high) in zip(spans, edges, strict=True)]
+    return lambda weights, x, mode: biased(
+        lax.conv_transpose(x, weights["kernel"], pair(stride), edges, pair(dilation)), weights
+    )
+
+
+def first_maximum(x):
+    flat = x.reshape(len(x), -1, 1, x.shape[-1])
+    return max_pool2d((flat.shape[1], 1))((), flat, None)[:, 0, 0]
+
+
+global_max_pool = of(first_maximum)
+global_avg_pool = of(lambda x: x.mean(range(1, x.ndim - 1)))
+last_step = of(lambda x: x[:, -1])
+log_softmax = of(lambda x: jnp.log(softmax((), x, None)))
+softplus = of(lambda x: jnp.log(1 + jnp.exp(x)))
+silu = of(lambda x: x / (1 + jnp.exp(-x)))
+gelu = of(lambda x: x * (1 + jnp.tanh((2 / jnp.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2)
+exact_gelu = of(lambda x: x * jax.scipy.stats.norm.cdf(x))
+add = of(sum)
+concat = of(lambda x: jnp.concatenate(x, -1))
+
+
+def elu(alpha):
+    return of(lambda x: jnp.where(x > 0, x, alpha * (jnp.exp(x) - 1)))
+
+
+def leaky_relu(slope):
+    return of(lambda x: slope * x + (1 - slope) * relu((), x, None))
+
+
+def scaled(normal, weights):
+    return biased(normal * jnp.broadcast_to(weights["scale"], normal.shape), weights)
+
+
+def standardised(x, axes, epsilon):
+    return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
+def layer_norm(epsilon=1e-5):
+    return lambda weights, x, mode: scaled(standardised(x, -1, epsilon), weights)
+
+
+def rms_norm(epsilon=1e-5):
+    return lambda weights, x, mode: scaled(x / jnp.sqrt((x * x).mean(-1, keepdims=True) + epsilon), weights)
+
+
+def group_norm(groups, epsilon=1e-5):
+    def plain(weights, x, mode):
+        blocks = [standardised(block, range(1, x.ndim), epsilon) for block in jnp.split(x, groups, -1)]
+        return scaled(jnp.concatenate(blocks, -1), weights)
+
+    return plain
+
+
+def batch_norm(epsilon=1e-5):
+    def plain(weights, x, mode):
+        if mode.training and x.size > x.shape[-1]:
+            return scaled(standardised(x, range(x.ndim - 1), epsilon), weights)
+        mean, var = (
+            lax.stop_gradient(jnp.broadcast_to(weights[at].value, x.shape)) for at in ("mean", "var")
+        )
+        return scaled((x - mean) / jnp.sqrt(var + epsilon), weights)
+
+    return plain
+
+
+def embedding(weights, ids, mode):
+    return jax.nn.one_hot(ids, len(weights["table"]), dtype=weights["table"].dtype) @ weights["table"]
+
+
+def position_embedding(weights, x, mode):
+    return x + weights["table"][None, : x.shape[1]]
+
+
+def rnn_step(weights, x, h):
+    h = jnp.tanh(biased(x @ weights["input_kernel"] + h @ weights["hidden_kernel"], weights))
+    return h, h
+
+
+def lstm_step(weights, x, state):
+    gates = biased(x @ weights["input_kernel"] + state[0] @ weights["hidden_kernel"], weights)
+    i, f, g, o = jnp.split(gates, 4, -1)
+    c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), (jax.nn.sigmoid(o) * jnp.tanh(c), c)
+
+
+def gru_step(weights, x, h):
+    xr, xz, xn = jnp.split(biased(x @ weights["input_kernel"], weights), 3, -1)
+    hr, hz, hn = jnp.split(h @ weights["hidden_kernel"], 3, -1)
+    n = jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * (hn + weights["hidden_bias"][None]))
+    h = n + jax.nn.sigmoid(xz + hz) * (h - n)
+    return h, h
+
+
+def recurrent(name, features, carry=False):
+    step = {"rnn": rnn_step, "lstm": lstm_step, "gru": gru_step}[name]
+    widths = (features, features) if name == "lstm" else features
+    return recurrence(lambda weights, x, mode: step(weights, *x), widths, carry)
+
+
+def recurrence(cell, features, carry=False):
+    def plain(weights, x, mode):
+        x, state = x if carry else (x, None)
+        if state is None:
+            state = jax.tree.map(lambda n: jnp.zeros((len(x), n), x.dtype), features)
+        ys = []
+        for row, row_mode in zip(jnp.unstack(x, axis=1), modes(mode, x.shape[1]), strict=True):
+            y, state = cell(weights, (row, state), row_mode)
+            ys.append(y)
+        return (jnp.stack(ys, 1), state) if carry else jnp.stack(ys, 1)
+
+    return plain
+
+
+def attention(heads, causal=False):
+    def plain(weights, x, mode):
+        x, memory = x if isinstance(x, tuple) else (x, x)
+        sources = {"query": x, "key": memory, "value": memory}
+        q, k, v = (jnp.split(dense(weights[at], source, mode), heads, -1) for at, source in sources.items())
+        hidden = jnp.triu(jnp.ones((1, x.shape[1], memory.shape[1]), bool), 1) & causal
+        scores = [
+            jnp.where(hidden, -jnp.inf, a @ b.mT / a.shape[-1] ** 0.5) for a, b in zip(q, k, strict=True)
+        ]
+        mixed = [jax.nn.softmax(s) @ values for s, values in zip(scores, v, strict=True)]
+        return dense(weights["out"], jnp.concatenate(mixed, -1), mode)
+
+    return plain
+
+
+def residual(part):
+    return lambda weights, x, mode: jax.tree.map(jnp.add, x, part(weights, x, mode))
+
+
+def frozen(part):
+    return lambda weights, x, mode: part(lax.stop_gradient(weights), x, type(mode)(False, None))
+
+
+def parallel(plains):
+    return lambda weights, x, mode: tuple(
+        part(weights[at], own, own_mode)
+        for (at, part), own, own_mode in zip(plains.items(), x, modes(mode, len(plains)), strict=True)
+    )
+
+
+def branch(plains):
+    return lambda weights, x, mode: parallel(plains)(weights, [x] * len(plains), mode)
+
+
+def repeat(part, times):
+    def plain(weights, x, mode):
+        each = [jax.tree.map(lambda stack, at=at: stack[at], weights) for at in range(times)]
+        return chain(dict.fromkeys(range(times), part))(each, x, mode)
+
+    return plain
+
+
+def reversible(f, g, times):
+    def block(weights, x, mode):
+        (a, b), (f_mode, g_mode) = jnp.split(x, 2, -1), modes(mode, 2)
+        a = a + f(weights["f"], b, f_mode)
+        return jnp.concatenate([a, b + g(weights["g"], a, g_mode)], -1)
+
+    return repeat(block, times)
+
+
+def bidirectional(part, reverse):
+    def against_time(weights, x, mode):
+        y = reverse(weights, x[:, ::-1], mode)
+        return y[:, ::-1] if y.ndim > 2 else y
+
+    both = branch({"forward": part, "backward": against_time})
+    return lambda weights, x, mode: jnp.concatenate(both(weights, x, mode), -1)
+
+
+def tied(first, body, held=False):
+    def plain(weights, x, mode):
+        table = weights["embedding"]["table"]
+        hidden = chain({"embedding": first, "body": body})(weights, x, mode)
+        return hidden @ (lax.stop_gradient(table) if held else table).T
+
+    return plain
+
+
+def wire(function, **plains):
+    def plain(weights, x, mode):
+        calls = itertools.count()
+
+        def run(name, x):
+            key = None if mode.key is None else jax.random.fold_in(mode.key, next(calls))
+            return plains[name](weights[name], x, type(mode)(mode.training, key))
+
+        return function(x, **{name: functools.partial(run, name) for name in plains})
 
     return plain

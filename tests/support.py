@@ -20,6 +20,10 @@ def is_float(leaf):
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def is_state(node):
+    return isinstance(node, fn.State)
+
+
 def random_like(rng, tree):
     """Normal values for each float leaf, and `None` for the others."""
     return jax.tree.map(
@@ -32,6 +36,9 @@ def arguments(layer, draw, seed=0):
     rng = np.random.default_rng(seed)
     x = jax.tree.map(jnp.asarray, draw(rng))
     weights = random_like(rng, jax.eval_shape(layer.init, KEY, x))
+    weights = jax.tree.map(  # A running variance is positive.
+        lambda w: fn.State(0.5 + abs(w.value)) if is_state(w) else w, weights, is_leaf=is_state
+    )
     return weights, x, random_like(rng, jax.eval_shape(layer, weights, x))
 
 

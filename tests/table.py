@@ -1,58 +1,25 @@
 """The table of cases that every layer goes through. A new layer adds its rows here."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 
 import funnet as fn
 import oracles
-
-
-class Case(NamedTuple):
-    layer: fn.Layer
-    oracle: Callable
-    draw: Callable
-    """From a NumPy generator to an input."""
-
-
-def normal(*shape):
-    return lambda rng: rng.normal(size=shape)
-
-
-def tied(*shape):
-    """Only -1, 0 and 1, so that most windows have a tie and ReLU meets zero."""
-    return lambda rng: rng.integers(-1, 2, shape).astype(float)
-
-
-def negative(*shape):
-    return lambda rng: -1 - rng.random(shape)
-
-
-def unit(*shape):
-    """Between 0 and 1, with rows that do not sum to 1."""
-    return lambda rng: rng.uniform(0.05, 0.95, shape)
-
-
-def labels(classes, *shape):
-    return lambda rng: rng.integers(0, classes, shape).astype(np.int32)
-
-
-def one_hot(classes, n, dtype):
-    return lambda rng: np.eye(classes, dtype=dtype)[rng.integers(0, classes, n)]
-
-
-def both(first, second):
-    return lambda rng: (first(rng), second(rng))
+from cases import Case, bare, both, labels, negative, normal, one_hot, same, small, tied, unit
+from table_combined import COMBINED
+from table_padded import PADDED
 
 
 def conv(draw, *args, **options):
-    return Case(fn.conv2d(*args, **options), oracles.conv2d(*args, **options), draw)
+    return same("conv2d", draw, *args, **options)
 
 
 def pool(draw, *args, **options):
-    return Case(fn.max_pool2d(*args, **options), oracles.max_pool2d(*args, **options), draw)
+    return same("max_pool2d", draw, *args, **options)
+
+
+def recurrent(name, draw, *args, **options):
+    return Case(getattr(fn, name)(*args, **options), oracles.recurrent(name, *args, **options), draw)
 
 
 def loss(name, prediction, target):
@@ -81,9 +48,46 @@ WINDOWED = {
     "pool uneven padding": pool(tied(2, 5, 6, 2), 3, stride=2, padding=((2, 0), (1, 2))),
     "pool with many taps": pool(tied(2, 14, 15, 2), (12, 11), stride=2, padding=1),
     "pool of the whole image": pool(normal(2, 13, 11, 2), (13, 11)),
+    "conv1d": same("conv1d", normal(2, 9, 4), 6, 3, 2, "same", 2, 2),
+    "conv1d causal": same("conv1d", normal(3, 5, 2), 3, 3, padding=(2, 0)),
+    "transposed": same("conv_transpose2d", normal(2, 3, 4, 3), 2, (3, 2), (2, 3)),
+    "transposed same": same("conv_transpose2d", normal(2, 3, 4, 2), 3, (5, 2), (2, 3), "same"),
+    "transposed cropped": same(
+        "conv_transpose2d", normal(1, 4, 3, 2), 3, (4, 2), 2, ((1, 0), (3, 1)), (1, 2), False
+    ),
+    "max_pool1d": same("max_pool1d", tied(2, 8, 3), 3, 2, "same"),
+    "avg_pool1d": same("avg_pool1d", normal(2, 8, 3), 3, 2, (2, 1)),
+    "average with a remainder": same("avg_pool2d", normal(2, 7, 5, 3), (2, 3)),
+    "average, gaps and overlaps": same("avg_pool2d", normal(2, 8, 7, 2), (2, 3), (3, 1), "same"),
 }
 
-CASES = WINDOWED | {
+LAYERS = {
+    "gelu": bare("gelu", normal(3, 7)),
+    "gelu exact": Case(fn.gelu(approximate=False), oracles.exact_gelu, normal(3, 7)),
+    "silu": bare("silu", normal(3, 7)),
+    "softplus": bare("softplus", tied(3, 7)),
+    "elu": same("elu", tied(3, 7), 0.7),
+    "leaky_relu": same("leaky_relu", tied(3, 7), 0.2),
+    "log_softmax": bare("log_softmax", normal(3, 2, 5)),
+    "global average": bare("global_avg_pool", normal(2, 3, 5, 4)),
+    "global maximum, ties": bare("global_max_pool", tied(2, 3, 5, 4)),
+    "last_step": bare("last_step", normal(2, 5, 3)),
+    "add": bare("add", both(normal(3, 5), normal(3, 5))),
+    "concat": bare("concat", both(normal(2, 3, 5), normal(2, 3, 1))),
+    "layer_norm": same("layer_norm", normal(2, 3, 7), 0.01),
+    "rms_norm": same("rms_norm", normal(3, 7)),
+    "group_norm": same("group_norm", normal(2, 3, 5, 6), 3),
+    "batch_norm": same("batch_norm", normal(3, 2, 5, 4)),
+    "batch_norm of one row": same("batch_norm", normal(1, 3)),
+    "embedding": Case(fn.embedding(4, 3, float), oracles.embedding, labels(4, 3, 5)),
+    "position_embedding": Case(fn.position_embedding(6), oracles.position_embedding, normal(2, 5, 3)),
+    "rnn": recurrent("rnn", small(2, 4, 5), 3),
+    "lstm": recurrent("lstm", small(2, 4, 5), 3),
+    "lstm carried": recurrent("lstm", both(small(2, 3, 5), both(small(2, 3), small(2, 3))), 3, True),
+    "gru carried": recurrent("gru", both(small(2, 4, 5), small(2, 3)), 3, True),
+    "attention": same("attention", small(2, 5, 6), 2),
+    "attention causal, in blocks": same("attention", small(1, 259, 2), 2, True),
+    "attention across": same("attention", both(small(2, 5, 4), small(2, 3, 7)), 2, True),
     "dense": Case(fn.dense(3), oracles.dense, normal(5, 7)),
     "dense square": Case(fn.dense(4), oracles.dense, normal(4, 4)),
     "dense on steps, no bias": Case(fn.dense(2, bias=False), oracles.dense, normal(3, 5, 7)),
@@ -147,3 +151,5 @@ CASES = WINDOWED | {
     "squares, counts": loss("sum_of_squares", normal(5, 1), labels(100, 5)),
     "squares, labels": loss("sum_of_squares", normal(5, 3), labels(3, 5)),
 }
+
+CASES = WINDOWED | LAYERS | COMBINED | PADDED

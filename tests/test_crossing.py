@@ -12,6 +12,7 @@ from flax import linen, nnx
 
 import funnet as fn
 import oracles
+from cases import normal
 from funnet.learning import steps
 from support import (
     KEY,
@@ -26,7 +27,7 @@ from support import (
     held,
     stack,
 )
-from table import CASES, normal
+from table import CASES
 
 X = jnp.asarray(np.random.default_rng(0).normal(size=(8, 4)), jnp.float32)
 IMAGES = np.random.default_rng(0).normal(size=(16, 12, 12, 1)).astype(np.float32)

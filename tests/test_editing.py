@@ -9,8 +9,8 @@ import pytest
 
 import funnet as fn
 import oracles
+from cases import normal
 from support import KEY, arguments, assert_identical, assert_same, by_hand, centre, fan, skip, stack
-from table import normal
 
 X = jnp.asarray(np.random.default_rng(0).normal(size=(5, 3)), jnp.float32)
 NET = fn.connect(

@@ -9,10 +9,10 @@ import optax
 import pytest
 
 import funnet as fn
+from cases import both, labels
 from formulas import FORMULAS
 from funnet import graph
 from support import KEY, arguments, assert_identical, assert_same, by_autodiff, by_hand
-from table import both, labels
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import funnet as fn
 import oracles
+from cases import normal, tied
 from support import MODES, arguments, assert_same, by_autodiff
-from table import normal, tied
 
 SIMPLE = [
     (fn.relu(), oracles.relu),

@@ -18,6 +18,7 @@ from support import (
     by_hand,
     gpu_path,
     is_float,
+    is_state,
     random_like,
     zero_tangent,
 )
@@ -69,6 +70,10 @@ def through_its_own_forward(case, mode):
     return jax.jit(by_autodiff(case.layer, MODES[mode]))(*args), reference(case, mode)(*args)
 
 
+def largest(tree):
+    return max(np.abs(leaf).max() for leaf in jax.tree.leaves(tree))
+
+
 WAYS = [eagerly, jitted_apart, under_vmap, under_jvp, through_its_own_forward]
 
 
@@ -84,11 +89,11 @@ def test_gpu_path_is_the_vjp(name):
     with gpu_path() as choose:
         for way in WAYS:
             assert_same(*way(CASES[name], "training"))
-    # A pool with this many taps has one path on every platform.
+    # These have one path on every platform.
     assert choose.called or name in ("pool with many taps", "pool of the whole image")
 
 
-@pytest.mark.parametrize("name", WINDOWED)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layer.plain])
 def test_plain_definition_is_the_oracle(name):
     layer, oracle, draw = CASES[name]
     args = arguments(layer, draw)
@@ -106,8 +111,12 @@ def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtyp
         return jax.tree.map(lambda a: np.asarray(a).astype(dtype) if is_float(a) else a, tree)
 
     weights, x, dy = cast(arguments(layer, draw), jnp.dtype(dtype))
-    assert all(leaf.dtype == dtype for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x)))
     output_dtype = "float32" if layer.name.endswith(("entropy", "squares")) else dtype
+    if any(map(is_float, jax.tree.leaves(x))):
+        for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x), is_leaf=is_state):
+            assert leaf.value.dtype == "float32" if is_state(leaf) else leaf.dtype == dtype
+    else:  # Ids have no float dtype, so the table's rules.
+        output_dtype = weight_dtype
     actual = jax.jit(by_hand(layer, MODES["training"]))(
         cast(weights, weight_dtype), x, cast(dy, output_dtype)
     )
@@ -115,7 +124,9 @@ def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtyp
     for ours, exact, kind in zip(actual, expected, (output_dtype, dtype, weight_dtype), strict=True):
         for a, e in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
             assert a.dtype == (kind if is_float(e) else e.dtype)
-            rounding = 8 * float(jnp.finfo(dtype).eps) * np.abs(e).max()
+            # A gradient that cancels to zero, as that of attention's key bias does, has no size of its own.
+            size = np.abs(e).max() if not 0 < np.abs(e).max() < 1e-12 else largest(exact)
+            rounding = 8 * float(jnp.finfo(dtype).eps) * size
             np.testing.assert_allclose(np.asarray(a, float), e, rtol=0, atol=rounding, equal_nan=False)
 
 

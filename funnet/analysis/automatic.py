@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import abstract, input_like, is_float, require_dy
+from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import Like, as_gradient, is_float
 from funnet.core.layer import Init, Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
 from funnet.core.paths import by_path
 from funnet.core.plain import constant, run_plain
-from funnet.core.state import Kept, Static, is_state
+from funnet.core.state import Kept, is_state, state_of
 from funnet.core.types import Tree, Weights
 from funnet.layers.common import weightless
 
@@ -79,7 +80,7 @@ def lift(
         return jax.jit(partial(on_zeros, x=input_like(x)))(key)  # Compiled, so the zeros are never made.
 
     def definition(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
-        state = jax.tree.map(lambda leaf: leaf if is_state(leaf) else None, weights, is_leaf=is_state)
+        state = state_of(weights)
         result = function(constant(weights, state), x, mode)
         if not with_state:
             return result, state
@@ -112,20 +113,18 @@ def _differentiated(
         weights = jax.tree.map(jnp.asarray, weights)
         y, pull, offers = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
         own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
-        leaves, structure = jax.tree.flatten(abstract(y))
         kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
-        return y, Kept(offers, (kept, Static((structure, tuple(leaves)))))
+        return y, Kept(offers, (kept, Like.of(y)))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         kept, output = cache.rest
-        own, y = jax.tree.leaves(weights), jax.tree.unflatten(*output.value)
-        require_dy(dy, y)
+        own, y = jax.tree.leaves(weights), output.tree
         pull = jax.tree.map(
             lambda leaf: own[leaf.index] if isinstance(leaf, _Weight) else leaf,
             kept,
             is_leaf=lambda node: isinstance(node, _Weight),
         )
-        grads, dx = pull(jax.tree.map(_cotangent, y, dy))
+        grads, dx = pull(jax.tree.map(_cotangent, y, as_gradient(dy, y)))
         return without_float0(dx), grads
 
     return Layer(init, forward, backward, name=name, plain=lambda w, x, mode: definition(w, x, mode)[0])
@@ -137,4 +136,4 @@ def without_float0(gradient: Tree) -> Tree:
 
 
 def _cotangent(y: jax.ShapeDtypeStruct, dy: Any) -> Any:
-    return jnp.asarray(dy, y.dtype) if is_float(y) else np.zeros(y.shape, jax.dtypes.float0)
+    return dy if is_float(y) else np.zeros(y.shape, jax.dtypes.float0)

@@ -11,11 +11,13 @@ import numpy as np
 
 from funnet.analysis.places import Place, outermost_first, rewrite_places
 from funnet.analysis.recording import run_sending, send
-from funnet.core.calls import call, forward_with_ends, is_float, require_arrays, round_trip
+from funnet.core.calls import call, forward_with_ends, require_arrays, round_trip
 from funnet.core.errors import LayerError, shapes
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.padded import is_padded
 from funnet.core.state import Kept
 from funnet.core.tracers import bare, is_traced, known
 from funnet.core.types import Tree, Weights
@@ -207,14 +209,18 @@ def _identical(first: Tree, second: Tree) -> bool:
 
 
 def _floats(tree: Tree) -> list[np.ndarray]:
+    """The magnitudes of each float array, on real steps only."""
     try:
-        return [
-            np.abs(np.asarray(leaf)).astype(np.float64) for leaf in jax.tree.leaves(tree) if is_float(leaf)
-        ]
+        leaves = jax.tree.leaves(jax.tree.map(_real_steps, tree, is_leaf=is_padded))
+        return [np.abs(np.asarray(leaf)).astype(np.float64) for leaf in leaves if is_float(leaf)]
     except jax.errors.TracerArrayConversionError:
         raise TypeError(
             "first_nan and dead need values: return the probe from jit, and then read them"
         ) from None
+
+
+def _real_steps(x: Tree) -> Tree:
+    return np.asarray(x.values)[np.asarray(x.mask)] if is_padded(x) and x.mask is not None else x
 
 
 def _has_infinity(tree: Tree) -> bool:

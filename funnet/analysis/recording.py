@@ -11,23 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.places import Place, rewrite_places
-from funnet.core.calls import (
-    abstract,
-    call,
-    forward_without_cache,
-    input_like,
-    is_float,
-    output_like,
-    require_arrays,
-)
+from funnet.core.calls import call, forward_without_cache, input_like, output_like, require_arrays
+from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import Mode, require_key
+from funnet.core.padded import Padded, is_padded
 from funnet.core.paths import by_path
 from funnet.core.rewrite import rewrite
 from funnet.core.state import Kept
 from funnet.core.tracers import bare, is_key
 from funnet.core.types import Tree, Weights
+from funnet.layers.padding import spread, values_of
 
 
 @dataclass(frozen=True)
@@ -115,6 +110,7 @@ def arguments(
     x = jax.tree.map(
         lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like
     )
+    x = jax.tree.map(_finite_padding, x, is_leaf=is_padded)
     if weights is None:
         # A chain's init runs its parts' forward, which a faulty cache must not stop.
         sturdy = rewrite(
@@ -148,3 +144,11 @@ def random_gradient(y: Tree, rng: np.random.Generator) -> Tree:
 def _drawn(like: jax.ShapeDtypeStruct, rng: np.random.Generator) -> np.ndarray:
     values = rng.normal(size=like.shape) if is_float(like) else rng.integers(0, 2, like.shape)
     return values.astype(like.dtype)
+
+
+def _finite_padding(x: Tree) -> Tree:
+    """NaN in the padding is allowed, but spoils finite differences. Other values there still count."""
+    if not is_padded(x) or not is_float(values := np.asarray(values_of(x))):
+        return x
+    harmless = spread(np.asarray(x.mask), values.ndim) | np.isfinite(values)
+    return Padded(np.where(harmless, values, np.ones((), values.dtype)), x.mask)

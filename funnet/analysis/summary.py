@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import jax
 
-from funnet.core.calls import abstract, call, input_like, output_like
+from funnet.core.calls import call, input_like, output_like
 from funnet.core.errors import shapes
+from funnet.core.gradients import abstract
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode

@@ -1,31 +1,31 @@
 """How a combinator calls its parts: results are checked, and integer outputs have no backward."""
 
 import numbers
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import (
+    Like,
+    abstract,
+    as_gradient,
+    gradient_shapes,
+    is_float,
+    require_dx,
+    zero_gradient,
+)
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.paths import by_path, join, shapes_by_path
 from funnet.core.state import Kept, next_state, offered
-from funnet.core.types import Cache, Tree, Weights
-
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+from funnet.core.types import Cache, Key, Tree, Weights
 
 _RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Skipped:
+class _Skipped(Like):
     """The cache of a layer with only integer outputs: enough of its input to make a zero `dx`."""
-
-    structure: Any
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
 
 
 def call(layer: Layer, role: str, *args: Any) -> Any:
@@ -41,8 +41,7 @@ def run_forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tr
     y, cache = call(layer, "forward", weights, x, mode)
     if any(is_float(leaf) for leaf in jax.tree.leaves(y)):
         return y, cache
-    leaves, structure = jax.tree.flatten(abstract(x))
-    return y, Kept(next_state(weights, cache), _Skipped(structure, tuple(leaves)))
+    return y, Kept(next_state(weights, cache), _Skipped.of(x))
 
 
 def forward_without_cache(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
@@ -60,54 +59,29 @@ def forward_with_ends(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tu
 def run_backward(layer: Layer, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
     """`layer.backward`, or zeros if the layer had no output that a gradient can flow from."""
     if isinstance(cache, Kept) and isinstance(cache.rest, _Skipped):
-        x = jax.tree.unflatten(cache.rest.structure, cache.rest.leaves)
-        return jax.tree.map(_zero_gradient, (x, weights))
+        return zero_gradient((cache.rest.tree, weights))
     return call(layer, "backward", weights, cache, dy)
 
 
-def gradient_shapes(x: Tree) -> Shapes:
-    """The path and shape of each float leaf of `x`."""
-    return tuple((path, jnp.shape(leaf)) for path, leaf in by_path(x).items() if is_float(leaf))
-
-
-def require_dx(dx: Tree, shapes: Shapes, path: str, name: str) -> None:
-    """Refuse a `dx` that the layer before would broadcast, or be blamed for."""
-    given = shapes_by_path(dx)
-    for at, shape in shapes:
-        if given.get(at) != shape:
-            raise LayerError(
-                f"backward must return (dx, grads), with {join('dx', at)} of the input's shape {shape}, "
-                f"but dx is {describe(dx)}",
-                path,
-                name,
-            )
-
-
-def require_dy(dy: Tree, y: Tree) -> None:
-    """Refuse a `dy` that lacks the shape of some float leaf of `y`."""
-    if not set(gradient_shapes(y)) <= set(shapes_by_path(dy).items()):
-        raise LayerError(f"dy must be shaped like the output, {describe(y)}, but is {describe(dy)}")
+def checked_backward(
+    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: Like, key: Key = ""
+) -> tuple[Tree, Weights]:
+    """`run_backward` for the part with this key, with a `dx` that can be added to another of `x`."""
+    dx, grads = run_backward(layer, weights, cache, dy)
+    require_dx(dx, gradient_shapes(x.tree), str(key), layer.name)
+    return as_gradient(dx, x.tree), grads
 
 
 def round_trip(layer: Layer, weights: Weights, x: Tree, mode: Mode, dy: Tree) -> dict[str, Tree]:
     """Go forward and back, and return `y`, `dx` and `grads` by name. `dy` takes the dtypes of `y`."""
     y, cache = run_forward(layer, weights, x, mode)
-    require_dy(dy, y)
-    dy = jax.tree.map(
-        lambda leaf, d: jnp.asarray(d, jnp.result_type(leaf)) if is_float(leaf) else None, y, dy
-    )
-    dx, grads = run_backward(layer, weights, cache, dy)
+    dx, grads = run_backward(layer, weights, cache, as_gradient(dy, y))
     return {"y": y, "dx": dx, "grads": grads}
 
 
 def output_like(layer: Layer, weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Tree:
     """The shapes and dtypes of a layer's output, found without computing it."""
     return jax.eval_shape(lambda weights, x: call(layer, "forward", weights, x, mode)[0], weights, x)
-
-
-def abstract(tree: Tree) -> Tree:
-    """The shapes and dtypes that `tree` has once it is inside JAX."""
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), tree)
 
 
 def input_like(x: Tree) -> Tree:
@@ -123,12 +97,3 @@ def require_arrays(weights: Weights) -> None:
         if not (hasattr(leaf, "shape") or isinstance(leaf, numbers.Number)):
             hint = "; pass its .weights" if hasattr(leaf, "weights") else ""
             raise TypeError(f"weights must be arrays, as from net.init, not a {type(leaf).__name__}{hint}")
-
-
-def is_float(leaf: Any) -> bool:
-    """Whether `leaf` has a gradient."""
-    return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
-
-
-def _zero_gradient(leaf: Any) -> jax.Array | None:
-    return jnp.zeros(jnp.shape(leaf), jnp.result_type(leaf)) if is_float(leaf) else None

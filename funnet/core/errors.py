@@ -1,5 +1,6 @@
 """The error that a layer raises, and the wording that errors share."""
 
+import math
 import numbers
 import operator
 import textwrap
@@ -40,6 +41,22 @@ def shapes(tree: Tree) -> str:
 def describe(tree: Tree) -> str:
     """`shapes`, cut to fit in an error message."""
     return textwrap.shorten(shapes(tree), 160, placeholder=" ...")
+
+
+def real_number(value: Any, what: str, least: float = -math.inf, most: float = math.inf) -> float:
+    """Return `value` as a finite float, or say why it cannot be `what`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"{what} must be a finite number, not {value!r}")
+    if not least <= float(value) <= most:
+        bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ValueError(f"{what} must be {bounds}, not {value!r}")
+    return float(value)
+
+
+def require_flag(value: Any, what: str) -> None:
+    """Refuse anything but a bool. The usual slip is one size too many, as other libraries take."""
+    if not isinstance(value, bool):
+        raise ValueError(f"{what} must be True or False, not {value!r}; the input's width is inferred")
 
 
 def whole_number(value: Any, what: str, least: int = 1) -> int:

@@ -24,6 +24,11 @@ class Mode:
         return tuple(Mode(self.training, key) for key in jax.random.split(self.key, n))
 
 
+def stacked(mode: Mode, n: int) -> Mode:
+    """`mode.split(n)` as one pytree, for `scan` or `vmap` to take apart."""
+    return mode if mode.key is None else Mode(mode.training, jax.random.split(mode.key, n))
+
+
 INFERENCE = Mode(training=False)
 """The mode in which dropout is off and state stays as it is."""
 

@@ -88,13 +88,37 @@ def next_state(weights: Weights, cache: Cache) -> Tree:
 
 def update_state(weights: Weights, cache: Cache) -> Weights:
     """Write the next values in `cache` into `weights`, over whatever an optimiser did to them."""
-    offers = next_state(weights, cache)
-    return jax.tree.map(lambda old, new: old if new is None else new, weights, offers, is_leaf=is_state)
+    return _overwritten(weights, next_state(weights, cache))
+
+
+def after_call(weights: Weights, cache: Cache) -> Weights:
+    """`update_state` between two calls of one layer. A state with no next value stays as it is."""
+    return update_state(weights, Kept(_overwritten(weights, offered(weights, cache)), ()))
+
+
+def only_offered(latest: Weights, cache: Cache) -> Tree:
+    """The next values of a layer that ran several times: those of `latest` that its `cache` offers."""
+    offers = offered(latest, cache)
+    return jax.tree.map(lambda new, offer: None if offer is None else new, latest, offers, is_leaf=is_state)
+
+
+def state_of(weights: Weights) -> Tree:
+    """The `State` in `weights`, with `None` for other weights."""
+    return jax.tree.map(lambda leaf: leaf if is_state(leaf) else None, weights, is_leaf=is_state)
+
+
+def with_state(weights: Weights, state: Tree) -> Weights:
+    """`weights` with the `state_of` others, as a constant. A layer's second call starts from these."""
+    return _overwritten(weights, jax.lax.stop_gradient(state))
 
 
 def is_state(node: object) -> bool:
     """Whether `node` is a `State`, for use as `is_leaf`."""
     return isinstance(node, State)
+
+
+def _overwritten(weights: Weights, offers: Tree) -> Weights:
+    return jax.tree.map(lambda old, new: old if new is None else new, weights, offers, is_leaf=is_state)
 
 
 def _follow(cache: Cache, key_path: jax.tree_util.KeyPath[Any]) -> tuple[Any, bool]:

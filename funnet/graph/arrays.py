@@ -6,6 +6,8 @@ returns each entry of `dy` to where it came from.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core.errors import LayerError
 from funnet.graph.node import Node
-from funnet.graph.operator import Arrays, Changes, Operator, Pull, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, FirstMixed, Operator, Pull, operator, unbroadcast
 
 Axis = int | tuple[int, ...] | None
 
@@ -26,7 +28,7 @@ def sum(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
         return [_restored(dy, operands[0], axis)]
 
-    return _linear("sum", lambda x: jnp.sum(x, axis, keepdims=keepdims), pull)(x)
+    return _linear("sum", lambda x: jnp.sum(x, axis, keepdims=keepdims), pull, _along(axis))(x)
 
 
 def mean(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -36,7 +38,7 @@ def mean(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
         [x] = operands
         return [_restored(dy, x, axis) / math.prod(x.shape[at] for at in _axes(x, axis))]
 
-    return _linear("mean", lambda x: jnp.mean(x, axis, keepdims=keepdims), pull)(x)
+    return _linear("mean", lambda x: jnp.mean(x, axis, keepdims=keepdims), pull, _along(axis))(x)
 
 
 def largest(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -52,15 +54,21 @@ def smallest(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 def reshape(x: Any, shape: int | Sequence[int]) -> Any:
     """The same entries in another shape."""
     shape = tuple(np.atleast_1d(shape).tolist())
-    return _linear("reshape", lambda x: x.reshape(shape), lambda xs, y, dy: [dy.reshape(xs[0].shape)])(x)
+    return _moving(
+        "reshape",
+        lambda x: x.reshape(shape),
+        lambda xs, y, dy: [dy.reshape(xs[0].shape)],
+        lambda ranks, at: ranks[at],
+    )(x)
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     """The axes in the order `axes`, by default reversed."""
     order = None if axes is None else normalize_axis_tuple(tuple(axes), len(axes))
     back = None if order is None else np.argsort(order).tolist()
-    return _linear(
-        "transpose", lambda x: jnp.transpose(x, order), lambda xs, y, dy: [jnp.transpose(dy, back)]
+    moved = _along(None if order is None else tuple(at for at, axis in enumerate(order) if at != axis))
+    return _moving(
+        "transpose", lambda x: jnp.transpose(x, order), lambda xs, y, dy: [jnp.transpose(dy, back)], moved
     )(x)
 
 
@@ -72,12 +80,16 @@ def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
         return jnp.split(dy, np.cumsum([x.shape[axis] for x in operands[:-1]], dtype=int), axis)
 
-    return _linear("concatenate", lambda *operands: jnp.concatenate(operands, axis), pull)(*parts)
+    return _moving("concatenate", lambda *xs: jnp.concatenate(xs, axis), pull, _along(axis))(*parts)
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Any:
     """`parts`, side by side along a new axis."""
-    return _linear("stack", lambda *xs: jnp.stack(xs, axis), lambda xs, y, dy: jnp.unstack(dy, axis=axis))(
+
+    def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
+        return jnp.unstack(dy, axis=axis)
+
+    return _moving("stack", lambda *xs: jnp.stack(xs, axis), pull, lambda ranks, at: axis % (ranks[at] + 1))(
         *parts
     )
 
@@ -98,7 +110,16 @@ def index(x: Node, key: Any, length: int | None = None) -> Node:
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
         return [jnp.zeros_like(operands[0]).at[keys].add(dy)]
 
-    return _linear("index", value, pull, f"[{', '.join(map(_shown, keys))}]")(x)
+    def first_mixed(ranks: Sequence[int], at: int) -> int:
+        whole = len(list(takewhile(lambda part: isinstance(part, slice) and part == slice(None), keys)))
+        if whole < len(keys) and keys[whole] is Ellipsis:
+            taken = [
+                part.ndim if getattr(part, "dtype", None) == np.bool_ else part is not None for part in keys
+            ]
+            return ranks[0] - int(np.sum(taken[whole + 1 :]))
+        return whole if whole < len(keys) else ranks[0]
+
+    return _moving("index", value, pull, first_mixed, f"[{', '.join(map(_shown, keys))}]")(x)
 
 
 def unpack(x: Node, length: int) -> list[Node]:
@@ -122,16 +143,38 @@ def _matmul_push(operands: Arrays, y: jax.Array, changes: Changes) -> jax.Array:
     return jnp.zeros_like(y) + (0 if da is None else da @ b) + (0 if db is None else a @ db)
 
 
-matmul = operator("matmul", jnp.matmul, _matmul_pull, _matmul_push, "@")
+def _matmul_mixes(ranks: Sequence[int], at: int) -> int:
+    """Times one matrix on the right, each row on the left stays apart."""
+    return ranks[0] - 1 if at == 0 and ranks[1] <= 2 else 0
 
 
-def _linear(name: str, value: Callable[..., jax.Array], pull: Pull, symbol: str = "") -> Operator:
+matmul = operator("matmul", jnp.matmul, _matmul_pull, _matmul_push, _matmul_mixes, "@")
+
+
+def _linear(
+    name: str,
+    value: Callable[..., jax.Array],
+    pull: Pull,
+    mixed: FirstMixed,
+    symbol: str = "",
+    moves: bool = False,
+) -> Operator:
     def push(operands: Arrays, y: jax.Array, changes: Changes) -> jax.Array:
         return value(
             *(jnp.zeros_like(x) if dx is None else dx for x, dx in zip(operands, changes, strict=True))
         )
 
-    return operator(name, value, pull, push, symbol)
+    return operator(name, value, pull, push, mixed, symbol, moves)
+
+
+_moving = partial(_linear, moves=True)
+
+
+def _along(axis: Axis) -> FirstMixed:
+    """For an operator that works along these axes, by default all."""
+    return lambda ranks, at: (
+        0 if axis is None else min(normalize_axis_tuple(axis, ranks[at]), default=ranks[at])
+    )
 
 
 def _chosen(name: str, reduce: Any, position: Any, axis: Axis, keepdims: bool) -> Operator:
@@ -148,7 +191,7 @@ def _chosen(name: str, reduce: Any, position: Any, axis: Axis, keepdims: bool) -
     def push(operands: Arrays, y: jax.Array, changes: Any) -> jax.Array:
         return jnp.sum(jnp.where(winners(operands[0]), changes[0], 0), axis, keepdims=keepdims)
 
-    return operator(name, lambda x: reduce(x, axis, keepdims=keepdims), pull, push)
+    return operator(name, lambda x: reduce(x, axis, keepdims=keepdims), pull, push, _along(axis))
 
 
 def _axes(x: jax.Array, axis: Axis) -> tuple[int, ...]:

@@ -49,7 +49,9 @@ def elementwise(
         terms = [term for term in products(operands, y, changes) if term is not None]
         return unbroadcast(functools.reduce(jnp.add, terms), y.shape).astype(y.dtype) if terms else None
 
-    return operator(name, checked, pull, push, symbol)
+    return operator(
+        name, checked, pull, push, lambda ranks, at: ranks[at] * (ranks[at] == max(ranks)), symbol
+    )
 
 
 def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Operator]:

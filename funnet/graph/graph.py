@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import is_float
 from funnet.core.errors import LayerError, whole_number
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE
 from funnet.core.tracers import is_traced, known

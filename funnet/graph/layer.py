@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import abstract, input_like, is_float, require_dy
+from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import Like, as_gradient, is_float
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
 from funnet.core.paths import differences, shapes_by_path
-from funnet.core.state import Kept, Static
+from funnet.core.state import Kept
 from funnet.core.types import Key, Tree, Weights
 from funnet.graph.node import Node
 from funnet.graph.passes import Tape, evaluate
@@ -52,21 +53,13 @@ def as_layer(
                 )
         return given
 
-    def dtype_of(x: Tree) -> Any:
-        return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
-
     def init(key: jax.Array, x: Tree) -> Weights:
         require_key(key)
-        x, weights = input_like(x), {}
-        for (at, node), part_key in zip(
-            parameters.items(), jax.random.split(key, len(parameters)), strict=True
-        ):
-            value = (
-                leaves[node]
-                if node.init is None
-                else node.init(part_key, np.shape(leaves[node]), dtype_of(x))
-            )
-            weights[at] = jnp.array(value, dtype_of(x))
+        x, keys = input_like(x), jax.random.split(key, len(parameters))
+        weights = {
+            at: initial_value(node, leaves[node], float_dtype(x), key)
+            for (at, node), key in zip(parameters.items(), keys, strict=True)
+        }
         jax.eval_shape(forward, weights or (), x, INFERENCE)
         return weights or ()
 
@@ -80,17 +73,16 @@ def as_layer(
             )
         given = {**leaves, **{node: weights[at] for at, node in parameters.items()}}
         given |= zip(sources, arrays(x), strict=True)
-        dtype = dtype_of(x)
+        dtype = float_dtype(x)
         tape = evaluate(layers, {n: jnp.asarray(v, dtype) for n, v in given.items()}, mode.split(len(layers)))
         verify(tape.values)
         y = jax.tree.map(tape.values.get, outputs)
-        like = tuple(tuple(jax.tree.leaves(abstract(tree))) for tree in (x, y))
-        return y, Kept((), (list(tape.caches.values()), Static(like)))
+        return y, Kept((), (list(tape.caches.values()), Like.of((x, y))))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         caches, like = cache.rest
-        x, y = like.value
-        require_dy(dy, jax.tree.unflatten(jax.tree.structure(outputs), y))
+        x, y = like.tree
+        dy = as_gradient(dy, y)
         tape = Tape(layers, {}, dict(zip(layers, caches, strict=True)))
         deltas, _ = tape.backward(zip(jax.tree.leaves(outputs), jax.tree.leaves(dy), strict=True))
 
@@ -101,7 +93,7 @@ def as_layer(
                 jnp.asarray(deltas[node], jnp.result_type(like)) if node in deltas else jnp.zeros_like(like)
             )
 
-        dx = jax.tree.unflatten(structure, map(gradient, sources, x))
+        dx = jax.tree.unflatten(structure, map(gradient, sources, jax.tree.leaves(x)))
         return dx, {at: gradient(node, weights[at]) for at, node in parameters.items()} or ()
 
     def rebuild(new: dict[Key, Layer]) -> Layer:
@@ -110,3 +102,13 @@ def as_layer(
         )
 
     return locating(Layer(init, forward, backward, name=name, parts=dict(parts.values()), rebuild=rebuild))
+
+
+def float_dtype(x: Tree) -> Any:
+    """The dtype that the floats in `x` have in common, or JAX's default."""
+    return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
+
+
+def initial_value(parameter: Node, value: Any, dtype: Any, key: jax.Array) -> jax.Array:
+    """A parameter as a weight: `value`, unless its `init` draws one of that shape."""
+    return jnp.array(value if parameter.init is None else parameter.init(key, np.shape(value), dtype), dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import is_float
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -25,6 +25,9 @@ Pull = Callable[[Arrays, jax.Array, jax.Array], Changes]
 Push = Callable[[Arrays, jax.Array, Changes], jax.Array | None]
 """`(operands, y, each operand's change)` to the change in `y`: the rule of forward propagation."""
 
+FirstMixed = Callable[[Sequence[int], int], int]
+"""`(the operands' ranks, one's position)` to the first of its axes along which entries move or meet."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Operator(Layer):
@@ -33,10 +36,12 @@ class Operator(Layer):
     Attributes:
         symbol: How a listing shows it, if not by name.
         push: Its forward rule. Without one, forward propagation takes the Jacobian from `backward`.
+        first_mixed: Tells whether it keeps a sequence's steps apart, as `Padded` operands need.
     """
 
     symbol: str = ""
     push: Push | None = None
+    first_mixed: FirstMixed = lambda ranks, at: 0
 
     def __call__(self, *operands: Any) -> Any:
         if operands and isinstance(operands[0], tuple) and not operands[0]:  # Empty weights: a layer's call.
@@ -53,11 +58,22 @@ class Operator(Layer):
 
 
 def operator(
-    name: str, value: Callable[..., jax.Array], pull: Pull, push: Push, symbol: str = ""
+    name: str,
+    value: Callable[..., jax.Array],
+    pull: Pull,
+    push: Push,
+    first_mixed: FirstMixed,
+    symbol: str = "",
+    moves: bool = False,
 ) -> Operator:
-    """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare."""
+    """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare.
+
+    It computes in floats. One that only `moves` entries leaves integers as they are, so ids stay ids.
+    """
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
+        if moves and not any(map(is_float, _listed(x))):
+            return (y := value(*map(jnp.asarray, _listed(x)))), (x, y)
         operands = _as_floats(x)
         y = jnp.asarray(value(*operands), operands[0].dtype)
         return y, (x, y)
@@ -68,7 +84,8 @@ def operator(
         dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
         return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
 
-    return Operator(*weightless(forward, backward, name), name=name, symbol=symbol, push=push)
+    functions = weightless(forward, backward, name)
+    return Operator(*functions, name=name, symbol=symbol, push=push, first_mixed=first_mixed)
 
 
 def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

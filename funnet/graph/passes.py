@@ -3,7 +3,7 @@
 A change is an array shaped like its node's value. A node that no change reaches has no entry.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from funnet.core.calls import call
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import add_gradients
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.tracers import known
@@ -23,15 +24,15 @@ from funnet.graph.operator import is_known_zero
 Changes = dict[Node, jax.Array]
 
 
-def ordered(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Every node that `roots` depend on, once, and after its operands."""
+def ordered(roots: Iterable[Node], beyond: Container[Node] = ()) -> tuple[Node, ...]:
+    """Every node that `roots` depend on, once, and after its operands. The walk stops at those `beyond`."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, ready = stack.pop()
         if ready:
             done[node] = None
-        elif node not in done:
+        elif node not in done and node not in beyond:
             stack += [(node, True), *((operand, False) for operand in reversed(node.operands))]
     return tuple(done)
 
@@ -40,7 +41,7 @@ def evaluate(layers: Mapping[Node, Layer], leaves: Mapping[Node, Any], modes: Se
     """Run each node's layer once. `layers` has the operator nodes, operands first."""
     values, caches = dict(leaves), {}
     for (node, layer), mode in zip(layers.items(), modes, strict=True):
-        values[node], caches[node] = call(layer, "forward", (), _operands(node, values), mode)
+        values[node], caches[node] = call(layer, "forward", (), operands_of(node, values), mode)
     return Tape(layers, values, caches)
 
 
@@ -95,7 +96,7 @@ class Tape:
         if not (isinstance(dx, tuple | list) and len(dx) == len(node.operands)):
             raise LayerError(f"dx must be a tuple, one for each operand, not {describe(dx)}", "", layer.name)
         for operand, change in zip(node.operands, dx, strict=True):
-            if operand.kind != "const" and change is not None and not is_known_zero(change):
+            if operand.kind != "const" and jax.tree.leaves(change) and not is_known_zero(change):
                 yield operand, change
 
     def _push(self, node: Node, changes: Sequence[jax.Array | None]) -> jax.Array | None:
@@ -122,8 +123,8 @@ def basis(value: jax.Array) -> jax.Array:
     return jnp.eye(value.size, dtype=value.dtype).reshape(value.size, *value.shape)
 
 
-def _operands(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
-    """A whole constant exponent goes as an integer, since at a negative base its gradient is NaN."""
+def operands_of(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
+    """The operands' values. A whole constant exponent is an integer: a negative base gives it no gradient."""
     operands = tuple(values[operand] for operand in node.operands)
     if node.operator is power and node.operands[1].kind == "const":
         exponent = known(node.operands[1].value)
@@ -133,4 +134,4 @@ def _operands(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
 
 
 def _add(deltas: Changes, node: Node, change: jax.Array) -> None:
-    deltas[node] = deltas[node] + change if node in deltas else change
+    deltas[node] = add_gradients(deltas[node], change) if node in deltas else change

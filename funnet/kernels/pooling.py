@@ -1,4 +1,4 @@
-"""Max pooling that records which tap won, and its gradient, for any number of spatial axes.
+"""Max pooling that records which tap won, sums over windows, and their gradients, for any number of axes.
 
 On the CPU, where `reduce_window` and `scatter` are slow, the work is elementwise selections among
 strided slices. A GPU uses those two operations, and so does a window with so many taps that a slice
@@ -38,9 +38,42 @@ def route_to_winner(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Arr
     else:
         wide = dy.astype(jnp.promote_types(dy.dtype, jnp.float32))
         dx = _choose(window, _route_by_shifts, _route_by_scatter, winner, wide).astype(dy.dtype)
-    # Crop the padding, and put back a remainder that the stride left unread.
+    return _cropped(dx, window)
+
+
+def window_sum(x: jax.Array, window: Window) -> jax.Array:
+    """The sum of each window: the plain definition."""
+    return _reduce_window(x, np.zeros((), x.dtype), lax.add, window)
+
+
+@partial(jax.jit, static_argnames="window")
+def add_up(x: jax.Array, window: Window) -> jax.Array:
+    """The sum of each window."""
+    return _choose(window, _sum_by_slices, window_sum, x)
+
+
+@partial(jax.jit, static_argnames="window")
+def share_out(dy: jax.Array, window: Window) -> jax.Array:
+    """Give each input the sum of `dy` over the windows that hold it."""
+    if window.size == window.stride:
+        for axis, size in enumerate(window.size, start=1):
+            dy = jnp.repeat(dy, size, axis)
+        return _cropped(dy, window)
+    gaps = [(k - 1, k - 1, s - 1) for k, s in zip(window.size, window.stride, strict=True)]
+    dy, ones = pad_space(dy, gaps), (1,) * len(gaps)
+    return _cropped(
+        add_up(dy, Window(dy.shape[1:-1], window.size, ones, ones, ((0, 0),) * len(gaps))), window
+    )
+
+
+def _cropped(dx: jax.Array, window: Window) -> jax.Array:
+    """Crop the padding, and put back a remainder that the stride left unread."""
     sides = zip(window.space, dx.shape[1:-1], window.padding, strict=True)
     return pad_space(dx, [(-low, n + low - have, 0) for n, have, (low, _) in sides])
+
+
+def _sum_by_slices(x: jax.Array, window: Window) -> jax.Array:
+    return reduce(jnp.add, window.taps(window.pad(x, 0)))
 
 
 def _choose(window: Window, cpu: Callable[..., Any], other: Callable[..., Any], *args: jax.Array) -> Any:

@@ -1,15 +1,17 @@
 """Activations: layers without weights that keep their input's shape."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
+from funnet.core.errors import LayerError, describe, real_number, require_flag
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.layers.common import floats, gradient, weightless, wide
+from funnet.layers.padding import stepwise
 
 
 def identity() -> Layer:
@@ -34,7 +36,7 @@ def relu() -> Layer:
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return jnp.where(active, gradient(dy, active.shape), 0), ()
 
-    return weightless(forward, backward, "relu")
+    return stepwise(weightless(forward, backward, "relu"))
 
 
 def sigmoid() -> Layer:
@@ -47,7 +49,7 @@ def sigmoid() -> Layer:
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return gradient(dy, y.shape, y.dtype) * y * (1 - y), ()
 
-    return weightless(forward, backward, "sigmoid")
+    return stepwise(weightless(forward, backward, "sigmoid"))
 
 
 def tanh() -> Layer:
@@ -60,27 +62,51 @@ def tanh() -> Layer:
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return gradient(dy, y.shape, y.dtype) * (1 - y) * (1 + y), ()
 
-    return weightless(forward, backward, "tanh")
+    return stepwise(weightless(forward, backward, "tanh"))
 
 
-def softmax() -> Layer:
-    """`yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)` along the last axis.
+def leaky_relu(slope: float = 0.01) -> Layer:
+    """`y = x` where `x > 0`, and `slope × x` elsewhere. As with ReLU, zero has the slope of the left side."""
+    slope = real_number(slope, "leaky_relu's slope")
+    return _widely(
+        "leaky_relu", lambda x: jnp.where(x > 0, x, slope * x), lambda x: jnp.where(x > 0, 1, slope)
+    )
 
-    Every input moves every output: ∂yᵢ/∂xⱼ = yᵢ (δᵢⱼ − yⱼ). Summing that against `dy` gives
 
-        dx = y × (dy − Σᵢ dyᵢ yᵢ)
+def elu(alpha: float = 1.0) -> Layer:
+    """`y = x` where `x > 0`, and `alpha (eˣ − 1)` elsewhere, where the slope is `alpha eˣ`."""
+    alpha = real_number(alpha, "elu's alpha")
+    return _widely("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
+
+
+def softplus() -> Layer:
+    """`y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is σ(x)."""
+    return _widely("softplus", jax.nn.softplus, jax.nn.sigmoid)
+
+
+def silu() -> Layer:
+    """`y = x σ(x)`. By the product rule, the slope is `σ(x) (1 + x σ(−x))`."""
+    return _widely("silu", jax.nn.silu, lambda x: jax.nn.sigmoid(x) * (1 + x * jax.nn.sigmoid(-x)))
+
+
+def gelu(approximate: bool = True) -> Layer:
+    """`y = x Φ(x)`, for the normal distribution's Φ. By the product rule, the slope is `Φ(x) + x Φ'(x)`.
+
+    If `approximate`, Φ(x) is ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³), as in GPT-2.
     """
+    require_flag(approximate, "gelu's approximate")
+    root, cubic = math.sqrt(2 / math.pi), 0.044715
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, ("...", "features"))
-        y = jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
-        return y, y
+    def exact_slope(x: jax.Array) -> jax.Array:
+        return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
-    def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = gradient(dy, y.shape, wide(y.dtype))
-        return (y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True))).astype(y.dtype), ()
+    def approximate_slope(x: jax.Array) -> jax.Array:
+        x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x³ would overflow further out.
+        t, du = jnp.tanh(root * (x + cubic * x**3)), root * (1 + 3 * cubic * x**2)
+        return (1 + t) / 2 + x * (1 - t) * (1 + t) * du / 2
 
-    return weightless(forward, backward, "softmax")
+    slope = approximate_slope if approximate else exact_slope
+    return _widely("gelu", lambda x: jax.nn.gelu(x, approximate), slope)
 
 
 def activation(
@@ -108,4 +134,9 @@ def activation(
             raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
         return gradient(dy, x.shape, x.dtype) * slope, ()
 
-    return weightless(forward, backward, name)
+    return stepwise(weightless(forward, backward, name))
+
+
+def _widely(name: str, f: Callable[[jax.Array], jax.Array], df: Callable[[jax.Array], jax.Array]) -> Layer:
+    """An `activation` whose several steps are rounded to a narrow dtype only once, at the end."""
+    return activation(lambda x: f(x.astype(wide(x.dtype))), lambda x: df(x.astype(wide(x.dtype))), name=name)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
+from funnet.core.errors import require_flag
 from funnet.core.types import Weights
-from funnet.layers.common import require_weights, wide
+from funnet.layers.common import in_dtypes_of, require_weights, wide
 
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 ZEROS = jax.nn.initializers.zeros
@@ -21,12 +22,17 @@ def init(
     bias_init: Initializer | None,
 ) -> Weights:
     """Draw a kernel of this shape and, given a `bias_init`, a bias for its last axis."""
-    dtype = jnp.result_type(dtype)
     kernel_key, bias_key = jax.random.split(key)
-    weights = {"kernel": kernel_init(kernel_key, shape, wide(dtype))}
+    weights = {"kernel": draw(kernel_init, kernel_key, shape, dtype)}
     if bias_init is not None:
-        weights["bias"] = bias_init(bias_key, shape[-1:], wide(dtype))
-    return {name: jnp.asarray(weight, dtype) for name, weight in weights.items()}
+        weights["bias"] = draw(bias_init, bias_key, shape[-1:], dtype)
+    return weights
+
+
+def draw(initialiser: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """One weight. It is drawn in float32 or wider, since some initialisers take nothing narrower."""
+    dtype = jnp.result_type(dtype)
+    return jnp.asarray(initialiser(key, shape, wide(dtype)), dtype)
 
 
 def kernel_for(x: jax.Array, weights: Weights, shape: tuple[int, ...], bias: bool) -> jax.Array:
@@ -45,14 +51,13 @@ def grads(weights: Weights, dkernel: jax.Array, dy: jax.Array) -> Weights:
     sums = {"kernel": dkernel}
     if "bias" in weights:
         sums["bias"] = jnp.sum(dy, axis=range(dy.ndim - 1), dtype=wide(dy.dtype))
-    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in sums.items()}
+    return in_dtypes_of(weights, sums)
 
 
-def require_options(layer: str, bias: object, kernel_init: object, bias_init: object) -> None:
+def require_options(layer: str, bias: object = True, **initialisers: object) -> None:
     """Refuse options that would otherwise be misread, or fail far from where they were written."""
-    if not isinstance(bias, bool):
-        raise ValueError(f"{layer}'s bias must be True or False, not {bias!r}; the input's width is inferred")
-    for option, value in ("kernel_init", kernel_init), ("bias_init", bias_init):
+    require_flag(bias, f"{layer}'s bias")
+    for option, value in initialisers.items():
         if not callable(value):
             raise ValueError(f"{layer}'s {option} must be a function of (key, shape, dtype), not {value!r}")
         name = getattr(value, "__name__", "")

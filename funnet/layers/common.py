@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Backward, Forward, Layer, Plain
 from funnet.core.mode import Mode
+from funnet.core.padded import Padded
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
 
@@ -29,6 +30,11 @@ def weightless(forward: Forward, backward: Backward, name: str, plain: Plain | N
 
 def require_array(x: Any, axes: Sequence[str] = ("...",)) -> None:
     """Refuse anything but an array with these axes, where `...` stands for any number of them."""
+    if isinstance(x, Padded):
+        raise LayerError(
+            "this layer cannot take Padded sequences; put last_step(), global_avg_pool() or "
+            "global_max_pool() before it, or give it .values if the padding may count as data"
+        )
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise LayerError(f"the input must be one array, but is a {type(x).__name__}: {describe(x)}")
     least = sum(axis != "..." for axis in axes)
@@ -64,6 +70,11 @@ def require_weights(weights: Weights, needed: Mapping[str, tuple[int, ...]], x: 
             f"the weights do not fit an input of shape {x.shape}: {faults}; "
             "pass the weights that this network's init made for inputs like this one"
         )
+
+
+def in_dtypes_of(weights: Weights, grads: Weights) -> Weights:
+    """Each gradient in the dtype of its weight."""
+    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in grads.items()}
 
 
 def gradient(dy: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:

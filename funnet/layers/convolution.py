@@ -9,8 +9,26 @@ from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
 from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient
 from funnet.layers import affine
-from funnet.layers.common import floats, gradient, require_floats
-from funnet.layers.sliding import IMAGE, Padding, Size, sliding
+from funnet.layers.common import gradient, require_floats
+from funnet.layers.sliding import Padding, Size, Sliding, sliding
+from funnet.layers.windowed import windowed
+
+
+def conv1d(
+    features: int,
+    window: Size,
+    stride: Size = 1,
+    padding: Padding = "valid",
+    dilation: Size = 1,
+    groups: int = 1,
+    bias: bool = True,
+    *,
+    kernel_init: Initializer = affine.GLOROT_UNIFORM,
+    bias_init: Initializer = affine.ZEROS,
+) -> Layer:
+    """As `conv2d`, over `(batch, time, in)`. With `padding=(window - 1, 0)`, no step sees a later one."""
+    place = sliding("conv1d", 1, window, stride, padding, dilation)
+    return _convolution("conv1d", features, place, groups, bias, kernel_init, bias_init)
 
 
 def conv2d(
@@ -40,12 +58,24 @@ def conv2d(
 
     so `dx` is itself a convolution, of `dy` with the mirrored kernel.
     """
-    features = whole_number(features, "conv2d's features")
-    groups = whole_number(groups, "conv2d's groups")
-    if features % groups:
-        raise ValueError(f"conv2d's groups ({groups}) must divide its features ({features})")
-    affine.require_options("conv2d", bias, kernel_init, bias_init)
     place = sliding("conv2d", 2, window, stride, padding, dilation)
+    return _convolution("conv2d", features, place, groups, bias, kernel_init, bias_init)
+
+
+def _convolution(
+    name: str,
+    features: int,
+    place: Sliding,
+    groups: int,
+    bias: bool,
+    kernel_init: Initializer,
+    bias_init: Initializer,
+) -> Layer:
+    features = whole_number(features, f"{name}'s features")
+    groups = whole_number(groups, f"{name}'s groups")
+    if features % groups:
+        raise ValueError(f"{name}'s groups ({groups}) must divide its features ({features})")
+    affine.require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
 
     def kernel_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
         if shape[-1] % groups:
@@ -54,16 +84,16 @@ def conv2d(
 
     def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
         require_key(key)
-        require_floats(x, IMAGE)
+        require_floats(x, place.axes)
         return affine.init(key, kernel_shape(x.shape), x.dtype, kernel_init, bias_init if bias else None)
 
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
-        x = floats(x, IMAGE)
+        x, _ = place.split(x)
         kernel = affine.kernel_for(x, weights, kernel_shape(x.shape), bias)
         return affine.add_bias(convolve(x, kernel, place(x.shape), groups), weights)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, IMAGE)
+        x, _ = place.split(x)
         return plain(weights, x, mode), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
@@ -73,4 +103,4 @@ def conv2d(
         dkernel = kernel_gradient(x, dy, placed, groups)
         return dx, affine.grads(weights, dkernel, dy)
 
-    return Layer(init, forward, backward, name="conv2d", plain=plain)
+    return windowed(Layer(init, forward, backward, name=name, plain=plain), place)

@@ -10,6 +10,7 @@ from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
 from funnet.layers import affine
 from funnet.layers.common import floats, gradient, require_floats, wide
+from funnet.layers.padding import stepwise
 
 _AXES = ("batch", "...", "features")
 
@@ -31,7 +32,7 @@ def dense(
         dx = dy @ kernelᵀ        dkernel = xᵀ @ dy        dbias = Σₙ dy[n]
     """
     features = whole_number(features, "dense's features")
-    affine.require_options("dense", bias, kernel_init, bias_init)
+    affine.require_options("dense", bias, kernel_init=kernel_init, bias_init=bias_init)
 
     def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
         require_key(key)
@@ -49,4 +50,4 @@ def dense(
         dkernel = jnp.einsum("...i,...o->io", x, dy, preferred_element_type=wide(x.dtype))
         return dx, affine.grads(weights, dkernel, dy)
 
-    return Layer(init, forward, backward, name="dense")
+    return stepwise(Layer(init, forward, backward, name="dense"), _AXES)

@@ -10,6 +10,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode
 from funnet.core.types import Weights
 from funnet.layers.common import floats, gradient, weightless
+from funnet.layers.padding import stepwise
 
 
 def dropout(rate: float) -> Layer:
@@ -35,4 +36,4 @@ def dropout(rate: float) -> Layer:
     def backward(weights: Weights, mask: jax.Array | None, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return dy if mask is None else jnp.where(mask, gradient(dy, mask.shape) / keep, 0), ()
 
-    return weightless(forward, backward, "dropout")
+    return stepwise(weightless(forward, backward, "dropout"))

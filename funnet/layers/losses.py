@@ -1,24 +1,29 @@
 """Losses: layers without weights, from `(prediction, target)` to one value an example.
 
 Each loss is a sum of terms over an example's elements, so each is defined by its terms and their
-slopes. Below, `t` is the target with the prediction's shape: a label is a one-hot row.
+slopes. Below, `t` is the target with the prediction's shape: a label is a one-hot row. If the
+prediction or the target is `Padded`, only the steps that are real in both count.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import is_float
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import Like
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.tracers import known
 from funnet.core.types import Cache, Tree, Weights
 from funnet.layers.common import floats, gradient, weightless, wide
-from funnet.layers.targets import as_values
+from funnet.layers.padding import Mask, mask_of, values_of, zeroed
+from funnet.layers.targets import as_values, real_targets
+
+_AXES = ("batch", "...")
 
 Terms = Callable[[jax.Array, jax.Array], jax.Array]
 Slopes = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
@@ -32,7 +37,6 @@ def softmax_cross_entropy() -> Layer:
     """
 
     def terms(z: jax.Array, t: jax.Array) -> jax.Array:
-        _require_classes(z)
         log_p = jax.nn.log_softmax(z)
         return -t * jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)  # A masked class costs nothing.
 
@@ -41,7 +45,7 @@ def softmax_cross_entropy() -> Layer:
         dz = jnp.exp(log_p) * jnp.sum(t, axis=-1, keepdims=True) - t
         return dz, -jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)
 
-    return _loss("softmax_cross_entropy", terms, slopes, probabilities=True)
+    return _loss("softmax_cross_entropy", terms, slopes, probabilities=True, classes=True)
 
 
 def sigmoid_cross_entropy() -> Layer:
@@ -71,7 +75,6 @@ def categorical_cross_entropy() -> Layer:
         return jnp.where(p < floor, jnp.where(p < 0, jnp.nan, floor), p)
 
     def terms(p: jax.Array, t: jax.Array) -> jax.Array:
-        _require_classes(p)
         if (values := known(p)) is not None and (values < 0).any():
             raise LayerError(
                 f"the prediction must be probabilities, but holds {np.nanmin(values):.3g}; "
@@ -82,7 +85,7 @@ def categorical_cross_entropy() -> Layer:
     def slopes(p: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -t * jnp.where(p < floor, 0.0, 1.0) / floored(p), -jnp.log(floored(p))
 
-    return _loss("categorical_cross_entropy", terms, slopes, probabilities=True)
+    return _loss("categorical_cross_entropy", terms, slopes, probabilities=True, classes=True)
 
 
 def sum_of_squares() -> Layer:
@@ -97,7 +100,7 @@ def sum_of_squares() -> Layer:
     return _loss("sum_of_squares", terms, slopes, probabilities=False)
 
 
-def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool) -> Layer:
+def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool, classes: bool = False) -> Layer:
     """The layer that sums `terms` over each example, in float32 or wider.
 
     `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
@@ -107,28 +110,31 @@ def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool) -> Layer
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
         if not (isinstance(x, tuple | list) and len(x) == 2):
             raise LayerError(f"a loss takes the pair (prediction, target), not {describe(x)}")
-        prediction, target = floats(x[0], ("batch", "...")), x[1]
+        prediction, target = floats(values_of(x[0], _AXES), _AXES), values_of(x[1])
+        target, mask = real_targets(target, prediction.shape, [mask_of(side) for side in x])
+        prediction = zeroed(prediction, mask)
         t = as_values(target, prediction.shape, wide(prediction.dtype), probabilities)
-        losses = jnp.sum(terms(prediction.astype(t.dtype), t), axis=range(1, t.ndim))
-        dtarget_like = (target.shape, jnp.result_type(target)) if is_float(target) else None
-        return losses, (prediction, t, Static(dtarget_like))
+        if classes:
+            _require_classes(prediction, mask)
+        losses = jnp.sum(zeroed(terms(prediction.astype(t.dtype), t), mask), axis=range(1, t.ndim))
+        return losses, (prediction, t, mask, Static(target.shape), Like.of(tuple(x)))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        prediction, t, dtarget_like = cache
+        prediction, t, mask, target_shape, x = cache
         dy = jnp.expand_dims(gradient(dy, t.shape[:1], t.dtype), tuple(range(1, t.ndim)))
-        by_prediction, by_target = slopes(prediction.astype(t.dtype), t)
-        dprediction = (dy * by_prediction).astype(prediction.dtype)
-        if dtarget_like.value is None:
-            return (dprediction, None), ()
-        shape, dtype = dtarget_like.value
-        return (dprediction, (dy * by_target).reshape(shape).astype(dtype)), ()
+        by_prediction, by_target = (
+            zeroed(dy * slope, mask) for slope in slopes(prediction.astype(t.dtype), t)
+        )
+        if math.prod(target_shape.value) == t.size:  # Otherwise it holds labels, which have no gradient.
+            by_target = by_target.reshape(target_shape.value)
+        return x.gradient([by_prediction, by_target]), ()
 
     return weightless(forward, backward, name)
 
 
-def _require_classes(prediction: jax.Array) -> None:
-    if prediction.ndim < 2 or prediction.shape[-1] < 2:
+def _require_classes(prediction: jax.Array, mask: Mask) -> None:
+    if prediction.ndim <= (1 if mask is None else mask.ndim) or prediction.shape[-1] < 2:
         raise LayerError(
-            f"the prediction must have two or more classes on its last axis, after the batch, but has "
-            f"shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
+            f"the prediction must have two or more classes on its last axis, after the batch and any "
+            f"steps, but has shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
         )

@@ -1,15 +1,55 @@
 """The arguments that place a sliding window: size, stride, dilation and padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import jax
 
 from funnet.core.errors import LayerError, whole_number
 from funnet.kernels.window import Pads, Sizes, Window
+from funnet.layers.common import floats
+from funnet.layers.padding import Mask, unpadded
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
-IMAGE = ("batch", "height", "width", "channels")
+_AXES = {1: ("batch", "time", "channels"), 2: ("batch", "height", "width", "channels")}
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A window before its input is known. `pads` is `None` for "same", which depends on the input."""
+
+    size: Sizes
+    stride: Sizes
+    dilation: Sizes
+    pads: Pads | None
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names of the input's axes."""
+        return _AXES[self.rank]
+
+    def split(self, x: Any) -> tuple[jax.Array, Mask]:
+        """The input's floats and mask. Only sequences may be `Padded`."""
+        return unpadded(x, self.axes) if self.rank == 1 else (floats(x, self.axes), None)
+
+    def __call__(self, shape: tuple[int, ...]) -> Window:
+        """The window on an input of this shape."""
+        space = tuple(shape[1:-1])
+        pads = self.pads or tuple(map(_same, space, self.size, self.stride, self.dilation))
+        placed = Window(space, self.size, self.stride, self.dilation, pads)
+        if min(placed.output) < 1:
+            raise LayerError(
+                f"the window spans {placed.span}, more than the {placed.padded} that an input of shape "
+                f"{shape} has with its padding; use a smaller window, a larger input or padding='same'"
+            )
+        return placed
 
 
 def sliding(
@@ -20,8 +60,8 @@ def sliding(
     padding: Padding,
     dilation: Size = 1,
     pooled: bool = False,
-) -> Callable[[tuple[int, ...]], Window]:
-    """Check a layer's arguments now, and return the function from its input's shape to its `Window`."""
+) -> Sliding:
+    """Check a layer's arguments as it is made."""
     size = _sizes(window, rank, f"{name}'s window")
     strides = _sizes(stride, rank, f"{name}'s stride")
     dilations = _sizes(dilation, rank, f"{name}'s dilation")
@@ -30,19 +70,7 @@ def sliding(
         raise ValueError(
             f"{name}'s padding {fixed} must be smaller than its window {size}, or a window could hold no data"
         )
-
-    def place(shape: tuple[int, ...]) -> Window:
-        space = tuple(shape[1:-1])
-        pads = fixed or tuple(map(_same, space, size, strides, dilations))
-        placed = Window(space, size, strides, dilations, pads)
-        if min(placed.output) < 1:
-            raise LayerError(
-                f"the window spans {placed.span}, more than the {placed.padded} that an input of shape "
-                f"{shape} has with its padding; use a smaller window, a larger input or padding='same'"
-            )
-        return placed
-
-    return place
+    return Sliding(size, strides, dilations, fixed)
 
 
 def _same(n: int, size: int, stride: int, dilation: int) -> tuple[int, int]:
@@ -59,15 +87,19 @@ def _each(value: Any, count: int, what: str, forms: str) -> Sequence[Any]:
 
 
 def _sizes(value: Size, rank: int, what: str) -> Sizes:
-    return tuple(whole_number(n, what) for n in _each(value, rank, what, f"an int or {rank} ints"))
+    return tuple(
+        whole_number(n, what) for n in _each(value, rank, what, f"an int or {rank} int{'s' * (rank > 1)}")
+    )
 
 
-def _pads(padding: Padding, rank: int, what: str) -> Pads | None:
+def _pads(padding: Any, rank: int, what: str) -> Pads | None:
     """The `(low, high)` pair of each axis, or `None` for "same", which depends on the input."""
     forms = f"'valid', 'same', an int, or an int or (low, high) pair for each of {rank} axes"
     if isinstance(padding, str):
         if padding.lower() not in ("valid", "same"):
             raise ValueError(f"{what} must be {forms}, not {padding!r}")
         return ((0, 0),) * rank if padding.lower() == "valid" else None
+    if rank == 1 and isinstance(padding, tuple | list) and len(padding) == 2:
+        padding = [padding]  # With one axis, a bare pair can only be its (low, high).
     pairs = (_each(axis, 2, what, forms) for axis in _each(padding, rank, what, forms))
     return tuple((whole_number(low, what, 0), whole_number(high, what, 0)) for low, high in pairs)

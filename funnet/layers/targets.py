@@ -1,13 +1,24 @@
 """The forms that a target may take, and how each lines up with a prediction."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from funnet.core.calls import is_float
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import is_float
 from funnet.core.tracers import known
+from funnet.layers.padding import Mask, common_mask, spread, zeroed
+
+
+def require_target(target: Any) -> None:
+    """Refuse anything but one array."""
+    if not (hasattr(target, "shape") and hasattr(target, "dtype")):
+        raise LayerError(
+            f"the target must be one array, but is a {type(target).__name__}: {describe(target)}"
+        )
 
 
 def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
@@ -16,10 +27,7 @@ def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
     Otherwise it has a value for each element: it has the same shape, or lacks only a last axis of
     size 1. Anything else is refused, so that nothing broadcasts.
     """
-    if not (hasattr(target, "shape") and hasattr(target, "dtype")):
-        raise LayerError(
-            f"the target must be one array, but is a {type(target).__name__}: {describe(target)}"
-        )
+    require_target(target)
     if shape in (target.shape, (*target.shape, 1)) or target.shape == (*shape, 1):
         return False
     if target.shape == shape[:-1] and len(shape) > 1 and not is_float(target):
@@ -30,14 +38,34 @@ def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
     )
 
 
-def require_range(labels: Any, classes: int) -> None:
+def real_targets(target: Any, shape: tuple[int, ...], masks: Sequence[Mask]) -> tuple[Any, Mask]:
+    """`target` with zeros on the steps that some mask leaves out, and the mask of the other steps.
+
+    Known values stay known, so that a label out of range on a real step can still be refused.
+    """
+    require_target(target)
+    for given in masks:
+        if given is not None and not given.shape == shape[: given.ndim] == target.shape[: given.ndim]:
+            raise LayerError(
+                f"a mask of shape {given.shape} needs a prediction and a target for each step, but they "
+                f"have the shapes {shape} and {target.shape}; for one target a sequence, end the network "
+                "with last_step() or a global pool"
+            )
+    if (mask := common_mask(masks)) is None:
+        return target, None
+    if (values := known(target)) is not None and (real := known(mask)) is not None:
+        return np.where(spread(real, values.ndim), values, np.zeros((), values.dtype)), mask
+    return zeroed(target, mask), mask
+
+
+def require_range(labels: Any, classes: int, what: str = "label", among: str = "classes") -> None:
     """Refuse a label outside `range(classes)`, if the values are known."""
     values = known(labels)
     if values is not None and values.size and (int(values.min()) < 0 or int(values.max()) >= classes):
         wrong = values.min() if values.min() < 0 else values.max()
         raise LayerError(
-            f"the label {int(wrong)} is out of range: "
-            f"with {classes} classes, labels run from 0 to {classes - 1}"
+            f"the {what} {int(wrong)} is out of range: "
+            f"with {classes} {among}, {what}s run from 0 to {classes - 1}"
         )
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from funnet.core.calls import abstract, gradient_shapes, require_dx, run_backward, run_forward
+from funnet.core.calls import run_backward, run_forward
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import abstract, gradient_shapes, require_dx
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
-from funnet.core.mode import Mode, require_mode
+from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
 
@@ -64,8 +65,7 @@ def backprop(
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
         example_losses(loss, net(weights, x, mode), target, mode)  # Bad input is refused as in a batch.
-        size = len(jax.tree.leaves(x)[0])
-        modes = mode if mode.key is None else Mode(mode.training, jax.random.split(mode.key, size))
+        modes = stacked(mode, len(jax.tree.leaves(x)[0]))
         x, target = jax.tree.map(lambda leaf: leaf[:, None], (x, target))
         found = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)
         output, dx = jax.tree.map(lambda leaf: leaf[:, 0], (found.output, found.dx))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from funnet.core.calls import abstract
 from funnet.core.errors import whole_number
+from funnet.core.gradients import abstract
 from funnet.learning.data import Batch, Data, batches, count, is_pair, take
 
 _MOST_STEPS = 256

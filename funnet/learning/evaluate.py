@@ -6,13 +6,15 @@ from functools import partial
 import jax
 import numpy as np
 
-from funnet.core.calls import is_float, require_arrays
+from funnet.core.calls import require_arrays
 from funnet.core.errors import LayerError, describe, whole_number
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
 from funnet.core.types import Tree, Weights
-from funnet.layers.targets import holds_labels, require_range
+from funnet.layers.padding import mask_of, values_of
+from funnet.layers.targets import holds_labels, real_targets, require_range
 from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 
@@ -40,13 +42,15 @@ def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BAT
     """The share of examples whose largest output is the target's class.
 
     A single logit is thresholded at 0. One-hot and soft targets stand for their most likely class.
-    An output with a NaN is wrong.
+    An output with a NaN is wrong. With a target for each step, it is the share of real steps.
     """
     weights, batch_size = _prepare(net, weights, batch_size)
     right = total = 0
     for x, target in _pieces(data, batch_size):
-        hits = _hits(_outputs_on_host(net, weights, x), target)
+        hits = _real_hits(_outputs_on_host(net, weights, x), target)
         right, total = right + int(hits.sum()), total + hits.size
+    if not total:
+        raise ValueError("the data is empty: every step is padding")
     return right / total
 
 
@@ -80,10 +84,10 @@ def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
 
 
 def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
-    """Let the loss see the values that compiled code hid from it, so that it can refuse them."""
+    """Let the layers see the values that compiled code hid from them, so that they can refuse them."""
     require_fit(net, loss, weights, batch)
-    x, target = next(slices(batch, _BATCH_SIZE))
-    example_losses(locating(loss), _outputs(net, weights, x), target, INFERENCE)
+    for x, target in slices(batch, _BATCH_SIZE):
+        example_losses(locating(loss), _outputs_on_host(net, weights, x), target, INFERENCE)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -110,12 +114,22 @@ def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
     y = jax.device_get(_outputs(net, weights, x))
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
         raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
+    has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))
+    if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
+        locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.
     return y
 
 
-def _hits(y: Tree, target: Tree) -> np.ndarray:
+def _real_hits(y: Tree, target: Tree) -> np.ndarray:
+    """Whether each prediction is right, leaving out those on padding."""
+    masks, y, target = [mask_of(y), mask_of(target)], values_of(y), values_of(target)
     if not isinstance(y, np.ndarray):
         raise LayerError(f"accuracy needs the output to be one array of scores, not {describe(y)}")
+    target, mask = real_targets(target, y.shape, masks)
+    return _hits(y, target) if mask is None else _hits(y[np.asarray(mask)], target[np.asarray(mask)])
+
+
+def _hits(y: np.ndarray, target: np.ndarray) -> np.ndarray:
     y = y.astype(np.float64).reshape(len(y), *(y.shape[1:] or (1,)))
     known = ~np.isnan(y).any(axis=-1)
     labels = holds_labels(target, y.shape)

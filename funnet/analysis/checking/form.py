@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from funnet.analysis.checking.report import Finding, quote
 from funnet.analysis.recording import Call
-from funnet.core.calls import abstract, is_float, round_trip, run_backward, run_forward
+from funnet.core.calls import round_trip, run_backward, run_forward
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import by_path, join

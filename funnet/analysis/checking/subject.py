@@ -12,7 +12,8 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.recording import Call
-from funnet.core.calls import abstract, is_float, round_trip
+from funnet.core.calls import round_trip
+from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer
 from funnet.core.paths import by_path
 from funnet.core.plain import plain_of, run_plain

@@ -1,0 +1,86 @@
+"""Any acyclic network, written as an ordinary function."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+
+from funnet.core.calls import input_like
+from funnet.core.errors import LayerError
+from funnet.core.layer import Layer
+from funnet.core.locate import locating
+from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
+from funnet.core.parts import Parts, outline
+from funnet.core.state import Kept
+from funnet.core.types import Tree, Weights
+from funnet.graph.wiring import Maker, Wiring, propagate
+
+
+def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
+    """The layer that computes `function(x, **layers)`. Its weights are a dict by name.
+
+    `x` holds a graph node for each array or `Padded` of the input. Each layer is a function from
+    nodes to nodes, and `funnet.graph`'s operators work between the calls.
+
+    The backward pass is backward propagation on that graph. A node that is used twice gets the sum
+    of two gradients. So do the weights of a layer that is called twice, which the calls share.
+
+    >>> import jax.numpy as jnp
+    >>> import funnet as fn
+    >>> def gated(x, gate, value):
+    ...     return x + fn.graph.logistic(gate(x)) * value(x)
+    >>> net = wire(gated, gate=fn.dense(3), value=fn.dense(3))
+    >>> sorted(net.init(jax.random.key(0), jnp.ones((2, 3))))
+    ['gate', 'value']
+    """
+    if isinstance(function, Layer) or not callable(function):
+        raise TypeError(
+            f"wire takes a function of (x, **layers) and then the layers by name, not {function!r}"
+        )
+    parts, identity = Parts.of("wire", (), layers), object()
+
+    def run(x: Tree, mode: Mode, find: Callable[[str, Maker], Weights]) -> tuple[Tree, Kept]:
+        wiring = Wiring(x, mode, find, reserved=layers.keys())
+        try:
+            result = function(wiring.inputs, **{at: partial(wiring.call, at, layers[at]) for at in layers})
+        except TypeError as error:
+            if "Layer.__call__() missing" not in str(error):
+                raise
+            raise LayerError("the function may call only the layers that wire is given by name") from error
+        y, kept = wiring.finish(result, identity)
+        if idle := [at for at in layers if at not in kept.next]:
+            raise LayerError(f"the function never calls {idle[0]}; call it, or leave it out")
+        return y, kept
+
+    def init(key: jax.Array, x: Tree) -> Weights:
+        require_key(key)
+        makers: dict[str, Maker] = {}
+
+        def find(name: str, maker: Maker) -> Weights:
+            return makers.setdefault(name, maker)(key)
+
+        jax.eval_shape(lambda x: run(x, INFERENCE, find)[0], input_like(x))
+        keys = jax.random.split(key, len(makers))
+        return {name: make(key) for (name, make), key in zip(makers.items(), keys, strict=True)} or ()
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        require_mode(mode)
+
+        def refuse(fault: str) -> LayerError:
+            return LayerError(f"{fault} {outline(weights)}; pass the weights that this network made")
+
+        def find(name: str, maker: Maker) -> Weights:
+            if not (isinstance(weights, dict) and name in weights):
+                raise refuse(f"the weights must be a dict with an entry for {name}, not")
+            return weights[name]
+
+        y, kept = run(x, mode, find)
+        if len(weights) > len(kept.next):
+            raise refuse(f"the weights must have only the keys {list(kept.next)}, but are")
+        return y, kept
+
+    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        return propagate(weights, kept.rest, dy)
+
+    rebuild = parts.rebuilder(partial(wire, function))
+    return locating(Layer(init, forward, backward, name="wire", parts=parts.layers, rebuild=rebuild))

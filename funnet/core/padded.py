@@ -1,0 +1,56 @@
+"""Sequences of unequal length in one batch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from funnet.core.errors import whole_number
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Padded:
+    """`values (batch, time, ...)`, and a boolean `mask (batch, time)` that is true on real steps.
+
+    What `values` holds on the other steps is never read. The gradient is `Padded(d, None)`.
+    """
+
+    values: Any
+    mask: Any
+
+    @staticmethod
+    def stack(sequences: Iterable[Any], length: int | None = None) -> "Padded":
+        """One batch of `sequences`, each followed by zeros up to `length`, by default the longest's.
+
+        >>> Padded.stack([[7, 8, 9], [5]]).values
+        array([[7, 8, 9],
+               [5, 0, 0]])
+        """
+        arrays = [np.asarray(sequence) for sequence in sequences]
+        for at, array in enumerate(arrays):
+            if not array.ndim or array.dtype.kind in "OSU":
+                raise TypeError(f"sequence {at} must be numbers with time on the first axis, not {array!r}")
+        filled = {at: array for at, array in enumerate(arrays) if len(array)}  # `[]` has no dtype of its own.
+        if not filled:
+            raise ValueError("there is no step to stack: give at least one sequence that is not empty")
+        first, longest = min(filled), max(filled, key=lambda at: len(filled[at]))
+        length = len(filled[longest]) if length is None else whole_number(length, "the length")
+        if len(filled[longest]) > length:
+            raise ValueError(f"sequence {longest} has {len(filled[longest])} steps, more than {length=}")
+        step = filled[first].shape[1:]
+        values = np.zeros((len(arrays), length, *step), np.result_type(*{a.dtype for a in filled.values()}))
+        for at, array in filled.items():
+            if array.shape[1:] != step:
+                raise ValueError(
+                    f"a step of sequence {at} has shape {array.shape[1:]}, but one of {first} has {step}"
+                )
+            values[at, : len(array)] = array
+        return Padded(values, np.arange(length) < np.array([[len(array)] for array in arrays]))
+
+
+def is_padded(node: object) -> bool:
+    """Whether `node` is a `Padded`, for use as `is_leaf`."""
+    return isinstance(node, Padded)

@@ -1,0 +1,208 @@
+"""A graph whose nodes may be layers with weights, built while the function that calls them runs.
+
+A call is a node. Its operands are its weights and its arguments, and its value is the list of its
+outputs, from which other nodes pick. So the walk that differentiates a formula serves here too.
+"""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.calls import call, checked_backward, run_forward
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import Like, abstract, add_gradients, as_gradient, is_float, zero_gradient
+from funnet.core.layer import Layer
+from funnet.core.mode import INFERENCE, Mode
+from funnet.core.padded import Padded, is_padded
+from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
+from funnet.core.types import Cache, Tree, Weights
+from funnet.graph.layer import float_dtype, initial_value
+from funnet.graph.node import Node, apply, as_node
+from funnet.graph.on_padded import TRUTH, on_padded
+from funnet.graph.passes import Tape, operands_of, ordered
+from funnet.layers.common import weightless
+from funnet.layers.padding import values_of
+
+Maker = Callable[[jax.Array], Weights]
+"""From a key to the first weights of one layer or parameter."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Plan:
+    """The graph, without its values. Runs of one function on equal shapes have equal plans."""
+
+    identity: Hashable
+    x: Like
+    y: Like
+    layers: dict[Node, Layer] = field(compare=False)
+    inputs: Tree = field(compare=False)
+    outputs: Tree = field(compare=False)
+    weights: list[Node] = field(compare=False)
+
+
+class Wiring:
+    """One run of a function. `find` gives the weights of a name, and `reserved` has the layers' names."""
+
+    def __init__(
+        self, x: Tree, mode: Mode, find: Callable[[str, Maker], Weights], reserved: Collection[str]
+    ) -> None:
+        self._x, self._mode, self._find, self._reserved = x, mode, find, reserved
+        self._values: dict[Node, Any] = {}
+        self._layers: dict[Node, Layer] = {}
+        self._caches: list[Cache] = []
+        self._first: dict[str, Weights] = {}
+        self._latest: dict[str, Weights] = {}
+        self._offers: dict[str, Tree] = {}
+        self._calls = 0
+        self.inputs = jax.tree.map(partial(self._leaf, "input", "x"), x, is_leaf=is_padded)
+
+    def call(self, name: str, layer: Layer, first: Tree, *others: Tree) -> Tree:
+        """Run `layer` on nodes, and return the nodes of its output. Several arguments make a tuple."""
+        arguments, structure = jax.tree.flatten(self._evaluated((first, *others) if others else first))
+        x = jax.tree.unflatten(structure, [self._values[node] for node in arguments])
+        if name not in self._first:
+            like = abstract(x)
+            self._first[name] = self._latest[name] = self._find(
+                name, lambda key: call(layer, "init", key, like)
+            )
+        running = state_of(self._latest[name])
+        weights = with_state(self._first[name], running)
+        key, self._calls = self._mode.key, self._calls + 1
+        mode = Mode(self._mode.training, None if key is None else jax.random.fold_in(key, self._calls - 1))
+        y, cache = run_forward(layer, weights, x, mode)
+        self._latest[name] = after_call(self._latest[name], cache)
+        self._offers[name] = only_offered(self._latest[name], cache)
+
+        outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
+        node = Node("call", name, None, None, (self._leaf("parameter", name, None), *arguments))
+        self._record(node, _called(name, layer, structure, nesting, Like.of(x)), outputs, (running, cache))
+        picks = [Node("operator", name, jnp.shape(values_of(output)), None, (node,)) for output in outputs]
+        for index, pick in enumerate(picks):
+            self._run(pick, _picker(index), (outputs,))
+        return jax.tree.unflatten(nesting, picks)
+
+    def finish(self, result: Tree, identity: Hashable) -> tuple[Tree, Kept]:
+        """The values of the function's `result`, and the cache for `propagate`."""
+        outputs = self._evaluated(result)
+        if not jax.tree.leaves(outputs):
+            raise LayerError(f"the function must return its output, but returned {result!r}")
+        y = jax.tree.map(self._values.get, outputs)
+        bare: dict[Node, Node] = {}  # A constant's value may be a tracer, which must not outlive its trace.
+        for node in self._values:
+            bare[node] = replace(node, operands=tuple(bare[operand] for operand in node.operands), value=None)
+        plan = _Plan(
+            (identity, tuple(node.name for node in bare)),
+            Like.of(self._x),
+            Like.of(y),
+            {bare[node]: layer for node, layer in self._layers.items()},
+            jax.tree.map(bare.get, self.inputs),
+            jax.tree.map(bare.get, outputs),
+            [node for node in bare.values() if node.kind == "parameter"],
+        )
+        return y, Kept(self._offers, (self._caches, plan))
+
+    def _evaluated(self, tree: Tree) -> Tree:
+        """`tree` as nodes, all of which now have values."""
+        tree = jax.tree.map(as_node, jax.tree.map(_with_boolean_mask, tree, is_leaf=is_padded))
+        for node in ordered(jax.tree.leaves(tree), self._values):
+            if node.operator is not None:
+                operands = operands_of(node, self._values)
+                dtype = float_dtype(
+                    [x for x, n in zip(operands, node.operands, strict=True) if n.kind != "const"]
+                )
+                operands = tuple(  # A constant must not widen the values beside it.
+                    jnp.asarray(x, dtype) if n.kind == "const" and is_float(x) else x
+                    for x, n in zip(operands, node.operands, strict=True)
+                )
+                self._run(
+                    node,
+                    on_padded(node.operator) if any(map(is_padded, operands)) else node.operator,
+                    operands,
+                )
+            elif node.kind == "parameter":
+                self._values[node] = self._parameter(node)
+            elif node.kind == "const":
+                self._values[node] = jnp.asarray(node.value)
+            else:
+                raise LayerError(f"the node {node.name} is from another graph; every input must come from x")
+        return tree
+
+    def _parameter(self, node: Node) -> jax.Array:
+        if node.name in self._reserved:
+            raise LayerError(f"a parameter and a layer share the name {node.name}; rename one")
+        dtype = float_dtype(self._x)
+        value = self._find(node.name, partial(initial_value, node, node.value, dtype))
+        if getattr(value, "shape", None) != node.shape:
+            raise LayerError(f"the weight {node.name} must have shape {node.shape}, but is {describe(value)}")
+        self._offers[node.name] = None
+        return jnp.asarray(value, dtype)
+
+    def _leaf(self, kind: str, name: str, value: Any) -> Node:
+        node = Node(kind, name, None if value is None else jnp.shape(values_of(value)))
+        self._values[node] = value
+        return node
+
+    def _run(self, node: Node, layer: Layer, operands: tuple[Any, ...]) -> None:
+        self._record(node, layer, *call(layer, "forward", (), operands, INFERENCE))
+
+    def _record(self, node: Node, layer: Layer, value: Any, cache: Cache) -> None:
+        self._values[node], self._layers[node] = value, layer
+        self._caches.append(cache)
+
+
+def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
+    """The backward pass of the run that left `rest`."""
+    caches, plan = rest
+    given = {
+        node: (with_state(weights[node.name], cache[0]), cache[1]) if node.kind == "call" else cache
+        for node, cache in zip(plan.layers, caches, strict=True)
+    }
+    nesting: Any = jax.tree.structure(plan.outputs)
+    sinks = zip(
+        jax.tree.leaves(plan.outputs), nesting.flatten_up_to(as_gradient(dy, plan.y.tree)), strict=True
+    )
+    deltas, _ = Tape(plan.layers, {}, given).backward(sink for sink in sinks if jax.tree.leaves(sink[1]))
+
+    def total(nodes: list[Node], like: Tree) -> Tree:
+        found = [as_gradient(deltas[node], like) for node in nodes if node in deltas]
+        return reduce(add_gradients, found) if found else zero_gradient(like)
+
+    uses: dict[str, list[Node]] = {}
+    for node in plan.weights:
+        uses.setdefault(node.name, []).append(node)
+    dx = jax.tree.map(lambda node, like: total([node], like), plan.inputs, plan.x.tree)
+    return dx, {name: total(nodes, weights[name]) for name, nodes in uses.items()} or ()
+
+
+def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: Like) -> Layer:
+    """`layer` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
+
+    def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
+        dx, grads = checked_backward(layer, cache[0], cache[1], jax.tree.unflatten(outputs, dy), x, name)
+        return (grads, *arguments.flatten_up_to(dx)), ()
+
+    return Layer(layer.init, layer.forward, backward, name=layer.name)
+
+
+def _picker(index: int) -> Layer:
+    """One output of a call. The others get no gradient this way."""
+
+    def forward(_: Weights, x: tuple[list[Tree]], mode: Mode) -> tuple[Tree, Like]:
+        return x[0][index], Like.of(x[0])
+
+    def backward(_: Weights, outputs: Like, dy: Tree) -> tuple[Tree, Weights]:
+        return ([dy if at == index else zero_gradient(y) for at, y in enumerate(outputs.tree)],), ()
+
+    return weightless(forward, backward, "pick")
+
+
+def _with_boolean_mask(leaf: Any) -> Any:
+    """A comparison of nodes gives ones and zeros, as in `Padded(ids, ids != 0)`."""
+    if isinstance(leaf, Padded) and isinstance(leaf.mask, Node):
+        return Padded(leaf.values, apply(TRUTH, (leaf.mask,)))
+    return leaf

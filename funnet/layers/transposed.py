@@ -1,0 +1,78 @@
+"""Transposed convolution."""
+
+import jax
+from jax.nn.initializers import Initializer
+
+from funnet.core.errors import LayerError, whole_number
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode, require_key
+from funnet.core.types import Weights
+from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient
+from funnet.kernels.window import Window
+from funnet.layers import affine
+from funnet.layers.common import floats, gradient, require_floats
+from funnet.layers.sliding import Padding, Size, sliding
+
+
+def conv_transpose2d(
+    features: int,
+    window: Size,
+    stride: Size = 1,
+    padding: Padding = "valid",
+    dilation: Size = 1,
+    bias: bool = True,
+    *,
+    kernel_init: Initializer = affine.GLOROT_UNIFORM,
+    bias_init: Initializer = affine.ZEROS,
+) -> Layer:
+    """Enlarge `(batch, height, width, in)`: each pixel adds a copy of the kernel to the output.
+
+    Weights: `kernel (*window, in, features)` and `bias (features,)`, as in Flax's `ConvTranspose`.
+
+    The other arguments are those of the `conv2d` that leads from the output's size back to the
+    input's. So `"same"` multiplies each side by the stride, and padding in numbers crops the output.
+
+    This layer's forward is that convolution's backward, so the two trade places: `dx` is the
+    convolution of `dy`, and `dkernel` is its kernel gradient with `dy` as the input and `x` as `dy`.
+    """
+    name = "conv_transpose2d"
+    features = whole_number(features, f"{name}'s features")
+    affine.require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
+    place = sliding(name, 2, window, stride, padding, dilation)
+    is_valid = isinstance(padding, str) and padding.lower() == "valid"
+
+    def undone(shape: tuple[int, ...]) -> Window:
+        """The window of the convolution from the output to an input of this shape."""
+        sides = []
+        for axis, (n, k, s, d) in enumerate(
+            zip(shape[1:-1], place.size, place.stride, place.dilation, strict=True)
+        ):
+            span = max((k - 1) * d + 1, s * is_valid)  # Flax gives the last pixel a whole stride too.
+            sides.append(n * s if place.pads is None else (n - 1) * s + span - sum(place.pads[axis]))
+        if min(sides) < 1:
+            raise LayerError(f"the padding {place.pads} crops the whole output of an input of shape {shape}")
+        return place((1, *sides, 1))
+
+    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
+        require_key(key)
+        require_floats(x, place.axes)
+        shape = (*undone(x.shape).size, x.shape[-1], features)
+        return affine.init(key, shape, x.dtype, kernel_init, bias_init if bias else None)
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x = floats(x, place.axes)
+        kernel = affine.kernel_for(x, weights, (*place.size, x.shape[-1], features), bias)
+        return affine.add_bias(input_gradient(x, _turned(kernel), undone(x.shape), 1), weights), x
+
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        placed = undone(x.shape)
+        dy = gradient(dy, (len(x), *placed.space, features), x.dtype)
+        dx = convolve(dy, _turned(weights["kernel"].astype(x.dtype)), placed, 1)
+        return dx, affine.grads(weights, _turned(kernel_gradient(dy, x, placed, 1)), dy)
+
+    return Layer(init, forward, backward, name=name)
+
+
+def _turned(kernel: jax.Array) -> jax.Array:
+    """The kernel mirrored, with its channels swapped: the convolution's from this layer's, and back."""
+    return kernel[::-1, ::-1].swapaxes(-1, -2)
