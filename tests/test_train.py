@@ -145,11 +145,13 @@ def test_calling_again_compiles_nothing(compilations, form):
         )
         return weights
 
+    other_key = jax.random.key(5)  # Making a key compiles too.
+    jax.clear_caches()  # What earlier tests compiled must not decide the outcome.
     compilations.clear()
     trained = everything(weights)
     assert compilations
     compilations.clear()
-    everything(trained, key=jax.random.key(5), epochs=3)
+    everything(trained, key=other_key, epochs=3)
     assert not compilations
 
 
