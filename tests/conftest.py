@@ -24,6 +24,14 @@ def float64():
 
 
 @pytest.fixture
+def quick_compiles():
+    """For tests that compile much and run little: XLA's code is left unoptimised."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def full_mnist():
     """The folder of the full set. Tests that need it skip without `FUNNET_DATA`."""
     root = os.environ.get("FUNNET_DATA")

@@ -24,7 +24,7 @@ from support import (
 )
 from table import CASES, WINDOWED
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "quick_compiles")
 
 
 @functools.cache

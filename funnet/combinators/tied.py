@@ -33,22 +33,21 @@ def tied(embedding: Layer, body: Layer) -> Layer:
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         hidden, cache = chain.forward(weights, x, mode)
-        table, offers = _table(weights), offered(weights, cache)
+        table = _table(weights, offers := offered(weights, cache))
         if (width := float_values_of(hidden, ("batch", "...", "features")).shape[-1]) != table.shape[1]:
             raise LayerError(
                 f"the body gives {width} features, but the table's rows have {table.shape[1]}; "
                 f"end the body with dense({table.shape[1]})"
             )
-        table = table if offers["embedding"]["table"] is None else jax.lax.stop_gradient(table)
         logits, scored = dense(len(table), bias=False).forward({"kernel": table.T}, hidden, mode)
         return logits, Kept(offers, (cache, scored))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        (cache, scored), table = kept.rest, _table(weights)
+        (cache, scored), table = kept.rest, _table(weights, kept.next)
         dhidden, by_scores = dense(len(table), bias=False).backward({"kernel": table.T}, scored, dy)
         dx, grads = chain.backward(weights, cache, dhidden)
         if kept.next["embedding"]["table"] is None:
-            grads["embedding"] = {**grads["embedding"], "table": _table(grads) + by_scores["kernel"].T}
+            grads["embedding"]["table"] += by_scores["kernel"].T
         return dx, grads
 
     def rebuild(parts: dict[Key, Layer]) -> Layer:
@@ -57,11 +56,12 @@ def tied(embedding: Layer, body: Layer) -> Layer:
     return locating(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))
 
 
-def _table(weights: Weights) -> jax.Array:
+def _table(weights: Weights, offers: Tree) -> jax.Array:
+    """The table, which is a constant if it is offered a next value, as a frozen one is."""
     own = weights["embedding"]
     if not (isinstance(own, dict) and getattr(own.get("table"), "ndim", 0) == 2):
         raise LayerError(
             f"its first part must be an embedding, with the weight table, but has {describe(own)}; "
             "put every other layer in the body"
         )
-    return own["table"]
+    return own["table"] if offers["embedding"]["table"] is None else jax.lax.stop_gradient(own["table"])

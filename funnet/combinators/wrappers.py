@@ -77,7 +77,7 @@ def frozen(layer: Layer) -> Layer:
         return y, Kept(weights, cache)
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        return run_backward(layer, weights, kept.rest, dy)[0], zero_gradient(weights)
+        return run_backward(layer, jax.lax.stop_gradient(weights), kept.rest, dy)[0], zero_gradient(weights)
 
     return wrapper("frozen", layer, forward, backward, frozen)
 

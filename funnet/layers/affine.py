@@ -31,7 +31,7 @@ def init(
 
 def draw(initialiser: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """One weight. It is drawn in float32 or wider, since some initialisers take nothing narrower."""
-    dtype = jnp.result_type(dtype)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
     return jnp.asarray(initialiser(key, shape, wide(dtype)), dtype)
 
 

@@ -81,4 +81,4 @@ def gradient(dy: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:
     """`dy` as a JAX array. One that is not shaped like the output is refused, not broadcast."""
     if getattr(dy, "shape", None) != shape:
         raise LayerError(f"dy must have the output's shape {shape}, but is {describe(dy)}")
-    return jnp.asarray(dy, None if dtype is None else jnp.result_type(dtype))
+    return jnp.asarray(dy, None if dtype is None else jax.dtypes.canonicalize_dtype(dtype))

@@ -192,7 +192,7 @@ def _epsilon(epsilon: float, name: str) -> float:
 def _init(key: jax.Array, x: Tree, centred: bool) -> Weights:
     require_key(key)
     x = float_values_of(x, _AXES)
-    ones = jnp.ones(x.shape[-1], jnp.result_type(x.dtype))
+    ones = jnp.ones(x.shape[-1], jax.dtypes.canonicalize_dtype(x.dtype))
     return {"scale": ones, "bias": jnp.zeros_like(ones)} if centred else {"scale": ones}
 
 

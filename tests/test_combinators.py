@@ -1,0 +1,234 @@
+"""What the combinators promise beyond their gradients: state, freezing, memory, size and errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import funnet as fn
+from support import KEY, MODES, assert_identical, assert_same, by_hand, counter
+
+TRAINING = MODES["training"]
+X = 3 + 2 * np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)
+NORM = fn.batch_norm(momentum=0.75)
+
+
+def after_a_pass(net, x=X):
+    weights = net.init(KEY, x)
+    return fn.update_state(weights, jax.jit(net.forward)(weights, x, TRAINING)[1])
+
+
+def running_mean(*batches):
+    mean = 0
+    for batch in batches:
+        mean = 0.75 * mean + 0.25 * batch.reshape(-1, batch.shape[-1]).mean(0)
+    return mean
+
+
+def means(weights):
+    found = jax.tree.leaves_with_path(weights)
+    return np.concatenate([np.ravel(leaf) for path, leaf in found if "mean" in jax.tree_util.keystr(path)])
+
+
+def twice(x, norm):
+    return norm(x) + norm(2 * x)
+
+
+def watching(x, norm):
+    return norm(x[0]), x[1]
+
+
+ONCE = running_mean(X)
+STATEFUL = {
+    "residual": (fn.residual(NORM), ONCE),
+    "recompute": (fn.recompute(NORM), ONCE),
+    "frozen": (fn.frozen(NORM), 0 * ONCE),
+    "branch, parallel": (fn.branch(NORM, fn.identity()) >> fn.parallel(a=fn.tanh(), b=NORM), [ONCE, ONCE]),
+    "repeat": (fn.repeat(NORM, 2), [ONCE, 0 * ONCE]),
+    "reversible": (fn.reversible(NORM, fn.frozen(NORM), 1), [ONCE[2:], 0 * ONCE[2:]]),
+    "bidirectional": (fn.bidirectional(NORM), [ONCE, ONCE]),
+    "wire": (fn.wire(twice, norm=NORM), running_mean(X, 2 * X)),
+    "wire, nested": (
+        fn.recompute(fn.wire(twice, norm=fn.wire(twice, norm=NORM))),
+        running_mean(X, 2 * X, 2 * X, 4 * X),
+    ),
+    "recurrence": (fn.recurrence(fn.wire(watching, norm=NORM), 1), running_mean(*X.swapaxes(0, 1))),
+    "recurrence, frozen": (fn.recurrence(fn.wire(watching, norm=fn.frozen(NORM)), 1), 0 * ONCE),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_running_statistics_stay_right(name):
+    net, expected = STATEFUL[name]
+    for twin in net, fn.automatic(net):
+        np.testing.assert_allclose(means(after_a_pass(twin)), np.ravel(expected), atol=1e-5)
+
+
+def test_running_statistics_in_a_tied_body():
+    net, ids = fn.tied(fn.embedding(5, 4), NORM), np.array([[0, 3], [3, 4]])
+    weights = after_a_pass(net, ids)
+    np.testing.assert_allclose(means(weights), running_mean(weights["embedding"]["table"][ids]), atol=1e-6)
+
+
+def test_a_cell_s_statistics_leave_padding_out():
+    mask = np.arange(3) < np.array([[2], [2], [1], [1], [0], [2]])
+    x, net = fn.Padded(np.where(mask[..., None], X, np.nan), mask), STATEFUL["recurrence"][0]
+    expected = running_mean(X[mask[:, 0], 0], X[mask[:, 1], 1])
+    np.testing.assert_allclose(means(after_a_pass(net, x)), expected, atol=1e-5)
+    assert fn.check(net, x).ok
+
+
+def test_each_call_sees_the_state_that_the_last_left():
+    assert (
+        after_a_pass(fn.wire(lambda x, count: count(count(x)[:2]), count=counter()))["count"]["seen"].value
+        == 8
+    )
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        fn.branch(fn.dropout(0.5), fn.dropout(0.5)),
+        fn.wire(lambda x, drop: (drop(x), drop(x)), drop=fn.dropout(0.5)),
+        fn.recurrence(fn.parallel(fn.dropout(0.5), fn.identity()), 1)
+        >> fn.lift(lambda y: (y[:, 0], y[:, 1])),
+    ],
+    ids=repr,
+)
+def test_no_key_is_used_twice(net):
+    x = jnp.ones((4, 2, 16))
+    masks = [y.tobytes() for n in (0, 1, 0) for y in net(net.init(KEY, x), x, fn.training(jax.random.key(n)))]
+    assert len(set(masks)) == 4 and masks[:2] == masks[4:]
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        fn.connect,
+        fn.residual,
+        fn.recompute,
+        lambda part: fn.repeat(part, 2),
+        lambda part: fn.wire(twice, norm=part),
+    ],
+)
+def test_freeze_train_thaw_reload(around, tmp_path):
+    body = fn.dense(4) >> NORM >> fn.dropout(0.2)
+    thawed, held = (fn.connect(body=around(part), head=fn.dense(4)) for part in (body, fn.frozen(body)))
+    recipe = dict(loss=fn.sum_of_squares(), batch_size=4, epochs=2, key=KEY)
+    recipe["optimizer"] = optax.adamw(0.1, weight_decay=0.5)
+
+    def changed(before, after):
+        return [bool((a != b).any()) for a, b in zip(*map(jax.tree.leaves, (before, after)), strict=True)]
+
+    first = thawed.init(KEY, X)
+    second = fn.train(held, first, (X, X), **recipe).weights
+    assert_identical(second["body"], first["body"])
+    assert all(changed(first["head"], second["head"]))
+    fn.save(tmp_path / "held", second)
+    assert_identical(reloaded := fn.load(tmp_path / "held", jax.eval_shape(thawed.init, KEY, X)), second)
+    assert all(changed(reloaded, fn.train(thawed, reloaded, (X, X), **recipe).weights))
+
+
+def lowered(net, x=jax.ShapeDtypeStruct((512, 64), jnp.float32)):  # noqa: B008
+    return jax.jit(by_hand(net, TRAINING)).lower(jax.eval_shape(net.init, KEY, x), x, x)
+
+
+def scratch(net):
+    return lowered(net).compile().memory_analysis().temp_size_in_bytes
+
+
+def block(width):
+    return fn.dense(4 * width) >> fn.gelu() >> fn.dense(width)
+
+
+@pytest.mark.parametrize(
+    "stack", [lambda n: fn.repeat(block(64), n), lambda n: fn.reversible(block(32), block(32), n)]
+)
+def test_a_stack_s_program_does_not_grow_with_depth(stack):
+    assert len({len(lowered(stack(n)).as_text().splitlines()) for n in (3, 300)}) == 1
+
+
+def test_a_reversible_stack_s_memory_is_flat_in_depth():
+    shallow, deep = (scratch(fn.reversible(block(32), block(32), n)) for n in (4, 64))
+    assert deep < 1.1 * shallow
+    assert scratch(fn.repeat(block(64), 64)) > 10 * scratch(fn.repeat(block(64), 4))
+
+
+def test_recompute_keeps_only_its_input():
+    assert scratch(fn.repeat(fn.recompute(block(64)), 32)) < scratch(fn.repeat(block(64), 32)) / 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_deep_reversible_stack_rebuilds_its_activations(dtype):
+    part = fn.layer_norm() >> fn.dense(16, kernel_init=jax.nn.initializers.normal(0.05)) >> fn.tanh()
+    net, x = fn.reversible(part, part, 48), jax.random.normal(KEY, (8, 32), dtype)
+    weights = net.init(KEY, x)
+    rebuilt, kept = (jax.jit(by_hand(twin, TRAINING))(weights, x, x)[1] for twin in (net, fn.automatic(net)))
+    gap = jnp.linalg.norm((rebuilt - kept).astype(float)) / jnp.linalg.norm(kept.astype(float))
+    assert gap < {"float32": 1e-5, "bfloat16": 0.03}[dtype]
+
+
+def test_repeat_draws_each_layer_s_weights_apart():
+    kernels = fn.repeat(fn.dense(4), 3).init(KEY, X)["kernel"]
+    assert kernels.shape == (3, 4, 4) and len({kernel.tobytes() for kernel in np.asarray(kernels)}) == 3
+
+
+def test_a_cell_of_one_s_own_is_the_built_in():
+    cell = fn.concat() >> fn.dense(2) >> fn.tanh() >> fn.branch(fn.identity(), fn.identity())
+    theirs = fn.rnn(2).init(KEY, X)
+    dense = {
+        "kernel": jnp.concatenate([theirs["input_kernel"], theirs["hidden_kernel"]]),
+        "bias": theirs["bias"],
+    }
+    assert_same(fn.recurrence(cell, 2)(((), dense, (), ((), ())), X), fn.rnn(2)(theirs, X), 1e-5)
+
+
+WRONG = fn.attention(3)
+
+
+@pytest.mark.parametrize(
+    ("net", "words"),
+    [
+        (fn.residual(fn.dense(5)), r"a \(residual\): .*turns float32\(6, 3, 4\) into float32\(6, 3, 5\)"),
+        (fn.repeat(fn.dense(5), 2), r"a \(repeat\): .*must keep its input's shape"),
+        (fn.reversible(fn.dense(2), fn.dense(4), 2), r"a \(reversible\): .*must keep its input's shape"),
+        (fn.dense(3) >> fn.reversible(fn.tanh(), fn.tanh(), 2), r"a/1 \(reversible\): .*must be even"),
+        (fn.parallel(fn.tanh(), fn.tanh()), r"a \(parallel\): the input must be a tuple of 2"),
+        (
+            fn.recurrence(fn.concat() >> fn.dense(2), 2),
+            r"a \(recurrence\): the cell must return \(y, state\)",
+        ),
+        (fn.tied(fn.dense(4), fn.tanh()), r"a \(tied\): its first part must be an embedding"),
+        (fn.repeat(fn.frozen(fn.tanh() >> WRONG), 2), r"a/1 \(attention\)"),
+        (fn.branch(b=fn.tanh(), c=fn.recompute(WRONG)), r"a/c \(attention\)"),
+        (fn.bidirectional(fn.tanh(), WRONG), r"a/backward \(attention\)"),
+        (fn.reversible(fn.tanh(), WRONG, 2), r"a/g \(attention\)"),
+        (fn.wire(twice, norm=fn.tanh() >> WRONG), r"a/norm/1 \(attention\)"),
+    ],
+)
+def test_a_mismatch_names_its_path(net, words):
+    with pytest.raises(fn.LayerError, match=f"^layer {words}"):
+        fn.connect(a=net).init(KEY, X)
+
+
+def test_weights_of_another_depth_are_refused():
+    with pytest.raises(fn.LayerError, match=r"stack of 3 on its first axis, but bias has shape \(2, 4\)"):
+        fn.repeat(fn.dense(4), 3)(fn.repeat(fn.dense(4), 2).init(KEY, X), X)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        fn.residual,
+        fn.recompute,
+        fn.frozen,
+        fn.branch,
+        fn.parallel,
+        fn.bidirectional,
+        lambda f: fn.repeat(f, 2),
+    ],
+)
+def test_a_layer_s_maker_is_not_a_layer(make):
+    with pytest.raises(TypeError, match=r"did you mean relu\(\)"):
+        make(fn.relu)

@@ -1,0 +1,143 @@
+"""`wire`: what its function may do, and what it is told when it may not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funnet as fn
+from cases import normal
+from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand
+from table_padded import MASK, alone, padded
+
+X = jax.random.normal(KEY, (5, 4))
+SEQUENCES = padded(normal, 4)
+MATRIX = np.arange(8.0).reshape(4, 2)
+
+
+def test_a_layer_called_twice_has_one_set_of_weights_and_both_gradients():
+    net = fn.wire(lambda x, double: double(double(x)), double=fn.dense(1, bias=False))
+    weights, x = {"double": {"kernel": jnp.array([[3.0]])}}, jnp.array([[2.0]])
+    assert jax.tree.structure(net.init(KEY, x)) == jax.tree.structure(weights)
+    y, dx, grads = by_hand(net, fn.INFERENCE)(weights, x, jnp.ones((1, 1)))
+    assert (y.item(), dx.item(), grads["double"]["kernel"].item()) == (18, 9, 12)
+
+
+def test_what_no_output_uses_gets_zeros():
+    def function(x, used, idle):
+        idle(x["a"])
+        return {"y": used(x["a"])[0], "same": x["ids"]}
+
+    net = fn.wire(function, used=fn.branch(fn.dense(2), fn.dense(2)), idle=fn.dense(2))
+    x = {"a": X, "b": X, "ids": jnp.arange(5)}
+    _, dx, grads = by_hand(net, fn.INFERENCE)(net.init(KEY, x), x, {"y": X[:, :2], "same": None})
+    assert dx["ids"] is None and dx["a"].any() and grads["used"][0]["kernel"].any()
+    assert not any(leaf.any() for leaf in jax.tree.leaves((dx["b"], grads["idle"], grads["used"][1])))
+
+
+def test_the_function_sees_each_input_s_own_shape():
+    net = fn.wire(lambda x: x.reshape(len(x), 2, x.shape[1] // 2).sum(axis=0) / len(x))
+    for x in X, X[:3, :2]:
+        assert_same(net((), x), x.mean(0).reshape(2, -1), 1e-6)
+
+
+def test_a_long_graph_runs_each_layer_once_a_call():
+    calls = []
+    counted = fn.identity().replace(forward=lambda w, x, mode: (calls.append(1) or x, ()))
+
+    def doublings(x, step):
+        for _ in range(600):
+            x = step(x + x) / 2
+        return x
+
+    y, dx, _ = by_hand(fn.wire(doublings, step=counted), fn.INFERENCE)({"step": ()}, X, X)
+    assert_identical((y, dx), (X, X))
+    assert len(calls) == 600
+
+
+def test_caches_of_equal_shapes_share_compiled_code_and_leak_nothing(compilations):
+    net = fn.wire(lambda x, f: (f(x) + jnp.ones(4)).sum(axis=1), f=fn.dense(4))
+    weights, backward, dy = net.init(KEY, X), jax.jit(net.backward), X[:, 0]
+    backward(weights, net.forward(weights, X, fn.INFERENCE)[1], dy)
+    compilations.clear()
+    backward(weights, net.forward(weights, X, fn.INFERENCE)[1], dy)
+    assert not compilations
+    with jax.checking_leaks():
+        jax.jit(net.forward)(weights, X, fn.INFERENCE)
+
+
+def test_constants_keep_the_input_s_dtype():
+    net = fn.wire(lambda x, cell: cell(x * np.ones(4), np.zeros((5, 2)))[0] ** 2, cell=fn.gru(2, carry=True))
+    x = X[:, None].astype(jnp.bfloat16)
+    assert net(net.init(KEY, x), x).dtype == jnp.bfloat16
+
+
+def test_a_mask_may_be_made_in_the_function():
+    net = fn.wire(lambda ids, f: f(fn.Padded(ids, ids != 0)), f=fn.embedding(3, 2) >> fn.last_step())
+    ids = np.array([[1, 2, 0], [1, 0, 0]])
+    weights = net.init(KEY, ids)
+    assert_identical(net(weights, ids), weights["f"][0]["table"][np.array([2, 1])])
+    assert fn.check(net, ids).ok
+
+
+@pytest.mark.usefixtures("float64", "quick_compiles")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, np: np.log(x * x) / np.sqrt(x**2),
+        lambda x, np: x @ MATRIX - np.max(x, axis=2, keepdims=True),
+        lambda x, np: np.concatenate([x[..., ::-1], np.where(x > 0, x, 2 * x)], axis=-1),
+        lambda x, np: np.transpose(np.stack([x, -x], axis=2), (0, 1, 3, 2))[:, :, 1],
+        lambda x, np: x.reshape(*x.shape[:2], 2, 2).mean(axis=-1),
+    ],
+)
+def test_operators_on_padded_give_each_sequence_what_it_gets_alone(function):
+    net, oracle = fn.wire(lambda x: function(x, np)), alone(lambda weights, x, mode: function(x, jnp))
+    args = arguments(net, SEQUENCES)
+    assert_same(by_hand(net, MODES["training"])(*args), jax.jit(by_autodiff(oracle, fn.INFERENCE))(*args))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.mean(axis=1),
+        lambda x: x - x.sum(axis=0, keepdims=True),
+        lambda x: x[:, ::-1],
+        lambda x: x[::-1],
+        lambda x: x[..., ::-1, :],
+        lambda x: np.transpose(x, (1, 0, 2)),
+        lambda x: np.ones((5, 5)) @ x,
+        lambda x: x.reshape(5, 20),
+        lambda x: x.sum(axis=-1) * np.ones((5, 5, 5)),
+    ],
+)
+def test_operators_that_would_mix_steps_are_refused(function):
+    with pytest.raises(fn.LayerError, match="would mix steps"):
+        fn.wire(function)((), fn.Padded(np.ones((5, 5, 4)), MASK))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x, f: x, "never calls f"),
+        (lambda x, f: None, "must return its output"),
+        (lambda x, f: fn.relu()(f(x)), "only the layers that wire is given"),
+        (lambda x, f: jnp.tanh(f(x)), "jax.numpy cannot take"),
+        (lambda x, f: f(x) if x.sum() > 0 else x, "neither true nor false"),
+        (lambda x, f: f(x) + x, r"shapes \(5, 2\), \(5, 4\)"),
+        (lambda x, f: f(f(x)), r"layer f \(dense\): the weights do not fit"),
+        (lambda x, f: f(x) * fn.graph.parameter("f", 1.0), "share the name f"),
+        (lambda x, f: f(fn.graph.input("z", X)), "z is from another graph"),
+        (lambda x, g: g(x), "unexpected keyword argument 'f'"),
+    ],
+)
+def test_a_mistake_in_the_function_is_named(function, words):
+    with pytest.raises(fn.LayerError, match=words):
+        fn.wire(function, f=fn.dense(2)).init(KEY, X)
+
+
+def test_weights_of_another_network_are_refused():
+    net = fn.wire(lambda x, f: f(x), f=fn.tanh())
+    for weights, words in ((), "an entry for f"), ({"f": (), "g": ()}, r"only the keys \['f'\]"):
+        with pytest.raises(fn.LayerError, match=words):
+            net(weights, X)
