@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint bench
+.PHONY: train test lint bench pretrained
 
 train: .venv/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -17,6 +17,10 @@ lint: .venv/.lint
 bench: .venv/.bench
 	$(BIN)/python bench/speed.py $(ARGS)
 	$(BIN)/python bench/twin.py
+	$(BIN)/python bench/depth.py
+
+pretrained: .venv/.pretrained
+	$(BIN)/python examples/pretrained/against_pytorch.py
 
 # Each stamp in .venv records one install, which a change to pyproject.toml repeats.
 .venv/.runtime: pyproject.toml
@@ -25,6 +29,6 @@ bench: .venv/.bench
 	$(BIN)/pip install --quiet -e .
 	@touch $@
 
-.venv/.test .venv/.lint .venv/.bench: .venv/.%: .venv/.runtime
+.venv/.test .venv/.lint .venv/.bench .venv/.pretrained: .venv/.%: .venv/.runtime
 	$(BIN)/pip install --quiet -e '.[$*]'
 	@touch $@

@@ -14,6 +14,8 @@ class Case(NamedTuple):
     oracle: Callable
     draw: Callable
     """From a NumPy generator to an input."""
+    gain: float = 1
+    """The size of the random weights. Gates that saturate lose digits in float32, by autodiff as by hand."""
 
 
 def normal(*shape):
@@ -57,5 +59,4 @@ def bare(name, draw):
 
 
 def small(*shape):
-    """Random weights are of size 1, so this keeps gates and softmaxes from saturating."""
     return lambda rng: 0.3 * rng.normal(size=shape)

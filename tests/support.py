@@ -31,13 +31,13 @@ def random_like(rng, tree):
     )
 
 
-def arguments(layer, draw, seed=0):
+def arguments(layer, draw, seed=0, gain=1):
     """`(weights, x, dy)`, all random, so that no zero bias or constant `dy` can hide a fault."""
     rng = np.random.default_rng(seed)
     x = jax.tree.map(jnp.asarray, draw(rng))
     weights = random_like(rng, jax.eval_shape(layer.init, KEY, x))
     weights = jax.tree.map(  # A running variance is positive.
-        lambda w: fn.State(0.5 + abs(w.value)) if is_state(w) else w, weights, is_leaf=is_state
+        lambda w: fn.State(0.5 + abs(w.value)) if is_state(w) else gain * w, weights, is_leaf=is_state
     )
     return weights, x, random_like(rng, jax.eval_shape(layer, weights, x))
 

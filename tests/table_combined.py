@@ -95,5 +95,6 @@ COMBINED = {
         fn.wire(with_parameter, inner=fn.dense(3)),
         lambda weights, x, mode: jnp.tanh(oracles.dense(weights["inner"], x, mode) * weights["gain"][None]),
         small(5, 2),
+        gain=0.5,
     ),
 }

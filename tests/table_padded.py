@@ -134,7 +134,7 @@ PADDED = {
             both(padded(small, 3), both(small(5, 2), small(5, 2))),
         ),
         "recurrence": Case(CELL[0], carried(CELL[1]), both(padded(small, 2), small(5, 3))),
-        "bidirectional": each(*of_two("bidirectional", CONV, RNN)),
+        "bidirectional": each(*of_two("bidirectional", CONV, RNN))._replace(gain=0.5),
         "bidirectional, last steps": each(*of_two("bidirectional", LAST, LAST)),
         "attention": same("attention", 2, draw=small),
         "attention across": Case(ATTENTION[0], across, both(padded(small, 4), padded(small, 3, mask=MEMORY))),

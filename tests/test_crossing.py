@@ -50,7 +50,7 @@ DOUBLED = fn.tanh().replace(backward=lambda w, y, dy: (2 * dy * (1 - y * y), ())
 
 @pytest.mark.parametrize("name", ["connect", "identity", "pool ties", "softmax loss, labels"])
 def test_the_twin_is_a_lawful_layer(float64, name):
-    layer, oracle, draw = CASES[name]
+    layer, oracle, draw, _ = CASES[name]
     twin, mode = fn.automatic(layer), MODES["training"]
     weights, x, dy = arguments(layer, draw)
     expected = by_autodiff(oracle, mode)(weights, x, dy)

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import funnet as fn
+from networks import Networks
 from support import KEY, centre, fan, held, skip, stack
 
+NETWORKS = int(os.environ.get("FUNNET_NETWORKS", "10"))
 SAME_SHAPE = [
     fn.relu(),
     fn.relu(),
@@ -76,8 +78,20 @@ def random_network(seed):
     return net, x.astype(one_of(np.float32, jnp.bfloat16))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNNET_NETWORKS", "10"))))
+@pytest.mark.parametrize("seed", range(NETWORKS))
 def test_a_correct_network_passes(seed):
     report = fn.check(*random_network(seed), key=jax.random.key(seed))
+    report.assert_ok()
+    assert {note.kind for note in report.notes} <= {"kink"}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("seed", range(NETWORKS // 2))
+def test_a_correct_architecture_passes(seed):
+    made = Networks(seed, separable=seed % 2)
+    net, _ = made.chain(shape := (2, 4, 4), 1)
+    x = made.one_of(made.rng.integers(-1, 2, shape), made.rng.normal(size=shape))
+    x = x.astype(made.one_of(np.float32, jnp.bfloat16))
+    report = fn.check(net, fn.Padded(x, made.rng.random(shape[:2]) < 0.7) if made.separable else x)
     report.assert_ok()
     assert {note.kind for note in report.notes} <= {"kink"}

@@ -32,20 +32,24 @@ def reference(case, mode_name):
     return jax.jit(by_autodiff(case.oracle, MODES[mode_name]))
 
 
+def drawn(case, seed=0):
+    return arguments(case.layer, case.draw, seed, case.gain)
+
+
 def eagerly(case, mode):
-    args = arguments(case.layer, case.draw)
+    args = drawn(case)
     return by_hand(case.layer, MODES[mode])(*args), reference(case, mode)(*args)
 
 
 def jitted_apart(case, mode):
-    weights, x, dy = arguments(case.layer, case.draw)
+    weights, x, dy = drawn(case)
     y, cache = jax.jit(case.layer.forward)(weights, x, MODES[mode])
     actual = y, *jax.jit(case.layer.backward)(weights, cache, dy)
     return actual, reference(case, mode)(weights, x, dy)
 
 
 def under_vmap(case, mode):
-    each = [arguments(case.layer, case.draw, seed) for seed in range(3)]
+    each = [drawn(case, seed) for seed in range(3)]
     oracle = reference(case, mode)
     stack = functools.partial(jax.tree.map, lambda *leaves: np.stack(leaves))
     return jax.jit(jax.vmap(by_hand(case.layer, MODES[mode])))(*stack(*each)), stack(
@@ -54,7 +58,7 @@ def under_vmap(case, mode):
 
 
 def under_jvp(case, mode):
-    args = arguments(case.layer, case.draw)
+    args = drawn(case)
     directions = random_like(np.random.default_rng(1), args)
 
     def push(function):
@@ -66,7 +70,7 @@ def under_jvp(case, mode):
 
 def through_its_own_forward(case, mode):
     """Users compare `backward` with `jax.grad` of the layer itself, so the two must break ties alike."""
-    args = arguments(case.layer, case.draw)
+    args = drawn(case)
     return jax.jit(by_autodiff(case.layer, MODES[mode]))(*args), reference(case, mode)(*args)
 
 
@@ -95,8 +99,8 @@ def test_gpu_path_is_the_vjp(name):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layer.plain])
 def test_plain_definition_is_the_oracle(name):
-    layer, oracle, draw = CASES[name]
-    args = arguments(layer, draw)
+    layer, oracle, *_ = CASES[name]
+    args = drawn(CASES[name])
     assert_same(*(jax.jit(by_autodiff(plain, fn.INFERENCE))(*args) for plain in (layer.plain, oracle)))
 
 
@@ -105,12 +109,12 @@ def test_plain_definition_is_the_oracle(name):
     ("dtype", "weight_dtype"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]
 )
 def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtype):
-    layer, _, draw = CASES[name]
+    layer = CASES[name].layer
 
     def cast(tree, dtype):
         return jax.tree.map(lambda a: np.asarray(a).astype(dtype) if is_float(a) else a, tree)
 
-    weights, x, dy = cast(arguments(layer, draw), jnp.dtype(dtype))
+    weights, x, dy = cast(drawn(CASES[name]), jnp.dtype(dtype))
     output_dtype = "float32" if layer.name.endswith(("entropy", "squares")) else dtype
     if any(map(is_float, jax.tree.leaves(x))):
         for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x), is_leaf=is_state):
