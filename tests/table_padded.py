@@ -92,6 +92,10 @@ def gated(x, read, mix):
     return mix(h[..., :2] * h[:, :, 2:] / (1 + (h * h).mean(axis=-1, keepdims=True)))
 
 
+def rejoined(x, there, back, again):
+    return again(x[..., :2] - back(there(x)))
+
+
 def simple_cell(x, inner, outer):
     h = 0.5 * (inner(x[0]) + outer(x[1]))
     return h, h
@@ -99,6 +103,10 @@ def simple_cell(x, inner, outer):
 
 ATTENTION = fn.attention(2, causal=True), oracles.attention(2, True)
 CONV = fn.conv1d(2, 3, padding="same"), oracles.conv1d(2, 3, padding="same")
+SHRINK, GROW = (
+    (fn.conv1d(2, 2, 1, padding), oracles.conv1d(2, 2, 1, padding)) for padding in ((0, 0), (1, 1))
+)
+MOVING = SHRINK[0] >> GROW[0], oracles.chain({0: SHRINK[1], 1: GROW[1]})
 LAST = fn.gru(2) >> fn.last_step(), oracles.chain({0: GRU[1], 1: oracles.last_step})
 CELL = around("recurrence", wired(simple_cell, inner=DENSE, outer=TANH), 3, True)
 STEPWISE = (
@@ -117,6 +125,10 @@ PADDED = {
     for name, case in {
         "stepwise layers": each(*STEPWISE),
         "merges": each(*MERGED),
+        "merges of steps that moved": each(
+            *wired(rejoined, there=SHRINK, back=GROW, again=around("residual", MOVING))
+        ),
+        "reversible of steps that moved": each(*of_two("reversible", MOVING, TANH, 1)),
         "embedding": Case(fn.embedding(4, 3, float), alone(oracles.embedding), padded(labels, classes=4)),
         "positions": each(fn.position_embedding(5), oracles.position_embedding),
         "layer_norm": same("layer_norm"),

@@ -78,6 +78,7 @@ def test_the_reports_take_nan_in_the_padding():
     found = fn.probe(net, net.init(KEY, X), X, jnp.ones((5, 2)))
     assert found.first_nan is None and "NaN" not in repr(found)
     assert fn.summary(net, X).rows[1].output.mask.shape == (5, 5)
+    assert " padded float32(5, 5, 4) " in repr(found)
 
 
 def test_stack_pads_at_the_end():
@@ -124,3 +125,35 @@ def test_a_bare_gradient_is_refused():
     _, cache = fn.tanh().forward((), X, fn.INFERENCE)
     with pytest.raises(fn.LayerError, match=r"dy must be Padded\(d, None\)"):
         fn.tanh().backward((), cache, X.values)
+
+
+def unit_state(x, read):
+    h = read(np.log(x[0])) + x[1]
+    return (h := h / np.sqrt((h * h).sum(axis=-1, keepdims=True))), h
+
+
+def test_a_cell_that_is_singular_at_zero_never_meets_the_padding():
+    net = fn.recurrence(fn.wire(unit_state, read=fn.dense(2)), 2) >> fn.last_step()
+    values = np.array([[0, 0, 2, 3, 0], [0, 0, 0, 0, 0]], np.float32)[..., None]
+    mask = values[..., 0] > 0
+    weights, target = net.init(KEY, values), np.ones((2, 2), np.float32)
+    alone = fn.backprop(net, fn.sum_of_squares())(weights, values[:1, 2:4], target[:1], fn.INFERENCE).grads
+    for twin in net, fn.automatic(net):
+        found = fn.backprop(twin, fn.sum_of_squares())(weights, fn.Padded(values, mask), target, fn.INFERENCE)
+        assert_same(jax.tree.map(lambda grad: 2 * grad, found.grads), alone, 1e-6)
+    empty = fn.backprop(net, fn.sum_of_squares())(
+        weights, fn.Padded(values, mask & False), target, fn.INFERENCE
+    )
+    assert not any(leaf.any() for leaf in jax.tree.leaves((empty.grads, empty.dx)))
+
+
+def test_a_cell_may_embed_and_reshape_its_own_step():
+    read = fn.embedding(7, 4) >> fn.batch_norm() >> fn.reshape((2, 2)) >> fn.dense(1) >> fn.flatten()
+    net = fn.recurrence(
+        fn.parallel(read, fn.tanh()) >> fn.add() >> fn.branch(fn.identity(), fn.identity()), 2
+    )
+    ids = fn.Padded.stack([[3, 4, 5], [6], [1, 2]])
+    weights = net.init(KEY, ids)
+    assert_same(net(weights, ids).values[2:, :2], net(weights, ids.values[2:, :2]), 1e-6)
+    assert fn.check(net, ids).ok
+    assert fn.last_step()((), ids).tolist() == [5, 6, 2]

@@ -89,6 +89,7 @@ def test_a_mask_may_be_made_in_the_function():
         lambda x, np: np.concatenate([x[..., ::-1], np.where(x > 0, x, 2 * x)], axis=-1),
         lambda x, np: np.transpose(np.stack([x, -x], axis=2), (0, 1, 3, 2))[:, :, 1],
         lambda x, np: x.reshape(*x.shape[:2], 2, 2).mean(axis=-1),
+        lambda x, np: np.exp(x).sum(axis=1),
     ],
 )
 def test_operators_on_padded_give_each_sequence_what_it_gets_alone(function):

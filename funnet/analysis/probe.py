@@ -12,12 +12,12 @@ import numpy as np
 from funnet.analysis.places import Place, outermost_first, rewrite_places
 from funnet.analysis.recording import run_sending, send
 from funnet.core.calls import call, forward_with_ends, require_arrays, round_trip
-from funnet.core.errors import LayerError, shapes
+from funnet.core.errors import LayerError
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
-from funnet.core.padded import is_padded
+from funnet.core.padded import brief_shapes, is_padded
 from funnet.core.state import Kept
 from funnet.core.tracers import bare, is_traced, known
 from funnet.core.types import Tree, Weights
@@ -98,7 +98,7 @@ class Probe(Printed):
         if any(known(bare(leaf)) is None for leaf in jax.tree.leaves(self)):
             return f"a traced probe of {len(self.rows)} calls; return it from jit to print it"
         cells = [
-            [row.path, row.name, shapes(row.y)]
+            [row.path, row.name, brief_shapes(row.y)]
             + [_scale(values) for values in (row.x, row.y, row.dy, row.dx, row.grads)]
             + [f"{dead:.0%}" if (dead := row.dead) else ""]
             for row in self.rows

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import jax
 
 from funnet.core.calls import call, input_like, output_like
-from funnet.core.errors import shapes
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode
+from funnet.core.padded import brief_shapes
 from funnet.core.rewrite import rewrite
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
@@ -49,8 +49,10 @@ class Summary(Printed):
 
     def __repr__(self) -> str:
         whole, *parts = self.rows
-        cells = [["", "input", shapes(whole.input), ""]]
-        cells += ([row.path, row.name, shapes(row.output), f"{row.weights:,}"] for row in parts or [whole])
+        cells = [["", "input", brief_shapes(whole.input), ""]]
+        cells += (
+            [row.path, row.name, brief_shapes(row.output), f"{row.weights:,}"] for row in parts or [whole]
+        )
         table = render({"path": "left", "layer": "left", "output": "left", "weights": "right"}, cells)
         state = f" and {self.state:,} more as state" if self.state else ""
         return f"{table}\n{self.weights:,} weights{state}, {self.bytes:,} bytes"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from funnet.combinators.wrappers import wrapper
 from funnet.core.calls import call, checked_backward, input_like, run_forward
 from funnet.core.errors import LayerError, describe, require_flag, whole_number
-from funnet.core.gradients import Like, add_gradients, as_gradient, zero_gradient
+from funnet.core.gradients import Like, add_gradients, as_gradient, float_dtype, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.padded import Padded, is_padded
@@ -14,7 +14,7 @@ from funnet.core.state import Kept, after_call, only_offered, state_of, with_sta
 from funnet.core.types import Tree, Weights
 from funnet.layers.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
 from funnet.layers.common import wide
-from funnet.layers.padding import Mask, float_values_of, padded, unpadded, unpadded_gradient, values_of
+from funnet.layers.padding import Mask, array_values_of, mask_of, padded, unpadded_gradient, values_of, zeroed
 
 _AXES = ("batch", "time", "...")
 
@@ -37,21 +37,24 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
     require_flag(carry, "recurrence's carry")
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        values = float_values_of(sequence_and_state(input_like(x), carry)[0], _AXES)
+        values = array_values_of(sequence_and_state(input_like(x), carry)[0], _AXES)
         (batch, _, *step), dtype = values.shape, values.dtype
-        state = jax.tree.map(lambda n: jax.ShapeDtypeStruct((batch, n), dtype), widths)
+        state = jax.tree.map(lambda n: jax.ShapeDtypeStruct((batch, n), float_dtype(values)), widths)
         return call(cell, "init", key, (jax.ShapeDtypeStruct((batch, *step), dtype), state))
 
     def forward(weights: Weights, given: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)
         x, first = sequence_and_state(given, carry)
-        x, mask = unpadded(x, _AXES)
-        first = starting_state(first, jax.tree.map(lambda n: jnp.zeros((len(x), n), x.dtype), widths))
+        x, mask = jnp.asarray(array_values_of(x, _AXES)), mask_of(x)
+        first = starting_state(first, jax.tree.map(lambda n: jnp.zeros((len(x), n), float_dtype(x)), widths))
+        filler = _a_real_input(x, first, mask)
 
         def step(carried: Tree, now: Tree) -> tuple[Tree, Tree]:
             (state, latest), (row, real, mode) = carried, now
             running = state_of(latest)
-            inputs = _with_mask((row, state), real if jax.tree.leaves(running) else None)
+            inputs = _with_mask(
+                where_real(real, (row, state), filler), real if jax.tree.leaves(running) else None
+            )
             outputs, cache = run_forward(cell, with_state(weights, running), inputs, mode)
             y, new = _output_and_state(outputs, state)
             kept = cache, running, Like.of(inputs), Like.of(outputs)
@@ -67,21 +70,36 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         dy, dlast = sequence_and_state(as_gradient(dy, y.tree), carry)
         zeros = zero_gradient(last.tree)
 
-        def step(carried: Tree, now: Tree) -> tuple[Tree, jax.Array]:
+        def step(carried: Tree, now: Tree) -> tuple[Tree, Tree]:
             (dnew, sums), ((cache, running, inputs, outputs), dy, real) = carried, now
             doutputs = outputs.gradient([dy, *jax.tree.leaves(real_rows(real, dnew))])
             dinputs, grads = checked_backward(cell, with_state(weights, running), cache, doutputs, inputs)
-            drow, *dstate = jax.tree.leaves(dinputs)
-            dstate = add_gradients(last.gradient(dstate), where_real(real, zeros, dnew))
+            drow, dstate = (jax.tree.leaves(side) for side in dinputs)
+            dstate = where_real(real, last.gradient(dstate), dnew)
             return (dstate, add_gradients(sums, grads)), real_rows(real, drow)
 
         sums = jax.tree.map(lambda w: jnp.zeros(jnp.shape(w), wide(jnp.result_type(w))), weights)
         each = kept, *swap_time((unpadded_gradient(dy, mask), mask))
         (dfirst, sums), drows = jax.lax.scan(step, (starting_state(dlast, zeros), sums), each, reverse=True)
-        dx = x.gradient([swap_time(drows), *jax.tree.leaves(dfirst)])
-        return dx, Like.of(weights).gradient(jax.tree.leaves(sums))
+        totals = (
+            total if mask is None else jnp.where(mask.any(), total, 0) for total in jax.tree.leaves(sums)
+        )
+        return x.gradient([*swap_time(drows), *jax.tree.leaves(dfirst)]), Like.of(weights).gradient(totals)
 
     return wrapper("recurrence", cell, forward, backward, lambda cell: recurrence(cell, widths, carry), init)
+
+
+def _a_real_input(x: jax.Array, first: Tree, mask: Mask) -> Tree:
+    """What the cell gets in rows whose step is padding: some sequence's first step and state.
+
+    Zeros could be outside its domain, and a gradient of zero times an infinite slope is NaN.
+    """
+    if mask is None:
+        return None
+    n, t = jnp.unravel_index(jnp.argmax(mask), mask.shape)
+    return jax.lax.stop_gradient(
+        (zeroed(x, mask)[n, t][None], jax.tree.map(lambda leaf: leaf[n][None], first))
+    )
 
 
 def _with_mask(inputs: Tree, real: Mask) -> Tree:

@@ -17,6 +17,7 @@ from funnet.core.parts import Parts
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, offered
 from funnet.core.types import Cache, Tree, Weights
+from funnet.layers.aligning import realigned
 from funnet.layers.common import wide
 from funnet.layers.padding import (
     Mask,
@@ -25,10 +26,10 @@ from funnet.layers.padding import (
     padded_gradient,
     unpadded,
     unpadded_gradient,
-    zeroed,
 )
 
 _AXES = ("batch", "...", "features")
+_WIDTH, _HALVES = "change the width before the stack", "f and g each read and write half of the features"
 
 
 def repeat(layer: Layer, times: int) -> Layer:
@@ -40,14 +41,14 @@ def repeat(layer: Layer, times: int) -> Layer:
 
     def init(key: jax.Array, x: Tree) -> Weights:
         require_key(key)
-        return _stacked_init(layer, times, key, input_like(x))
+        return _stacked_init(layer, times, key, input_like(x), _WIDTH)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         _require_stacked(weights, times, mode)
 
         def step(x: Tree, each: Tree) -> tuple[Tree, Cache]:
             y, cache = run_forward(layer, each[0], x, each[1])
-            _require_same(x, y)
+            _require_same(x, y, _WIDTH)
             return y, cache
 
         y, caches = jax.lax.scan(step, x, (weights, stacked(mode, times)), times)
@@ -85,14 +86,15 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         half: Tree = jax.ShapeDtypeStruct((*values.shape[:-1], _half(values)), values.dtype)
         half = Padded(half, x.mask) if isinstance(x, Padded) else half
         keys = zip(parts.layers.items(), jax.random.split(key), strict=True)
-        return {at: _stacked_init(layer, times, key, half) for (at, layer), key in keys}
+        return {at: _stacked_init(layer, times, key, half, _HALVES) for (at, layer), key in keys}
 
     def change(at: str, weights: Weights, half: jax.Array, mask: Mask, dtype: Any, mode: Mode) -> Tree:
-        """What one layer adds to the other half, its cache, and its input's shape."""
+        """What one layer adds to the other half, its cache, and its output's shape and mask."""
         x = padded(half.astype(dtype), mask)
         y, cache = run_forward(parts.layers[at], weights[at], x, mode.split(2)[at == "g"])
-        _require_same(x, y)
-        return zeroed(unpadded(y)[0], mask).astype(half.dtype), cache, Like.of(x)
+        _require_same(x, y, _HALVES)
+        y, own = unpadded(y)
+        return realigned(y, own, mask).astype(half.dtype), cache, (Like.of(x), own)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         parts.require_weights(weights)
@@ -116,8 +118,8 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
 
         def undo(at: str, weights: Weights, mode: Mode, read: Tree, written: Tree) -> Tree:
             """Take back `written += layer(read)`. Each half comes and goes as (value, gradient)."""
-            y, cache, half = change(at, weights, read[0], mask, x.dtype, mode)
-            dy = half.gradient([written[1]])
+            y, cache, (half, own) = change(at, weights, read[0], mask, x.dtype, mode)
+            dy = half.gradient([realigned(written[1], mask, own)])
             dx, grads = checked_backward(parts.layers[at], weights[at], cache, dy, half, at)
             return (read[0], read[1] + unpadded_gradient(dx, mask)), (written[0] - y, written[1]), grads
 
@@ -136,10 +138,10 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
     return locating(Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild))
 
 
-def _stacked_init(layer: Layer, times: int, key: jax.Array, x: Tree) -> Weights:
+def _stacked_init(layer: Layer, times: int, key: jax.Array, x: Tree, advice: str) -> Weights:
     def one(key: jax.Array) -> Weights:
         weights = call(layer, "init", key, x)
-        _require_same(x, output_like(layer, weights, x))
+        _require_same(x, output_like(layer, weights, x), advice)
         return weights
 
     return jax.vmap(one)(jax.random.split(key, times))
@@ -155,11 +157,11 @@ def _require_stacked(weights: Weights, times: int, mode: Mode) -> None:
             )
 
 
-def _require_same(x: Tree, y: Tree) -> None:
+def _require_same(x: Tree, y: Tree, advice: str) -> None:
     if Like.of(x) != Like.of(y):
         raise LayerError(
             f"a layer in a stack must keep its input's shape and dtype, but turns {describe(x)} into "
-            f"{describe(y)}; change the width before the stack"
+            f"{describe(y)}; {advice}"
         )
 
 

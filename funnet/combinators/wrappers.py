@@ -29,7 +29,7 @@ def residual(layer: Layer) -> Layer:
         if shapes_by_path(list(map(values_of, skipped))) != shapes_by_path(list(map(values_of, changes))):
             raise LayerError(
                 f"its layer must keep the input's shape, but turns {describe(x)} into {describe(change)}; "
-                "to project the input too, use branch(layer, shortcut) >> add()"
+                "to project the input too, use branch(layer, shortcut) >> add(), or for any other sum, wire"
             )
         sums, adds = zip(
             *(_ADD.forward((), pair, mode) for pair in zip(skipped, changes, strict=True)), strict=True

@@ -56,7 +56,8 @@ def real_number(value: Any, what: str, least: float = -math.inf, most: float = m
 def require_flag(value: Any, what: str) -> None:
     """Refuse anything but a bool. The usual slip is one size too many, as other libraries take."""
     if not isinstance(value, bool):
-        raise ValueError(f"{what} must be True or False, not {value!r}; the input's width is inferred")
+        hint = "; the input's width is inferred" * isinstance(value, int)
+        raise ValueError(f"{what} must be True or False, not {value!r}{hint}")
 
 
 def whole_number(value: Any, what: str, least: int = 1) -> int:

@@ -48,6 +48,11 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
 
 
+def float_dtype(x: Tree) -> Any:
+    """The dtype that the floats in `x` have in common, or JAX's default."""
+    return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
+
+
 def gradient_shapes(x: Tree) -> Shapes:
     """The path and shape of each float leaf of `x`."""
     return tuple((path, jnp.shape(leaf)) for path, leaf in by_path(x).items() if is_float(leaf))

@@ -1,5 +1,6 @@
 """Sequences of unequal length in one batch."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from funnet.core.errors import whole_number
+from funnet.core.errors import shapes, whole_number
 
 
 @jax.tree_util.register_dataclass
@@ -54,3 +55,8 @@ class Padded:
 def is_padded(node: object) -> bool:
     """Whether `node` is a `Padded`, for use as `is_leaf`."""
     return isinstance(node, Padded)
+
+
+def brief_shapes(tree: Any) -> str:
+    """`shapes` for a table's cell: a `Padded` is shown by its values alone."""
+    return re.sub(r"Padded\(values=(\w+\([\d, ]*\)), mask=bool\([\d, ]*\)\)", r"padded \1", shapes(tree))

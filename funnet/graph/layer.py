@@ -9,7 +9,7 @@ import numpy as np
 
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, as_gradient, is_float
+from funnet.core.gradients import Like, as_gradient, float_dtype, is_float
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
@@ -102,11 +102,6 @@ def as_layer(
         )
 
     return locating(Layer(init, forward, backward, name=name, parts=dict(parts.values()), rebuild=rebuild))
-
-
-def float_dtype(x: Tree) -> Any:
-    """The dtype that the floats in `x` have in common, or JAX's default."""
-    return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
 
 
 def initial_value(parameter: Node, value: Any, dtype: Any, key: jax.Array) -> jax.Array:

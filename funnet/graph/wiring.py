@@ -14,13 +14,21 @@ import jax.numpy as jnp
 
 from funnet.core.calls import call, checked_backward, run_forward
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, abstract, add_gradients, as_gradient, is_float, zero_gradient
+from funnet.core.gradients import (
+    Like,
+    abstract,
+    add_gradients,
+    as_gradient,
+    float_dtype,
+    is_float,
+    zero_gradient,
+)
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.padded import Padded, is_padded
 from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
 from funnet.core.types import Cache, Tree, Weights
-from funnet.graph.layer import float_dtype, initial_value
+from funnet.graph.layer import initial_value
 from funnet.graph.node import Node, apply, as_node
 from funnet.graph.on_padded import TRUTH, on_padded
 from funnet.graph.passes import Tape, operands_of, ordered

@@ -39,9 +39,11 @@ def require_array(x: Any, axes: Sequence[str] = ("...",)) -> None:
         raise LayerError(f"the input must be one array, but is a {type(x).__name__}: {describe(x)}")
     least = sum(axis != "..." for axis in axes)
     if len(x.shape) < least or (len(x.shape) > least and "..." not in axes):
+        are_ids = "time" in axes and len(x.shape) == 2 and jnp.issubdtype(x.dtype, jnp.integer)
         raise LayerError(
             f"the input must have the axes ({', '.join(axes)}), but has shape {x.shape}; "
-            "reshape it, and keep an axis of size 1 for a single example or channel"
+            + "if these are ids, put an embedding first; otherwise " * are_ids
+            + "reshape it, and keep an axis of size 1 for a single example or channel"
         )
 
 

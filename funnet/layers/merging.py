@@ -1,4 +1,4 @@
-"""Layers that merge a tuple of inputs into one. If any is `Padded`, a step is real where it is in all."""
+"""Layers that merge a tuple of inputs into one. `Padded` ones give a result as long as the shortest."""
 
 from functools import reduce
 
@@ -12,6 +12,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
+from funnet.layers.aligning import aligning
 from funnet.layers.common import weightless
 from funnet.layers.padding import Mask, common_mask, padded, unpadded, unpadded_gradient
 
@@ -32,7 +33,7 @@ def add() -> Layer:
         dy = unpadded_gradient(dy, mask, x.leaves[0].shape)
         return x.gradient([dy] * len(x.tree)), ()
 
-    return weightless(forward, backward, "add")
+    return aligning(weightless(forward, backward, "add"))
 
 
 def concat() -> Layer:
@@ -50,7 +51,7 @@ def concat() -> Layer:
         ends = np.cumsum([leaf.shape[-1] for leaf in x.leaves if is_float(leaf)])
         return x.gradient(jnp.split(unpadded_gradient(dy, mask, shape.value), ends[:-1], axis=-1)), ()
 
-    return weightless(forward, backward, "concat")
+    return aligning(weightless(forward, backward, "concat"))
 
 
 def _inputs(x: Tree, axes: tuple[str, ...]) -> tuple[list[jax.Array], Mask]:

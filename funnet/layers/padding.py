@@ -48,6 +48,12 @@ def float_values_of(x: Any, axes: Sequence[str]) -> Any:
     return values
 
 
+def array_values_of(x: Any, axes: Sequence[str]) -> Any:
+    """As `float_values_of`, for integers too."""
+    require_array(values := values_of(x, axes), axes)
+    return values
+
+
 def mask_of(x: Any) -> Mask:
     return jnp.asarray(x.mask) if isinstance(x, Padded) else None
 
@@ -114,14 +120,17 @@ def take_steps(values: jax.Array, times: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, spread(times, values.ndim), axis=1, mode="promise_in_bounds")
 
 
-def stepwise(layer: Layer, axes: Sequence[str] = ("...",)) -> Layer:
-    """`layer`, which treats each step on its own, made to take `Padded` input as well as arrays."""
+def stepwise(layer: Layer, axes: Sequence[str] = ("...",), rows_only: bool = False) -> Layer:
+    """`layer`, which treats each step on its own, made to take `Padded` input as well as arrays.
+
+    One that mixes an example's axes takes `rows_only`: the single steps that a recurrence gives its cell.
+    """
 
     def init(key: jax.Array, x: Tree) -> Weights:
         return layer.init(key, values_of(x, axes))
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        if not isinstance(x, Padded):
+        if not isinstance(x, Padded) or (rows_only and jnp.ndim(x.mask) != 1):
             return layer.forward(weights, x, mode)
         y, cache = layer.forward(weights, zeroed(values_of(x, axes), mask := mask_of(x)), mode)
         return padded(y, mask), Padded(cache, mask)

@@ -10,7 +10,16 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.layers.common import gradient, weightless, wide
-from funnet.layers.padding import Mask, spread, take_steps, unpadded, values_of, zeroed
+from funnet.layers.padding import (
+    Mask,
+    array_values_of,
+    mask_of,
+    spread,
+    take_steps,
+    unpadded,
+    values_of,
+    zeroed,
+)
 
 _AXES = ("batch", "time", "...", "features")
 
@@ -59,10 +68,10 @@ def last_step() -> Layer:
     """Each sequence's last real step: `(batch, time, ...)` to `(batch, ...)`. That step alone gets `dy`."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        values, mask = unpadded(x, ("batch", "time", "..."))
+        values, mask = jnp.asarray(array_values_of(x, ("batch", "time", "..."))), mask_of(x)
         times = jnp.broadcast_to(jnp.arange(values.shape[1]), values.shape[:2])
         last = jnp.max(zeroed(times, mask), axis=1, keepdims=True)
-        return take_steps(values, last)[:, 0], (zeroed(times == last, mask), Like.of(x))
+        return take_steps(zeroed(values, mask), last)[:, 0], (zeroed(times == last, mask), Like.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         is_last, x = cache

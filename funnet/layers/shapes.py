@@ -12,6 +12,7 @@ from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Weights
 from funnet.layers.common import gradient, require_array, weightless
+from funnet.layers.padding import stepwise
 
 
 def flatten() -> Layer:
@@ -44,4 +45,4 @@ def reshape(shape: int | Sequence[int]) -> Layer:
         x_shape, y_shape = cache.value
         return None if dy is None else gradient(dy, y_shape).reshape(x_shape), ()
 
-    return weightless(forward, backward, "reshape")
+    return stepwise(weightless(forward, backward, "reshape"), rows_only=True)

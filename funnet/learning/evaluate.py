@@ -50,7 +50,7 @@ def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BAT
         hits = _real_hits(_outputs_on_host(net, weights, x), target)
         right, total = right + int(hits.sum()), total + hits.size
     if not total:
-        raise ValueError("the data is empty: every step is padding")
+        raise ValueError("there is nothing to count: no step is real in both the output and the target")
     return right / total
 
 
