@@ -56,6 +56,7 @@ from funnet.layers.softmax import log_softmax, softmax
 from funnet.layers.transposed import conv_transpose2d
 from funnet.learning.backprop import backprop
 from funnet.learning.evaluate import accuracy, mean_loss, predict
+from funnet.learning.run import Diverged, Interrupted
 from funnet.learning.saving import load, load_metadata, save
 from funnet.learning.train import train
 
@@ -63,6 +64,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "INFERENCE",
+    "Diverged",
+    "Interrupted",
     "Kept",
     "Layer",
     "LayerError",

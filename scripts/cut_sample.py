@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from funnet.datasets.idx import read_idx
+from funnet.datasets.binary import read_idx
 
 SAMPLE = Path(__file__).parent.parent / "funnet" / "datasets" / "sample"
 

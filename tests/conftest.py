@@ -7,7 +7,7 @@ import pytest
 from funnet.datasets import download
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(autouse=True)

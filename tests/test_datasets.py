@@ -4,16 +4,20 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
+import pickle
 import re
 import struct
 import threading
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
 
 import funnet as fn
 from funnet.datasets import download
-from support import idx, write_digits
+from support import assert_identical, idx, write_digits
 
 
 def assert_written_digits(data):
@@ -64,14 +68,17 @@ IMAGES = idx(np.zeros((12, 28, 28)))
     ("content", "cause"),
     [
         (b"", "it is empty"),
-        (b"<html>403</html>", "not an IDX file"),
+        (b"403 Forbidden", "not an IDX file"),
+        (b"\n<!DOCTYPE html><html>403</html>", "is a web page"),
+        (gzip.compress(b"<html>403</html>"), "is a web page"),
         (IMAGES[:9], "its header needs 12 bytes"),
         (IMAGES[:-1], "needs 9,408 bytes, but there are 9,407"),
         (IMAGES + b"\0", "holds more than"),
         (gzip.compress(IMAGES)[:-9], "truncated gzip"),
         (gzip.compress(IMAGES)[:-8] + bytes(8), "damaged"),
-        (struct.pack(">4I", 0x803, *[2**32 - 1] * 3), "is truncated"),
-        (struct.pack(">4I", 0xD03, 1, 1, 1), "only unsigned bytes"),
+        (struct.pack(">4I", 0x803, *[2**32 - 1] * 3), "the limit is 1,073,741,824"),
+        (struct.pack(">4I", 0x703, 1, 1, 1), "not an IDX file"),
+        (struct.pack(">4I12f", 0xD03, 12, 1, 1, *[0] * 11, -3), "image 12 has the pixel -3"),
         (idx(np.zeros(12)), "rank 3"),
         (idx(np.zeros((0, 28, 28))), "is empty"),
         (idx(np.zeros((11, 28, 28))), "unequal numbers of examples and labels: 11"),
@@ -84,6 +91,124 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=re.escape(cause)) as caught:
         fn.datasets.mnist(tmp_path)
     assert str(path) in str(caught.value)
+
+
+def keras(path, save=np.savez, change=lambda x: x, **others):
+    arrays = {}
+    for part, (x, labels) in zip(
+        ("train", "test"), fn.datasets.mnist(write_digits(path.parent / "idx")), strict=True
+    ):
+        arrays |= {
+            f"x_{part}": change(np.rint(x[..., 0] * 255).astype(np.uint8)),
+            f"y_{part}": labels.astype(np.uint8),
+        }
+    save(path, **{name: array for name, array in (arrays | others).items() if array is not None})
+    return path
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    "change",
+    [
+        np.asarray,
+        np.asfortranarray,
+        lambda x: x / 255,
+        lambda x: x.astype(">f4")[..., None],
+        lambda x: x.reshape(-1, 784),
+    ],
+)
+def test_an_npz_is_read(tmp_path, save, change):
+    assert_written_digits(fn.datasets.mnist(keras(tmp_path / "mnist.npz", save, change)))
+    assert_written_digits(fn.datasets.mnist(tmp_path))
+
+
+def test_torchvisions_and_kaggles_folders_are_read(tmp_path):
+    write_digits(tmp_path / "data/MNIST/raw")
+    for inner in "data", "data/MNIST", "data/MNIST/raw":
+        assert_written_digits(fn.datasets.mnist(tmp_path / inner))
+    for path in list(write_digits(tmp_path / "flat", zipped=False).iterdir()):
+        (folder := tmp_path / "kaggle" / path.stem).mkdir(parents=True)
+        path.rename(folder / path.stem)
+    assert_written_digits(fn.datasets.mnist(tmp_path / "kaggle"))
+
+
+@pytest.mark.parametrize("header", ["", ",".join(["label", *(f"pixel{i}" for i in range(784))])])
+def test_csv_files_are_read(tmp_path, header):
+    def write(name, x, labels):
+        rows = np.column_stack([labels, np.rint(x.reshape(-1, 784) * 255)])
+        np.savetxt(tmp_path / name, rows, "%d", ",", header=header, comments="")
+
+    train, test = (
+        (x[:n], labels[:n]) for (x, labels), n in zip(fn.datasets.mnist_sample(), (200, 50), strict=True)
+    )
+    write("mnist_train.csv", *train)
+    write("mnist_test.csv.gz", *test)
+    assert_identical(fn.datasets.mnist(tmp_path), (train, test))
+
+    (tmp_path / "mnist_test.csv.gz").unlink()
+    np.savetxt(tmp_path / "test.csv", test[0].reshape(-1, 784) * 255, "%d", ",")  # Without labels.
+    kept, held = fn.datasets.mnist(tmp_path)
+    assert_identical(fn.datasets.mnist(tmp_path / "mnist_train.csv"), (kept, held))
+    assert np.bincount(held[1]).tolist() == [round(n / 5) for n in np.bincount(train[1])]
+    both = [(x.tobytes(), label) for split in (kept, held) for x, label in zip(*split, strict=True)]
+    assert sorted(both) == sorted((x.tobytes(), label) for x, label in zip(*train, strict=True))
+
+
+class Trap:
+    """Unpickling this makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.mkdir, ()
+
+
+def test_nothing_is_unpickled(tmp_path):
+    trap = Trap(tmp_path / "sprung")
+    (tmp_path / "mnist.pkl.gz").write_bytes(gzip.compress(pickle.dumps(trap)))
+    for path in tmp_path / "mnist.pkl.gz", keras(tmp_path / "a.npz", x_test=np.array([trap])):
+        with pytest.raises(ValueError, match=rf"{path.name}.*never"):
+            fn.datasets.mnist(path)
+    assert not trap.path.exists()
+
+
+def test_a_bad_npz_is_named_with_the_cause(tmp_path):
+    path = tmp_path / "a.npz"
+    for arrays, cause in [
+        ({"y_test": None}, "has no array y_test"),
+        ({"y_train": np.zeros(11)}, "unequal numbers of examples and labels: 12 in x_train"),
+        ({"y_train": np.full(12, 0.5)}, "label 1 is 0.5"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            fn.datasets.mnist(keras(path, **arrays))
+    for content, cause in (keras(path).read_bytes()[:-40], "truncated npz"), (b"<html></html>", "a web page"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"a.npz is .*{cause}"):
+            fn.datasets.mnist(path)
+
+
+@pytest.mark.parametrize("form", ["raw", "gzip", "npz"])
+def test_a_header_that_claims_too_much_allocates_nothing(tmp_path, form):
+    shape, source = (1_000_000, 28, 28), write_digits(tmp_path)
+    if form == "npz":
+        np.lib.format.write_array_header_1_0(
+            header := io.BytesIO(), {"descr": "u1", "fortran_order": False, "shape": shape}
+        )
+        with zipfile.ZipFile(source := keras(tmp_path / "a.npz", x_train=None), "a") as archive:
+            archive.writestr("x_train.npy", header.getvalue() + bytes(100))
+    else:
+        content = struct.pack(">4I", 0x803, *shape) + bytes(100)
+        (source / "train-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(content) if form == "gzip" else content
+        )
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="needs 784,000,000 bytes, but there are 100"):
+            fn.datasets.mnist(source)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_bad_folder(tmp_path):

@@ -81,6 +81,8 @@ def test_a_batch_sharded_over_devices_gives_the_same_gradients(float64):
     batch = np.random.default_rng(0).normal(size=(4, 9, 8, 2)), np.arange(4)
     weights = net.init(KEY, batch[0])
     grads = jax.jit(lambda x, labels: fn.backprop(net, LOSS)(weights, x, labels, fn.training(KEY)).grads)
-    sharded = jax.device_put(batch, NamedSharding(Mesh(jax.devices("cpu"), "data"), PartitionSpec("data")))
+    sharded = jax.device_put(
+        batch, NamedSharding(Mesh(jax.devices("cpu")[:2], "data"), PartitionSpec("data"))
+    )
     assert len(sharded[0].devices()) == 2
     assert_same(grads(*sharded), grads(*batch))

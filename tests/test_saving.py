@@ -15,6 +15,9 @@ from support import KEY, assert_identical, counter
 
 X = jnp.ones((1, 3))
 NET = fn.connect(encoder=fn.dense(4) >> fn.relu() >> counter(), encoder2=fn.dense(2))
+DTYPES = ["bfloat16", "float16", "float32", "float64", "complex64", "complex128", "bool", "int4", "uint4"]
+DTYPES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+DTYPES += ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e8m0fnu", "float4_e2m1fn"]
 
 
 @pytest.fixture
@@ -38,9 +41,15 @@ def test_one_part_can_be_loaded(file):
         fn.load(file, weights["encoder"], part="decoder")
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64", "int8", "uint32"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_bit_survives(file, dtype, float64):
-    bits = np.frombuffer(np.random.default_rng(0).bytes(4800), jnp.dtype(dtype)).reshape(20, -1)
+    values = {"bool": 2, "int4": 16, "uint4": 16, "float4_e2m1fn": 16}.get(dtype, 256)
+    bits = (
+        np.random.default_rng(0)
+        .integers(values, size=4800, dtype=np.uint8)
+        .view(jnp.dtype(dtype))
+        .reshape(20, -1)
+    )
     weights = {"transposed": bits.T, "scalar": bits[0, 0], "empty": bits[:0]}
     fn.save(file, weights)
     for name, loaded in fn.load(file, weights).items():
@@ -50,6 +59,15 @@ def test_every_bit_survives(file, dtype, float64):
             saved.shape,
             saved.tobytes(),
         )
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_random_keys_survive(file, impl):
+    keys = jax.random.split(jax.random.key(3, impl=impl), 2)
+    fn.save(file, {"keys": keys, "swapped": np.arange(3, dtype=">i4")})
+    loaded = fn.load(file, {"keys": keys, "swapped": np.zeros(3)})
+    assert (loaded["keys"] == keys).all()
+    assert loaded["swapped"].tolist() == [0, 1, 2]
 
 
 def test_float64_is_not_silently_rounded(file):

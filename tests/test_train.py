@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning import steps
+from funnet.learning import stepper
 from support import KEY, assert_identical, assert_same, counter, scale
 
 RNG = np.random.default_rng(0)
@@ -102,16 +102,16 @@ def test_every_step_has_its_own_key():
 def test_the_key_alone_decides_the_result(monkeypatch):
     run = train()
     assert not np.array_equal(train(key=jax.random.key(1)).weights[0]["kernel"], run.weights[0]["kernel"])
-    monkeypatch.setattr(steps, "_SECONDS_A_CALL", 0)
+    monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 0)
     again = train()
     assert_identical(again.weights, run.weights)
     assert again.history == run.history
 
 
 def test_one_call_takes_many_steps(monkeypatch):
-    spy = mock.Mock(wraps=steps.steps)
-    monkeypatch.setattr(steps, "_SECONDS_A_CALL", 1e9)
-    monkeypatch.setattr(steps, "steps", spy)
+    spy = mock.Mock(wraps=stepper.steps)
+    monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 1e9)
+    monkeypatch.setattr(stepper, "steps", spy)
     train((X[:20], LABELS[:20]))
     assert [call.args[3:5] for call in spy.call_args_list] == [(0, 1), (1, 4), (0, 4)]
 

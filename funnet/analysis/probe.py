@@ -86,6 +86,11 @@ class Probe(Printed):
         """Where a NaN first came out of a layer that was given none."""
         return self._first(_has_nan)
 
+    @property
+    def first_infinity(self) -> FirstNaN | None:
+        """As `first_nan`, for an infinity."""
+        return self._first(_has_infinity)
+
     def _first(self, test: Callable[[Tree], bool]) -> FirstNaN | None:
         for direction, index in self._ended:
             row = self.rows[index]
@@ -109,7 +114,7 @@ class Probe(Printed):
         lines += [
             f"The given {name} holds NaN." for name in ("x", "dy") if _has_nan(getattr(self.rows[0], name))
         ]
-        for what, first in ("infinity", self._first(_has_infinity)), ("NaN", self.first_nan):
+        for what, first in ("infinity", self.first_infinity), ("NaN", self.first_nan):
             if first:
                 lines.append(
                     f"The first {what} is made by {label(first.path, first.name)}, going {first.direction}."

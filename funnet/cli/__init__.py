@@ -4,11 +4,13 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from funnet.cli import reports, train
-from funnet.display.table import printable
+from funnet import Diverged, __version__
+from funnet.cli import predict, reports, train
+from funnet.cli.options import complain
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,6 +21,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Bad input is reported in one line, with the status 2."""
     parser = _Parser(prog="funnet", description="Neural networks with hand-written backpropagation.")
+    parser.add_argument("--version", action="version", version=f"funnet {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, text: str | None) -> argparse.ArgumentParser:
@@ -26,19 +29,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
     train.configure(add("train", train.__doc__))
+    predict.configure(add("predict", predict.__doc__))
     for name, command in reports.COMMANDS.items():
         reports.configure(add(name, command.help), command)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow encoding must not cost the report.
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args(argv)
     try:
-        return options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain(message, "warning")  # type: ignore[assignment]
+            return options.run(options)
     except BrokenPipeError:  # The reader has gone, as `head` does. Python must not flush to it at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError) as error:
-        print("funnet: error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
-        return 2
+        return complain(error)
+    except Diverged as error:
+        complain(error)
+        return 1
     except KeyboardInterrupt:
         print("funnet: interrupted", file=sys.stderr)
         return 130

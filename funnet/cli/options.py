@@ -1,7 +1,10 @@
-"""Parsers for the values of options."""
+"""What the commands share: parsers for the values of options, and the form of a complaint."""
 
 import argparse
+import sys
 from collections.abc import Callable
+
+from funnet.display.table import printable
 
 
 def whole(least: int) -> Callable[[str], int]:
@@ -22,3 +25,15 @@ def shape(text: str) -> tuple[int, ...]:
     if not all(size.strip().isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"must be sizes, the batch first, such as 8,28,28,1, not {text!r}")
     return tuple(map(int, sizes))
+
+
+def add_decimal(parser: argparse.ArgumentParser) -> None:
+    """Add `--decimal`."""
+    text = "a table's decimal mark, '.' or ',', if its numbers leave that open"
+    parser.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=text)
+
+
+def complain(error: object, kind: str = "error") -> int:
+    """Print one line on standard error, and return the exit status of bad input."""
+    print(f"funnet: {kind}:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+    return 2

@@ -1,20 +1,25 @@
-"""Train a digit classifier, and print its test accuracy."""
+"""Train a classifier of digits or of a table's rows, and print its test accuracy."""
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 import funnet as fn
-from funnet.cli.options import whole
-from funnet.datasets.digits import Split
-from funnet.layers.targets import require_range
+from funnet.cli import plot, sources
+from funnet.cli.options import add_decimal, whole
+from funnet.display.table import printable
+from funnet.learning.run import Run
 from funnet.learning.saving import require_destination
+from funnet.models import TABLE, fitted_scaling
 
-_CLASSES = 10
+_TABLE_STEPS = 2000  # A table gets the epochs that take about this many steps, within the model's limits.
 
 
 class _Defaults(NamedTuple):
@@ -34,6 +39,7 @@ _MODELS = {
     "cnn": _Defaults(epochs=6, batch_size=128, optimizer=_adamw),
     "paper-mlp": _PAPER,
     "paper-cnn": _PAPER,
+    TABLE: _Defaults(epochs=100, batch_size=32, optimizer=_adamw),
 }
 
 
@@ -45,13 +51,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="sample",
         metavar="SOURCE",
         help="'sample' (the default: 12,000 digits inside the package), 'mnist' (the full set, from "
-        "$FUNNET_DATA/mnist or the cache, else downloaded), or a folder of IDX files",
+        "$FUNNET_DATA/mnist or the cache, else downloaded), a folder of IDX or CSV files, "
+        "an npz file, or a table",
     )
-    add("--model", choices=_MODELS, default="cnn", help="the network and its optimiser (default: cnn)")
-    add("--epochs", type=whole(1), metavar="N", help="passes over the data (default: 6; paper models: 1)")
-    add("--batch-size", type=whole(1), metavar="N", help="examples a step (default: 128)")
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="a table's column of labels, by name or number from 1, if not evident",
+    )
+    add_decimal(parser)
+    add(
+        "--model",
+        choices=_MODELS,
+        help=f"the network and its optimiser (default: cnn, or {TABLE} for a table)",
+    )
+    add("--epochs", type=whole(1), metavar="N", help="passes over the data (default: the model's; 6 for cnn)")
+    add("--batch-size", type=whole(1), metavar="N", help="examples a step (default: 128, or 32 for a table)")
     add("--seed", type=whole(0), default=0, metavar="N", help="for weights, order and dropout (default: 0)")
     add("--save", metavar="FILE", help="write the trained model to this safetensors file")
+    add("--checkpoints", metavar="FOLDER", help="keep the run here, and carry on from what is here")
+    add("--plot", metavar="FILE", help="draw the learning curves and the worst mistakes in this file")
     add(
         "--backward", choices=("hand", "auto"), default="hand", help="hand-written (the default), or autodiff"
     )
@@ -60,63 +79,90 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Everything that can be refused is refused before the first step."""
-    defaults, net = _MODELS[options.model], fn.models.build(options.model)
-    epochs, batch_size = options.epochs or defaults.epochs, options.batch_size or defaults.batch_size
-    if options.save is not None:
-        require_destination(options.save)
-    (x, labels), test = _read(options.data)
-    twin = "; backward by autodiff" * (options.backward == "auto")
-    print(f"Model: {options.model}; epochs {epochs}, batch size {batch_size}, seed {options.seed}{twin}")
+    _require_outputs(options)
+    source = sources.read(options.data, options.label, options.decimal, options.model == TABLE)
+    model, (x, labels) = options.model or (TABLE if source.is_table else "cnn"), source.train
+    if source.is_table != (model == TABLE):
+        raise ValueError(
+            f"the model {model} is not for {'a table' if source.is_table else 'images'}; leave out --model"
+        )
+    defaults, net = _MODELS[model], fn.models.build(model, len(source.classes))
+    batch_size = options.batch_size or defaults.batch_size
+    steps = math.ceil(len(x) / batch_size)
+    enough = max(10, _TABLE_STEPS // steps) if source.is_table else defaults.epochs
+    epochs, twin = (
+        options.epochs or min(defaults.epochs, enough),
+        "; backward by autodiff" * (options.backward == "auto"),
+    )
+    print(f"Model: {model}; epochs {epochs}, batch size {batch_size}, seed {options.seed}{twin}")
     print(f"\n{fn.summary(net, x[:batch_size])}\n", flush=True)
 
+    metadata = {"model": model, "input_shape": x.shape[1:], "input_dtype": "float32", **source.facts}
+    metadata |= {"output": "logits", "classes": source.classes, "data": options.data, "epochs": epochs}
+    metadata |= {
+        "batch_size": batch_size,
+        "seed": options.seed,
+        "backward": options.backward,
+        "funnet": fn.__version__,
+    }
     init_key, train_key = jax.random.split(jax.random.key(options.seed))
-    weights = fn.train(
-        fn.automatic(net) if twin else net,
-        net.init(init_key, x[:1]),
-        (x, labels),
-        loss=fn.softmax_cross_entropy(),
-        optimizer=defaults.optimizer(epochs * math.ceil(len(x) / batch_size)),
-        batch_size=batch_size,
-        epochs=epochs,
-        key=train_key,
-        progress=True,
-    ).weights
-    accuracy = fn.accuracy(net, weights, test)
-
+    weights = net.init(init_key, x[:1])
+    try:
+        trained = fn.train(
+            fn.automatic(net) if twin else net,
+            fitted_scaling(weights, x) if source.is_table else weights,
+            (x, labels),
+            loss=fn.softmax_cross_entropy(),
+            optimizer=defaults.optimizer(epochs * steps),
+            batch_size=batch_size,
+            epochs=epochs,
+            key=train_key,
+            validation=source.test if options.plot else None,
+            metrics={"accuracy": fn.accuracy} if options.plot else None,
+            progress=True,
+            checkpoints=options.checkpoints,
+        )
+    except (fn.Interrupted, fn.Diverged) as stop:
+        _rescue(stop.run, options, metadata)
+        raise
+    accuracy = fn.accuracy(net, trained.weights, source.test)
     if options.save is not None:
-        metadata = {
-            "model": options.model,
-            "input_shape": x.shape[1:],
-            "input_dtype": "float32",
-            "input_range": (0, 1),
-            "output": "logits",
-            "classes": list(range(_CLASSES)),
-            "data": options.data,
-            "epochs": epochs,
-            "batch_size": batch_size,
-            "seed": options.seed,
-            "backward": options.backward,
-            "test_accuracy": accuracy,
-            "funnet": fn.__version__,
-        }
-        fn.save(options.save, weights, metadata)
-        print(f"Saved to {options.save}")
+        fn.save(options.save, trained.weights, metadata | {"test_accuracy": accuracy})
+        print(printable(f"Saved to {options.save}"))
+    if options.plot is not None:
+        chances = np.asarray(jax.nn.softmax(fn.predict(net, trained.weights, source.test[0])))
+        plot.draw(options.plot, trained.history, source, chances)
+        print(printable(f"Plotted in {options.plot}"))
     print(f"Test accuracy: {accuracy:.2%}", flush=True)
     return 0
 
 
-def _read(source: str) -> tuple[Split, Split]:
-    if source == "sample":
-        title, (train, test) = "the built-in sample of MNIST", fn.datasets.mnist_sample()
-    elif source == "mnist":
-        title, (train, test) = "MNIST", fn.datasets.mnist()
-    else:
-        title, (train, test) = source, fn.datasets.mnist(source)
-    for what, (_, labels) in ("training", train), ("test", test):
-        try:
-            require_range(labels, _CLASSES)
-        except ValueError as error:
-            raise ValueError(f"in the {what} labels of {title}, {error}") from None
-    hint = " (--data mnist has the full set)" if source == "sample" else ""
-    print(f"Data: {title}; {len(train[1]):,} training and {len(test[1]):,} test images{hint}")
-    return train, test
+def _require_outputs(options: argparse.Namespace) -> None:
+    if options.save is not None:
+        require_destination(options.save)
+    if options.plot is not None:
+        plot.require_drawable(options.plot)
+    if options.checkpoints == "":
+        raise ValueError("the name of the checkpoints' folder is empty; write . for the current one")
+    given = {f"--{flag}": getattr(options, flag) for flag in ("data", "save", "plot", "checkpoints")}
+    flags: dict[Path, str] = {}
+    for flag, name in given.items():
+        if (
+            name
+            and not Path(name).is_dir()
+            and (first := flags.setdefault(Path(name).resolve(), flag)) != flag
+        ):
+            raise ValueError(f"{flag} would overwrite {name}, which {first} names")
+
+
+def _rescue(run: Run, options: argparse.Namespace, metadata: dict[str, Any]) -> None:
+    """Keep the weights of a run that was stopped. A finished model that `--save` names stays as it is."""
+    if options.save is not None and run.steps:
+        path = Path(options.save).with_stem(f"{Path(options.save).stem}.unfinished")
+        fn.save(path, run.weights, metadata | {"epochs": len(run.history)})
+        print(printable(f"The weights after step {run.steps} are in {path}"), file=sys.stderr)
+    if options.checkpoints is not None and run.steps:
+        print(
+            printable(f"The same command carries on from the checkpoint in {options.checkpoints}"),
+            file=sys.stderr,
+        )

@@ -1,5 +1,6 @@
-"""Data sets: MNIST in full, from a folder, or as the sample that ships with funnet."""
+"""Data sets: MNIST in the forms that people have it, the sample that ships with funnet, and tables."""
 
 from funnet.datasets.digits import mnist, mnist_sample
+from funnet.datasets.tables import hold_out, table
 
-__all__ = ["mnist", "mnist_sample"]
+__all__ = ["hold_out", "mnist", "mnist_sample", "table"]

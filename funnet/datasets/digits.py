@@ -1,34 +1,47 @@
-"""MNIST, and other sets with its layout."""
+"""MNIST, and other sets with its layout, from the files that people have."""
 
+import math
 import os
+import re
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
+from funnet.datasets.binary import read_idx, read_npz, unzipped
+from funnet.datasets.cells import read_cells
 from funnet.datasets.download import cached_mnist
-from funnet.datasets.idx import read_idx
+from funnet.datasets.tables import Split, Table, hold_out, table
 
-Split: TypeAlias = tuple[np.ndarray, np.ndarray]
+SHAPE = (28, 28, 1)
+_PIXELS = math.prod(SHAPE)
+_INSIDE = ".", "raw", "MNIST/raw", "mnist", "MNIST", "FashionMNIST/raw"
+_KERAS = "x_train", "y_train", "x_test", "y_test"
 
 
 def mnist(source: str | os.PathLike[str] | None = None) -> tuple[Split, Split]:
     """`(x_train, y_train), (x_test, y_test)`: float32 `(n, 28, 28, 1)` in [0, 1], and int32 labels.
 
-    `source` is a folder with MNIST's four IDX files, gzipped or not. Without one, the full set comes
-    from `$FUNNET_DATA/mnist` if that exists, or else from the user's cache, into which it is
-    downloaded the first time.
+    `source` is Keras's `mnist.npz`, a CSV file with a label and 784 pixels a row, or a folder with those
+    or with MNIST's four IDX files. Of a CSV file that has no test set beside it, a fifth is held out.
+
+    Without a source, the full set comes from `$FUNNET_DATA/mnist` if that exists, or else from the user's
+    cache, into which it is downloaded the first time.
     """
     if source == "":
         raise ValueError("the name of the data's folder is empty; write . for the current one")
-    folder = _full_set() if source is None else Path(source).expanduser()
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise FileNotFoundError(f"{folder} {problem}; give a folder that holds MNIST's four IDX files")
-    train, test = _split(folder, "train"), _split(folder, "t10k")
+    path = _full_set() if source is None else Path(source).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    train, test = (
+        _folder(path)
+        if path.is_dir()
+        else hold_out(digits_of(table(path), path))
+        if is_text(path)
+        else _npz(path)
+    )
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(
-            f"in {folder}, the training images have the size {train[0].shape[1:3]} "
+            f"in {path}, the training images have the size {train[0].shape[1:3]} "
             f"but the test images {test[0].shape[1:3]}"
         )
     return train, test
@@ -42,6 +55,46 @@ def mnist_sample() -> tuple[Split, Split]:
     return mnist(Path(__file__).parent / "sample")
 
 
+def is_text(path: Path) -> bool:
+    """Whether `path` is a file for the table reader, and not an npz. One IDX file is refused."""
+    if not path.exists() or path.is_dir():
+        return False
+    if not path.is_file():
+        raise ValueError(f"{path} is a pipe or a device; save the data in a file")
+    with unzipped(path) as file:
+        start = file.read(4)
+    if start.startswith(b"\0\0"):
+        raise ValueError(f"{path} is one IDX file; give the folder that holds all four")
+    if re.match(b"\x80[\x02-\x05]", start):
+        raise ValueError(f"{path} is a pickle, which could run any code, so funnet never opens one")
+    return path.suffix != ".npz" and (not start.startswith(b"PK") or path.suffix in (".xlsx", ".ods"))
+
+
+def are_digits(rows: Table) -> bool:
+    """Whether a table has the pixels and the labels of MNIST."""
+    return rows.x.shape[1] == _PIXELS and set(rows.classes) <= set("0123456789")
+
+
+def digits_of(rows: Table, path: Path) -> Split:
+    """The images and digits in a table."""
+    if not are_digits(rows):
+        raise ValueError(
+            f"{path} must have {_PIXELS} pixels and a label from 0 to 9 in each row, but has "
+            f"{rows.x.shape[1]} and the labels {', '.join(rows.classes[:12])}; see fn.datasets.table"
+        )
+    return _split(rows.x, np.array(rows.classes, int)[rows.labels], str(path), str(path))
+
+
+def scaled(pixels: np.ndarray, where: str) -> np.ndarray:
+    """Pixels from 0 to 255, or floats that are already from 0 to 1, as float32 from 0 to 1."""
+    if pixels.dtype != np.uint8 and not (inside := (pixels >= 0) & (pixels <= 255)).all():
+        image = np.argwhere(~inside)[0][0]
+        raise ValueError(
+            f"in {where}, image {image + 1} has the pixel {pixels[~inside][0]:g}, outside 0 to 255"
+        )
+    return np.divide(pixels, 1 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 255, dtype=np.float32)
+
+
 def _full_set() -> Path:
     root = os.environ.get("FUNNET_DATA")
     if root and (folder := Path(root).expanduser() / "mnist").exists():
@@ -49,25 +102,67 @@ def _full_set() -> Path:
     return cached_mnist()
 
 
-def _split(folder: Path, prefix: str) -> Split:
-    images_path, labels_path = _find(folder, f"{prefix}-images", 3), _find(folder, f"{prefix}-labels", 1)
-    images, labels = read_idx(images_path), read_idx(labels_path)
-    for path, array, ndim in (images_path, images, 3), (labels_path, labels, 1):
-        if array.ndim != ndim:
-            raise ValueError(f"{path} must hold an array of rank {ndim}, but its shape is {array.shape}")
+def _folder(folder: Path) -> tuple[Split, Split]:
+    for inner in _INSIDE:
+        if _idx_file(folder / inner, "train-images", 3):
+            return _idx(folder / inner, "train"), _idx(folder / inner, "t10k")
+    if (folder / "mnist.npz").is_file():
+        return _npz(folder / "mnist.npz")
+    train, test = (
+        sorted(folder.glob(f"*{part}.csv")) or sorted(folder.glob(f"*{part}.csv.gz"))
+        for part in ("train", "test")
+    )
+    if not train:
+        raise FileNotFoundError(
+            f"{folder} has no train-images-idx3-ubyte, gzipped or not, no mnist.npz and no train.csv"
+        )
+    if len(train) > 1 or len(test) > 1:
+        raise ValueError(
+            f"{folder} has several sets ({', '.join(p.name for p in train + test)}); name one file"
+        )
+    digits = digits_of(table(train[0]), train[0])
+    if not test or len(read_cells(test[0]).names) == _PIXELS:  # A competition's test set has no labels.
+        return hold_out(digits)
+    return digits, digits_of(table(test[0]), test[0])
+
+
+def _npz(path: Path) -> tuple[Split, Split]:
+    arrays, where = read_npz(path, _KERAS), [f"{name} in {path}" for name in _KERAS]
+    return _split(arrays[0], arrays[1], *where[:2]), _split(arrays[2], arrays[3], *where[2:])
+
+
+def _idx(folder: Path, prefix: str) -> Split:
+    paths = []
+    for stem, rank in (f"{prefix}-images", 3), (f"{prefix}-labels", 1):
+        if not (path := _idx_file(folder, stem, rank)):
+            raise FileNotFoundError(f"{folder} has no {stem}-idx{rank}-ubyte, gzipped or not")
+        paths.append(path)
+    return _split(read_idx(paths[0]), read_idx(paths[1]), str(paths[0]), str(paths[1]))
+
+
+def _idx_file(folder: Path, stem: str, rank: int) -> Path | None:
+    """Some tools unpack a file into a folder of its own name."""
+    names = [f"{stem}{dash}idx{rank}-ubyte{ending}" for dash in "-." for ending in ("", ".gz")]
+    places = (folder / inner / name for inner in (".", *names) for name in names)
+    return next((path for path in places if path.is_file()), None)
+
+
+def _split(images: np.ndarray, labels: np.ndarray, images_at: str, labels_at: str) -> Split:
+    if images.shape[1:] == (_PIXELS,):
+        images = images.reshape(-1, *SHAPE)
+    images, labels = (a[..., 0] if a.shape[rank:] == (1,) else a for a, rank in ((images, 3), (labels, 1)))
+    for where, array, rank in (images_at, images, 3), (labels_at, labels, 1):
+        if array.ndim != rank:
+            raise ValueError(f"{where} must hold an array of rank {rank}, but its shape is {array.shape}")
         if not array.size:
-            raise ValueError(f"{path} is empty: its shape is {array.shape}")
+            raise ValueError(f"{where} is empty: its shape is {array.shape}")
     if len(images) != len(labels):
         raise ValueError(
-            f"unequal numbers of examples and labels: {len(images):,} in {images_path} "
-            f"and {len(labels):,} in {labels_path}"
+            f"unequal numbers of examples and labels: {len(images):,} in {images_at} "
+            f"and {len(labels):,} in {labels_at}"
         )
-    return np.divide(images[..., None], 255, dtype=np.float32), labels.astype(np.int32)
-
-
-def _find(folder: Path, stem: str, ndim: int) -> Path:
-    names = [f"{stem}{dash}idx{ndim}-ubyte{ending}" for dash in "-." for ending in ("", ".gz")]
-    for name in names:
-        if (folder / name).is_file():
-            return folder / name
-    raise FileNotFoundError(f"{folder} has no {names[0]} or {names[1]}")
+    if len(wrong := np.flatnonzero(~((labels >= 0) & (labels < 2.0**31) & (labels == np.floor(labels))))):
+        raise ValueError(
+            f"in {labels_at}, label {wrong[0] + 1} is {labels[wrong[0]]}, and not a class's number"
+        )
+    return scaled(images[..., None], images_at), labels.astype(np.int32)

@@ -51,16 +51,12 @@ def backprop(
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
         output, cache = run_forward(net, weights, x, mode)
-        losses, loss_cache = example_losses(loss, output, target, _apart(mode))
-        (doutput, _), _ = loss.backward(
-            _weights_of(loss, output, target), loss_cache, jnp.full_like(losses, 1 / len(losses))
-        )
-        require_dx(doutput, gradient_shapes(output), "", loss.name)
+        value, doutput = loss_and_gradient(loss, output, target, mode)
         dx, grads = run_backward(net, weights, cache, doutput)
         require_dx(dx, gradient_shapes(x), "", net.name)
         if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
             raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
-        return Backprop(jnp.mean(losses), grads, cache, output, dx)
+        return Backprop(value, grads, cache, output, dx)
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
@@ -72,6 +68,16 @@ def backprop(
         return Backprop(found.loss, found.grads, found.cache, output, dx)
 
     return run_each if per_example else run
+
+
+def loss_and_gradient(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Tree]:
+    """The mean loss, and its gradient for `output`."""
+    losses, cache = example_losses(loss, output, target, _apart(mode))
+    (doutput, _), _ = loss.backward(
+        _weights_of(loss, output, target), cache, jnp.full_like(losses, 1 / len(losses))
+    )
+    require_dx(doutput, gradient_shapes(output), "", loss.name)
+    return jnp.mean(losses), doutput
 
 
 def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Cache]:

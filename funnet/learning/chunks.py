@@ -1,6 +1,8 @@
 """Batches stacked into chunks, so that one compiled call can take many steps."""
 
+import itertools
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 
@@ -10,6 +12,7 @@ import numpy as np
 from funnet.core.errors import whole_number
 from funnet.core.gradients import abstract
 from funnet.learning.data import Batch, Data, batches, count, is_pair, take
+from funnet.learning.run import Position
 
 _MOST_STEPS = 256
 _MOST_BYTES = 2**23
@@ -29,37 +32,63 @@ class Chunk:
     def batch_size(self) -> int:
         return jax.tree.leaves(self.stacked)[0].shape[1]
 
-    def examples(self) -> Batch:
-        """The examples in use, as one batch."""
-        return jax.tree.map(lambda leaf: leaf[: self.steps].reshape(-1, *leaf.shape[2:]), self.stacked)
+    def batch(self, step: int) -> Batch:
+        return jax.tree.map(lambda leaf: leaf[step], self.stacked)
 
 
 class Feed:
-    """The chunks of each epoch. A pair is shuffled by `key`, if there is one, and the epoch's number."""
+    """The chunks of each epoch. A pair is shuffled by `key`, if there is one, and the epoch's number.
+
+    Attributes:
+        first: The whole of a pair, or an iterable's first batch.
+        steps: The number of batches in an epoch, if that is known.
+    """
 
     def __init__(self, data: Data, batch_size: int | None, key: jax.Array | None) -> None:
-        self._data = data
-        self._pair = next(batches(data)) if is_pair(data) else None
+        self._data, self._is_pair, source = data, is_pair(data), batches(data)
+        self.first = next(source)
+        self._begun: Iterator[Batch] | None = itertools.chain([self.first], source)
         self._seed = None if key is None else np.asarray(jax.random.key_data(key)).tolist()
-        self.steps = len(data) if isinstance(data, Sized) else None
-        if self._pair is not None:
+        if self._is_pair:
             self._batch_size = whole_number(batch_size, "batch_size")
-            self.steps = math.ceil(count(self._pair) / self._batch_size)
+            self.steps: int | None = math.ceil(count(self.first) / self._batch_size)
+        else:
+            self._batch_size, self.steps = count(self.first), len(data) if isinstance(data, Sized) else None
 
-    def chunks(self, epoch: int) -> Iterator[Chunk]:
-        if self._pair is None:
-            return _chunks_of_batches(batches(self._data, epoch))
-        order = np.arange(count(self._pair))
-        if self._seed is not None:
-            np.random.default_rng([*self._seed, epoch]).shuffle(order)
-        return _chunks_of_rows(self._pair, order, self._batch_size)
+    def facts(self) -> dict[str, object]:
+        """What must be the same for a run to carry on from a position in this data."""
+        if not self._is_pair:
+            return {"batch size": self._batch_size, "number of batches": self.steps}
+        labels = [leaf for leaf in jax.tree.leaves(self.first[1]) if leaf.dtype.kind in "iub"]
+        return {
+            "batch size": self._batch_size,
+            "number of examples": count(self.first),
+            "shuffle": self._seed is not None,
+            "labels' checksum": [zlib.crc32(leaf.astype("<i8").tobytes()) for leaf in labels],
+        }
+
+    def chunks(self, epoch: int, after: Position) -> Iterator[Chunk]:
+        """What is left of an epoch."""
+        if self._is_pair:
+            order = np.arange(count(self.first))
+            if self._seed is not None:
+                np.random.default_rng([*self._seed, epoch]).shuffle(order)
+            return _chunks_of_rows(self.first, order[after.examples :], self._batch_size)
+        source, self._begun = self._begun or batches(self._data, epoch), None
+        if (skipped := sum(map(count, itertools.islice(source, after.steps)))) != after.examples:
+            raise ValueError(
+                f"the run to resume had other data: the first {after.steps} batches of epoch {epoch} held "
+                f"{after.examples} examples, and now hold {skipped}"
+            )
+        return _chunks_of_batches(source)
 
 
 def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int) -> Iterator[Chunk]:
     """The rows of `data` in this order. A short last batch is a chunk of its own."""
-    full = len(order) // batch_size
+    full, most = len(order) // batch_size, max(1, count(data) // batch_size)
     rows = order[: full * batch_size].reshape(full, batch_size)
-    capacity = max(1, min(full, _capacity(take(data, slice(batch_size)))))
+    # Chunks of an epoch are as equal as can be, so that there is little filler to copy.
+    capacity = math.ceil(most / math.ceil(most / _capacity(take(data, slice(batch_size)))))
     for start in range(0, full, capacity):
         used = rows[start : start + capacity]
         yield Chunk(take(data, np.resize(used, (capacity, batch_size))), len(used))

@@ -89,7 +89,7 @@ def batches(data: Data, epoch: int = 1) -> Iterator[Batch]:
         raise ValueError(f"the data is empty: it has no examples{dry}")
 
 
-def require_repeatable(data: Data, what: str) -> None:
+def require_repeatable(data: Data | None, what: str) -> None:
     """Refuse a generator or built-in iterator now, rather than after the first epoch's work."""
     if isinstance(data, Iterator) and not inspect.isfunction(type(data).__iter__):
         raise ValueError(

@@ -4,6 +4,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from funnet.display.table import printable
+from funnet.learning.run import Epoch, Run
+
 Report = Callable[[int, float], None]
 """Takes the steps done in this epoch, and their mean loss."""
 
@@ -32,3 +35,16 @@ def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Report]
         yield lambda done, loss: bar.update(task, completed=done, status=f"loss {loss:.4f}")
     finally:
         bar.stop()
+
+
+def report_epoch(title: str, epoch: Epoch, seconds: float) -> None:
+    """One line for a finished epoch."""
+    figures = {"loss": epoch.loss, "validation loss": epoch.validation_loss}.items(), epoch.metrics.items()
+    shown = (f"{name} {value:.4f}" for some in figures for name, value in some if value is not None)
+    print(printable("  ".join([title, *shown, f"{seconds:.1f} s"])), file=sys.stderr)
+
+
+def report_resumption(folder: object, run: Run) -> None:
+    """One line for a run that was found in a checkpoint."""
+    done = f"step {run.steps}, with {len(run.history)} of its epochs done"
+    print(printable(f"carrying on from the checkpoint in {folder}: {done}"), file=sys.stderr)

@@ -1,28 +1,22 @@
 """The compiled part of training: many optimiser steps in one call."""
 
 import re
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
+from jax.sharding import NamedSharding
 
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
-from funnet.core.mode import training
-from funnet.core.state import update_state
+from funnet.core.mode import Mode, training
+from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
 from funnet.learning.backprop import backprop
-from funnet.learning.chunks import Chunk
-from funnet.learning.data import Batch, count
-from funnet.learning.progress import Report
-
-# A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
-_SECONDS_A_CALL = 0.5
+from funnet.learning.data import Batch, count, take
 
 
 class Recipe(NamedTuple):
@@ -31,6 +25,10 @@ class Recipe(NamedTuple):
     net: Layer
     loss: Layer
     optimizer: optax.GradientTransformation
+    microbatch_size: int | None = None
+    compute_dtype: Any = None
+    sharding: NamedSharding | None = None
+    """How a batch is spread over devices."""
 
 
 class Carry(NamedTuple):
@@ -41,28 +39,35 @@ class Carry(NamedTuple):
     step: jax.Array
 
 
+class Pass(NamedTuple):
+    """A batch's mean loss, its gradient, and the next values that the network offers."""
+
+    loss: jax.Array
+    grads: Weights
+    offers: Tree
+
+
 def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Carry, jax.Array]:
     """Learn from one batch, and return its mean loss. `key` and the step's number fix its randomness."""
-    mode = training(jax.random.fold_in(key, carry.step))
-    run = backprop(recipe.net, recipe.loss)
-    found = run(carry.weights, *batch, mode)
+    run = partial(_accumulated, recipe, batch=batch, mode=mode_of(key, carry.step))
+    found = run(carry.weights)
     # Line searches and plateau schedules ask for the loss. Other optimisers ignore these arguments.
-    extras = {"value": found.loss, "grad": found.grads, "value_fn": lambda w: run(w, *batch, mode).loss}
+    extras = {"value": found.loss, "grad": found.grads, "value_fn": lambda weights: run(weights).loss}
     update = optax.with_extra_args_support(recipe.optimizer).update
     updates, optimizer_state = update(found.grads, carry.optimizer_state, carry.weights, **extras)
-    weights = update_state(optax.apply_updates(carry.weights, updates), found.cache)
+    weights = update_state(optax.apply_updates(carry.weights, updates), Kept(found.offers, ()))
     return Carry(weights, optimizer_state, carry.step + 1), found.loss
 
 
-@partial(jax.jit, static_argnames=("recipe", "looped"), donate_argnames="carry")
+@partial(jax.jit, static_argnames=("recipe", "looped"))
 def steps(
     recipe: Recipe, carry: Carry, stacked: Batch, start: int, stop: int, key: jax.Array, looped: bool = True
-) -> tuple[Carry, jax.Array]:
-    """Take a step on each of `stacked[start:stop]`. The losses come back at the same indices.
+) -> tuple[Carry, jax.Array, Weights]:
+    """Take a step on each of `stacked[start:stop]`. Unless `looped`, `stop` must be `start + 1`.
 
-    The bounds are ordinary arguments, so any number of steps runs the same compiled code, and gives
-    the same bits however the steps are divided among calls. `carry` is consumed. Unless `looped`,
-    `stop` must be `start + 1`.
+    It returns the new carry, the losses at their batches' indices, and for each weight whether the steps
+    made it NaN or infinite. The bounds are ordinary arguments, so any number of steps runs the same
+    compiled code, and gives the same bits however the steps are divided among calls.
     """
 
     def one(index: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
@@ -72,10 +77,16 @@ def steps(
         return carry, losses.at[index].set(loss.astype(losses.dtype))
 
     first = carry, jnp.zeros(count(stacked), float)
-    return lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
+    last, losses = lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
+    if recipe.sharding is not None:
+        last, losses = lax.with_sharding_constraint((last, losses), recipe.sharding.update(spec=jax.P()))
+    spoilt = jax.tree.map(
+        lambda old, new: jnp.any(~jnp.isfinite(new) & (new != old)), carry.weights, last.weights
+    )
+    return last, losses, spoilt
 
 
-def _suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> bool:
+def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> bool:
     """Inside a loop, XLA for the CPU runs a convolution many times slower unless its channels are last.
 
     Autodiff's kernel gradient is such a convolution, so `automatic` and `lift` can bring one in.
@@ -89,46 +100,58 @@ def _suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) 
     return all(re.fullmatch(r"\[b, ([\d, ]*)f\]x\[\1i, o\]->\[b, \1f\]", layout) for layout in layouts)
 
 
-class Stepper:
-    """Runs `steps` over chunks, and owns the carry that those calls consume.
+def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
+    """The mode of the step, or of the microbatch, with this number."""
+    return training(jax.random.fold_in(key, number))
 
-    `on_nan` is given the examples of any chunk with a loss that is NaN.
-    """
 
-    def __init__(self, recipe: Recipe, carry: Carry, key: jax.Array, on_nan: Callable[[Batch], None]) -> None:
-        self.carry = carry
-        self._recipe, self._key, self._on_nan = recipe, key, on_nan
-        self._steps_a_call = 1
-        self._looped: bool | None = None
+def narrowed(tree: Tree, dtype: Any) -> Tree:
+    """`tree` with its floats in `dtype`, if there is one. State keeps its width."""
 
-    def epoch(self, chunks: Iterator[Chunk], report: Report) -> float:
-        """Take every step in `chunks`, and return the mean loss of their examples."""
-        summed, examples, done = 0.0, 0, 0
-        for chunk, losses in self._calls(chunks):
-            if np.isnan(losses).any():
-                self._on_nan(chunk.examples())
-            for loss in losses.tolist():  # One at a time, so that the sum does not depend on the calls.
-                summed += loss * chunk.batch_size
-            examples, done = examples + len(losses) * chunk.batch_size, done + len(losses)
-            report(done, summed / examples)
-        return summed / examples
+    def cast(leaf: Any) -> Any:
+        return leaf if dtype is None or is_state(leaf) or not is_float(leaf) else jnp.asarray(leaf, dtype)
 
-    def _calls(self, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
-        following = next(chunks, None)
-        while (chunk := following) is not None:
-            stacked, start = jax.device_put(chunk.stacked), 0
-            if self._looped is None:
-                self._looped = _suits_a_loop(self._recipe, self.carry, stacked, self._key)
-            while start < chunk.steps:
-                stop = min(start + (self._steps_a_call if self._looped else 1), chunk.steps)
-                began = time.perf_counter()
-                self.carry, losses = steps(
-                    self._recipe, self.carry, stacked, start, stop, self._key, self._looped
-                )
-                if stop == chunk.steps:
-                    following = next(chunks, None)  # The host gathers it while the device works.
-                finished = np.asarray(losses)[start:stop]
-                seconds_a_step = (time.perf_counter() - began) / len(finished)
-                self._steps_a_call = max(1, int(_SECONDS_A_CALL / seconds_a_step))
-                yield chunk, finished
-                start = stop
+    return jax.tree.map(cast, tree, is_leaf=is_state)
+
+
+def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
+    """`_pass` over each microbatch in turn, weighted by its size. State moves on after each."""
+    total, size = count(batch), recipe.microbatch_size
+    if size is None or total <= size:
+        return _pass(recipe, weights, batch, mode)
+
+    def add(sums: Pass, numbered: tuple[Any, Batch]) -> tuple[Pass, None]:
+        assert mode.key is not None
+        (number, piece), share = numbered, count(numbered[1]) / total
+        found = _pass(recipe, update_state(weights, Kept(sums.offers, ())), piece, mode_of(mode.key, number))
+        added = jax.tree.map(lambda a, b: a + share * b.astype(a.dtype), sums[:2], found[:2])
+        return Pass(added[0], added[1], found.offers), None
+
+    whole = total // size
+    like = jax.eval_shape(partial(_pass, recipe), weights, take(batch, slice(size)), mode)
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)), like[:2])
+    offers = jax.tree.map(
+        lambda w, offer: None if offer is None else w, weights, like.offers, is_leaf=is_state
+    )
+    pieces = jax.tree.map(lambda leaf: leaf[: whole * size].reshape(whole, size, *leaf.shape[1:]), batch)
+    sums, _ = lax.scan(add, Pass(zeros[0], zeros[1], offers), (jnp.arange(whole), pieces))
+    if total % size:
+        sums, _ = add(sums, (whole, take(batch, slice(whole * size, None))))
+    return jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), sums, like)
+
+
+def _pass(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
+    """Forward and back in the recipe's dtype, with the results in those of the weights."""
+    x, target = batch if recipe.sharding is None else lax.with_sharding_constraint(batch, recipe.sharding)
+    narrow, x = narrowed((weights, x), recipe.compute_dtype)
+    found = backprop(recipe.net, recipe.loss)(narrow, x, target, mode)
+    offers = next_state(narrow, found.cache)
+    if recipe.compute_dtype is None:
+        return Pass(found.loss, found.grads, offers)
+
+    def widened(weight: Any, rounded: Any, offer: Any) -> Any:
+        # A frozen weight offers itself, rounded. It must keep all of its digits.
+        return offer if offer is None or is_state(offer) else jnp.where(offer == rounded, weight, offer)
+
+    grads = jax.tree.map(lambda grad, weight: grad.astype(weight.dtype), found.grads, weights)
+    return Pass(found.loss, grads, jax.tree.map(widened, weights, narrow, offers, is_leaf=is_state))

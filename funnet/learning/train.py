@@ -1,51 +1,37 @@
 """The training loop."""
 
+import json
+import os
 import sys
 import time
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from funnet.core.calls import require_arrays
-from funnet.core.errors import describe, whole_number
+from funnet.core.errors import describe, real_number, whole_number
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
-from funnet.core.types import Tree, Weights
+from funnet.core.tracers import bare
+from funnet.core.types import Weights
+from funnet.learning.checkpoints import Checkpoints
 from funnet.learning.chunks import Feed
 from funnet.learning.data import Data, batches, is_pair, require_repeatable
-from funnet.learning.evaluate import explain_nan, mean_loss, require_fit
-from funnet.learning.progress import progress_bar
-from funnet.learning.steps import Carry, Recipe, Stepper
+from funnet.learning.devices import Devices
+from funnet.learning.evaluate import mean_loss, require_fit
+from funnet.learning.progress import progress_bar, report_epoch, report_resumption
+from funnet.learning.run import Epoch, Interrupted, Run
+from funnet.learning.stepper import Stepper, first_run
+from funnet.learning.steps import Recipe
 
-
-@dataclass(frozen=True)
-class Epoch:
-    """One pass over the data.
-
-    Attributes:
-        epoch: Its number, from 1.
-        steps: The optimiser steps taken by its end, earlier epochs included.
-        loss: The mean over its examples of the loss that each had when it was trained on.
-        validation_loss: The mean loss of the validation data at its end, if there is any.
-    """
-
-    epoch: int
-    steps: int
-    loss: float
-    validation_loss: float | None = None
-
-
-@dataclass(frozen=True)
-class Run:
-    """What `train` returns, and `resume=` carries on from."""
-
-    weights: Weights = field(repr=False)
-    optimizer_state: Tree = field(repr=False)
-    history: tuple[Epoch, ...]
+Metrics: TypeAlias = Mapping[str, Callable[[Layer, Weights, Data], Any]]
 
 
 def train(
@@ -60,8 +46,15 @@ def train(
     key: jax.Array,
     shuffle: bool = True,
     validation: Data | None = None,
+    metrics: Metrics | None = None,
+    callback: Callable[[Run], object] | None = None,
     progress: bool | None = None,
     resume: Run | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60,
+    microbatch_size: int | None = None,
+    compute_dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Run:
     """Train `net` from `weights`, which are left as they are.
 
@@ -70,61 +63,131 @@ def train(
         loss: A layer from `(prediction, target)` to one value an example.
         optimizer: Any optax optimiser.
         batch_size: How a pair is cut into batches. What is left over is a short last batch.
-        epochs: The number of passes over the data, those of `resume` included.
+        epochs: The number of passes over the data, those of `resume` or a checkpoint included.
         key: The source of the order of examples and of each step's randomness.
         shuffle: Whether a pair gets a new order each epoch. An iterable's batches are used as they come.
         validation: Data whose mean loss is recorded after each epoch.
+        metrics: More to record of it, by name: functions of `(net, weights, data)`, such as `accuracy`.
+        callback: Called with the run after each epoch. A true result stops training there.
         progress: Whether to report on standard error. By default, only if that is a terminal.
         resume: An earlier run to carry on. Its weights are used in place of `weights`.
+        checkpoints: A folder in which the run is kept. If it holds one, training carries on from that.
+        checkpoint_seconds: The time between checkpoints within an epoch. Each epoch also ends with one.
+        microbatch_size: The most examples in one pass. A larger batch accumulates its gradient in several.
+        compute_dtype: A dtype for the passes, such as bfloat16. Weights and updates keep their own.
+        mesh: Devices that share each batch. Across processes, each gives the same arguments.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `run` has the work done.
+        Diverged: When a loss or a weight turns NaN. Its `run` has the last good weights.
     """
+    devices, metrics = Devices(mesh), _metrics(metrics, validation)
+    recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)._replace(sharding=devices.sharding)
+    require_key(key)
+    epochs, seconds = whole_number(epochs, "epochs"), real_number(checkpoint_seconds, "checkpoint_seconds", 0)
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"the callback must be a function of the run, not {describe(callback)}")
+    shown = devices.leads and (sys.stderr.isatty() if progress is None else progress)
+
+    with devices.scope():
+        run, key = _start(recipe, weights, resume, epochs, devices), devices.gathered(key)
+        if epochs - len(run.history) > 1:
+            require_repeatable(data, "the data")
+        if epochs - len(run.history) > 1 or metrics:
+            require_repeatable(validation, "the validation data")
+        order_key, step_key = jax.random.split(key)
+        feed = Feed(data, batch_size, order_key if shuffle else None)
+        require_fit(net, loss, run.weights, feed.first)
+        if validation is not None and is_pair(validation):
+            require_fit(net, loss, run.weights, next(batches(validation)))
+
+        facts = {**feed.facts(), "key": np.asarray(bare(key)).tolist()}
+        devices.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
+        devices.require_agreement("weights", run.weights)
+        store = Checkpoints(checkpoints, seconds, facts, devices)
+        start, (run, stopped_short_of) = run, store.restored(run)
+        if len(run.history) + bool(run.position.steps) > epochs:
+            raise ValueError(f"the run in {checkpoints} is already past epoch {epochs}; ask for more epochs")
+        if shown and run is not start:
+            report_resumption(checkpoints, run)
+        if epochs <= stopped_short_of:
+            return run
+
+        stepper, stopped = Stepper(recipe, run, step_key, devices), False
+        try:
+            for number in range(len(run.history) + 1, epochs + 1):
+                title, began = f"epoch {number}/{epochs}", time.perf_counter()
+                with progress_bar(shown, title, feed.steps) as report:
+                    for position in stepper.calls(feed.chunks(number, run.position)):
+                        report(position.steps, position.summed_loss / position.examples)
+                        if store.due:
+                            store.keep(stepper.run)
+                stepper.finish(_epoch(recipe, stepper.run, validation, metrics))
+                run = stepper.run
+                if shown:
+                    report_epoch(title, run.history[-1], time.perf_counter() - began)
+                stopped = callback is not None and bool(devices.leaders(b"stop" * bool(callback(run))))
+                if stopped:
+                    break
+                store.keep(run)
+        except KeyboardInterrupt as error:
+            interrupted = Interrupted(f"after step {stepper.run.steps}; this error's .run has the work done")
+            interrupted.run = stepper.run
+            raise interrupted.with_traceback(error.__traceback__) from None
+        finally:
+            store.keep(stepper.run, epochs if stopped else 0)
+        return run
+
+
+def _recipe(net: Layer, loss: Layer, optimizer: Any, microbatch_size: int | None, dtype: Any) -> Recipe:
     require_layer(net, "the network")
     require_layer(loss, "the loss")
-    require_key(key)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"the optimizer must be optax's, such as optax.adam(1e-3), not {describe(optimizer)}")
-    recipe = Recipe(net, loss, optimizer)
+    known = [jnp.dtype(name) for name in ("bfloat16", "float32")]
+    if dtype is not None and dtype not in known:
+        raise ValueError(f"compute_dtype must be bfloat16 or float32, not {dtype!r}")
+    size = None if microbatch_size is None else whole_number(microbatch_size, "microbatch_size")
+    return Recipe(net, loss, optimizer, size, None if dtype is None else jnp.dtype(dtype))
+
+
+def _metrics(metrics: Metrics | None, validation: Data | None) -> Metrics:
+    if metrics is None:
+        return {}
+    if not (
+        isinstance(metrics, Mapping) and all(isinstance(n, str) and callable(f) for n, f in metrics.items())
+    ):
+        raise TypeError(
+            f"metrics must be functions by name, such as {{'accuracy': fn.accuracy}}, not {metrics!r}"
+        )
+    if metrics and validation is None:
+        raise ValueError("metrics are measured on the validation data, so they need validation=")
+    return metrics
+
+
+def _start(recipe: Recipe, weights: Weights, resume: Run | None, epochs: int, devices: Devices) -> Run:
+    """The run that the arguments start from."""
     run = Run(weights, None, ()) if resume is None else resume
     if not isinstance(run, Run):
         raise TypeError(f"resume must be the run that train returned, not {describe(resume)}")
     require_arrays(run.weights)
-    epochs, history = whole_number(epochs, "epochs"), list(run.history)
-    if epochs <= len(history):
+    if epochs <= len(run.history):
         raise ValueError(
-            f"epochs counts the {len(history)} already run, so it must be more than that to resume"
+            f"epochs counts the {len(run.history)} already run, so it must be more than that to resume"
         )
-    for what, source in ("the data", data), ("the validation data", validation):
-        if source is not None and is_pair(source):
-            require_fit(net, loss, run.weights, next(batches(source)))
-        elif source is not None and epochs - len(history) > 1:
-            require_repeatable(source, what)
-
-    order_key, step_key = jax.random.split(key)
-    feed = Feed(data, batch_size, order_key if shuffle else None)
-    stepper = Stepper(
-        recipe, _first_carry(optimizer, run), step_key, partial(explain_nan, net, loss, run.weights)
-    )
-    shown = sys.stderr.isatty() if progress is None else progress
-    for number in range(len(history) + 1, epochs + 1):
-        title, began = f"epoch {number}/{epochs}", time.perf_counter()
-        with progress_bar(shown, title, feed.steps) as report:
-            mean = stepper.epoch(feed.chunks(number), report)
-        held_out = None if validation is None else mean_loss(net, stepper.carry.weights, validation, loss)
-        history.append(Epoch(number, int(stepper.carry.step), mean, held_out))
-        if shown:
-            validated = "" if held_out is None else f"  validation loss {held_out:.4f}"
-            print(
-                f"{title}  loss {mean:.4f}{validated}  {time.perf_counter() - began:.1f} s", file=sys.stderr
-            )
-    return Run(stepper.carry.weights, stepper.carry.optimizer_state, tuple(history))
-
-
-def _first_carry(optimizer: optax.GradientTransformation, run: Run) -> Carry:
-    """A private copy of where `run` stands, since compiled steps overwrite their buffers."""
-    if run.history:
-        state, needed = run.optimizer_state, jax.eval_shape(optimizer.init, run.weights)
-        if faults := differences(shapes_by_path(state), shapes_by_path(needed)):
+    weights, state = devices.gathered((run.weights, run.optimizer_state))
+    run = Run(weights, state, run.history, run.position)
+    if run.steps:
+        needed = jax.eval_shape(recipe.optimizer.init, run.weights)
+        if faults := differences(shapes_by_path(run.optimizer_state), shapes_by_path(needed)):
             raise ValueError(f"the run to resume used another optimizer: in its state, {faults}")
-    else:
-        state = optimizer.init(run.weights)
-    carry = Carry(run.weights, state, jnp.asarray(run.history[-1].steps if run.history else 0, jnp.int32))
-    return jax.tree.map(jnp.array, carry)
+    return first_run(recipe, run)
+
+
+def _epoch(recipe: Recipe, run: Run, validation: Data | None, metrics: Metrics) -> Epoch:
+    """The record of the epoch whose last step `run` has taken."""
+    record = len(run.history) + 1, run.steps, run.position.summed_loss / run.position.examples
+    if validation is None:
+        return Epoch(*record)
+    measured = {name: float(metric(recipe.net, run.weights, validation)) for name, metric in metrics.items()}
+    return Epoch(*record, mean_loss(recipe.net, run.weights, validation, recipe.loss), measured)

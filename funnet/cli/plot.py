@@ -1,0 +1,90 @@
+"""The picture of `funnet train --plot`: the learning curves, and the worst mistakes."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from funnet.cli.sources import Source
+from funnet.display.table import printable
+from funnet.learning.run import Epoch
+from funnet.learning.saving import require_destination
+
+_MISTAKES = 10
+
+
+def require_drawable(path: str) -> None:
+    """Refuse now what `draw` could not do after training."""
+    require_destination(path)
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
+        raise ValueError(f"--plot must name a .png, .svg, .pdf or .jpg file, not {path}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs Matplotlib: pip install matplotlib")
+
+
+def draw(path: str, history: Sequence[Epoch], source: Source, chances: np.ndarray) -> None:
+    """`chances` has the probability of each class, for each test example."""
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # A label is text.
+        figure = Figure(figsize=(10, 5.6), layout="constrained")
+        grid = figure.add_gridspec(2, 1, height_ratios=(1, 1) if source.is_table else (2, 1))
+        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        losses, accuracies = top.subplots(1, 2)
+        tested = [epoch for epoch in history if "accuracy" in epoch.metrics]
+        style: dict[str, Any] = {"marker": "o", "markersize": 4 if len(history) < 30 else 0}
+        losses.plot(*zip(*((e.epoch, e.loss) for e in history), strict=True), label="training", **style)
+        losses.plot([e.epoch for e in tested], [e.validation_loss for e in tested], label="test", **style)
+        losses.set(title="Loss", ylim=(0, None))
+        losses.legend(frameon=False)
+        accuracies.plot(
+            [e.epoch for e in tested], [e.metrics["accuracy"] for e in tested], color="C1", **style
+        )
+        accuracies.set_title("Test accuracy")
+        accuracies.yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in losses, accuracies:
+            axes.set_xlabel("epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        _mistakes(bottom, source, chances)
+        figure.savefig(path)
+
+
+def _mistakes(figure: Any, source: Source, chances: np.ndarray) -> None:
+    """The wrong answers that gave the right class the least probability."""
+    (x, labels), answers = source.test, chances.argmax(axis=1)
+    wrong = np.flatnonzero(answers != labels)
+    worst = wrong[np.argsort(chances[wrong, labels[wrong]])][:_MISTAKES]
+    figure.suptitle(
+        f"The worst of {len(wrong):,} mistakes on the test set"
+        if len(wrong)
+        else "No mistake on the test set"
+    )
+    names = [printable(str(name)) for name in source.classes]
+    if source.is_table and len(worst):
+        rows = [
+            [
+                names[labels[i]],
+                names[answers[i]],
+                f"{chances[i].max():.0%}",
+                "  ".join(f"{v:g}" for v in x[i, :6]),
+            ]
+            for i in worst
+        ]
+        axes = figure.subplots()
+        axes.axis("off")
+        headings = "label", "answer", "probability", "the row's first numbers"
+        axes.table(
+            rows, colLabels=headings, colWidths=(0.17, 0.17, 0.11, 0.55), loc="upper center", cellLoc="left"
+        )
+    elif len(worst):
+        for at, i in enumerate(worst, start=1):
+            axes = figure.add_subplot(1, _MISTAKES, at)
+            axes.imshow(x[i, ..., 0], cmap="gray_r", vmin=0, vmax=1)
+            axes.set_title(
+                f"{names[labels[i]]} read as {names[answers[i]]}\n{chances[i].max():.0%}", fontsize=9
+            )
+            axes.set(xticks=[], yticks=[])

@@ -1,0 +1,42 @@
+"""Numbers as people and spreadsheets write them, with a point or a comma for the decimal mark."""
+
+import math
+import re
+
+_MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"}
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+def _pattern(mark: str, groups: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{groups} '’]\d{{3}})+|\d+"  # noqa: RUF001
+    return re.compile(
+        rf"(?P<open>\()?(?P<sign>[-+−]?) ?[$€£]? ?(?P<late>-?)"
+        rf"(?=[{mark}]?\d)(?P<whole>{whole})?(?:[{mark}](?P<part>\d*))?"
+        rf"(?P<power>[eE][-+]?\d+)? ?(?P<unit>[%$€£]?)(?(open)\))",
+        re.ASCII,
+    )
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def number(text: str, mark: str) -> float:
+    """The value of `text` with this decimal mark, or NaN. `5%` is 0.05, `(5)` is −5, and `TRUE` is 1."""
+    found = _PATTERNS[mark].fullmatch(text)
+    if not found or (mark == "," and text.endswith(",")):
+        return _TRUTHS.get(text.casefold(), math.nan)
+    digits = "".join(filter(str.isdigit, found["whole"] or "0"))
+    value = float(f"{digits}.{found['part'] or 0}{found['power'] or ''}")
+    negative = found["open"] or found["late"] or found["sign"] in ("-", "−")
+    return (-value if negative else value) / (100 if found["unit"] == "%" else 1)
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number with either mark."""
+    text = " ".join(text.split())
+    return any(not math.isnan(number(text, mark)) for mark in _PATTERNS)
+
+
+def is_missing(text: str) -> bool:
+    """Whether `text` is one of the usual ways to say that there is no value."""
+    return text.strip().casefold() in _MISSING

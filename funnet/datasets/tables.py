@@ -1,0 +1,246 @@
+"""Numeric tables with a column of labels."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from funnet.core.errors import real_number, whole_number
+from funnet.datasets.cells import LABEL_NAMES, Cells, read_cells
+from funnet.datasets.numerals import is_missing, number
+
+Split: TypeAlias = tuple[np.ndarray, np.ndarray]
+
+_INDEX_NAMES = {"", "id", "index", "row", "no", "no.", "nr", "unnamed: 0"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's rows, in the order of the file.
+
+    Attributes:
+        x: The features, as float32 `(rows, columns)`.
+        labels: Each row's class, as an int32 index into `classes`.
+        classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
+        columns: The header's name for each feature, or empty strings.
+        label: The header's name for the labels, or an empty string.
+        label_at: How many features come before the labels.
+        ignored: The columns that only number the rows.
+    """
+
+    x: np.ndarray = field(repr=False)
+    labels: np.ndarray = field(repr=False)
+    classes: tuple[str, ...]
+    columns: tuple[str, ...]
+    label: str
+    label_at: int
+    ignored: tuple[str, ...]
+
+
+def table(
+    path: str | os.PathLike[str], *, label: str | int | None = None, decimal: str | None = None
+) -> Table:
+    """Read a CSV file, or a table with tabs, semicolons, bars or spaces between its cells.
+
+    Args:
+        label: The column of labels, by name or by number from 1. It is needed only when it is not evident.
+        decimal: The decimal mark, `"."` or `","`. It is needed only when the file leaves it open.
+    """
+    cells = read_cells(Path(path).expanduser(), [label] if isinstance(label, str) else [])
+    values, (used, ignored) = _values(cells, decimal), _columns(cells)
+    at = _evident_label(cells, values, used) if label is None else _named_label(cells, label)
+    features = [column for column in used if column != at]
+    if not features:
+        raise ValueError(f"{path} has labels, but no column of numbers beside them")
+    classes, labels = _classes(cells, values, at)
+    x, names = _features(cells, values, features), tuple(cells.names[column] for column in features)
+    left_out = tuple(cells.column(column) for column in ignored if column != at)
+    return Table(
+        x, labels, classes, names, cells.names[at], sum(column < at for column in features), left_out
+    )
+
+
+def rows_like(
+    path: Path, columns: Sequence[str], label_at: int, decimal: str | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The features that a model was trained on, and each row's line.
+
+    If both tables have a header, columns go by name. Otherwise they go in order, with or without the labels.
+    """
+    cells = read_cells(path, columns)
+    (used, _), wanted = _columns(cells), [name.casefold() for name in columns]
+    names = [name.casefold() for name in cells.names]
+    if all(wanted) and len(set(wanted)) == len(wanted) and any(names):
+        if unclear := [name for name in columns if names.count(name.casefold()) != 1]:
+            raise ValueError(
+                f"{path} must have one column named {unclear[0]!r}, which the model was trained on"
+            )
+        used = [names.index(name) for name in wanted]
+    elif len(used) == len(columns) + 1:
+        named = [column for column in used if names[column] in LABEL_NAMES - {"y"}]
+        used.remove(named[0] if named else used[label_at])
+    elif len(used) != len(columns):
+        raise ValueError(
+            f"{path} has {len(used)} columns, but the model takes {len(columns)}, and a label or none"
+        )
+    return _features(cells, _values(cells, decimal), used), cells.lines
+
+
+def hold_out(data: Split, share: float = 0.2, seed: int = 0) -> tuple[Split, Split]:
+    """Split `(x, labels)` into a training part and a held-out one, which has `share` of each class.
+
+    The parts depend on the rows and the seed, and not on the order in which the rows come. Each class
+    keeps a row for training.
+    """
+    share, salt = real_number(share, "share", 0, 1), str(whole_number(seed, "seed", 0)).encode()
+    x, labels = map(np.asarray, data)
+    if labels.shape != x.shape[:1]:
+        raise ValueError(
+            f"hold_out needs one label a row, but x has shape {x.shape} and the labels {labels.shape}"
+        )
+    draws = [
+        hashlib.blake2b(salt + (row + 0).tobytes(), digest_size=8).digest() for row in x
+    ]  # −0 becomes 0.
+    order, held = np.lexsort((labels, np.array(draws))), np.zeros(len(x), bool)
+    for label in np.unique(labels):
+        own = np.flatnonzero(labels[order] == label)
+        held[own[: min(round(share * len(own)), len(own) - 1)]] = True
+    if not held.any():
+        raise ValueError(f"{len(x)} rows are too few to hold out {share:.0%} of any class")
+    return (x[order[~held]], labels[order[~held]]), (x[order[held]], labels[order[held]])
+
+
+def _values(cells: Cells, decimal: str | None) -> np.ndarray:
+    """The number that each distinct text is, or NaN. Cells that only one mark can read decide the mark."""
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
+    if decimal or (not any("," in text for text in cells.texts) and cells.separator != ";"):
+        return np.array([number(text, decimal or ".") for text in cells.texts])
+    point, comma = (np.array([number(text, mark) for text in cells.texts]) for mark in ".,")
+    for_point, for_comma = np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)
+    either = ~np.isnan(point + comma) & (point != comma)
+
+    def first(which: np.ndarray) -> str:
+        row, column = np.argwhere(which[cells.codes])[0]
+        return f"{cells.place(row, column)} has {cells.text(row, column)!r}"
+
+    if for_point.any() and for_comma.any():
+        raise ValueError(f"{first(for_point)}, but {first(for_comma)}; use one decimal mark throughout")
+    if either.any() and not (for_point | for_comma).any():
+        raise ValueError(
+            f"{first(either)}, which could be a fraction or thousands; give the decimal mark (--decimal)"
+        )
+    return comma if for_comma.any() else point
+
+
+def _columns(cells: Cells) -> tuple[list[int], list[int]]:
+    """The columns that have data, and a first one that only numbers or names the rows."""
+    filled = np.array([bool(text) for text in cells.texts])[cells.codes].any(axis=0)
+    used = [at for at, name in enumerate(cells.names) if filled[at] or name]
+    is_named = any(cells.names) and cells.names[used[0]].casefold() in _INDEX_NAMES
+    is_index = is_named and len(np.unique(cells.codes[:, used[0]])) == len(cells.codes)
+    return used[is_index:], used[:is_index]
+
+
+def _named_label(cells: Cells, label: str | int) -> int:
+    name, width = str(label).strip().casefold(), len(cells.names)
+    named = [at for at, own in enumerate(cells.names) if own.casefold() == name and isinstance(label, str)]
+    if len(named) == 1:
+        return named[0]
+    if not named and name.isdecimal() and 1 <= int(name) <= width:
+        return int(name) - 1
+    known = ", ".join(filter(None, cells.names[:12])) + ", ..." * (width > 12)
+    raise ValueError(
+        f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give a number from 1 to {width}"
+        + f", or one of {known}" * any(cells.names)
+    )
+
+
+def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
+    """The one column that is named as labels are, or else is text, or else is whole numbers at one end."""
+    is_word = np.isnan(values) & ~np.array([is_missing(text) for text in cells.texts])
+    wordy = is_word[cells.codes].sum(axis=0) > (~np.isnan(values))[cells.codes].sum(axis=0)
+
+    def has_classes(column: int) -> bool:
+        own = np.unique(values[cells.codes[:, column]])
+        own = own[np.isfinite(own)]
+        return 2 <= len(own) <= max(10, len(cells.codes) ** 0.5) and bool((own % 1 == 0).all())
+
+    named = [
+        at for at in used if cells.names[at].casefold() in LABEL_NAMES and (wordy[at] or has_classes(at))
+    ]
+    ends = [at for at in {used[0], used[-1]} if has_classes(at)]
+    found = named or [at for at in used if wordy[at]] or sorted(ends)
+    if len(found) != 1:
+        doubt = (
+            f"it could be {' or '.join(map(cells.column, found[:3]))}"
+            if found
+            else "none is text, or named label"
+        )
+        raise ValueError(
+            f"in {cells.path}, the column of labels is not evident: {doubt}; "
+            "give its name or number (--label)"
+        )
+    return found[0]
+
+
+def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...], np.ndarray]:
+    codes, rows, back = np.unique(cells.codes[:, at], return_index=True, return_inverse=True)
+    texts, numbers = [cells.texts[code] for code in codes], values[codes]
+    for text, row, value in sorted(zip(texts, rows, numbers, strict=True), key=lambda found: found[1]):
+        if (is_missing(text) and text.casefold() not in ("none", "-")) or (
+            is_missing(text) and np.isfinite(numbers).any()
+        ):
+            raise ValueError(f"{cells.place(row, at)} has no label")
+        if np.isfinite(numbers).all() and value % 1:
+            raise ValueError(f"{cells.place(row, at)} has {text!r}, but labels must be text or whole numbers")
+    is_numeric = np.isfinite(numbers).all()
+    _, firsts, labels = np.unique(numbers if is_numeric else texts, return_index=True, return_inverse=True)
+    classes, labels = tuple(texts[first] for first in firsts), labels[back].astype(np.int32)
+    if not is_numeric:
+        _require_meant(cells, at, classes, labels)
+    if len(classes) < 2:
+        raise ValueError(
+            f"in {cells.path}, every label in {cells.column(at)} is {classes[0]!r}; two classes are needed"
+        )
+    return classes, labels
+
+
+def _require_meant(cells: Cells, at: int, classes: tuple[str, ...], labels: np.ndarray) -> None:
+    """Refuse a class that is more likely a header, a row of totals, a line cut short, or a slip of case."""
+    counts = np.bincount(labels)
+    for row in 0, len(labels) - 1:
+        text = classes[labels[row]]
+        is_cut = row and any(other != text and other.startswith(text) for other in classes)
+        is_header = not row and not any(cells.names) and np.median(counts) > 4 and (counts == 1).sum() == 1
+        if counts[labels[row]] == 1 and (is_cut or is_header or text.casefold().rstrip(":") in _SUMMARIES):
+            raise ValueError(
+                f"{cells.place(row, at)} has the only label {text!r}; if that line is a header, name the "
+                "column of labels (--label), and if it has totals or is cut short, remove it"
+            )
+    folded: dict[str, str] = {}
+    for label, text in enumerate(classes):
+        if len(text) > 1 and (other := folded.setdefault(text.casefold(), text)) != text:
+            place = cells.place(int(np.argmax(labels == label)), at)
+            raise ValueError(
+                f"{place} has the label {text!r}, and other rows {other!r}; spell a class one way"
+            )
+
+
+def _features(cells: Cells, values: np.ndarray, columns: list[int]) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        x = values.astype(np.float32)[cells.codes[:, columns]]
+    if not np.isfinite(x).all():
+        row, column = np.argwhere(~np.isfinite(x))[0]
+        text = cells.text(row, columns[column])
+        fault = "too large for float32" if np.isinf(x[row, column]) else "not a number"
+        raise ValueError(
+            f"{cells.place(row, columns[column])} "
+            + (f"has {text!r}, which is {fault}" if text else "is empty")
+        )
+    return x

@@ -1,0 +1,65 @@
+"""Finding what turned a training step into NaN."""
+
+import jax
+import numpy as np
+
+from funnet.analysis.probe import probe
+from funnet.core.gradients import is_float
+from funnet.core.mode import Mode
+from funnet.core.paths import by_path
+from funnet.core.types import Tree, Weights
+from funnet.display.table import label
+from funnet.learning.backprop import loss_and_gradient
+from funnet.learning.data import Batch, count, slices
+from funnet.learning.evaluate import explain_nan
+from funnet.learning.run import Diverged, Run
+from funnet.learning.steps import Recipe, mode_of, narrowed
+
+
+def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, spoilt: Weights) -> Diverged:
+    """The error for the step after `run`. `spoilt` says which weights it left NaN or infinite.
+
+    The step is run again outside `jit`, where a layer can also refuse a value, such as a label out of range.
+    """
+    explain_nan(recipe.net, recipe.loss, run.weights, batch)
+    mode, size = mode_of(key, run.steps), recipe.microbatch_size or count(batch)
+    assert mode.key is not None
+    causes = (
+        _cause(recipe, run.weights, piece, mode if size >= count(batch) else mode_of(mode.key, number))
+        for number, piece in enumerate(slices(batch, size))
+    )
+    weight = next((path for path, bad in by_path(spoilt).items() if bad), "a weight")
+    path, cause = next(
+        filter(None, causes), (None, f"every layer's values are finite, but the update to {weight} is not")
+    )
+    error = Diverged(f"training diverged at step {run.steps + 1}, in epoch {len(run.history) + 1}: {cause}")
+    error.run, error.step, error.path = run, run.steps + 1, path
+    error.add_note("This error's .run has the weights from before that step.")
+    return error
+
+
+def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:
+    """The path of the layer at fault, if it is one, and the cause in words."""
+    (weights, x), target = narrowed((weights, batch[0]), recipe.compute_dtype), batch[1]
+    output = recipe.net(weights, x, mode)
+    loss, dy = loss_and_gradient(recipe.loss, output, target, mode)
+    seen = probe(recipe.net, weights, x, dy, mode)
+    made = [(what, at) for what, at in (("NaN", seen.first_nan), ("an infinity", seen.first_infinity)) if at]
+    words = [
+        f"{label(at.path, at.name)} is the first to make {what}, going {at.direction}" for what, at in made
+    ]
+    forward = [at for _, at in made if at.direction == "forward"]
+    if not _finite(loss) and not forward:
+        for what, values in ("input", x), ("target", target):
+            if not _finite(values):
+                return None, f"the batch's {what} holds NaN or an infinity"
+    if not _finite((loss, dy)) and not forward:
+        return (
+            None,
+            f"the network's output is finite, but the loss ({recipe.loss.name}) or its gradient is not",
+        )
+    return ((forward or [made[0][1]])[0].path, "; ".join(words)) if made else None
+
+
+def _finite(tree: Tree) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in map(np.asarray, jax.tree.leaves(tree)) if is_float(leaf))

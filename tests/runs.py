@@ -1,0 +1,55 @@
+"""One small run of training, for tests and for the processes that they start: `python runs.py ROLE ...`."""
+
+import sys
+
+import jax
+import numpy as np
+import optax
+
+import funnet as fn
+from funnet.learning import stepper
+
+_RNG = np.random.default_rng(0)
+X = _RNG.normal(size=(43, 6, 6, 2)).astype(np.float32)
+LABELS = X[:, 0, :3, 0].argmax(1).astype(np.int32)
+NET = fn.connect(
+    body=fn.conv2d(4, 3, bias=False) >> fn.batch_norm() >> fn.relu() >> fn.max_pool2d(2) >> fn.flatten(),
+    head=fn.dropout(0.2) >> fn.dense(3),
+)
+LOSS = fn.softmax_cross_entropy()
+OPTIMIZER = optax.sgd(optax.cosine_decay_schedule(0.05, 1000), momentum=0.9)
+
+
+def train(data=(X, LABELS), net=NET, weights=None, **options):
+    """Five batches of 8 and one of 3 make an epoch."""
+    weights = net.init(jax.random.key(0), X) if weights is None else weights
+    recipe = dict(loss=LOSS, optimizer=OPTIMIZER, batch_size=8, epochs=3, key=jax.random.key(1))
+    return fn.train(net, weights, data, **recipe | options)
+
+
+def _to_be_killed(folder, epochs):
+    """It writes a checkpoint after every step, and does not end by itself."""
+    jax.config.update("jax_compilation_cache_dir", f"{folder}.compiled")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    stepper._SECONDS_A_CALL = 0
+    train(epochs=int(epochs), checkpoints=folder, checkpoint_seconds=0)
+    sys.stdin.read()
+
+
+def _one_of_two(folder, port, process):
+    """Each process has a folder of its own, as on separate machines."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
+    options = dict(mesh=jax.make_mesh((4,), ("data",)), checkpoints=f"{folder}/checkpoints-{process}")
+    try:
+        train(**options, key=jax.random.key(int(process)))
+    except ValueError as error:
+        print(error)
+    train(**options, callback=lambda run: process == "0", validation=(X, LABELS))
+    run = train(**options, epochs=4)
+    fn.save(f"{folder}/weights-{process}", run.weights, {"losses": [epoch.loss for epoch in run.history]})
+
+
+if __name__ == "__main__":
+    {"killed": _to_be_killed, "distributed": _one_of_two}[sys.argv[1]](*sys.argv[2:])

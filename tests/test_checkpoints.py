@@ -1,0 +1,250 @@
+"""Nothing is lost to a kill, Ctrl-C, a full disk or a damaged file."""
+
+import itertools
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import funnet as fn
+import runs
+from funnet.learning import checkpoints, stepper
+from runs import LABELS, NET, X, train
+from support import KEY, assert_identical
+
+BATCHES = [(X[at : at + 8], LABELS[at : at + 8]) for at in range(0, 43, 8)]
+
+
+def assert_same_run(run, expected):
+    assert_identical((run.weights, run.optimizer_state), (expected.weights, expected.optimizer_state))
+    assert run.history == expected.history
+
+
+def steps_in(folder):
+    return sorted(int(path.stem.removeprefix("step-")) for path in folder.glob("step-*.safetensors"))
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Call it with n, and Ctrl-C comes in the nth step from then, before that step is recorded."""
+    steps = stepper.steps
+
+    def at(number):
+        calls = itertools.count(1)
+
+        def step(*args):
+            result = steps(*args)
+            if next(calls) == number:
+                signal.default_int_handler(signal.SIGINT, None)
+            return result
+
+        monkeypatch.setattr(stepper, "steps", step)
+
+    monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 0)
+    return at
+
+
+def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
+    folder, rng, reached = tmp_path / "run", random.Random(0), [0]
+    for _ in range(20):
+        goal, deadline = reached[-1] + rng.randint(1, 9), time.monotonic() + 300
+        with subprocess.Popen(
+            [sys.executable, runs.__file__, "killed", folder, "500"], stdin=subprocess.PIPE
+        ) as child:
+            while (
+                max(steps_in(folder), default=0) < goal
+                and child.poll() is None
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.01))
+            child.kill()
+        assert child.returncode == -signal.SIGKILL
+        reached.append(steps_in(folder)[-1])
+        assert reached[-1] >= goal
+    assert len({step % 6 for step in reached}) > 2  # Not only between epochs.
+    epochs = reached[-1] // 6 + 2
+    assert_same_run(train(epochs=epochs, checkpoints=folder), train(epochs=epochs))
+    assert len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.parametrize("data", [(X, LABELS), BATCHES], ids=["pair", "batches"])
+@pytest.mark.parametrize("step", [1, 4, 6, 7, 9])
+def test_ctrl_c_keeps_the_work_done(tmp_path, interrupt, data, step):
+    whole = train(data)
+    interrupt(step)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(data, checkpoints=tmp_path)
+    assert caught.value.run.steps == max(steps_in(tmp_path), default=0) == step - 1
+    assert_same_run(train(data, resume=caught.value.run), whole)
+    assert_same_run(train(data, checkpoints=tmp_path), whole)
+
+
+def test_an_error_in_a_callback_keeps_the_epoch(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(checkpoints=tmp_path, callback=lambda run: 1 / 0)
+    assert steps_in(tmp_path) == [6]
+
+
+def test_more_epochs_carry_on_and_a_finished_run_is_returned(tmp_path, interrupt, capsys):
+    whole, folder = train(), tmp_path / "new/folder"
+    train(epochs=1, checkpoints=folder)
+    assert_same_run(train(checkpoints=folder, progress=True), whole)
+    assert re.findall(r"step \d+|epoch \d", capsys.readouterr().err) == ["step 6", "epoch 2", "epoch 3"]
+    interrupt(1)
+    assert_same_run(train(checkpoints=folder), whole)
+    assert steps_in(folder) == [12, 18]
+    assert_identical(
+        fn.load(folder / "step-000000018.safetensors", whole.weights, part="weights"), whole.weights
+    )
+    with pytest.raises(ValueError, match="already past epoch 2"):
+        train(epochs=2, checkpoints=folder)
+
+
+def test_a_run_that_stopped_early_stays_stopped_until_asked_for_more(tmp_path):
+    options = dict(checkpoints=tmp_path, validation=(X, LABELS), metrics={"accuracy": fn.accuracy})
+    first = train(**options, callback=lambda run: len(run.history) == 2)
+    assert_same_run(train(**options), first)
+    assert len(first.history) == 2
+    assert_identical(train(**options, epochs=4).weights, train(epochs=4).weights)
+
+
+def test_an_optimiser_with_a_random_key_resumes(tmp_path):
+    noisy = optax.noisy_sgd(0.05, key=jax.random.key(2))
+    train(optimizer=noisy, epochs=1, checkpoints=tmp_path)
+    assert_identical(train(optimizer=noisy, checkpoints=tmp_path).weights, train(optimizer=noisy).weights)
+
+
+def flipped(content, at):
+    return content[:at] + bytes([content[at] ^ 1]) + content[at:][1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-1],
+        lambda content: bytes(len(content)),
+        lambda content: flipped(content, -5),
+        lambda content: content.replace(b'\\"epoch\\": 1', b'\\"epoch\\": 7'),
+        lambda content: content.replace(b'"funnet.checkpoint":"1"', b'"funnet.checkpoint":"3"'),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
+    train(epochs=2, checkpoints=tmp_path)
+    older, newest = sorted(tmp_path.iterdir())
+    newest.write_bytes(damage(newest.read_bytes()))
+    shutil.copytree(tmp_path, tmp_path / "both")
+    with pytest.warns(UserWarning, match=f"{newest.name} is damaged.*carrying on from {older.name}"):
+        assert_same_run(train(checkpoints=tmp_path), train())
+    (tmp_path / "both" / older.name).write_bytes(b"")
+    with pytest.raises(ValueError, match="no checkpoint is sound"):
+        train(checkpoints=tmp_path / "both")
+    assert steps_in(tmp_path / "both") == [6, 12]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            {"net": fn.connect(body=NET["body"], head=fn.dropout(0.2) >> fn.dense(4))},
+            "head/1/bias has shape (3,) instead",
+        ),
+        ({"optimizer": optax.adam(0.1)}, "optimizer_state/0/mu/body/0/kernel is missing"),
+        ({"weights": NET.init(KEY, X.astype(jnp.bfloat16))}, "is float32, not bfloat16"),
+        ({"data": (X[:40], LABELS[:40])}, "its number of examples is 43, not 40"),
+        ({"data": (X, LABELS[::-1])}, "its labels' checksum"),
+        ({"data": BATCHES}, "its number of batches is None, not 6"),
+        ({"batch_size": 4}, "its batch size is 8, not 4"),
+        ({"key": jax.random.key(2)}, "its key is [0, 1], not [0, 2]"),
+        ({"shuffle": False}, "its shuffle is True, not False"),
+    ],
+)
+def test_a_different_run_is_refused_and_left_alone(tmp_path, options, cause):
+    train(epochs=1, checkpoints=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=f"from a different run: .*{re.escape(cause)}"):
+        train(checkpoints=tmp_path, **options)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_loader_that_changed_is_refused(interrupt):
+    interrupt(4)
+    with pytest.raises(fn.Interrupted) as caught:
+        train(BATCHES)
+    with pytest.raises(ValueError, match="first 3 batches of epoch 1 held 24 examples, and now hold 19"):
+        train(BATCHES[::-1], resume=caught.value.run)
+
+
+def test_a_bad_folder_or_a_later_format_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        train(checkpoints=tmp_path / "file")
+    with monkeypatch.context() as later:
+        later.setattr(checkpoints, "_VERSION", "2")
+        train(epochs=1, checkpoints=tmp_path)
+    with pytest.raises(ValueError, match=r"format 2.*upgrade funnet"):
+        train(checkpoints=tmp_path)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's device that is always full")
+def test_a_full_disk_costs_neither_the_run_nor_the_earlier_checkpoints(tmp_path):
+    train(epochs=1, checkpoints=tmp_path)
+    [first] = tmp_path.iterdir()
+
+    def fill(run):
+        (tmp_path / ".checkpoint.part").symlink_to("/dev/full")
+
+    with pytest.warns(UserWarning, match="No space left on device.*earlier ones are intact"):
+        assert_same_run(train(checkpoints=tmp_path, callback=fill), train())
+    assert first.exists()
+    assert_same_run(train(epochs=4, checkpoints=tmp_path), train(epochs=4))
+
+
+def test_a_disk_that_fills_during_a_write_leaves_no_part_of_it(tmp_path):
+    resource, net = pytest.importorskip("resource"), fn.flatten() >> fn.dense(2000) >> fn.dense(3)
+    run = train(net=net, epochs=1, checkpoints=tmp_path, optimizer=(sgd := optax.sgd(0.01)))
+    fn.save(tmp_path / "model", run.weights)
+    before, limits = (
+        {path: path.read_bytes() for path in tmp_path.iterdir()},
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+    try:
+        with pytest.warns(UserWarning, match="could not write a checkpoint"):
+            run = train(net=net, checkpoints=tmp_path, optimizer=sgd)
+        with pytest.raises(OSError, match="model"):
+            fn.save(tmp_path / "model", run.weights)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_checkpoint_format_1_always_opens(tmp_path):
+    """The file is from the second epoch of this run, after its first step. NumPy does the same run."""
+    shutil.copytree(Path(__file__).parent / "fixtures/checkpoint-1", tmp_path, dirs_exist_ok=True)
+    x, t = np.array([[1], [2], [3]], np.float32), np.array([[2], [4], [6]], np.float32)
+    recipe = dict(
+        loss=fn.sum_of_squares(), optimizer=optax.sgd(0.1, momentum=0.5), batch_size=2, shuffle=False
+    )
+    weights = {"kernel": jnp.full((1, 1), 99.0)}  # The checkpoint's take the place of these.
+    run = fn.train(
+        fn.dense(1, bias=False), weights, (x, t), **recipe, epochs=3, key=KEY, checkpoints=tmp_path
+    )
+    w, trace, losses = 0.0, 0.0, [0.0] * 3
+    for epoch, rows in itertools.product(range(3), (slice(2), slice(2, 3))):
+        error = w * x[rows] - t[rows]
+        trace, losses[epoch] = 0.5 * trace + (error * x[rows]).mean(), losses[epoch] + (error**2).sum() / 6
+        w -= 0.1 * trace
+    assert run.weights["kernel"].item() == pytest.approx(w, rel=1e-5)
+    assert [epoch.loss for epoch in run.history] == pytest.approx(losses, rel=1e-5)

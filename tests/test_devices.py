@@ -1,0 +1,90 @@
+"""Training on several devices and processes gives what one device does."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import funnet as fn
+import runs
+from funnet.learning import stepper
+from runs import LABELS, X, train
+from support import assert_same
+
+CPUS = jax.devices("cpu")
+MESHES = {
+    "explicit": jax.make_mesh((4,), ("data",), devices=CPUS),
+    "two axes": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS),
+    "automatic, of three": Mesh(CPUS[1:], "x"),
+}
+
+
+@pytest.mark.parametrize(("name", "is_set"), [*((name, False) for name in MESHES), ("explicit", True)])
+def test_a_mesh_reaches_the_weights_of_one_device(name, is_set):
+    options = dict(validation=(X, LABELS), metrics={"accuracy": fn.accuracy})
+    alone = train(**options)
+    with jax.set_mesh(MESHES[name]) if is_set else contextlib.nullcontext():
+        run = train(mesh=MESHES[name], **options)
+        assert fn.accuracy(runs.NET, run.weights, (X, LABELS)) == alone.history[-1].metrics["accuracy"]
+    assert_same((run.weights, run.optimizer_state), (alone.weights, alone.optimizer_state), 1e-5)
+    assert [epoch.loss for epoch in run.history] == pytest.approx(
+        [epoch.loss for epoch in alone.history], 1e-5
+    )
+
+
+def test_each_device_computes_only_its_share(monkeypatch):
+    steps, calls = stepper.steps, []
+    monkeypatch.setattr(stepper, "steps", lambda *args: calls.append(args) or steps(*args))
+    train(mesh=MESHES["explicit"], batch_size=32, epochs=1)
+    for args, share in zip(calls, (8, 3), strict=True):  # Of 32 examples, and of 11.
+        convolutions = [
+            line for line in steps.lower(*args).compile().as_text().splitlines() if " convolution(" in line
+        ]
+        assert convolutions
+        assert all(f"f32[{share},4,4,4]" in line for line in convolutions)
+
+
+def test_padded_sequences_in_microbatches_on_a_mesh():
+    ids = np.random.default_rng(0).integers(0, 5, (43, 6))
+    x = fn.Padded(ids, np.arange(6) < ids[:, :1] + 1)
+    net = fn.embedding(5, 4) >> fn.lstm(4) >> fn.residual(fn.attention(2)) >> fn.last_step() >> fn.dense(3)
+    options = dict(data=(x, LABELS), net=net, weights=net.init(jax.random.key(0), x), batch_size=43)
+    assert_same(
+        train(**options, mesh=MESHES["explicit"], microbatch_size=16).weights, train(**options).weights, 1e-5
+    )
+
+
+def test_a_checkpoint_moves_between_meshes(tmp_path):
+    train(epochs=1, mesh=MESHES["explicit"], checkpoints=tmp_path)
+    assert_same(train(checkpoints=tmp_path).weights, train().weights, 1e-5)
+    with pytest.raises(TypeError, match="mesh must be a Mesh"):
+        train(mesh=4)
+
+
+def test_two_processes_reach_the_weights_of_one_device_and_one_writes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    command = [sys.executable, runs.__file__, "distributed", tmp_path, port]
+    options = dict(env=environment | {"JAX_PLATFORMS": "cpu"}, stdout=subprocess.PIPE, text=True)
+    processes = [subprocess.Popen([*command, number], **options) for number in "01"]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    assert all("every process must give train the same" in output for output in outputs)
+    alone = train(epochs=4)
+    for file in tmp_path / "weights-0", tmp_path / "weights-1":
+        assert_same(fn.load(file, alone.weights), alone.weights, 1e-5)
+        assert fn.load_metadata(file)["losses"] == pytest.approx(
+            [epoch.loss for epoch in alone.history], 1e-5
+        )
+    assert [path.name for path in tmp_path.glob("checkpoints-*")] == ["checkpoints-0"]
