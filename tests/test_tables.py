@@ -60,6 +60,7 @@ FORMS = {
     "padded titles": "Drinks,,,\nRows:,15,,\n,,,\n" + CLEAN,
     "title with commas": "Drinks, hot, cold, and others\n" + CLEAN,
     "title and no header": "Drinks\n" + written(header=None),
+    "markdown fence": f"```csv\n{CLEAN}```\n",
     "note below": CLEAN + "\nMeasured in the kitchen\n",
     "index of pandas": written(header=["", *NAMES], cells=lambda at, row: [str(at), *row]),
     "row names of R": written(cells=lambda at, row: [f"r{at}", *row]),

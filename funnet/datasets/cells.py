@@ -172,7 +172,7 @@ def _is_words(cells: list[str]) -> bool:
 
 
 def _is_header(rows: list[list[str]], names: set[str]) -> bool:
-    """Whether a first row with numbers in it names the columns: it counts them, as pandas does, or has a name."""
+    """Whether a first row with numbers in it is a header: it counts as pandas does, or has a known name."""
     numbers = [cell for cell in rows[0] if is_number(cell)]
     if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
         return True
@@ -181,9 +181,9 @@ def _is_header(rows: list[list[str]], names: set[str]) -> bool:
 
 
 def _is_note(row: list[str]) -> bool:
-    """A comment, or a sentence alone on its row."""
+    """A comment, a fence of Markdown, or a sentence alone on its row."""
     first = row[0].strip()
-    return first.startswith("# ") or (_length(row) == 1 and " " in first and not first[0].isdigit())
+    return first.startswith(("# ", "```")) or (_length(row) == 1 and " " in first and not first[0].isdigit())
 
 
 def _length(row: list[str]) -> int:

@@ -28,7 +28,7 @@ class Table:
         labels: Each row's class, as an int32 index into `classes`.
         classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
         columns: The header's name for each feature, or empty strings.
-        label: The header's name for the labels, or an empty string.
+        label: The column of labels, in words: `"column 5 (species)"`.
         label_at: How many features come before the labels.
         ignored: The columns that only number the rows.
     """
@@ -61,7 +61,7 @@ def table(
     x, names = _features(cells, values, features), tuple(cells.names[column] for column in features)
     left_out = tuple(cells.column(column) for column in ignored if column != at)
     return Table(
-        x, labels, classes, names, cells.names[at], sum(column < at for column in features), left_out
+        x, labels, classes, names, cells.column(at), sum(column < at for column in features), left_out
     )
 
 
@@ -238,7 +238,11 @@ def _features(cells: Cells, values: np.ndarray, columns: list[int]) -> np.ndarra
     if not np.isfinite(x).all():
         row, column = np.argwhere(~np.isfinite(x))[0]
         text = cells.text(row, columns[column])
-        fault = "too large for float32" if np.isinf(x[row, column]) else "not a number"
+        fault = (
+            "too large for float32"
+            if np.isinf(x[row, column])
+            else "not a number; only the labels may be text"
+        )
         raise ValueError(
             f"{cells.place(row, columns[column])} "
             + (f"has {text!r}, which is {fault}" if text else "is empty")
