@@ -163,7 +163,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
         ({"optimizer": optax.adam(0.1)}, "optimizer_state/0/mu/body/0/kernel is missing"),
         ({"weights": NET.init(KEY, X.astype(jnp.bfloat16))}, "is float32, not bfloat16"),
         ({"data": (X[:40], LABELS[:40])}, "its number of examples is 43, not 40"),
-        ({"data": (X, LABELS[::-1])}, "its labels' checksum"),
+        ({"data": (X, LABELS[::-1])}, "its data had other labels"),
         ({"data": BATCHES}, "its number of batches is None, not 6"),
         ({"batch_size": 4}, "its batch size is 8, not 4"),
         ({"key": jax.random.key(2)}, "its key is [0, 1], not [0, 2]"),
@@ -176,6 +176,16 @@ def test_a_different_run_is_refused_and_left_alone(tmp_path, options, cause):
     with pytest.raises(ValueError, match=f"from a different run: .*{re.escape(cause)}"):
         train(checkpoints=tmp_path, **options)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_other_inputs_or_layers_carry_on_with_a_warning(tmp_path):
+    first = train(epochs=1, checkpoints=tmp_path)
+    other = fn.rewrite(NET, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
+    for options, what in ({"data": (X + 1, LABELS)}, "data"), ({"net": other}, "network"):
+        with pytest.warns(UserWarning, match=f"although the {what} changed"):
+            assert_same_run(train(epochs=1, checkpoints=tmp_path, **options), first)
+    with pytest.raises(ValueError, match="is a checkpoint; load its weights with part='weights'"):
+        fn.load(next(tmp_path.iterdir()), first.weights)
 
 
 def test_a_loader_that_changed_is_refused(interrupt):

@@ -122,6 +122,11 @@ def test_an_npz_is_read(tmp_path, save, change):
     assert_written_digits(fn.datasets.mnist(tmp_path))
 
 
+def test_pixels_of_0_and_1_keep_their_scale(tmp_path):
+    (x, _), _ = fn.datasets.mnist(keras(tmp_path / "a.npz", change=lambda x: (x > 0).astype(np.uint8)))
+    assert np.unique(x).tolist() == [0, 1]
+
+
 def test_torchvisions_and_kaggles_folders_are_read(tmp_path):
     write_digits(tmp_path / "data/MNIST/raw")
     for inner in "data", "data/MNIST", "data/MNIST/raw":

@@ -21,7 +21,7 @@ CPUS = jax.devices("cpu")
 MESHES = {
     "explicit": jax.make_mesh((4,), ("data",), devices=CPUS),
     "two axes": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS),
-    "automatic, of three": Mesh(CPUS[1:], "x"),
+    "automatic, of two": Mesh(CPUS[2:], "x"),
 }
 
 
@@ -42,7 +42,7 @@ def test_each_device_computes_only_its_share(monkeypatch):
     steps, calls = stepper.steps, []
     monkeypatch.setattr(stepper, "steps", lambda *args: calls.append(args) or steps(*args))
     train(mesh=MESHES["explicit"], batch_size=32, epochs=1)
-    for args, share in zip(calls, (8, 3), strict=True):  # Of 32 examples, and of 11.
+    for args, share in zip(calls, (8, 11), strict=True):  # A quarter of 32, and all of the last 11.
         convolutions = [
             line for line in steps.lower(*args).compile().as_text().splitlines() if " convolution(" in line
         ]
@@ -58,6 +58,13 @@ def test_padded_sequences_in_microbatches_on_a_mesh():
     assert_same(
         train(**options, mesh=MESHES["explicit"], microbatch_size=16).weights, train(**options).weights, 1e-5
     )
+
+
+def test_a_batch_size_that_never_divides_is_right_with_a_warning():
+    net = fn.flatten() >> fn.dense(5) >> fn.lift(lambda x: jax.numpy.sort(x, axis=1)) >> fn.dense(3)
+    with pytest.warns(UserWarning, match="10 examples do not divide among 4 devices"):
+        run = train(net=net, batch_size=10, mesh=MESHES["explicit"])
+    assert_same(run.weights, train(net=net, batch_size=10).weights, 1e-5)
 
 
 def test_a_checkpoint_moves_between_meshes(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 import funnet as fn
 from funnet.cli import main
@@ -71,6 +71,7 @@ def test_a_bad_file_is_reported_and_the_others_are_classified(table_model, tmp_p
     bad = {
         write(tmp_path / "few.csv", ["1.5,2"]): "has 2 columns, but the model takes 4",
         write(tmp_path / "named.csv", ["a,b,c,e", "1.5,2,3,4"]): "must have one column named 'd'",
+        write(tmp_path / "numbered.csv", ["1,0,500,9,1"]): "a column more than the model takes",
         tmp_path / "p.png": "the model was trained on a table",
         tmp_path / "absent": "there is no file",
     }
@@ -109,6 +110,11 @@ def drawn(digit, size=200, ink=0, paper=255, mode="L"):
     return picture
 
 
+def marked(digit):
+    thick = drawn(digit).filter(ImageFilter.MinFilter(11))
+    return thick.crop(ImageOps.invert(thick).getbbox())
+
+
 def photographed(digit):
     light = np.linspace(0.55, 1, 1600)[None] * np.asarray(drawn(digit, 800, 60, 230)) + RNG.normal(
         0, 4, (800, 1600)
@@ -126,6 +132,9 @@ def test_pictures_of_any_size_and_shade_are_classified(digit_model, tmp_path, ca
         "clear-white.png": lambda digit: drawn(digit, 90, (255, 255, 255, 255), (255, 255, 255, 0), "RGBA"),
         "deep.png": lambda digit: Image.fromarray(np.asarray(drawn(digit), np.uint16) * 200 + 5000),
         "tight.png": lambda digit: drawn(digit).crop(ImageOps.invert(drawn(digit)).getbbox()),
+        "marker.png": marked,
+        "desk.jpg": lambda digit: ImageOps.expand(drawn(digit).convert("RGB"), 70, "saddlebrown"),
+        "edge.png": lambda digit: ImageOps.expand(drawn(digit), 3, 0),
         "photo.jpg": photographed,
         "turned.jpg": lambda digit: drawn(digit).rotate(90, expand=True),
     }
@@ -147,9 +156,10 @@ def test_real_digits_are_classified_as_pictures_and_as_rows(digit_model, tmp_pat
         Image.fromarray(image).save(files[at])
         ImageOps.invert(Image.fromarray(image).resize((300, 300))).save(files[100 + at])
     np.savetxt(tmp_path / "rows.csv", np.column_stack([labels, pixels.reshape(100, -1)]), "%d", ",")
-    found = np.array(
-        [int(answer[1]) for answer in answers(capsys, digit_model, *files, tmp_path / "rows.csv")]
-    )
+    np.savetxt(tmp_path / "last.csv", np.column_stack([pixels.reshape(100, -1), labels]), "%d", ",")
+    found = answers(capsys, digit_model, *files, tmp_path / "rows.csv", tmp_path / "last.csv")
+    assert [answer[1:] for answer in found[200:300]] == [answer[1:] for answer in found[300:]]
+    found = np.array([int(answer[1]) for answer in found[:300]])
     direct = fn.predict(*fn.models.restore(digit_model), x).argmax(axis=1)
     assert found[200:].tolist() == direct.tolist()
     assert (found[:200].reshape(2, 100) == labels).sum(axis=1).min() >= 95

@@ -156,6 +156,9 @@ def test_a_rate_that_is_too_high_and_a_target_that_is_nan():
     with pytest.raises(fn.Diverged, match=r"is the first to make|the loss") as caught:
         train((ROWS, ROWS), optimizer=optax.sgd(50), epochs=50, **options)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(caught.value.run.weights))
+    assert np.isfinite(
+        [caught.value.run.position.summed_loss, *(e.loss for e in caught.value.run.history)]
+    ).all()
     with pytest.raises(fn.Diverged, match="the batch's target holds NaN"):
         train((ROWS, with_row(ROWS, 7, np.nan)), **options)
 
@@ -165,6 +168,10 @@ def test_a_rate_that_is_too_high_and_a_target_that_is_nan():
     [
         ({"metrics": {"accuracy": fn.accuracy}}, "they need validation="),
         ({"metrics": [fn.accuracy], "validation": (X, LABELS)}, "metrics must be functions by name"),
+        (
+            {"metrics": {"all": lambda *_: [1, 2]}, "validation": (X, LABELS)},
+            "the metric all must return one number",
+        ),
         ({"callback": "stop"}, "the callback must be a function"),
         ({"microbatch_size": 0}, "microbatch_size must be a whole number"),
         ({"compute_dtype": "int8"}, "compute_dtype must be bfloat16 or float32"),

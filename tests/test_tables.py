@@ -65,6 +65,7 @@ FORMS = {
     "index of pandas": written(header=["", *NAMES], cells=lambda at, row: [str(at), *row]),
     "row names of R": written(cells=lambda at, row: [f"r{at}", *row]),
     "ids": written(header=["Id", *NAMES], cells=lambda at, row: [str(100 + at), *row]),
+    "named ids": written(header=["DrinkId", *NAMES], cells=lambda at, row: [str(at), *row]),
     "label first": written(header=[NAMES[3], *NAMES[:3]], cells=lambda at, row: [row[3], *row[:3]]),
     "utf-8 mark": written(header=None).encode("utf-8-sig"),
     "utf-16": written("\t", end="\r\n").encode("utf-16"),
@@ -94,6 +95,11 @@ def test_labels_stay_text_and_numbers_sort_as_numbers(read):
     assert read("a,class\n1.5,10\n2.5,007\n3.5,9\n4.5,10.0\n").classes == ("007", "9", "10")
     assert read("1,2,3.5\n2,3,4.5\n1,4,5.5\n").labels.tolist() == [0, 1, 0]
     assert read("50%,TRUE,=1+1\n5%,FALSE,None\n").x.tolist() == [[0.5, 1], [np.float32(0.05), 0]]
+    assert (
+        read("x,y,cluster\n1,2,0\n3,4,1\n1,4,1\n", label="cluster").columns
+        == read("x,y,c\n1,2,a\n3,4,b\n").columns
+    )
+    assert read("# 1,0.5\n# 2,1.5\n# 1,2.5\n").labels.tolist() == [0, 1, 0]
     assert read("1,=1+1\n2,None\n").classes == ("=1+1", "None")
 
 
@@ -124,14 +130,19 @@ def test_what_is_ambiguous_can_be_stated(read):
         (CLEAN.replace("1074,water", "1074,"), "line 4, column 4 (kind) has no label"),
         (CLEAN.replace("1074,water", "1074,NA"), "line 4, column 4 (kind) has no label"),
         (CLEAN.replace("1074,water", "1074,Water"), "spell a class one way"),
-        (CLEAN.replace("1074,water", "1074,water,7"), "line 4, has 5 cells where the table has 4"),
-        (CLEAN[:-9], "line 16, has 3 cells where the table has 4; is the file cut short?"),
+        (CLEAN.replace("1074,water", "1074,water,7"), "line 4, has 5 of the table's 4 cells"),
+        (CLEAN[:-9], "line 16, has 3 of the table's 4 cells; is the file cut short?"),
         (CLEAN[:-3], "line 16, column 4 (kind) has the only label 'wat'"),
         (CLEAN + "1,2,3,Total\n", "the only label 'Total'"),
         (written(header=["400", "410", "420", "drink"]), "line 1, column 4 has the only label 'drink'"),
         (CLEAN.replace("-1.5", '"-1,5"'), "line 4, column 1 (width) has '-1,5'; use one decimal mark"),
         ("1,234;a\n2,345;b\n", "line 1, column 1 has '1,234', which could be a fraction or thousands"),
         ("a,b,c\n1,0.5,0\n0,1.5,0\n1,2.5,1\n", "it could be column 1 (a) or column 3 (c)"),
+        ("rooms,area,price\n1,20.5,100.5\n2,41.5,200.5\n", "the column of labels is not evident"),
+        ("class,age,survived\n1,2.5,0\n3,4.5,1\n", "it could be column 1 (class) or column 3 (survived)"),
+        (CLEAN + "71.25,22.5,18885,Summe\n", "the only label 'Summe'"),
+        (CLEAN.replace("1407,water", '1407,"water'), "line 13, cannot be read; is a quote left open?"),
+        (CLEAN.replace("-4.0,0.5,1000", ",,"), "line 2, column 1 (width) is empty"),
         ("0.5,1.5\n2.5,3.5\n", "the column of labels is not evident"),
         ("1,a\n2,a\n", "two classes are needed"),
         (gzip.compress(CLEAN.encode())[:-9], "truncated gzip"),

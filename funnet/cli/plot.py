@@ -39,7 +39,7 @@ def draw(path: str, history: Sequence[Epoch], source: Source, chances: np.ndarra
         style: dict[str, Any] = {"marker": "o", "markersize": 4 if len(history) < 30 else 0}
         losses.plot(*zip(*((e.epoch, e.loss) for e in history), strict=True), label="training", **style)
         losses.plot([e.epoch for e in tested], [e.validation_loss for e in tested], label="test", **style)
-        losses.set(title="Loss", ylim=(0, None))
+        losses.set(title="Loss", ylim=(0, 1.08 * losses.get_ylim()[1]))
         losses.legend(frameon=False)
         accuracies.plot(
             [e.epoch for e in tested], [e.metrics["accuracy"] for e in tested], color="C1", **style
@@ -76,7 +76,12 @@ def _mistakes(figure: Any, source: Source, chances: np.ndarray) -> None:
         ]
         axes = figure.subplots()
         axes.axis("off")
-        headings = "label", "answer", "probability", "the row's first numbers"
+        headings = (
+            "label",
+            "answer",
+            "probability",
+            printable("  ".join(source.facts["columns"][:6]).strip() or "the row's first numbers"),
+        )
         axes.table(
             rows, colLabels=headings, colWidths=(0.17, 0.17, 0.11, 0.55), loc="upper center", cellLoc="left"
         )

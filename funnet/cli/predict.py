@@ -55,9 +55,8 @@ def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np
         if "columns" in model:
             raise ValueError(f"{name} is a picture, but the model was trained on a table")
         return read_digit(path, (shape[0], shape[1]))[None], [name]
-    x, lines = rows_like(
-        path, model.get("columns", [""] * math.prod(shape)), model.get("label_at", 0), decimal
-    )
+    columns, classes = model.get("columns", [""] * math.prod(shape)), model.get("classes", range(10))
+    x, lines = rows_like(path, columns, list(map(str, classes)), model.get("label_at", 0), decimal)
     return x if "columns" in model else scaled(x, name).reshape(-1, *shape), [
         f"{name}:{line}" for line in lines
     ]

@@ -74,7 +74,7 @@ def read_cells(path: Path, names: Sequence[str] = ()) -> Cells:
             continue
         if len(row) < width or _length(row) > width:
             raise ValueError(
-                f"{path}, line {line}, has {_length(row)} cells where the table has {width}"
+                f"{path}, line {line}, has {_length(row)} of the table's {width} cells"
                 + ("; is the file cut short?" if len(row) < width else "")
             )
         codes.extend(map(numbering.__getitem__, row[:width]))
@@ -137,6 +137,8 @@ def _rows(text: str, separator: str, path: Path) -> Iterator[_Row]:
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
         for row in reader:
+            if reader.line_num > line and any(map(is_number, row)):  # Only a header's cell may span lines.
+                raise csv.Error(f"a cell runs on to line {reader.line_num}")
             if any(map(str.strip, row)):
                 yield line, row
             line = reader.line_num + 1
@@ -150,15 +152,25 @@ def _top(sample: list[_Row], names: set[str]) -> tuple[int, list[str]]:
     widths = [len(cells) for cells in rows if any(map(is_number, cells))] or [max(map(len, rows))]
     least, names = max(2, 0.6 * statistics.mode(widths)), names | LABEL_NAMES - {"y"}
     first = next((at for at, cells in enumerate(rows) if len(cells) >= least), len(rows))
+    labels = {
+        cell
+        for cells in rows[first + 1 :]
+        if any(map(is_number, cells))
+        for cell in cells
+        if not is_number(cell)
+    }
     start = first
     while start < len(rows) and (
-        _is_words(rows[start]) or (start == first and _is_header(rows[first:], names))
+        (_is_words(rows[start]) and not labels.issuperset(rows[start]))
+        or (start == first and _is_header(rows[first:], names))
     ):
         start += 1
     if (
         start == first
     ):  # With no header to follow it, a short row with a number in it is data with cells missing.
-        return next((at for at in range(first) if not _is_words(rows[at])), first), []
+        return next(
+            (at for at in range(first) if not _is_words(rows[at]) or labels.issuperset(rows[at])), first
+        ), []
 
     def likeness(at: int) -> tuple[bool, int, int]:
         """A title may have commas in it, and units may follow the names."""
@@ -183,7 +195,9 @@ def _is_header(rows: list[list[str]], names: set[str]) -> bool:
 def _is_note(row: list[str]) -> bool:
     """A comment, a fence of Markdown, or a sentence alone on its row."""
     first = row[0].strip()
-    return first.startswith(("# ", "```")) or (_length(row) == 1 and " " in first and not first[0].isdigit())
+    if first.startswith(("# ", "```")):
+        return not any(map(is_number, row[1:]))
+    return _length(row) == 1 and " " in first and not first[0].isdigit()
 
 
 def _length(row: list[str]) -> int:

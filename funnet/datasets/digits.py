@@ -86,13 +86,13 @@ def digits_of(rows: Table, path: Path) -> Split:
 
 
 def scaled(pixels: np.ndarray, where: str) -> np.ndarray:
-    """Pixels from 0 to 255, or floats that are already from 0 to 1, as float32 from 0 to 1."""
+    """Pixels from 0 to 255, or already from 0 to 1, as float32 from 0 to 1."""
     if pixels.dtype != np.uint8 and not (inside := (pixels >= 0) & (pixels <= 255)).all():
         image = np.argwhere(~inside)[0][0]
         raise ValueError(
             f"in {where}, image {image + 1} has the pixel {pixels[~inside][0]:g}, outside 0 to 255"
         )
-    return np.divide(pixels, 1 if pixels.dtype.kind in "fb" and pixels.max() <= 1 else 255, dtype=np.float32)
+    return np.divide(pixels, 1 if pixels.max() <= 1 else 255, dtype=np.float32)
 
 
 def _full_set() -> Path:

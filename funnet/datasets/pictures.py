@@ -35,17 +35,20 @@ def read_digit(path: Path, size: tuple[int, int] = (28, 28)) -> np.ndarray:
     from PIL import Image  # These are loaded only when there is a picture to read.
     from scipy import ndimage
 
-    ink = _ink(_grey(path), path)
+    ink = _ink(_unframed(_grey(path)), path)
     blobs, count = ndimage.label(ndimage.binary_dilation(ink > 0.3, iterations=1 + max(ink.shape) // 100))
     masses = ndimage.sum_labels(ink, blobs, np.arange(count + 1)) * (np.arange(count + 1) > 0)
     ink = ink * (masses >= masses.max() / 12)[blobs]  # Without specks.
     rows, columns = (np.flatnonzero((ink > 0.1).any(axis=axis)) for axis in (1, 0))
     ink = ink[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
 
-    # A pen is far thinner than MNIST's strokes. A stroke's width is twice its area over its outline.
+    # A pen is thinner than MNIST's strokes, and a marker thicker. A stroke's width is twice its area over its outline.
     width = 2 * ink.sum() / np.hypot(*np.gradient(np.pad(ink, 1))).sum()
     if (lacking := round(_STROKE * max(ink.shape) - width)) > 1:
         ink = ndimage.maximum_filter(np.pad(ink, lacking // 2), lacking + 1, mode="constant")
+    elif (spare := round(width - 1.5 * _STROKE * max(ink.shape))) > 1:
+        thinner = ndimage.minimum_filter(ink, spare + 1, mode="constant")
+        ink = thinner if thinner.sum() > ink.sum() / 3 else ink
 
     factor = _BOX * min(size[0] / ink.shape[0], size[1] / ink.shape[1])
     height, breadth = (max(1, round(n * factor)) for n in ink.shape)
@@ -84,19 +87,64 @@ def _grey(path: Path) -> np.ndarray:
     return opacity * grey + (1 - opacity) * ((opacity * grey).sum() < opacity.sum() / 2)
 
 
+def _unframed(grey: np.ndarray) -> np.ndarray:
+    """`grey` with any border or desk around the paper painted as paper."""
+    from scipy import ndimage
+
+    light, _ = _two_shades(grey)
+    blobs, count = ndimage.label(light != (_rim(light).mean() > 0.5))
+    if not count:
+        return grey
+    sheet = blobs == 1 + np.argmax(np.bincount(blobs.ravel())[1:])
+    whole = ndimage.binary_fill_holes(sheet)
+    box = whole[ndimage.find_objects(whole.astype(int))[0]]
+    # Paper is a large rectangle with a little writing on it. A thick 0 or 8 has round corners.
+    if whole.mean() < 0.2 or box.mean() < 0.92 or not 0.7 < sheet.sum() / whole.sum() < 0.998:
+        return grey
+    return np.where(
+        ndimage.binary_erosion(whole, iterations=1 + max(grey.shape) // 100), grey, np.median(grey[sheet])
+    )
+
+
 def _ink(grey: np.ndarray, path: Path) -> np.ndarray:
-    """How far each pixel is from the paper, from 0 to 1. The paper is a smooth surface: light varies."""
-    rim = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
-    ink = grey - np.median(rim)
+    """How far each pixel is from the paper, from 0 to 1."""
+    light, contrast = _two_shades(grey)
+    is_full = 0.2 < light.mean() < 0.8 or abs(light.mean() - _rim(light).mean()) > 0.5
+    if contrast > 0.85 and is_full:  # The digit fills the picture, but seldom its corners.
+        is_light = light[[0, 0, -1, -1], [0, -1, 0, -1]].mean() + _rim(light).mean() >= 1
+        ink, noise = (grey - np.median(grey[light == is_light])) * (-1 if is_light else 1), 0.0
+    else:
+        ink = _off_the_paper(grey)
+        ink, noise = ink * (1 if np.sum(ink**3) > 0 else -1), float(4 * np.median(np.abs(ink)))
+    if ink.max() < max(0.03, 2 * noise):
+        raise ValueError(
+            f"{path} shows no digit that stands out; crop it to the digit, with a margin of plain paper"
+        )
+    full = np.quantile(ink[ink > ink.max() / 2], 0.75)
+    return np.clip((ink - noise) / (full - noise), 0, 1)
+
+
+def _off_the_paper(grey: np.ndarray) -> np.ndarray:
+    """Each pixel less the paper's shade there, which is a smooth surface, since light may be uneven."""
+    ink = grey - np.median(_rim(grey))
     if min(grey.shape) > 8:
         y, x = np.meshgrid(*(np.linspace(-1, 1, n) for n in grey.shape), indexing="ij")
         terms = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], axis=-1)
         for _ in range(4):  # Each fit is to the half of the pixels that is most like paper by the last.
             paper = np.abs(ink) <= np.median(np.abs(ink))
             ink = grey - terms @ np.linalg.lstsq(terms[paper], grey[paper], rcond=None)[0]
-    ink = ink * (1 if np.sum(ink**3) > 0 else -1)
-    noise = 4 * np.median(np.abs(ink))
-    if ink.max() < max(0.03, 2 * noise):
-        raise ValueError(f"{path} shows no digit: it is one shade all over")
-    full = np.quantile(ink[ink > ink.max() / 2], 0.75)
-    return np.clip((ink - noise) / (full - noise), 0, 1)
+    return ink
+
+
+def _two_shades(grey: np.ndarray) -> tuple[np.ndarray, float]:
+    """Which pixels are of the lighter of two shades, and the share of the variance that those two explain."""
+    light = grey > grey.mean()
+    if np.ptp(grey) < 0.01:
+        return light, 0
+    for _ in range(8):
+        light = grey > (grey[light].mean() + grey[~light].mean()) / 2
+    return light, (grey[light].mean() - grey[~light].mean()) ** 2 * light.var() / grey.var()
+
+
+def _rim(pixels: np.ndarray) -> np.ndarray:
+    return np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])

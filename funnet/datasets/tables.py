@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from funnet.datasets.numerals import is_missing, number
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 
-_INDEX_NAMES = {"", "id", "index", "row", "no", "no.", "nr", "unnamed: 0"}
+_INDEX_NAME = re.compile(r"(?i:|index|row|no\.?|nr|unnamed: 0|(.*[\W_])?id)|.*[a-z]I[dD]")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
@@ -66,7 +67,7 @@ def table(
 
 
 def rows_like(
-    path: Path, columns: Sequence[str], label_at: int, decimal: str | None = None
+    path: Path, columns: Sequence[str], classes: Sequence[str], label_at: int, decimal: str | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The features that a model was trained on, and each row's line.
 
@@ -82,8 +83,24 @@ def rows_like(
             )
         used = [names.index(name) for name in wanted]
     elif len(used) == len(columns) + 1:
-        named = [column for column in used if names[column] in LABEL_NAMES - {"y"}]
-        used.remove(named[0] if named else used[label_at])
+        held = {
+            at: {cells.texts[code] for code in np.unique(cells.codes[:, at])}
+            for at in (used[label_at], used[0], used[-1])
+        }
+        known = [
+            at
+            for at in held
+            if all(
+                text in classes or is_missing(text) or text.removesuffix(".0") in classes for text in held[at]
+            )
+        ]
+        if not known:
+            raise ValueError(
+                f"{path} has a column more than the model takes, and no column of its labels; remove it"
+            )
+        used.remove(
+            max(known, key=lambda at: held[at] != {"0"})
+        )  # An image's corners are 0, as a label may be.
     elif len(used) != len(columns):
         raise ValueError(
             f"{path} has {len(used)} columns, but the model takes {len(columns)}, and a label or none"
@@ -142,7 +159,7 @@ def _columns(cells: Cells) -> tuple[list[int], list[int]]:
     """The columns that have data, and a first one that only numbers or names the rows."""
     filled = np.array([bool(text) for text in cells.texts])[cells.codes].any(axis=0)
     used = [at for at, name in enumerate(cells.names) if filled[at] or name]
-    is_named = any(cells.names) and cells.names[used[0]].casefold() in _INDEX_NAMES
+    is_named = any(cells.names) and bool(_INDEX_NAME.fullmatch(cells.names[used[0]]))
     is_index = is_named and len(np.unique(cells.codes[:, used[0]])) == len(cells.codes)
     return used[is_index:], used[:is_index]
 
@@ -162,7 +179,7 @@ def _named_label(cells: Cells, label: str | int) -> int:
 
 
 def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
-    """The one column that is named as labels are, or else is text, or else is whole numbers at one end."""
+    """The one column that is text, or else is named as labels are, or else is whole numbers at one end."""
     is_word = np.isnan(values) & ~np.array([is_missing(text) for text in cells.texts])
     wordy = is_word[cells.codes].sum(axis=0) > (~np.isnan(values))[cells.codes].sum(axis=0)
 
@@ -171,16 +188,18 @@ def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
         own = own[np.isfinite(own)]
         return 2 <= len(own) <= max(10, len(cells.codes) ** 0.5) and bool((own % 1 == 0).all())
 
-    named = [
-        at for at in used if cells.names[at].casefold() in LABEL_NAMES and (wordy[at] or has_classes(at))
-    ]
-    ends = [at for at in {used[0], used[-1]} if has_classes(at)]
-    found = named or [at for at in used if wordy[at]] or sorted(ends)
+    names = [name.casefold() for name in cells.names]
+    known = LABEL_NAMES - {"y"} if "x" in names else LABEL_NAMES
+    named = [at for at in used if names[at] in known and has_classes(at)]
+    first, last = ([at] * has_classes(at) for at in (used[0], used[-1]))
+    # Only labels may be text. A name such as `class` may be a feature's, and so may any other first column's.
+    found = [at for at in used if wordy[at]] or [at for at in named if names[at] in ("label", "target")]
+    found = found or sorted({*(named or first * (bool(last) or not any(names))), *last})
     if len(found) != 1:
         doubt = (
             f"it could be {' or '.join(map(cells.column, found[:3]))}"
             if found
-            else "none is text, or named label"
+            else "none is text or named label, if the table has labels at all"
         )
         raise ValueError(
             f"in {cells.path}, the column of labels is not evident: {doubt}; "
@@ -203,7 +222,7 @@ def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...]
     _, firsts, labels = np.unique(numbers if is_numeric else texts, return_index=True, return_inverse=True)
     classes, labels = tuple(texts[first] for first in firsts), labels[back].astype(np.int32)
     if not is_numeric:
-        _require_meant(cells, at, classes, labels)
+        _require_meant(cells, values, at, classes, labels)
     if len(classes) < 2:
         raise ValueError(
             f"in {cells.path}, every label in {cells.column(at)} is {classes[0]!r}; two classes are needed"
@@ -211,14 +230,16 @@ def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...]
     return classes, labels
 
 
-def _require_meant(cells: Cells, at: int, classes: tuple[str, ...], labels: np.ndarray) -> None:
+def _require_meant(
+    cells: Cells, values: np.ndarray, at: int, classes: tuple[str, ...], labels: np.ndarray
+) -> None:
     """Refuse a class that is more likely a header, a row of totals, a line cut short, or a slip of case."""
     counts = np.bincount(labels)
     for row in 0, len(labels) - 1:
         text = classes[labels[row]]
         is_cut = row and any(other != text and other.startswith(text) for other in classes)
         is_header = not row and not any(cells.names) and np.median(counts) > 4 and (counts == 1).sum() == 1
-        if counts[labels[row]] == 1 and (is_cut or is_header or text.casefold().rstrip(":") in _SUMMARIES):
+        if counts[labels[row]] == 1 and (is_cut or is_header or _is_summary(cells, values, row, text)):
             raise ValueError(
                 f"{cells.place(row, at)} has the only label {text!r}; if that line is a header, name the "
                 "column of labels (--label), and if it has totals or is cut short, remove it"
@@ -230,6 +251,13 @@ def _require_meant(cells: Cells, at: int, classes: tuple[str, ...], labels: np.n
             raise ValueError(
                 f"{place} has the label {text!r}, and other rows {other!r}; spell a class one way"
             )
+
+
+def _is_summary(cells: Cells, values: np.ndarray, row: int, label: str) -> bool:
+    """Whether a row is named as totals are, or has the sum of the others in every column of numbers."""
+    numbers = np.nan_to_num(values)[cells.codes]
+    is_sum = len(numbers) > 3 and np.allclose(2 * numbers[row], numbers.sum(axis=0), rtol=1e-3)
+    return is_sum or label.casefold().rstrip(":") in _SUMMARIES
 
 
 def _features(cells: Cells, values: np.ndarray, columns: list[int]) -> np.ndarray:

@@ -44,21 +44,17 @@ def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[
     output = recipe.net(weights, x, mode)
     loss, dy = loss_and_gradient(recipe.loss, output, target, mode)
     seen = probe(recipe.net, weights, x, dy, mode)
-    made = [(what, at) for what, at in (("NaN", seen.first_nan), ("an infinity", seen.first_infinity)) if at]
-    words = [
-        f"{label(at.path, at.name)} is the first to make {what}, going {at.direction}" for what, at in made
-    ]
-    forward = [at for _, at in made if at.direction == "forward"]
-    if not _finite(loss) and not forward:
+    made = [(what, at) for what, at in (("an infinity", seen.first_infinity), ("NaN", seen.first_nan)) if at]
+    forward = [(what, at) for what, at in made if at.direction == "forward" and not _finite(output)]
+    if not forward and not _finite((loss, dy)):
         for what, values in ("input", x), ("target", target):
             if not _finite(values):
                 return None, f"the batch's {what} holds NaN or an infinity"
-    if not _finite((loss, dy)) and not forward:
-        return (
-            None,
-            f"the network's output is finite, but the loss ({recipe.loss.name}) or its gradient is not",
-        )
-    return ((forward or [made[0][1]])[0].path, "; ".join(words)) if made else None
+        return None, f"the output is finite, but the loss ({recipe.loss.name}) or its gradient is not"
+    if not made:
+        return None
+    what, at = (forward or [(what, at) for what, at in made if at.direction == "backward"] or made)[0]
+    return at.path, f"{label(at.path, at.name)} is the first to make {what}, going {at.direction}"
 
 
 def _finite(tree: Tree) -> bool:

@@ -28,6 +28,7 @@ _NAME = re.compile(r"step-(\d+)\.safetensors")
 class Checkpoints:
     """The checkpoints of the run that `facts` describe. The folder keeps the newest two.
 
+    A checkpoint with other `facts` is refused, and one with other `notes` is used with a warning.
     Without a folder, nothing is found and nothing is kept.
     """
 
@@ -36,12 +37,13 @@ class Checkpoints:
         folder: str | os.PathLike[str] | None,
         seconds: float,
         facts: Mapping[str, object],
+        notes: Mapping[str, object],
         devices: Devices,
     ) -> None:
         if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
             raise TypeError(f"checkpoints must be the path of a folder, not {folder!r}")
         self._folder = None if folder is None else Path(folder).expanduser()
-        self._seconds, self._facts, self._devices = seconds, dict(facts), devices
+        self._seconds, self._facts, self._notes, self._devices = seconds, dict(facts), dict(notes), devices
         self._tried = time.monotonic()
         self._kept = 0, 0, 0  # The newest sound one's step, epochs and `stopped_short_of`.
         if self._folder is not None and devices.leads:
@@ -75,7 +77,11 @@ class Checkpoints:
         if self._folder is None or not self._devices.leads or stage == self._kept:
             return
         tensors, header = encoded(by_path(_arrays(run)))
-        record = {"facts": self._facts, "history": [dataclasses.asdict(epoch) for epoch in run.history]}
+        record = {
+            "facts": self._facts,
+            "notes": self._notes,
+            "history": [dataclasses.asdict(epoch) for epoch in run.history],
+        }
         header[_FORMAT] = _VERSION
         header[_RUN] = json.dumps(
             {**record, "position": run.position._asdict(), "stopped_short_of": stopped_short_of}
@@ -127,6 +133,12 @@ class Checkpoints:
             require_format(path, file.header[_FORMAT], _VERSION)
             record = json.loads(file.header[_RUN])
             arrays = self._arrays_like(_arrays(like), file, record["facts"])
+        if changed := [note for note, value in self._notes.items() if record["notes"].get(note) != value]:
+            warnings.warn(
+                f"carrying on from the checkpoint in {self._folder}, although the "
+                f"{' and the '.join(changed)} changed since it was written; use an empty folder to start again",
+                stacklevel=2,
+            )
         history = tuple(Epoch(**epoch) for epoch in record["history"])
         run = Run(arrays["weights"], arrays["optimizer_state"], history, Position(**record["position"]))
         self._kept = run.steps, len(history), record["stopped_short_of"]
@@ -135,7 +147,9 @@ class Checkpoints:
     def _arrays_like(self, like: Any, file: Tensors, facts: Mapping[str, object]) -> Any:
         """The arrays in `file`, unless it is from another run."""
         faults = [
-            f"its {fact} is {facts.get(fact)}, not {value}"
+            "its data had other labels, or another order"
+            if fact == "labels"
+            else f"its {fact} is {facts.get(fact)}, not {value}"
             for fact, value in self._facts.items()
             if facts.get(fact) != value
         ]

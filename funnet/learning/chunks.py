@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
+from functools import reduce
 
 import jax
 import numpy as np
@@ -41,6 +42,7 @@ class Feed:
 
     Attributes:
         first: The whole of a pair, or an iterable's first batch.
+        batch_size: The size of the first batch.
         steps: The number of batches in an epoch, if that is known.
     """
 
@@ -50,22 +52,29 @@ class Feed:
         self._begun: Iterator[Batch] | None = itertools.chain([self.first], source)
         self._seed = None if key is None else np.asarray(jax.random.key_data(key)).tolist()
         if self._is_pair:
-            self._batch_size = whole_number(batch_size, "batch_size")
-            self.steps: int | None = math.ceil(count(self.first) / self._batch_size)
+            self.batch_size = whole_number(batch_size, "batch_size")
+            self.steps: int | None = math.ceil(count(self.first) / self.batch_size)
         else:
-            self._batch_size, self.steps = count(self.first), len(data) if isinstance(data, Sized) else None
+            self.batch_size, self.steps = count(self.first), len(data) if isinstance(data, Sized) else None
 
     def facts(self) -> dict[str, object]:
         """What must be the same for a run to carry on from a position in this data."""
         if not self._is_pair:
-            return {"batch size": self._batch_size, "number of batches": self.steps}
+            return {"batch size": self.batch_size, "number of batches": self.steps}
         labels = [leaf for leaf in jax.tree.leaves(self.first[1]) if leaf.dtype.kind in "iub"]
         return {
-            "batch size": self._batch_size,
+            "batch size": self.batch_size,
             "number of examples": count(self.first),
             "shuffle": self._seed is not None,
-            "labels' checksum": [zlib.crc32(leaf.astype("<i8").tobytes()) for leaf in labels],
+            "labels": [zlib.crc32(leaf.astype("<i8").tobytes()) for leaf in labels],
         }
+
+    def checksum(self) -> int | None:
+        """A checksum of all of a pair. An iterable has none, since it may vary its batches on purpose."""
+        leaves = (
+            np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(self.first)
+        )
+        return reduce(lambda sofar, leaf: zlib.crc32(leaf.data, sofar), leaves, 0) if self._is_pair else None
 
     def chunks(self, epoch: int, after: Position) -> Iterator[Chunk]:
         """What is left of an epoch."""
@@ -73,7 +82,7 @@ class Feed:
             order = np.arange(count(self.first))
             if self._seed is not None:
                 np.random.default_rng([*self._seed, epoch]).shuffle(order)
-            return _chunks_of_rows(self.first, order[after.examples :], self._batch_size)
+            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size)
         source, self._begun = self._begun or batches(self._data, epoch), None
         if (skipped := sum(map(count, itertools.islice(source, after.steps)))) != after.examples:
             raise ValueError(

@@ -5,6 +5,7 @@ XLA divides it, so batch statistics and random masks are what one device would c
 """
 
 import hashlib
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -55,10 +56,19 @@ class Devices:
         return jax.device_put(tree) if self.sharding is None else self._placed(tree, jax.P())
 
     def shared_out(self, chunk: Chunk) -> Tree:
-        """A chunk's batches. If they do not divide evenly, each device takes its share inside the step."""
+        """A chunk's batches. If they do not divide evenly, every device gets them whole."""
         if self.sharding is None or chunk.batch_size % self.sharding.mesh.size:
             return self.copied(chunk.stacked)
         return self._placed(chunk.stacked, jax.P(None, "batch"))
+
+    def warn_if_uneven(self, size: int) -> None:
+        """Say so if the usual batch gains nothing from the mesh."""
+        if self.sharding is not None and self.leads and size % (devices := self.sharding.mesh.size):
+            warnings.warn(
+                f"{size} examples do not divide among {devices} devices, so each device computes them all; "
+                f"make the batch size a multiple of {devices}",
+                stacklevel=3,
+            )
 
     def gathered(self, tree: Tree) -> Tree:
         """`tree` as ordinary arrays on this process's default device."""

@@ -63,7 +63,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Diverged(FloatingPointError):
-    """A step of `train` made its loss NaN, or a weight NaN or infinite.
+    """A step of `train` made its loss or a weight NaN or infinite.
 
     Attributes:
         run: The run as it was before that step.

@@ -45,6 +45,12 @@ def load(path: str | os.PathLike[str], like: Weights, *, part: str | int = "") -
         }
         if part and needed and not held:
             raise ValueError(f"{path} has no weights under {part!r}; it holds {describe(list(file.shapes))}")
+        if (
+            "funnet.checkpoint" in file.header
+            and not part
+            and "weights" not in {n.split("/")[0] for n in needed}
+        ):
+            raise ValueError(f"{path} is a checkpoint; load its weights with part='weights'")
         wanted = {join(part, name): shape for name, shape in needed.items()}
         if faults := differences(held, wanted):
             raise ValueError(f"{path} holds the weights of another network: {faults}")

@@ -57,7 +57,7 @@ class Stepper:
                 if stop == chunk.steps and following is chunk:
                     following = next(chunks, None)  # The host gathers it while the device works.
                 losses, spoilt = jax.device_get(results)
-                if np.isnan(losses).any() or any(jax.tree.leaves(spoilt)):
+                if not np.isfinite(losses).all() or any(jax.tree.leaves(spoilt)):
                     if stop == start + 1:
                         raise diverged(self._recipe, self.run, chunk.batch(start), self._key, spoilt)
                     suspect = stop

@@ -142,7 +142,11 @@ def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> 
 
 def _pass(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
     """Forward and back in the recipe's dtype, with the results in those of the weights."""
-    x, target = batch if recipe.sharding is None else lax.with_sharding_constraint(batch, recipe.sharding)
+    if recipe.sharding is not None:
+        # Every device computes the whole of an uneven batch. XLA can divide one, but aborts on some scatters.
+        spec = jax.P() if count(batch) % recipe.sharding.mesh.size else recipe.sharding.spec
+        batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
+    x, target = batch
     narrow, x = narrowed((weights, x), recipe.compute_dtype)
     found = backprop(recipe.net, recipe.loss)(narrow, x, target, mode)
     offers = next_state(narrow, found.cache)

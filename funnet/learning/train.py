@@ -79,7 +79,7 @@ def train(
 
     Raises:
         Interrupted: On Ctrl-C. Its `run` has the work done.
-        Diverged: When a loss or a weight turns NaN. Its `run` has the last good weights.
+        Diverged: When a loss or a weight turns NaN or infinite. Its `run` has the last good weights.
     """
     devices, metrics = Devices(mesh), _metrics(metrics, validation)
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)._replace(sharding=devices.sharding)
@@ -104,7 +104,9 @@ def train(
         facts = {**feed.facts(), "key": np.asarray(bare(key)).tolist()}
         devices.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
         devices.require_agreement("weights", run.weights)
-        store = Checkpoints(checkpoints, seconds, facts, devices)
+        devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))
+        notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
+        store = Checkpoints(checkpoints, seconds, facts, notes, devices)
         start, (run, stopped_short_of) = run, store.restored(run)
         if len(run.history) + bool(run.position.steps) > epochs:
             raise ValueError(f"the run in {checkpoints} is already past epoch {epochs}; ask for more epochs")
@@ -189,5 +191,9 @@ def _epoch(recipe: Recipe, run: Run, validation: Data | None, metrics: Metrics) 
     record = len(run.history) + 1, run.steps, run.position.summed_loss / run.position.examples
     if validation is None:
         return Epoch(*record)
-    measured = {name: float(metric(recipe.net, run.weights, validation)) for name, metric in metrics.items()}
+    measured = {name: metric(recipe.net, run.weights, validation) for name, metric in metrics.items()}
+    for name, value in measured.items():
+        if value is None or np.ndim(value):
+            raise TypeError(f"the metric {name} must return one number, not {describe(value)}")
+        measured[name] = float(value)
     return Epoch(*record, mean_loss(recipe.net, run.weights, validation, recipe.loss), measured)
