@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint bench pretrained
+.PHONY: train test lint bench gpu pretrained
 
 train: .venv/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -16,8 +16,13 @@ lint: .venv/.lint
 
 bench: .venv/.bench
 	$(BIN)/python bench/speed.py $(ARGS)
-	$(BIN)/python bench/twin.py
-	$(BIN)/python bench/depth.py
+
+# The layers' tests and the paper's two tables, on an NVIDIA card. The tests need float32 products, not TF32.
+gpu: .venv/.test .venv/.bench .venv/.cuda
+	$(BIN)/python -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu" and "JAX sees no GPU")'
+	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k 'jitted_apart-training or test_train'
+	$(BIN)/python bench/speed.py --paper --rounds 3 --out build/gpu
 
 pretrained: .venv/.pretrained
 	$(BIN)/python examples/pretrained/against_pytorch.py
@@ -29,6 +34,6 @@ pretrained: .venv/.pretrained
 	$(BIN)/pip install --quiet -e .
 	@touch $@
 
-.venv/.test .venv/.lint .venv/.bench .venv/.pretrained: .venv/.%: .venv/.runtime
+.venv/.test .venv/.lint .venv/.bench .venv/.cuda .venv/.pretrained: .venv/.%: .venv/.runtime
 	$(BIN)/pip install --quiet -e '.[$*]'
 	@touch $@

@@ -1,147 +1,148 @@
-"""Training speed against Flax with `jax.grad`: `make bench`.
+"""Training speed and memory against autodiff, Flax, Equinox and PyTorch: `make bench`.
 
-Every contender trains the same network from the same weights on the same digits, with SGD in
-float32. Their losses must agree before anything is timed. Rounds are interleaved, and a speed-up is
-the median of the ratios within a round, because a machine's speed drifts between rounds.
-
-The step loops get their best form: buffers are donated, batches are cut and on the device
-beforehand, and nothing waits for a loss. `funnet.train` is timed whole, from NumPy arrays.
+Every contender trains the same network from the same weights on the same data. Their losses must agree
+before anything is timed. Rounds are interleaved, and a speed-up is the median of the ratios within a
+round, because a machine's speed drifts between rounds.
 """
 
 import argparse
+import importlib.metadata
+import importlib.util
+import json
 import os
 import platform
-import statistics
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from pathlib import Path
+from statistics import median
 
-import flax
-import flax.linen as nn
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # On a GPU, PyTorch needs room too.
+
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-import funnet as fn
+from contenders import contenders
+from workloads import EPOCH, WORKLOADS, operations
 
-OPTIMIZER = optax.sgd(0.1)
-LOSS = fn.softmax_cross_entropy()
-KEY = jax.random.key(0)
-PEER = "Flax, jitted step"
-
-Contender = Callable[[np.ndarray, np.ndarray], Callable[[], float]]
-"""Takes the examples, and returns a function that trains on them once and gives their mean loss."""
+QUICK = ["mlp-128", "cnn-128", "lstm"]
+FEW = 2  # Rounding differences grow with every step, so agreement is checked on this many.
 
 
-class PaperMLP(nn.Module):
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.reshape(len(x), -1)
-        x = nn.Dense(256, name="1")(x)
-        x = nn.Dense(256, name="2")(x)
-        return nn.Dense(10, name="3")(x)
+def timed(run):
+    """The seconds that `run` takes, and its result."""
+    began, result = time.perf_counter(), run()
+    return time.perf_counter() - began, result
 
 
-class PaperCNN(nn.Module):
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = nn.max_pool(nn.relu(nn.Conv(32, (5, 5), padding="VALID", name="0")(x)), (2, 2), (2, 2))
-        x = nn.max_pool(nn.relu(nn.Conv(64, (3, 3), padding="VALID", name="3")(x)), (2, 2), (2, 2))
-        x = nn.Dense(1024, name="7")(x.reshape(len(x), -1))
-        return nn.Dense(10, name="8")(x)
+def product_rate():
+    """Operations a second in the fastest of 20 large matrix products."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, product = jax.numpy.ones((size, size)), jax.jit(jax.numpy.matmul)
+    return 2 * size**3 / min(timed(lambda: product(matrix, matrix).block_until_ready())[0] for _ in range(20))
 
 
-def step_loop(value_and_grad: Callable[..., Any], start: Any, batch_size: int) -> Contender:
-    """A Python loop over one jitted step."""
-
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def step(weights: Any, state: Any, x: jax.Array, labels: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, grads = value_and_grad(weights, x, labels)
-        updates, state = OPTIMIZER.update(grads, state, weights)
-        return optax.apply_updates(weights, updates), state, loss
-
-    def prepare(x: np.ndarray, labels: np.ndarray) -> Callable[[], float]:
-        cuts = (slice(i, i + batch_size) for i in range(0, len(x), batch_size))
-        batches = [(jnp.array(x[cut]), jnp.array(labels[cut])) for cut in cuts]
-
-        def run() -> float:
-            weights, state, losses = jax.tree.map(jnp.array, start), OPTIMIZER.init(start), []
-            for batch in batches:
-                weights, state, loss = step(weights, state, *batch)
-                losses.append(loss)
-            jax.block_until_ready(weights)
-            return float(np.mean(jax.device_get(losses)))
-
-        return run
-
-    return prepare
-
-
-def contenders(net: fn.Layer, module: nn.Module, weights: Any, batch_size: int) -> dict[str, Contender]:
-    def flax_loss(params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = module.apply({"params": params}, x)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
-    def by_hand(weights: Any, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
-        found = fn.backprop(net, LOSS)(weights, x, labels, fn.training(KEY))
-        return found.loss, found.grads
-
-    def train(x: np.ndarray, labels: np.ndarray) -> Callable[[], float]:
-        recipe = {"loss": LOSS, "optimizer": OPTIMIZER, "batch_size": batch_size, "epochs": 1, "key": KEY}
-        return lambda: (
-            fn.train(net, weights, (x, labels), **recipe, shuffle=False, progress=False).history[0].loss
+def race(work, torch_forms, rounds, whole, peak):
+    few = work.data(FEW)
+    batch = [array[: work.batch] for array in few]
+    field, rows, runs = list(contenders(work, batch[0], torch_forms)), [], []
+    for contender in field:
+        runs.append(run := contender.prepare(*few))
+        (first, loss), (again, _) = timed(run), timed(run)
+        rows.append(dict(library=contender.library, form=contender.form, loss=loss, steps=FEW, ms=[]))
+        rows[-1] |= dict(
+            compile_s=max(first - again, 0), scratch_bytes=contender.scratch(*batch), trial=again
         )
+    losses, tolerance = [row["loss"] for row in rows], 1e-4 if jax.default_backend() == "cpu" else 1e-2
+    if not np.allclose(losses, losses[0], rtol=tolerance, atol=0):
+        raise SystemExit(f"{work.name}: the losses disagree: {[(who(row), row['loss']) for row in rows]}")
 
-    params = {str(index): part for index, part in enumerate(weights) if part}
-    return {
-        PEER: step_loop(jax.value_and_grad(flax_loss), params, batch_size),
-        "funnet, jitted step": step_loop(by_hand, weights, batch_size),
-        "funnet.train": train,
-    }
-
-
-def race(name: str, module: nn.Module, steps: int, batch_size: int, rounds: int) -> None:
-    (x, labels), _ = fn.datasets.mnist_sample()
-    rows = np.arange(steps * batch_size) % len(x)
-    x, labels = x[rows], labels[rows]
-    net = fn.models.build(name)
-    field = contenders(net, module, net.init(KEY, x), batch_size)
-
-    few = 5 * batch_size  # Rounding differences grow with every step, so agreement is checked on a few.
-    losses = {who: prepare(x[:few], labels[:few])() for who, prepare in field.items()}
-    if not np.allclose(list(losses.values()), losses[PEER], rtol=1e-4, atol=0):
-        raise SystemExit(f"{name}: the losses disagree: {losses}")
-
-    runs = {who: prepare(x, labels) for who, prepare in field.items()}
-    times: dict[str, list[float]] = {who: [] for who in runs}
-    for run in runs.values():
-        run()
+    # A form that XLA makes many times slower than the others would take most of the time. It gets few steps.
+    slow = max(4 * median(row["trial"] for row in rows), 0.1)
+    steps = EPOCH // work.batch if whole and work.shape is None else work.steps
+    for at, (contender, row) in enumerate(zip(field, rows, strict=True)):
+        if row.pop("trial") < slow and steps != FEW:
+            runs[at], row["steps"] = contender.prepare(*work.data(steps)), steps
+            runs[at]()
     for _ in range(rounds):
-        for who, run in runs.items():
-            began = time.perf_counter()
-            run()
-            times[who].append((time.perf_counter() - began) / steps * 1000)
-
-    print(f"\n{name}, batch {batch_size}, {rounds} rounds of {steps} steps")
-    for who, own in times.items():
-        ratios = [peer / mine for peer, mine in zip(times[PEER], own, strict=True)]
-        speed = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"  {who:20} {statistics.median(own):7.2f} ms a step  {'' if who == PEER else speed}".rstrip())
+        for row, run in zip(rows, runs, strict=True):
+            row["ms"].append(timed(run)[0] / row["steps"] * 1000)
+    floor = operations(work.layers, batch[0]) / peak * 1000
+    for row in rows:
+        row["speedup"] = [theirs / ours for theirs, ours in zip(row["ms"], rows[0]["ms"], strict=True)]
+        row["share"] = floor / median(row["ms"])
+        row["epoch_ms"] = median(row["ms"]) * EPOCH / work.batch if work.shape is None else None
+    return rows
 
 
-def main() -> None:
+def who(row):
+    return f"{row['library']}, {row['form']}"
+
+
+def show(name, rows):
+    def spread(values, unit=""):
+        return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+
+    line = "{:28}{:>26}{:>24}{:>9}{:>10}{:>9}{:>9}".format
+    print("\n" + line(name, "ms a step", "funnet.train's speed", "compile", "scratch", "of peak", "epoch"))
+    for row in rows:
+        scratch = "" if row["scratch_bytes"] is None else f"{row['scratch_bytes'] / 1e6:.1f} MB"
+        epoch = "" if row["epoch_ms"] is None else f"{row['epoch_ms'] / 1000:.1f} s"
+        costs = f"{row['compile_s']:.1f} s", scratch, f"{row['share']:.0%}", epoch
+        print(line(who(row), spread(row["ms"]), spread(row["speedup"], "×"), *costs), flush=True)
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
+    peers = list(dict.fromkeys(row["library"] for rows in results.values() for row in rows))[1:]
+    for at, peer in enumerate(peers):
+        best = [
+            min(median(row["speedup"]) for row in rows if row["library"] == peer) for rows in results.values()
+        ]
+        axes.bar(np.arange(len(results)) + (at + 0.5 - len(peers) / 2) * 0.2, best, 0.2, label=peer)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(results)), results)
+    axes.set_ylabel("speed of fn.train over\neach peer's best form")
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def main():
+    names = [work.name for work in WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    print(
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
-        f"JAX {jax.__version__}, Flax {flax.__version__}"
+    parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
+    parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, and no torch.compile")
+    parser.add_argument(
+        "--paper", action="store_true", help="the paper's two tables, on whole epochs of 54,000"
     )
-    race("paper-cnn", PaperCNN(), 40, options.batch_size, options.rounds)
-    race("paper-mlp", PaperMLP(), 420, options.batch_size, options.rounds)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for speed.json and speed.png")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    options.out.mkdir(parents=True, exist_ok=True)
+    has_torch = importlib.util.find_spec("torch") is not None
+    torch_forms = ["eager", "compiled"][: 2 - options.quick] if has_torch else []
+    machine = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+    }
+    machine |= {
+        name: importlib.metadata.version(name) for name in ["jax", "flax", "equinox"] + ["torch"] * has_torch
+    }
+    peak, results = product_rate(), {}
+    print(*(f"{name} {value}" for name, value in machine.items()), f"peak {peak / 1e9:.0f} GFLOP/s", sep=", ")
+    print("" if has_torch else "PyTorch is not installed, so it is left out.\n", end="")
+    usual = [work.name for work in WORKLOADS if work.shape is None or not options.paper]
+    for work in WORKLOADS:
+        if work.name in (options.only or (QUICK if options.quick else usual)):
+            results[work.name] = race(work, torch_forms, options.rounds, options.paper, peak)
+            show(work.name, results[work.name])
+            (options.out / "speed.json").write_text(
+                json.dumps({**machine, "peak": peak, "results": results}, indent=1)
+            )
+    chart(results, options.out / "speed.png")
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ LAYERS = {
     "lstm carried": recurrent("lstm", both(small(2, 3, 5), both(small(2, 3), small(2, 3))), 3, True),
     "gru carried": recurrent("gru", both(small(2, 4, 5), small(2, 3)), 3, True),
     "attention": same("attention", small(2, 5, 6), 2),
-    "attention causal, in blocks": same("attention", normal(1, 259, 4), 2, True)._replace(gain=0.5),
+    "attention causal, in blocks": same("attention", normal(1, 259, 4), 2, True)._replace(gain=0.25),
     "attention across": same("attention", both(small(2, 5, 4), small(2, 3, 7)), 2, True),
     "dense": Case(fn.dense(3), oracles.dense, normal(5, 7)),
     "dense square": Case(fn.dense(4), oracles.dense, normal(4, 4)),

@@ -49,17 +49,16 @@ def test_cuda_gets_convolutions_and_window_reductions():
 
 def test_the_cpu_gets_products_with_patches_and_selections():
     text = training_step("cpu")
-    assert calls("convolution", text) == 3
-    assert calls("dot_general", text) == 6 + 2
+    assert calls("convolution", text) == 0
+    assert calls("dot_general", text) == 6 + 5
     assert calls("reduce_window", text) == calls("select_and_scatter", text) == 0
 
 
-def test_the_loop_lowers_for_cuda_and_compiles_without_the_first_input_gradient():
+def test_the_loop_lowers_for_both_without_the_first_input_gradient():
     stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
     traced = steps.trace(RECIPE, first_carry(), stacked, 0, 1, KEY)
     assert calls("reduce_window", traced.lower(lowering_platforms=("cuda",)).as_text()) == 4
-    compiled = traced.lower(lowering_platforms=("cpu",)).compile().as_text()
-    assert compiled.count(" convolution(") == 3
+    assert calls("dot_general", traced.lower(lowering_platforms=("cpu",)).as_text()) == 6 + 5
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -86,3 +85,18 @@ def test_a_batch_sharded_over_devices_gives_the_same_gradients(float64):
     )
     assert len(sharded[0].devices()) == 2
     assert_same(grads(*sharded), grads(*batch))
+
+
+def test_the_tuned_convolutions_gather_nothing_from_other_devices():
+    net = (
+        fn.conv2d(32, 3, 2, "same")
+        >> fn.conv2d(32, 3, groups=32)
+        >> fn.conv2d(24, 3, 2)
+        >> fn.global_avg_pool()
+    )
+    sharding = NamedSharding(Mesh(jax.devices("cpu"), "data"), PartitionSpec("data"))
+    batch = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in (X, LABELS)]
+    grads = jax.jit(lambda *args: fn.backprop(net, LOSS)(*args, fn.INFERENCE).grads)
+    compiled = grads.lower(jax.eval_shape(net.init, KEY, X), *batch).compile().as_text()
+    assert "all-reduce" in compiled
+    assert "all-gather" not in compiled

@@ -8,7 +8,8 @@ import optax
 import pytest
 
 import funnet as fn
-from support import KEY, MODES, assert_identical, assert_same, by_hand
+import oracles
+from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand, gpu_path
 
 TRAINING = MODES["training"]
 X = jax.random.normal(KEY, (3, 5, 4))
@@ -204,3 +205,35 @@ def test_a_wrong_input_is_named_with_its_path(layer, x, words):
 @pytest.mark.parametrize("layer", [fn.dense(2), fn.batch_norm(), fn.gru(2), fn.attention(2)], ids=repr)
 def test_numpy_s_float64_gives_float32_weights_without_a_warning(layer):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(layer.init(KEY, np.ones((2, 3, 4))))} == {"float32"}
+
+
+@pytest.mark.usefixtures("float64", "quick_compiles")
+@pytest.mark.parametrize(
+    ("causal", "steps", "keys", "padded"),
+    [(True, 1301, None, True), (False, 300, 70, True), (True, 600, 400, False), (True, 520, 700, True)],
+)
+def test_attention_in_bands_and_blocks_on_both_paths(causal, steps, keys, padded):
+    rng, layer = np.random.default_rng(0), fn.attention(2, causal)
+    masks = [rng.random(n) < (share if padded else 2) for n, share in ((steps, 0.9), (keys or 0, 0.5)) if n]
+
+    def draw(rng):
+        sides = [rng.normal(size=(1, len(mask), 4)) for mask in masks]
+        sides = [
+            fn.Padded(side, mask[None]) if padded else side for side, mask in zip(sides, masks, strict=True)
+        ]
+        return tuple(sides) if keys else sides[0]
+
+    def alone(weights, x, mode):
+        sides = [
+            side.values[:, mask] if padded else side
+            for side, mask in zip(x if keys else [x], masks, strict=True)
+        ]
+        y = oracles.attention(2, causal)(weights, tuple(sides) if keys else sides[0], mode)
+        return fn.Padded(jnp.zeros((1, steps, 4)).at[:, masks[0]].set(y), masks[0][None]) if padded else y
+
+    args = arguments(layer, draw)
+    expected = jax.jit(by_autodiff(alone, TRAINING))(*args)
+    assert_same(jax.jit(by_hand(layer, TRAINING))(*args), expected)
+    with gpu_path() as choose:
+        assert_same(jax.jit(by_hand(layer, TRAINING))(*args), expected)
+    assert choose.called

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
+from cases import normal
 from support import (
     KEY,
     MODES,
@@ -22,7 +24,7 @@ from support import (
     random_like,
     zero_tangent,
 )
-from table import CASES, WINDOWED
+from table import CASES, WINDOWED, conv
 
 pytestmark = pytest.mark.usefixtures("float64", "quick_compiles")
 
@@ -95,6 +97,43 @@ def test_gpu_path_is_the_vjp(name):
             assert_same(*way(CASES[name], "training"))
     # These have one path on every platform.
     assert choose.called or name in ("pool with many taps", "pool of the whole image")
+
+
+@pytest.fixture
+def no_input_is_small(monkeypatch):
+    """Small convolutions take the plain path, so without this the table would miss the CPU's own."""
+    monkeypatch.setattr("funnet.kernels.convolution._SMALL", 0)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("no_input_is_small")
+@pytest.mark.parametrize("name", [name for name in WINDOWED if name.startswith(("conv", "transposed"))])
+def test_cpu_path_of_large_convolutions_is_the_vjp(name):
+    for way in WAYS[1:]:
+        assert_same(*way(CASES[name], "training"))
+    test_narrow_floats_keep_their_dtypes_and_stay_close(name, "bfloat16", "float32")
+
+
+@pytest.mark.usefixtures("no_input_is_small")
+def test_cpu_path_of_large_convolutions_on_random_windows():
+    rng = np.random.default_rng(0)
+
+    def pair(least, most):
+        return tuple(rng.integers(least, most + 1, 2).tolist())
+
+    for _ in range(int(os.environ.get("FUNNET_NETWORKS", 30))):
+        groups, (inputs, outputs), size = int(rng.choice([1, 1, 3])), pair(1, 4), pair(1, 4)
+        stride, dilation = (pair(1, 4), 1) if rng.random() < 0.7 else (1, pair(1, 2))
+        draw = normal(2, *pair(7, 10), groups * inputs)
+        case = conv(draw, groups * outputs, size, stride, (pair(0, 4), pair(0, 4)), dilation, groups)
+        assert_same(
+            *(
+                jax.jit(f)(*drawn(case))
+                for f in (by_hand(case.layer, fn.INFERENCE), reference(case, "inference"))
+            )
+        )
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layer.plain])

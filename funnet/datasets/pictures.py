@@ -42,7 +42,7 @@ def read_digit(path: Path, size: tuple[int, int] = (28, 28)) -> np.ndarray:
     rows, columns = (np.flatnonzero((ink > 0.1).any(axis=axis)) for axis in (1, 0))
     ink = ink[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
 
-    # A pen is thinner than MNIST's strokes, and a marker thicker. A stroke's width is twice its area over its outline.
+    # A pen is thinner than MNIST's strokes, and a marker thicker. Width is twice area over outline.
     width = 2 * ink.sum() / np.hypot(*np.gradient(np.pad(ink, 1))).sum()
     if (lacking := round(_STROKE * max(ink.shape) - width)) > 1:
         ink = ndimage.maximum_filter(np.pad(ink, lacking // 2), lacking + 1, mode="constant")

@@ -1,10 +1,13 @@
 """`softmax(q kᵀ) v` and its gradients, a block of queries at a time, so that no `(time, time)` array exists.
 
 Arrays are `(batch, heads, time, width)`. Which keys a query sees is told by `Sight`. A query that
-sees none gets zeros.
+sees none gets zeros. On the CPU, long sequences go one head at a time, so that a block's scores stay in
+the cache.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,74 +15,133 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_BLOCK = 128  # Queries at a time.
+_BLOCK = 256  # Queries at a time, at most.
+_BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
 
 
-class Sight(NamedTuple):
-    """Query i sees key j if `keys[n, j] <= limits[n, i]`. Either may have a batch of 1."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sight:
+    """Query i sees key j if `keys[n, j] <= limits[n, i]`. If `ordered`, it sees none with j > i."""
 
     limits: jax.Array
     keys: jax.Array
+    ordered: bool = field(metadata={"static": True})
 
 
-def attend_at_once(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> jax.Array:
+class Attended(NamedTuple):
+    """The output and, for each query, its top score and the sum of `exp(score − top)`."""
+
+    out: jax.Array
+    top: jax.Array
+    total: jax.Array
+
+
+def attend_at_once(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
     """Each query's mean of the values, weighted by the softmax of its scores: the plain definition."""
-    return _product("nhqk,nhkw->nhqw", _probabilities(q, k, sight), v).astype(v.dtype)
+    return _every_head(_attend, q, k, v, sight)
 
 
 @jax.jit
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
     """`attend_at_once`, in blocks."""
-    return _in_blocks(lambda _, sight, q: (None, attend_at_once(q, k, v, sight)), None, sight, q)[1]
+
+    def head(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
+        return _in_blocks(lambda *block: (_attend(*block), ()), q, k, v, sight, ())[0]
+
+    return _head_by_head(head, q, k, v, sight)
 
 
 @jax.jit
 def attend_back(
-    q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None, dout: jax.Array
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    sight: Sight | None,
+    top: jax.Array,
+    total: jax.Array,
+    dout: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`. Each block's probabilities are computed again."""
 
-    def block(sums: Any, sight: Sight | None, q: jax.Array, dout: jax.Array) -> tuple[Any, jax.Array]:
-        p = _probabilities(q, k, sight)
-        dp = _product("nhqw,nhkw->nhqk", dout, v)
-        dscores = p * (dp - jnp.sum(p * dp, axis=-1, keepdims=True))
-        dk, dv = _product("nhqk,nhqw->nhkw", dscores, q), _product("nhqk,nhqw->nhkw", p, dout)
-        return (sums[0] + dk, sums[1] + dv), _product("nhqk,nhkw->nhqw", dscores, k)
+    def block(rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+        q, dout, top, share = rows
+        p, dp = jnp.exp(_scores(q, k, sight) - top) * share, _product("qw,kw->qk", dout, v)
+        dscores = p * (dp - jnp.einsum("qk,qk->q", p, dp, precision="highest")[:, None])
+        # The sums over queries come out as (width, keys), so that only the narrow factor is transposed.
+        sums = (
+            _product("wq,qk->wk", q.T, dscores.astype(q.dtype)),
+            _product("wq,qk->wk", dout.T, p.astype(q.dtype)),
+        )
+        return _product("qk,kw->qw", dscores, k), sums
 
-    zeros = jnp.zeros(k.shape, jnp.promote_types(k.dtype, jnp.float32))
-    (dk, dv), dq = _in_blocks(block, (zeros, zeros), sight, q, dout)
-    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype)
+    def head(rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+        return _in_blocks(block, rows, k, v, sight, (jnp.zeros(k.T.shape, top.dtype),) * 2)
+
+    dq, (dk, dv) = _head_by_head(head, (q, dout, top, 1 / total), k, v, sight)
+    return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)
 
 
-def _probabilities(q: jax.Array, k: jax.Array, sight: Sight | None) -> jax.Array:
-    seen = None if sight is None else sight.keys[:, None, None, :] <= sight.limits[:, None, :, None]
-    scores = _product("nhqw,nhkw->nhqk", q, k)
-    scores = scores if seen is None else jnp.where(seen, scores, -jnp.inf)
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
+    """One head, on `(time, width)` arrays."""
+    scores = _scores(q, k, sight)
     top = lax.stop_gradient(jnp.max(scores, axis=-1, keepdims=True, initial=np.finfo(scores.dtype).min))
     powers = jnp.exp(scores - top)
     total = jnp.sum(powers, axis=-1, keepdims=True)
-    return powers / jnp.where(total == 0, 1, total)
+    total = jnp.where(total == 0, 1, total)
+    return Attended(_product("qk,kw->qw", powers, v) / total, top, total)
 
 
-def _in_blocks(f: Callable[..., Any], carry: Any, sight: Sight | None, *rows: jax.Array) -> tuple[Any, Any]:
-    """Scan `f(carry, sight, *rows)` over equal blocks of queries. Rows of zeros fill the last."""
-    time = rows[0].shape[2]
+def _scores(q: jax.Array, k: jax.Array, sight: Sight | None) -> jax.Array:
+    scores = _product("qw,kw->qk", q, k)
+    return scores if sight is None else jnp.where(sight.keys[None] <= sight.limits[:, None], scores, -jnp.inf)
+
+
+def _every_head(f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+    return jax.vmap(jax.vmap(f, (0, 0, 0, None)))(rows, k, v, sight)
+
+
+def _head_by_head(f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+    def in_turn(*args: Any) -> Any:
+        return lax.map(lambda example: lax.map(lambda head: f(*head, example[3]), example[:3]), args)
+
+    if min(jax.tree.leaves(rows)[0].shape[2], _BLOCK) * k.shape[2] <= 128 * 128:
+        return _every_head(f, rows, k, v, sight)
+    return lax.platform_dependent(rows, k, v, sight, cpu=in_turn, default=partial(_every_head, f))
+
+
+def _in_blocks(f: Callable[..., Any], rows: Any, k: Any, v: Any, sight: Sight | None, sums: Any) -> Any:
+    """Run `f(rows, k, v, sight) -> (rows, terms)` on equal blocks of `rows`, and add the terms to `sums`.
+
+    Zeros fill the last block. Blocks go in a few bands, each with only the keys that it may see.
+    """
+    time = len(jax.tree.leaves(rows)[0])
     if time <= _BLOCK:
-        return f(carry, sight, *rows)
-    blocks = -(-time // _BLOCK)
-    size = -(-time // blocks)
+        return f(rows, k, v, sight)
+    count = -(-time // _BLOCK)
+    size, ordered, results = -(-time // count), sight is not None and sight.ordered, []
 
-    def cut(array: jax.Array, axis: int) -> jax.Array:
-        filled = jnp.pad(array, [(0, (blocks * size - time) * (at == axis)) for at in range(array.ndim)])
-        return jnp.moveaxis(
-            filled.reshape(*array.shape[:axis], blocks, size, *array.shape[axis + 1 :]), axis, 0
-        )
+    def cut(array: jax.Array) -> jax.Array:
+        filled = jnp.pad(array, [(0, count * size - time)] + [(0, 0)] * (array.ndim - 1))
+        return filled.reshape(count, size, *array.shape[1:])
 
-    def step(carry: Any, block: Any) -> Any:
-        return f(carry, sight and sight._replace(limits=block[0]), *block[1])
+    def step(seen: int, sums: Any, block: Any) -> Any:
+        own = None if sight is None else Sight(block[1], sight.keys[:seen], ordered)
+        out, terms = f(block[0], k[:seen], v[:seen], own)
+        return jax.tree.map(
+            lambda total, term: total + jnp.pad(term, ((0, 0), (0, len(k) - seen))), sums, terms
+        ), out
 
-    carry, out = lax.scan(step, carry, (sight and cut(sight.limits, 1), [cut(array, 2) for array in rows]))
-    return carry, jnp.moveaxis(out, 0, 2).reshape(*out.shape[1:3], blocks * size, out.shape[-1])[:, :, :time]
+    blocks = jax.tree.map(cut, (rows, None if sight is None else sight.limits))
+    for band in np.array_split(np.arange(count), min(count, _BANDS) if ordered else 1):
+        start, stop = int(band[0]), int(band[-1]) + 1
+        seen = min(stop * size, len(k)) if ordered else len(k)
+        own = jax.tree.map(partial(lax.slice_in_dim, start_index=start, limit_index=stop), blocks)
+        sums, out = lax.scan(partial(step, seen), sums, own)
+        results.append(out)
+    return jax.tree.map(
+        lambda *bands: jnp.concatenate(bands).reshape(count * size, -1)[:time], *results
+    ), sums
 
 
 def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -1,27 +1,28 @@
 """A convolution and its two gradients, for any number of spatial axes.
 
-Inputs are `(batch, *space, in)` and kernels `(*window, in / groups, out)`. The output and the input
-gradient are `lax` convolutions everywhere. The kernel gradient is one too on a GPU, where cuDNN
-runs it. On the CPU that convolution is slow, and many times slower inside a loop, so there it is a
-matrix product with the input's patches.
+Inputs are `(batch, *space, in)` and kernels `(*window, in / groups, out)`. On a GPU all three are `lax`
+convolutions, which cuDNN runs. On the CPU those are slow, above all the kernel gradient and any with a
+stride or a group for each channel, so there they are products with patches, or sums over the taps.
 """
 
-import dataclasses
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from funnet.kernels.window import Window
+from funnet.kernels import patches
+from funnet.kernels.window import Window, pad_space
 
-# Patches are built a band of rows at a time, so that they are still in the cache when multiplied.
-_BAND_ELEMENTS = 2**18
+# Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
+_SMALL = 2**20
+
+_Way = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
 
 
-def convolve(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+def convolve_plainly(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """`y[n, p, o] = Σ x[n, p * stride + t * dilation, i] * kernel[t, i, o]` over taps t and channels i."""
     return lax.conv_general_dilated(
         x,
@@ -35,11 +36,62 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> ja
 
 
 @partial(jax.jit, static_argnames=("window", "groups"))
+def convolve(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """`convolve_plainly`, by the platform's fastest way."""
+    return _choose(_convolve_on_cpu, convolve_plainly, x, kernel, window, groups)
+
+
+@partial(jax.jit, static_argnames=("window", "groups"))
 def input_gradient(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """`dx[n, q, i] = Σ dy[n, p, o] * kernel[t, i, o]` over channels o, and the stops p and taps t on q."""
+    is_plain = math.prod(window.stride) > 1 and math.prod(window.dilation) > 1
+    return _choose(
+        spread_and_convolve if is_plain else _by_phases, spread_and_convolve, dy, kernel, window, groups
+    )
+
+
+@partial(jax.jit, static_argnames=("window", "groups"))
+def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
+    """`dkernel[t, i, o] = Σ x[n, p * stride + t * dilation, i] * dy[n, p, o]`, in float32 or wider."""
+    is_depthwise = groups == x.shape[-1] > 1
+    return lax.platform_dependent(
+        x,
+        dy,
+        cpu=partial(_by_taps if is_depthwise else patches.kernel_gradient, window=window, groups=groups),
+        default=partial(_by_convolution, window=window, groups=groups),
+    )
+
+
+def _choose(
+    cpu: _Way, other: _Way, x: jax.Array, kernel: jax.Array, window: Window, groups: int
+) -> jax.Array:
+    if len(x) * math.prod(window.output) * kernel.size < _SMALL:
+        return other(x, kernel, window, groups)
+    return lax.platform_dependent(
+        x,
+        kernel,
+        cpu=lambda x, kernel: cpu(x, kernel, window, groups),
+        default=lambda x, kernel: other(x, kernel, window, groups),
+    )
+
+
+def _convolve_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    *_, inputs, outputs = kernel.shape
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    if groups > 1 and inputs == 1 and window.has_few_taps:  # Depthwise: each tap scales its slice.
+        taps = window.taps(window.pad(jnp.repeat(x, outputs // groups, axis=-1).astype(wide), 0))
+        factors = kernel.reshape(window.area, *(1,) * (x.ndim - 1), outputs).astype(wide)
+        return reduce(jnp.add, map(jnp.multiply, taps, factors)).astype(x.dtype)
+    if groups == 1 and window.area == 1:
+        return jnp.matmul(window.taps(window.pad(x, 0))[0], kernel.reshape(inputs, outputs))
+    # With one axis, or few outputs for each element of a patch, building patches costs more than it saves.
+    if groups == 1 and x.ndim > 3 and (outputs > 16 or outputs > inputs):
+        return patches.convolve(x, kernel, window)
+    return convolve_plainly(x, kernel, window, groups)
+
+
+def spread_and_convolve(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Convolve `dy`, spread out by the stride, with the kernel mirrored and its channels swapped."""
-    *size, inputs, outputs = kernel.shape
-    mirrored = lax.rev(kernel, range(len(size))).reshape(*size, inputs, groups, outputs // groups)
-    swapped = mirrored.swapaxes(-1, -3).reshape(*size, outputs // groups, groups * inputs)
     # The high side makes up the input's size, which covers a remainder that the stride left unread.
     padding = [
         (span - 1 - low, n + low - reach)
@@ -49,8 +101,8 @@ def input_gradient(dy: jax.Array, kernel: jax.Array, window: Window, groups: int
     ]
     return lax.conv_general_dilated(
         dy,
-        swapped,
-        (1,) * len(size),
+        _turned(kernel, groups),
+        (1,) * len(padding),
         padding,
         lhs_dilation=window.stride,
         rhs_dilation=window.dilation,
@@ -59,15 +111,60 @@ def input_gradient(dy: jax.Array, kernel: jax.Array, window: Window, groups: int
     )
 
 
-@partial(jax.jit, static_argnames=("window", "groups"))
-def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
-    """`dkernel[t, i, o] = Σ x[n, p * stride + t * dilation, i] * dy[n, p, o]`, in float32 or wider."""
-    return lax.platform_dependent(
-        x,
-        dy,
-        cpu=partial(_by_patches, window=window, groups=groups),
-        default=partial(_by_convolution, window=window, groups=groups),
+def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
+    """`spread_and_convolve`, without the products with the zeros between the elements of `dy`.
+
+    The input at `m * stride + r` is only ever under the taps `j * stride + r`. So each remainder r has a
+    small kernel of its own, and one convolution with no stride computes them all, as channels.
+    """
+    rank, (*_, inputs, outputs), ones = len(window.size), kernel.shape, (1,) * len(window.size)
+    phases = [min(k, s) for k, s in zip(window.size, window.stride, strict=True)]
+    size = tuple(-(-k // r) for k, r in zip(window.size, phases, strict=True))
+    filled = jnp.pad(
+        kernel, [(0, j * r - k) for j, r, k in zip(size, phases, window.size, strict=True)] + [(0, 0)] * 2
     )
+    split = filled.reshape(*(n for pair in zip(size, phases, strict=True) for n in pair), inputs, outputs)
+    small = split.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2), 2 * rank, 2 * rank + 1)
+
+    # Only the values of m that reach the input, and not just its padding, are computed.
+    padding, crops = [], []
+    for n, (low, _), s, j, d, stops in zip(
+        window.space, window.padding, window.stride, size, window.dilation, window.output, strict=True
+    ):
+        first, last = low // s, (low + n - 1) // s
+        padding.append(((j - 1) * d - first, last + 1 - stops))
+        crops.append((first * s - low, low + n - (last + 1) * s, 0))
+    inner = Window(window.output, size, ones, window.dilation, tuple(padding))
+    dx = _convolve_on_cpu(dy, _turned(small.reshape(*size, -1, outputs), groups), inner, groups)
+
+    dx = dx.reshape(len(dy), *inner.output, groups, *phases, inputs)
+    dx = dx.transpose(
+        0, *(axis for at in range(1, rank + 1) for axis in (at, at + rank + 1)), rank + 1, 2 * rank + 2
+    )
+    gaps = (pair for r, s in zip(phases, window.stride, strict=True) for pair in ((0, 0), (0, s - r)))
+    whole = (m * s for m, s in zip(inner.output, window.stride, strict=True))
+    return pad_space(jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)]).reshape(len(dy), *whole, -1), crops)
+
+
+def _turned(kernel: jax.Array, groups: int) -> jax.Array:
+    """The kernel mirrored, with its input and output channels swapped within each group."""
+    *size, inputs, outputs = kernel.shape
+    mirrored = lax.rev(kernel, range(len(size))).reshape(*size, inputs, groups, outputs // groups)
+    return mirrored.swapaxes(-1, -3).reshape(*size, outputs // groups, groups * inputs)
+
+
+def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
+    """The depthwise kernel gradient: for each tap, the sum of its slice times `dy`."""
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    x = window.pad(jnp.repeat(x, dy.shape[-1] // groups, axis=-1), 0)
+
+    def tap(offset: jax.Array) -> jax.Array:
+        zero = jnp.zeros((), offset.dtype)
+        seen = lax.dynamic_slice(x, (zero, *offset, zero), (len(x), *window.reach, x.shape[-1]))
+        seen = lax.slice(seen, (0,) * x.ndim, seen.shape, (1, *window.stride, 1))
+        return jnp.sum(seen.astype(wide) * dy.astype(wide), axis=range(x.ndim - 1))
+
+    return lax.map(tap, jnp.asarray(window.offsets)).reshape(*window.size, 1, -1)
 
 
 def _by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -90,56 +187,6 @@ def _by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
         ),
         batch_group_count=groups,
     ).astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def _by_patches(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
-    """Sum `patchesᵀ · dy` over bands of output rows. Bands, unlike blocks of the batch, suit sharding."""
-    batch, height, *others, outputs = dy.shape
-    inputs, wide = x.shape[-1] // groups, jnp.promote_types(x.dtype, jnp.float32)
-    per_row = batch * math.prod(others) * window.area * x.shape[-1]
-    rows = max(
-        r for r in range(1, height + 1) if height % r == 0 and (r == 1 or r * per_row <= _BAND_ELEMENTS)
-    )
-    band = dataclasses.replace(
-        window,
-        space=((rows - 1) * window.stride[0] + window.span[0], *window.padded[1:]),
-        padding=((0, 0),) * len(window.size),
-    )
-    x = window.pad(x, 0)
-
-    def add_band(total: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
-        x_band = lax.dynamic_slice_in_dim(x, row * window.stride[0], band.space[0], axis=1)
-        dy_band = lax.dynamic_slice_in_dim(dy, row, rows, axis=1)
-        return total + _product(_patches(x_band, band), dy_band, groups, wide), None
-
-    zeros = jnp.zeros((window.area * inputs, outputs), wide)
-    total, _ = lax.scan(add_band, zeros, jnp.arange(0, height, rows))
-    return total.reshape(*window.size, inputs, outputs)
-
-
-def _product(patches: jax.Array, dy: jax.Array, groups: int, dtype: jnp.dtype) -> jax.Array:
-    """`patchesᵀ · dy` within each group of channels, as `(taps × in / groups, out)`."""
-    *stops, outputs = dy.shape
-    count, taps, inputs = math.prod(stops), patches.shape[-2], patches.shape[-1] // groups
-    if groups == 1:  # With an axis for the one group, XLA would transpose both operands first.
-        matrices = patches.reshape(count, taps * inputs), dy.reshape(count, outputs)
-        return lax.dot_general(*matrices, (((0,), (0,)), ((), ())), preferred_element_type=dtype)
-    blocks = patches.reshape(count, taps, groups, inputs), dy.reshape(count, groups, outputs // groups)
-    return jnp.einsum("ptgi,pgo->tigo", *blocks, preferred_element_type=dtype).reshape(-1, outputs)
-
-
-def _patches(x: jax.Array, window: Window) -> jax.Array:
-    """What the window sees at each stop, as `(batch, *output, taps, channels)`."""
-    if window.has_few_taps:
-        return jnp.stack(window.taps(x), axis=-2)
-    rank = len(window.size)
-    corners = np.moveaxis(np.indices(window.output), 0, -1) * window.stride
-    space = tuple(range(1, rank + 1))
-    numbers = lax.GatherDimensionNumbers((0, *range(rank + 1, 2 * rank + 2)), (), space)
-    sizes = (x.shape[0], *window.span, x.shape[-1])
-    spans = lax.gather(x, corners.astype(np.int32), numbers, sizes, mode="promise_in_bounds")
-    taps = lax.slice(spans, (0,) * spans.ndim, spans.shape, (1,) * (rank + 1) + (*window.dilation, 1))
-    return taps.reshape(len(x), *window.output, window.area, x.shape[-1])
 
 
 def _channels_last(ndim: int) -> lax.ConvDimensionNumbers:

@@ -85,8 +85,8 @@ def softplus() -> Layer:
 
 
 def silu() -> Layer:
-    """`y = x σ(x)`. By the product rule, the slope is `σ(x) (1 + x σ(−x))`."""
-    return _widely("silu", jax.nn.silu, lambda x: jax.nn.sigmoid(x) * (1 + x * jax.nn.sigmoid(-x)))
+    """`y = x σ(x)`. By the product rule, the slope is `σ(x) (1 + x (1 − σ(x)))`."""
+    return _widely("silu", jax.nn.silu, lambda x: (s := jax.nn.sigmoid(x)) * (1 + x * (1 - s)))
 
 
 def gelu(approximate: bool = True) -> Layer:
@@ -101,9 +101,9 @@ def gelu(approximate: bool = True) -> Layer:
         return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
     def approximate_slope(x: jax.Array) -> jax.Array:
-        x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x³ would overflow further out.
-        t, du = jnp.tanh(root * (x + cubic * x**3)), root * (1 + 3 * cubic * x**2)
-        return (1 + t) / 2 + x * (1 - t) * (1 + t) * du / 2
+        t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
+        x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
+        return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
 
     slope = approximate_slope if approximate else exact_slope
     return _widely("gelu", lambda x: jax.nn.gelu(x, approximate), slope)

@@ -12,7 +12,7 @@ from funnet.core.gradients import Like
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, require_key
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.attention import Sight, attend, attend_at_once, attend_back
+from funnet.kernels.attention import Attended, Sight, attend, attend_at_once, attend_back
 from funnet.layers import affine
 from funnet.layers.common import require_weights
 from funnet.layers.dense import dense
@@ -72,7 +72,7 @@ def attention(
     def split(x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads).swapaxes(1, 2)
 
-    def run(weights: Weights, given: Tree, mix: Callable[..., jax.Array]) -> tuple[Tree, Cache]:
+    def run(weights: Weights, given: Tree, mix: Callable[..., Attended]) -> tuple[Tree, Cache]:
         (x, mask), (memory, visible) = (unpadded(side, SEQUENCE) for side in _sides(given))
         project, inputs = sources(x, memory.astype(x.dtype))
         needed = {f"{at}/kernel": (source.shape[-1], x.shape[-1]) for at, source in inputs.items()}
@@ -82,18 +82,19 @@ def attention(
             projected, caches[at] = project.forward(weights[at], inputs[at], INFERENCE)
             qkv.append(split(projected))
         qkv[0] *= (x.shape[-1] // heads) ** -0.5
-        sight = _sight(x.shape[1], mask, memory.shape[1], visible, causal)
-        y, caches["out"] = project.forward(weights["out"], _joined(mix(*qkv, sight)), INFERENCE)
+        sight = _sight(x, mask, memory, visible, causal, across=isinstance(given, tuple | list))
+        attended = mix(*qkv, sight)
+        y, caches["out"] = project.forward(weights["out"], _joined(attended.out.astype(x.dtype)), INFERENCE)
         reads = None if visible is None else visible.any(axis=1)
-        return padded(zeroed(y, reads), mask), (caches, qkv, sight, mask, reads, Like.of(given))
+        return padded(zeroed(y, reads), mask), (caches, qkv, sight, attended[1:], mask, reads, Like.of(given))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        caches, qkv, sight, mask, reads, given = cache
+        caches, qkv, sight, (top, total), mask, reads, given = cache
         x = given.leaves[0]
         project, grads, dinputs = dense(x.shape[-1], bias), {}, []
         dy = zeroed(unpadded_gradient(dy, mask, x.shape), reads)
         dmixed, grads["out"] = project.backward(weights["out"], caches["out"], dy)
-        dq, dk, dv = attend_back(*qkv, sight, split(dmixed))
+        dq, dk, dv = attend_back(qkv[0], qkv[1], qkv[2], sight, top, total, split(dmixed))
         for at, d in ("query", dq * (x.shape[-1] // heads) ** -0.5), ("key", dk), ("value", dv):
             dinput, grads[at] = project.backward(weights[at], caches[at], _joined(d))
             dinputs.append(dinput)
@@ -122,13 +123,19 @@ def _joined(x: jax.Array) -> jax.Array:
     return x.swapaxes(1, 2).reshape(batch, time, heads * width)
 
 
-def _sight(queries: int, mask: Mask, keys: int, visible: Mask, causal: bool) -> Sight | None:
+def _sight(
+    x: jax.Array, mask: Mask, memory: jax.Array, visible: Mask, causal: bool, across: bool
+) -> Sight | None:
     """Steps go by their numbers in their sequence alone. A key on padding gets one past every limit."""
     if visible is None and not causal:
         return None
 
-    def numbers(time: int, real: Mask) -> jax.Array:
-        return jnp.arange(time, dtype=jnp.int32)[None] if real is None else step_numbers(real)
+    def numbers(values: jax.Array, real: Mask) -> jax.Array:
+        return (
+            jax.lax.broadcasted_iota(jnp.int32, values.shape[:2], 1) if real is None else step_numbers(real)
+        )
 
-    limits = numbers(queries, mask) if causal else jnp.full((1, queries), keys, jnp.int32)
-    return Sight(limits, zeroed(numbers(keys, visible), visible, queries + keys + 1))
+    most = x.shape[1] + memory.shape[1]
+    limits = numbers(x, mask) if causal else jnp.full(x.shape[:2], most, jnp.int32)
+    ordered = causal and (visible is None or not across)
+    return Sight(limits, zeroed(numbers(memory, visible), visible, most + 1), ordered)

@@ -1,5 +1,7 @@
 """Convolution."""
 
+from collections.abc import Callable
+
 import jax
 from jax.nn.initializers import Initializer
 
@@ -7,7 +9,7 @@ from funnet.core.errors import LayerError, whole_number
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
-from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient
+from funnet.kernels.convolution import convolve, convolve_plainly, input_gradient, kernel_gradient
 from funnet.layers import affine
 from funnet.layers.common import gradient, require_floats
 from funnet.layers.sliding import Padding, Size, Sliding, sliding
@@ -87,14 +89,16 @@ def _convolution(
         require_floats(x, place.axes)
         return affine.init(key, kernel_shape(x.shape), x.dtype, kernel_init, bias_init if bias else None)
 
-    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+    def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
         x, _ = place.split(x)
         kernel = affine.kernel_for(x, weights, kernel_shape(x.shape), bias)
-        return affine.add_bias(convolve(x, kernel, place(x.shape), groups), weights)
+        return affine.add_bias(way(x, kernel, place(x.shape), groups), weights), x
+
+    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+        return run(weights, x, convolve_plainly)[0]
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x, _ = place.split(x)
-        return plain(weights, x, mode), x
+        return run(weights, x, convolve)
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         placed = place(x.shape)

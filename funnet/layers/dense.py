@@ -1,15 +1,15 @@
 """The fully connected layer."""
 
 import jax
-import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core.errors import whole_number
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
+from funnet.kernels.products import summed_outer, times_transposed
 from funnet.layers import affine
-from funnet.layers.common import floats, gradient, require_floats, wide
+from funnet.layers.common import floats, gradient, require_floats
 from funnet.layers.padding import stepwise
 
 _AXES = ("batch", "...", "features")
@@ -46,8 +46,8 @@ def dense(
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         dy = gradient(dy, (*x.shape[:-1], features), x.dtype)
-        dx = jnp.einsum("...o,io->...i", dy, weights["kernel"].astype(x.dtype))
-        dkernel = jnp.einsum("...i,...o->io", x, dy, preferred_element_type=wide(x.dtype))
+        dx = times_transposed(dy, weights["kernel"].astype(x.dtype)).astype(x.dtype)
+        dkernel = summed_outer(x, dy)
         return dx, affine.grads(weights, dkernel, dy)
 
     return stepwise(Layer(init, forward, backward, name="dense"), _AXES)

@@ -53,6 +53,12 @@ class _Sharing(NamedTuple):
     def mean(self, values: jax.Array, mask: Mask) -> jax.Array:
         return jnp.sum(zeroed(values, mask), self.axes, keepdims=True) / jnp.maximum(self.count(mask), 1)
 
+    def scaled_mean(self, values: jax.Array, scale: jax.Array, mask: Mask) -> jax.Array:
+        """The mean of `values × scale`, given as the input is shaped. Over features, that is a product."""
+        if values.shape == self.shape:
+            return jnp.matmul(values, scale, precision="highest")[..., None] / len(scale)
+        return self.mean((values * _along(scale, values)).reshape(self.shape), mask)
+
 
 def layer_norm(epsilon: float = 1e-5) -> Layer:
     """Normalise the features of each example, or of each of its steps. Weights: `scale` and `bias`.
@@ -169,11 +175,11 @@ def _norm(
         x, mask, mean, inverse = cache
         shared, dy = sharing(x.shape), unpadded_gradient(dy, mask, x.shape, inverse.dtype)
         normal = (x.reshape(shared.shape) - (mean if centred else 0.0)) * inverse
-        g = (dy * _along(weights["scale"], dy)).reshape(shared.shape)
-        dx = (
-            g - (shared.mean(g, mask) if centred else 0.0) - normal * shared.mean(g * normal, mask)
-        ) * inverse
-        grads = in_dtypes_of(weights, _sums(weights, dy, normal.reshape(x.shape)))
+        scale, flat = jnp.asarray(weights["scale"], dy.dtype), normal.reshape(x.shape)
+        g = (dy * _along(scale, dy)).reshape(shared.shape)
+        g -= shared.scaled_mean(dy, scale, mask) if centred else 0.0
+        dx = (g - normal * shared.scaled_mean(dy * flat, scale, mask)) * inverse
+        grads = in_dtypes_of(weights, _sums(weights, dy, flat))
         return padded_gradient(dx.reshape(x.shape).astype(x.dtype), mask), grads
 
     return Layer(init, forward, backward, name=name)

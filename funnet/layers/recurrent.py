@@ -20,6 +20,7 @@ from funnet.core.gradients import Like, as_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Cache, Tree, Weights
+from funnet.kernels.products import summed_outer, times_transposed
 from funnet.layers import affine
 from funnet.layers.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
 from funnet.layers.cells import GRU, LSTM, RNN, Arrays, Cell
@@ -120,23 +121,24 @@ def _recurrent(
         y, last = padded(swap_time(hs), mask), tuple(part.astype(hs.dtype) for part in last)
         return (y, last if cell.states > 1 else last[0]) if carry else y
 
-    def from_input(weights: Weights, x: jax.Array) -> jax.Array:
-        return affine.add_bias(_product("...i,io->...o", x, weights["input_kernel"], x.dtype), weights)
-
     def advance(
-        weights: Weights, a: jax.Array, state: Arrays, real: Mask, dtype: Any
+        weights: Weights, a: jax.Array, b: jax.Array, state: Arrays, real: Mask
     ) -> tuple[Arrays, Arrays]:
-        b = _product("ni,io->no", state[0], weights["hidden_kernel"], dtype)
+        """One step, from the two products without their biases."""
         if cell.hidden_bias:
             b += jnp.pad(jnp.asarray(weights["hidden_bias"], b.dtype), (width - features, 0))[None]
-        new, kept = cell.step(a, b, state)
+        new, kept = cell.step(affine.add_bias(a, weights), b, state)
         return where_real(real, new, state), kept
 
     def plain(weights: Weights, x: Tree, mode: Mode) -> Tree:
         x, mask, first = enter(weights, x)
 
         def step(state: Arrays, now: Tree) -> tuple[Arrays, jax.Array]:
-            new, _ = advance(weights, from_input(weights, now[0]), state, now[1], x.dtype)
+            a, b = (
+                _product(now[0], weights["input_kernel"], x.dtype),
+                _product(state[0], weights["hidden_kernel"], x.dtype),
+            )
+            new, _ = advance(weights, a, b, state, now[1])
             return new, new[0].astype(x.dtype)
 
         last, hs = jax.lax.scan(step, first, (x, swap_time(mask)))
@@ -144,13 +146,18 @@ def _recurrent(
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         steps, mask, first = enter(weights, x)
+        dtype = steps.dtype
+        turned = weights["hidden_kernel"].astype(dtype).T
 
         def step(state: Arrays, now: Tree) -> tuple[Arrays, Tree]:
-            new, kept = advance(weights, now[0], state, now[1], steps.dtype)
+            new, kept = advance(
+                weights, now[0], times_transposed(state[0].astype(dtype), turned), state, now[1]
+            )
             return new, (state, kept)
 
-        last, (states, kept) = jax.lax.scan(step, first, (from_input(weights, steps), swap_time(mask)))
-        y = leave(jnp.concatenate([states[0], last[0][None]])[1:].astype(steps.dtype), last, mask)
+        each = _product(steps, weights["input_kernel"], dtype), swap_time(mask)
+        last, (states, kept) = jax.lax.scan(step, first, each)
+        y = leave(jnp.concatenate([states[0], last[0][None]])[1:].astype(dtype), last, mask)
         return y, (steps, mask, states, kept, Like.of(x), Like.of(y))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
@@ -162,7 +169,7 @@ def _recurrent(
             state, kept, dy, real = now
             dnew = (dnew[0] + dy, *dnew[1:])
             dproducts, (dh, *others) = cell.step_back(state, kept, dnew)
-            dh += _product("no,io->ni", dproducts[-1], weights["hidden_kernel"], dtype)
+            dh += times_transposed(dproducts[-1].astype(dtype), weights["hidden_kernel"].astype(dtype))
             return where_real(real, (dh, *others), dnew), real_rows(real, dproducts)
 
         dlast = starting_state(tuple(jax.tree.leaves(dlast)) or None, zeros)
@@ -170,17 +177,17 @@ def _recurrent(
         dfirst, dproducts = jax.lax.scan(step_back, dlast, each, reverse=True)
         da, db = dproducts[0], dproducts[-1]
         grads = {
-            "input_kernel": _product("tni,tno->io", steps, da, dtype),
-            "hidden_kernel": _product("tni,tno->io", states[0], db, dtype),
+            "input_kernel": summed_outer(steps, da.astype(dtype)),
+            "hidden_kernel": summed_outer(states[0].astype(dtype), db.astype(dtype)),
             "bias": da.sum((0, 1)),
             **({"hidden_bias": db[..., -features:].sum((0, 1))} if cell.hidden_bias else {}),
         }
-        dx = swap_time(_product("tno,io->tni", da, weights["input_kernel"], dtype))
+        dx = swap_time(_product(da, weights["input_kernel"].T, dtype))
         return x.gradient([dx, *dfirst]), in_dtypes_of(weights, grads)
 
     return Layer(init, forward, backward, name=name, plain=plain)
 
 
-def _product(axes: str, left: Any, right: Any, dtype: Any) -> jax.Array:
+def _product(left: Any, right: Any, dtype: Any) -> jax.Array:
     """A product of factors in `dtype`, summed in float32 or wider."""
-    return jnp.einsum(axes, left.astype(dtype), right.astype(dtype), preferred_element_type=wide(dtype))
+    return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=wide(dtype))

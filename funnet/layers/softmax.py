@@ -46,7 +46,8 @@ def log_softmax() -> Layer:
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         dy = gradient(dy, x.shape, wide(x.dtype))
-        dx = dy - jax.nn.softmax(x.astype(dy.dtype)) * jnp.sum(dy, axis=-1, keepdims=True)
+        powers = jnp.exp(x.astype(dy.dtype) - jnp.max(x, axis=-1, keepdims=True))
+        dx = dy - powers * (jnp.sum(dy, axis=-1, keepdims=True) / jnp.sum(powers, axis=-1, keepdims=True))
         return dx.astype(x.dtype), ()
 
     return stepwise(weightless(forward, backward, "log_softmax"), _AXES)

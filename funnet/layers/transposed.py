@@ -1,5 +1,7 @@
 """Transposed convolution."""
 
+from collections.abc import Callable
+
 import jax
 from jax.nn.initializers import Initializer
 
@@ -7,7 +9,7 @@ from funnet.core.errors import LayerError, whole_number
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
-from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient
+from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient, spread_and_convolve
 from funnet.kernels.window import Window
 from funnet.layers import affine
 from funnet.layers.common import floats, gradient, require_floats
@@ -59,10 +61,16 @@ def conv_transpose2d(
         shape = (*undone(x.shape).size, x.shape[-1], features)
         return affine.init(key, shape, x.dtype, kernel_init, bias_init if bias else None)
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
         x = floats(x, place.axes)
         kernel = affine.kernel_for(x, weights, (*place.size, x.shape[-1], features), bias)
-        return affine.add_bias(input_gradient(x, _turned(kernel), undone(x.shape), 1), weights), x
+        return affine.add_bias(way(x, _turned(kernel), undone(x.shape), 1), weights), x
+
+    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+        return run(weights, x, spread_and_convolve)[0]
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return run(weights, x, input_gradient)
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         placed = undone(x.shape)
@@ -70,7 +78,7 @@ def conv_transpose2d(
         dx = convolve(dy, _turned(weights["kernel"].astype(x.dtype)), placed, 1)
         return dx, affine.grads(weights, _turned(kernel_gradient(dy, x, placed, 1)), dy)
 
-    return Layer(init, forward, backward, name=name)
+    return Layer(init, forward, backward, name=name, plain=plain)
 
 
 def _turned(kernel: jax.Array) -> jax.Array:

@@ -136,7 +136,7 @@ class Checkpoints:
         if changed := [note for note, value in self._notes.items() if record["notes"].get(note) != value]:
             warnings.warn(
                 f"carrying on from the checkpoint in {self._folder}, although the "
-                f"{' and the '.join(changed)} changed since it was written; use an empty folder to start again",
+                f"{' and the '.join(changed)} changed since it was written; an empty folder starts again",
                 stacklevel=2,
             )
         history = tuple(Epoch(**epoch) for epoch in record["history"])

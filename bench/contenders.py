@@ -1,0 +1,138 @@
+"""Each library's training loop, in its best form. All use plain SGD in float32.
+
+The step loops have donated buffers, and batches that are cut and on the device beforehand. Nothing waits
+for a loss. `funnet.train` is timed whole, from NumPy arrays.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import funnet as fn
+from jax_layers import in_equinox, in_flax
+from workloads import network
+
+KEY, LOSS = jax.random.key(0), fn.softmax_cross_entropy()
+
+
+class Contender(NamedTuple):
+    """`prepare(x, labels)` gives a function that trains on them from the start, and returns the loss."""
+
+    library: str
+    form: str
+    prepare: Callable
+    scratch: Callable = lambda x, labels: None
+    """From one batch to the bytes of temporary memory in the compiled step."""
+
+
+def contenders(work, x, torch_forms):
+    net, optimizer = network(work.layers), optax.sgd(work.rate)
+    weights = jax.jit(net.init)(KEY, x)
+
+    def train(x, labels):
+        recipe = dict(loss=LOSS, optimizer=optimizer, batch_size=work.batch, epochs=1, key=KEY, shuffle=False)
+        return lambda: fn.train(net, weights, (x, labels), **recipe, progress=False).history[0].loss
+
+    yield Contender("funnet", "train", train)
+    for library, twin in ("funnet", net), ("automatic twin", fn.automatic(net)):
+        yield _jitted(library, partial(_funnet_step, twin, work.rate), weights, work.batch)
+    for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
+        params, state, apply = build(work.layers, weights)
+        for form in _jitted, _scanned:
+            yield form(library, partial(_autodiff_step, apply, work.rate), (params, state), work.batch)
+    for form in torch_forms:
+        yield _pytorch(form, work, weights)
+
+
+def _funnet_step(net, rate, weights, batch):
+    found = fn.backprop(net, LOSS)(weights, *batch, fn.training(KEY))
+    return fn.update_state(
+        jax.tree.map(lambda w, g: w - rate * g, weights, found.grads), found.cache
+    ), found.loss
+
+
+def _autodiff_step(apply, rate, carry, batch):
+    def loss(params):
+        logits, state = apply(params, carry[1], batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), state
+
+    (value, state), grads = jax.value_and_grad(loss, has_aux=True)(carry[0])
+    return (jax.tree.map(lambda w, g: w - rate * g, carry[0], grads), state), value
+
+
+def _batches(arrays, size):
+    return [array.reshape(-1, size, *array.shape[1:]) for array in arrays]
+
+
+def _jitted(library, step, start, size):
+    step = jax.jit(step, donate_argnums=0)
+
+    def prepare(*data):
+        batches = jax.device_put(list(zip(*_batches(data, size), strict=True)))
+
+        def run():
+            carry, losses = jax.tree.map(jnp.array, start), []
+            for batch in batches:
+                carry, loss = step(carry, batch)
+                losses.append(loss)
+            jax.block_until_ready(carry)
+            return float(np.mean(jax.device_get(losses)))
+
+        return run
+
+    def scratch(*batch):
+        return step.lower(start, batch).compile().memory_analysis().temp_size_in_bytes
+
+    return Contender(library, "jitted step", prepare, scratch)
+
+
+def _scanned(library, step, start, size):
+    steps = jax.jit(partial(jax.lax.scan, step), donate_argnums=0)
+
+    def prepare(*data):
+        batches = jax.device_put(_batches(data, size))
+        return lambda: float(np.mean(jax.device_get(steps(jax.tree.map(jnp.array, start), batches)[1])))
+
+    return Contender(library, "scanned", prepare)
+
+
+def _pytorch(form, work, weights):
+    import torch
+
+    from torch_layers import in_pytorch
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    model = in_pytorch(work.layers, weights).to(device, memory_format=torch.channels_last)
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
+
+    def loss_of(x, labels):
+        return torch.nn.functional.cross_entropy(model(x), labels)
+
+    if form == "compiled":
+        torch.compiler.reset()
+        loss_of = torch.compile(loss_of, dynamic=False)
+
+    def prepare(x, labels):
+        x, labels = torch.tensor(x, device=device), torch.tensor(labels, device=device).long()
+        x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x  # Its channels stay last in memory.
+        batches = list(zip(x.split(work.batch), labels.split(work.batch), strict=True))
+
+        def run():
+            model.load_state_dict(start)
+            losses = []
+            for batch in batches:
+                optimizer.zero_grad()
+                (loss := loss_of(*batch)).backward()
+                optimizer.step()
+                losses.append(loss.detach())
+            return torch.stack(losses).mean().item()
+
+        return run
+
+    return Contender("PyTorch", form, prepare)

@@ -1,0 +1,76 @@
+"""The benchmark's layers in PyTorch, with funnet's weights."""
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Function(nn.Module):
+    """`function(x, *parts)`, where the parts are modules."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+def in_pytorch(layers, weights):
+    return nn.Sequential(*(_layer(own, *layer) for layer, own in zip(layers, weights, strict=True)))
+
+
+def _with(module, **arrays):
+    for name, array in arrays.items():
+        getattr(module, name).data = torch.tensor(np.asarray(array)).contiguous()
+    return module
+
+
+def _linear(*denses):
+    kernel, bias = (np.concatenate([w[name] for w in denses], -1) for name in ("kernel", "bias"))
+    return _with(nn.Linear(*kernel.shape), weight=kernel.T, bias=bias)
+
+
+def _layer(w, kind, *args):
+    match kind, *args:
+        case "dense", _:
+            return _linear(w)
+        case "conv", features, window, stride, padding, bias:
+            conv = nn.Conv2d(w["kernel"].shape[2], features, window, stride, padding, bias=bias)
+            return _with(
+                conv, weight=w["kernel"].transpose(3, 2, 0, 1), **({"bias": w["bias"]} if bias else {})
+            )
+        case ("layer_norm" | "batch_norm",):
+            norm = nn.LayerNorm if kind == "layer_norm" else nn.BatchNorm2d
+            return _with(norm(len(w["scale"])), weight=w["scale"], bias=w["bias"])
+        case "lstm", features:
+            lstm = nn.LSTM(len(w["input_kernel"]), features, batch_first=True)
+            _with(
+                lstm,
+                weight_ih_l0=w["input_kernel"].T,
+                weight_hh_l0=w["hidden_kernel"].T,
+                bias_ih_l0=w["bias"],
+            )
+            lstm.bias_hh_l0.requires_grad_(False).zero_()
+            return Function(lambda x, lstm: lstm(x)[0], lstm)
+        case "attention", heads:
+
+            def attend(x, project, out):
+                q, k, v = project(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+                return out(
+                    nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                    .transpose(1, 2)
+                    .flatten(2)
+                )
+
+            return Function(attend, _linear(w["query"], w["key"], w["value"]), _linear(w["out"]))
+        case "sum", *ways:
+            return Function(lambda x, a, b: a(x) + b(x), *map(in_pytorch, ways, w[0]))
+    return {
+        "relu": nn.ReLU(inplace=True),
+        "gelu": nn.GELU("tanh"),
+        "pool": nn.MaxPool2d(2),
+        "flatten": Function(lambda x: x.permute(0, 2, 3, 1).flatten(1)),
+        "mean": Function(lambda x: x.mean((2, 3) if x.ndim == 4 else 1)),
+        "last": Function(lambda x: x[:, -1]),
+    }[kind]

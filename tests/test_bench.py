@@ -1,0 +1,39 @@
+"""The benchmark's contenders do the same work. Nothing here is timed."""
+
+import dataclasses
+import importlib
+from pathlib import Path
+
+import jax
+import pytest
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "bench")
+    with jax.numpy_rank_promotion("allow"):
+        yield importlib.import_module
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("name", ["cnn", "residual", "sequence"])
+def test_funnet_flax_and_equinox_reach_the_same_loss(bench, name):
+    w = bench("workloads")
+    layers, shape = {
+        "cnn": (w.CNN, (12, 12, 1)),
+        "residual": ([*w.residual_block(4, 2), w.MEAN, ("dense", 10)], (6, 6, 3)),
+        "sequence": ([("lstm", 128), *w.BLOCK, ("last",), ("dense", 10)], (5, 3)),
+    }[name]
+    work = dataclasses.replace(w.WORKLOADS[0], layers=layers, shape=shape, batch=4, rate=0.01)
+    x, labels = work.data(2)
+    field = [c for c in bench("contenders").contenders(work, x[:4], []) if c.form != "scanned"]
+    losses = [contender.prepare(x, labels)() for contender in field]
+    assert len(losses) == 5
+    assert losses == pytest.approx([losses[-1]] * 5, rel=1e-4)
+
+
+def test_the_count_of_operations(bench):
+    w = bench("workloads")
+    # The first product has no input gradient.
+    products = 2 * 784 * 256 + 3 * 256 * 256 + 3 * 256 * 10
+    assert w.operations(w.MLP, jax.numpy.zeros((16, 28, 28, 1))) == 2 * 16 * products
