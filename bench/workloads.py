@@ -49,7 +49,7 @@ BLOCK = [
     ("sum", [("layer_norm",), ("dense", 512), ("gelu",), ("dense", 128)], []),
 ]
 WORKLOADS = [
-    *(Workload(f"mlp-{n}", MLP, n, 16384 // n) for n in (16, 32, 64, 128)),
+    *(Workload(f"mlp-{n}", MLP, n, EPOCH // n) for n in (16, 32, 64, 128)),
     *(Workload(f"cnn-{n}", CNN, n, 1024 // n) for n in (16, 32, 64, 128)),
     Workload("resnet-8", RESNET, 64, 3, (32, 32, 3), 0.01),
     Workload("lstm", [("lstm", 256), ("last",), ("dense", 10)], 32, 5, (64, 128), 0.01),

@@ -17,6 +17,7 @@ from funnet.learning.run import Position
 
 _MOST_STEPS = 256
 _MOST_BYTES = 2**23
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -93,14 +94,24 @@ class Feed:
 
 
 def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int) -> Iterator[Chunk]:
-    """The rows of `data` in this order. A short last batch is a chunk of its own."""
+    """The rows of `data` in this order. A short last batch is a chunk of its own.
+
+    Two buffers take turns, so a chunk is good until the second one after it is asked for.
+    """
     full, most = len(order) // batch_size, max(1, count(data) // batch_size)
     rows = order[: full * batch_size].reshape(full, batch_size)
-    # Chunks of an epoch are as equal as can be, so that there is little filler to copy.
-    capacity = math.ceil(most / math.ceil(most / _capacity(take(data, slice(batch_size)))))
-    for start in range(0, full, capacity):
+    capacity = min(most, _capacity(take(data, slice(batch_size))))
+    rooms = itertools.cycle(
+        [_room_for(take(data, slice(batch_size)), capacity) for _ in range(1 + (full > capacity))]
+    )
+    for start, room in zip(range(0, full, capacity), rooms, strict=False):
         used = rows[start : start + capacity]
-        yield Chunk(take(data, np.resize(used, (capacity, batch_size))), len(used))
+        for leaf, out in zip(jax.tree.leaves(data), jax.tree.leaves(room), strict=True):
+            if leaf.flags.c_contiguous:  # `take` would first copy the whole of any other array.
+                np.take(leaf, used, axis=0, out=out[: len(used)], mode="clip")
+            else:
+                out[: len(used)] = leaf[used]
+        yield Chunk(room, len(used))
     if len(order) % batch_size:
         yield Chunk(take(data, order[None, full * batch_size :]), 1)
 
@@ -113,7 +124,7 @@ def _chunks_of_batches(source: Iterable[Batch]) -> Iterator[Chunk]:
             yield Chunk(stacked, steps)
             stacked = None
         if stacked is None:
-            stacked, like, steps = _room_for(batch), abstract(batch), 0
+            stacked, like, steps = _room_for(batch, _capacity(batch)), abstract(batch), 0
         for room, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(batch), strict=True):
             room[steps] = leaf
         steps += 1
@@ -126,6 +137,12 @@ def _capacity(batch: Batch) -> int:
     return max(1, min(_MOST_STEPS, _MOST_BYTES // max(size, 1)))
 
 
-def _room_for(batch: Batch) -> Batch:
-    capacity = _capacity(batch)
-    return jax.tree.map(lambda leaf: np.zeros((capacity, *leaf.shape), leaf.dtype), batch)
+def _room_for(batch: Batch, capacity: int) -> Batch:
+    """Zeros for that many batches. JAX on the CPU uses an array without copying it, if it is aligned."""
+
+    def zeros(leaf: np.ndarray) -> np.ndarray:
+        raw = np.zeros(capacity * leaf.nbytes + _ALIGNMENT, np.uint8)
+        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][: capacity * leaf.nbytes]
+        return aligned.view(leaf.dtype).reshape(capacity, *leaf.shape)
+
+    return jax.tree.map(zeros, batch)
