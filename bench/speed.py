@@ -103,7 +103,7 @@ def chart(results, path):
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), results)
     axes.set_ylabel("speed of fn.train over\neach peer's best form")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(peers), frameon=False)
     figure.savefig(path)
 
 
@@ -115,9 +115,11 @@ def main():
     parser.add_argument(
         "--paper", action="store_true", help="the paper's two tables, on whole epochs of 54,000"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="of timing (default: 5, or 3 if quick)")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for speed.json and speed.png")
     options = parser.parse_args()
+    if options.rounds is None:
+        options.rounds = 3 if options.quick else 5
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     options.out.mkdir(parents=True, exist_ok=True)
