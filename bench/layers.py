@@ -58,10 +58,13 @@ SWEEP = {
 }
 
 if __name__ == "__main__":
+    chosen = [name for name in SWEEP if any(word in name for word in sys.argv[1:] or [""])]
+    if not chosen:
+        sys.exit(f"no row has any of those words; the rows are: {'; '.join(SWEEP)}")
     print(f"{'layer':38}{'input':20}{'ms':>8}{'twin':>8}{'speed-up':>10}")
-    for name, (layer, x) in SWEEP.items():
-        if any(word in name for word in sys.argv[1:] or [""]):
-            x = jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x
-            row = fn.compare(layer, x, rounds=15).rows[0]
-            times = f"{row.hand.seconds * 1000:8.2f}{row.automatic.seconds * 1000:8.2f}"
-            print(f"{name:38}{x.shape!s:20}{times}{row.speedup:9.2f}×", flush=True)
+    for name in chosen:
+        layer, x = SWEEP[name]
+        x = jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x
+        row = fn.compare(layer, x, rounds=15).rows[0]
+        times = f"{row.hand.seconds * 1000:8.2f}{row.automatic.seconds * 1000:8.2f}"
+        print(f"{name:38}{x.shape!s:20}{times}{row.speedup:9.2f}×", flush=True)

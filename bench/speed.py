@@ -96,13 +96,13 @@ def chart(results, path):
     figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
     peers = list(dict.fromkeys(row["library"] for rows in results.values() for row in rows))[1:]
     for at, peer in enumerate(peers):
-        best = [
-            min(median(row["speedup"]) for row in rows if row["library"] == peer) for rows in results.values()
-        ]
-        axes.bar(np.arange(len(results)) + (at + 0.5 - len(peers) / 2) * 0.2, best, 0.2, label=peer)
+        forms = ([row["speedup"] for row in rows if row["library"] == peer] for rows in results.values())
+        low, best, high = np.quantile([min(each, key=median) for each in forms], [0, 0.5, 1], axis=1)
+        places = np.arange(len(results)) + (at + 0.5 - len(peers) / 2) * 0.2
+        axes.bar(places, best, 0.2, label=peer, yerr=(best - low, high - best), error_kw={"linewidth": 0.6})
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), results)
-    axes.set_ylabel("speed of fn.train over\neach peer's best form")
+    axes.set_ylabel(f"speed of fn.train over each peer's\nbest form, on the {jax.default_backend().upper()}")
     figure.legend(loc="outside upper center", ncols=len(peers), frameon=False)
     figure.savefig(path)
 
@@ -110,13 +110,22 @@ def chart(results, path):
 def main():
     names = [work.name for work in WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help=f"of {', '.join(names)}")
+    parser.add_argument(
+        "--only", nargs="+", choices=names, metavar="NAME", help=f"run only these, of {', '.join(names)}"
+    )
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, and no torch.compile")
     parser.add_argument(
         "--paper", action="store_true", help="the paper's two tables, on whole epochs of 54,000"
     )
-    parser.add_argument("--rounds", type=int, help="of timing (default: 5, or 3 if quick)")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for speed.json and speed.png")
+    parser.add_argument(
+        "--rounds", type=int, help="how often each contender is timed (default: 5, or 3 if quick)"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/bench"),
+        help="the folder for the results (default: build/bench)",
+    )
     options = parser.parse_args()
     if options.rounds is None:
         options.rounds = 3 if options.quick else 5

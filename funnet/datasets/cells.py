@@ -152,25 +152,15 @@ def _top(sample: list[_Row], names: set[str]) -> tuple[int, list[str]]:
     widths = [len(cells) for cells in rows if any(map(is_number, cells))] or [max(map(len, rows))]
     least, names = max(2, 0.6 * statistics.mode(widths)), names | LABEL_NAMES - {"y"}
     first = next((at for at, cells in enumerate(rows) if len(cells) >= least), len(rows))
-    labels = {
-        cell
-        for cells in rows[first + 1 :]
-        if any(map(is_number, cells))
-        for cell in cells
-        if not is_number(cell)
-    }
+    data = (cells for cells in rows[first + 1 :] if any(map(is_number, cells)))
+    labels = {cell for cells in data for cell in cells if not is_number(cell)}
+    is_text = [_is_words(cells) and not labels.issuperset(cells) for cells in rows]
     start = first
-    while start < len(rows) and (
-        (_is_words(rows[start]) and not labels.issuperset(rows[start]))
-        or (start == first and _is_header(rows[first:], names))
-    ):
+    while start < len(rows) and (is_text[start] or (start == first and _is_header(rows[first:], names))):
         start += 1
-    if (
-        start == first
-    ):  # With no header to follow it, a short row with a number in it is data with cells missing.
-        return next(
-            (at for at in range(first) if not _is_words(rows[at]) or labels.issuperset(rows[at])), first
-        ), []
+    if start == first:
+        # With no header to follow it, a short row that is not text is data with cells missing.
+        return next((at for at in range(first) if not is_text[at]), first), []
 
     def likeness(at: int) -> tuple[bool, int, int]:
         """A title may have commas in it, and units may follow the names."""
