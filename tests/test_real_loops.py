@@ -18,7 +18,7 @@ ROWS = X.reshape(43, -1)[:, :5]
 SGD = optax.sgd(0.1)
 
 
-@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding is deprecated")  # In Orbax, under Grain.
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding is deprecated")  # In Grain's Orbax.
 def test_a_grain_loader_trains_as_its_batches_do_and_resumes(tmp_path):
     import grain
 

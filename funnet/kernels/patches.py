@@ -40,8 +40,13 @@ def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
     def add(total: jax.Array, row: jax.Array, patches: jax.Array) -> jax.Array:
         band = lax.dynamic_slice_in_dim(dy, row, patches.shape[1], axis=1).reshape(-1, outputs)
         if groups == 1:  # As (out, taps × in), so that the factor to transpose is dy, not the patches.
-            return total + jnp.matmul(band.T, patches.reshape(len(band), -1), preferred_element_type=wide)
-        blocks = band.reshape(len(band), groups, -1), patches.reshape(len(band), window.area, groups, inputs)
+            return total + jnp.matmul(
+                band.T, patches.reshape(len(band), patches.shape[-1]), preferred_element_type=wide
+            )
+        blocks = (
+            band.reshape(len(band), groups, outputs // groups),
+            patches.reshape(len(band), window.area, groups, inputs),
+        )
         return total + jnp.einsum("pgo,ptgi->goti", *blocks, preferred_element_type=wide).reshape(total.shape)
 
     total = _over_bands(add, jnp.zeros((outputs, window.area * inputs), wide), x, window)
