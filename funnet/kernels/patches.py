@@ -77,7 +77,8 @@ def _patches(x: jax.Array, window: Window, row: jax.Array, rows: int) -> jax.Arr
     corners = corners.at[..., 0].add(row * window.stride[0])
     spans = (*window.span, channels)
     if window.dilation[-1] == 1:  # A row of the window is one run of memory, which is copied fastest whole.
-        x, spans = x.reshape(*x.shape[:-2], -1), (*window.span[:-1], window.span[-1] * channels)
+        x = x.reshape(*x.shape[:-2], x.shape[-2] * channels)
+        spans = (*window.span[:-1], window.span[-1] * channels)
         corners = corners.at[..., -1].multiply(channels)
     within = tuple(range(rank + 1, rank + 1 + len(spans)))
     numbers = lax.GatherDimensionNumbers((0, *within), (), tuple(range(1, rank + 1)))
