@@ -13,7 +13,7 @@ from flax import linen, nnx
 import funnet as fn
 import oracles
 from cases import normal
-from funnet.learning import steps
+from funnet.learning import stepper
 from support import (
     KEY,
     MODES,
@@ -243,8 +243,8 @@ def test_train_keeps_autodiffs_convolutions_out_of_its_loop(net, looped, monkeyp
     """On the CPU they are many times slower there, which would slander autodiff."""
     if jax.default_backend() != "cpu":
         pytest.skip("other devices always loop")
-    spy = mock.Mock(wraps=steps.steps)
-    monkeypatch.setattr(steps, "steps", spy)
+    spy = mock.Mock(wraps=stepper.steps)
+    monkeypatch.setattr(stepper, "steps", spy)
     recipe = {"loss": fn.softmax_cross_entropy(), "optimizer": optax.sgd(0.1), "batch_size": 4, "key": KEY}
     run = fn.train(net, net.init(KEY, IMAGES), (IMAGES, np.arange(16) % 3), epochs=1, **recipe)
     assert {call.args[-1] for call in spy.call_args_list} == {looped}
