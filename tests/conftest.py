@@ -9,6 +9,17 @@ from funnet.datasets import download
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 
+# Compiling is most of the suite's time, and JAX 0.10 still has a code generator that takes half as long.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get("XLA_FLAGS", "")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_each_program_once(tmp_path_factory):
+    """A cache that starts empty. Most layers lower to one program in both modes, and in many tests."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):

@@ -83,9 +83,9 @@ def largest(tree):
 WAYS = [eagerly, jitted_apart, under_vmap, under_jvp, through_its_own_forward]
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", CASES)
 def test_backward_is_the_vjp(name, mode, way):
     assert_same(*way(CASES[name], mode))
 
