@@ -11,8 +11,9 @@ from funnet.analysis.probe import probe
 from funnet.analysis.summary import summary
 from funnet.combinators.bidirectional import bidirectional
 from funnet.combinators.recurrence import recurrence
+from funnet.combinators.reversible import reversible
 from funnet.combinators.side_by_side import branch, parallel
-from funnet.combinators.stacks import repeat, reversible
+from funnet.combinators.stacks import repeat
 from funnet.combinators.tied import tied
 from funnet.combinators.wire import wire
 from funnet.combinators.wrappers import frozen, recompute, residual

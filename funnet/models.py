@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.combinators.wrappers import frozen
+from funnet.core.arguments import whole_number
 from funnet.core.chain import connect
-from funnet.core.errors import whole_number
 from funnet.core.layer import Layer
 from funnet.core.state import State
 from funnet.core.types import Weights

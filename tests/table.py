@@ -55,7 +55,7 @@ WINDOWED = {
     "transposed": same("conv_transpose2d", normal(2, 3, 4, 3), 2, (3, 2), (2, 3)),
     "transposed same": same("conv_transpose2d", normal(2, 3, 4, 2), 3, (5, 2), (2, 3), "same"),
     "transposed cropped": same(
-        "conv_transpose2d", normal(1, 4, 3, 2), 3, (4, 2), 2, ((1, 0), (3, 1)), (1, 2), False
+        "conv_transpose2d", normal(1, 4, 3, 2), 3, (4, 2), 2, ((1, 0), (3, 1)), (1, 2), bias=False
     ),
     "max_pool1d": same("max_pool1d", tied(2, 8, 3), 3, 2, "same"),
     "avg_pool1d": same("avg_pool1d", normal(2, 8, 3), 3, 2, (2, 1)),

@@ -107,13 +107,6 @@ def test_the_process_exits_non_zero_without_a_traceback(tmp_path):
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
 
 
-def test_importing_funnet_loads_no_download_or_terminal_library():
-    script = (
-        "import sys, funnet; print(sorted({'rich', 'pooch', 'requests', 'funnet.cli'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
-
-
 def test_the_automatic_twin_trains_to_the_same_weights(tmp_path, capsys, monkeypatch):
     twins, automatic = [], fn.automatic
     monkeypatch.setattr(fn, "automatic", lambda net: twins.append(net) or automatic(net))

@@ -142,3 +142,10 @@ def test_weights_of_another_network_are_refused():
     for weights, words in ((), "an entry for f"), ({"f": (), "g": ()}, r"only the keys \['f'\]"):
         with pytest.raises(fn.LayerError, match=words):
             net(weights, X)
+
+
+def test_a_layer_that_is_called_at_two_widths_is_told_to_take_two_names():
+    net = fn.connect(body=fn.wire(lambda x, step: step(step(x)), step=fn.dense(4)))
+    with pytest.raises(fn.LayerError, match=r"\(2, 3\) and then on float32\(2, 4\).*two names") as caught:
+        net.init(KEY, jnp.ones((2, 3)))
+    assert (caught.value.path, caught.value.name) == ("body/step", "dense")

@@ -1,1 +1,1 @@
-"""Reports about a network, built on `rewrite`."""
+"""What is built on `rewrite`: reports, new backward rules, and the only uses of autodiff."""

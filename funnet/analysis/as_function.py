@@ -23,10 +23,11 @@ def as_function(net: Layer, with_cache: bool = False) -> Function:
     `with_cache` makes it return `(y, cache)`, for `update_state`. No gradient flows through the cache.
     Like any `jax.custom_vjp`, `f` has no forward-mode derivative.
 
-    >>> import funnet as fn
-    >>> doubled = fn.identity().replace(backward=lambda weights, cache, dy: (2 * dy, ()))
-    >>> float(jax.grad(as_function(doubled), argnums=1)((), 3.0))
-    2.0
+    Examples:
+        >>> import funnet as fn
+        >>> doubled = fn.identity().replace(backward=lambda weights, cache, dy: (2 * dy, ()))
+        >>> float(jax.grad(as_function(doubled), argnums=1)((), 3.0))
+        2.0
     """
     require_layer(net, "the network")
     net = locating(net)

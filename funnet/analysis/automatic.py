@@ -19,7 +19,7 @@ from funnet.core.paths import by_path
 from funnet.core.plain import constant, run_plain
 from funnet.core.state import Kept, is_state, state_of
 from funnet.core.types import Tree, Weights
-from funnet.layers.common import weightless
+from funnet.layers.shared.checks import weightless
 
 
 @jax.tree_util.register_static
@@ -52,8 +52,9 @@ def lift(
         with_state: Whether `function` returns `(y, next)`. `next` nests as the weights do, and has
             the next value of each `State`.
 
-    >>> lift(jnp.sin)((), jnp.zeros(1))
-    Array([0.], dtype=float32)
+    Examples:
+        >>> lift(jnp.sin)((), jnp.zeros(1))
+        Array([0.], dtype=float32)
     """
     if isinstance(function, Layer):
         raise TypeError("lift takes a function; for a layer's autodiff twin use fn.automatic")

@@ -3,99 +3,30 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.automatic import automatic
+from funnet.analysis.comparison import Comparison, ComparisonRow, Cost
 from funnet.analysis.places import outermost_first
-from funnet.analysis.recording import Call, arguments, generator, random_gradient, record
+from funnet.analysis.recording import Call, record
+from funnet.analysis.samples import arguments, generator, random_gradient
+from funnet.core.arguments import whole_number
 from funnet.core.calls import output_like, round_trip, run_forward
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode, training
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.tracers import bare
 from funnet.core.types import Tree, Weights
-from funnet.display.table import Printed, render
+from funnet.kernels.precision import wide
 
 _SECONDS_A_ROUND = 0.005  # A quicker pass is repeated, so that the clock's own noise does not count.
 _MARGIN = 1.05
-
-
-@dataclass(frozen=True)
-class Cost:
-    """What one compiled pass, forward and back, takes.
-
-    Attributes:
-        seconds: The median over the rounds.
-        kept_bytes: What forward keeps for backward, apart from the weights.
-        scratch_bytes: XLA's peak of temporary memory, or `None` if the device does not say.
-    """
-
-    seconds: float
-    kept_bytes: int
-    scratch_bytes: int | None
-
-
-@dataclass(frozen=True)
-class Row:
-    """One layer, measured on its own on the input that it gets in the network.
-
-    Attributes:
-        path: Where the layer is.
-        name: Its kind.
-        calls: How often it runs on these shapes. The costs are those of one call.
-        difference: The largest gap between the two sides in any entry of `dx` or `grads`.
-        relative_difference: That gap as a share of the largest entry in any of them.
-        hand: The cost of its own backward.
-        automatic: That of autodiff on its plain definition.
-        speedup: The median over the rounds of autodiff's time divided by the hand-written.
-        autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
-    """
-
-    path: str
-    name: str
-    calls: int
-    difference: float
-    relative_difference: float
-    hand: Cost
-    automatic: Cost
-    speedup: float
-    autodiff_wins: tuple[str, ...]
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison(Printed):
-    """Rows in the order that the layers are called, the whole network first."""
-
-    rows: tuple[Row, ...]
-
-    def __repr__(self) -> str:
-        numbers = dict.fromkeys(["difference", "ms", "speed-up", "kept", "scratch"], "right")
-        cells = [
-            [
-                row.path,
-                row.name + f" ×{row.calls}" * (row.calls > 1),
-                f"{row.relative_difference:.0e}" if row.relative_difference else "0",
-                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in (row.hand, row.automatic)),
-                f"{row.speedup:.2f}×",
-                " / ".join(_bytes(cost.kept_bytes) for cost in (row.hand, row.automatic)),
-                " / ".join(_bytes(cost.scratch_bytes) for cost in (row.hand, row.automatic)),
-                ", ".join(row.autodiff_wins),
-            ]
-            for row in self.rows
-        ]
-        table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
-        return (
-            f"{table}\nPairs are hand-written / automatic, for one pass forward and back. "
-            "Differences are relative."
-        )
 
 
 def compare(
@@ -131,7 +62,7 @@ def compare(
     return Comparison(tuple(_row(group, rng, rounds) for group in alike.values()))
 
 
-def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Row:
+def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> ComparisonRow:
     place, first = calls[0].place, (calls[0].weights, calls[0].x, calls[0].mode)
     sides = place.layer, automatic(place.layer)
     dy = random_gradient(output_like(place.layer, *first), rng)
@@ -159,7 +90,7 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Row:
     largest, size = gaps.max(axis=0).tolist()
     relative = largest / size if size else 0.0
     won = tuple(what for what, wins_it in wins.items() if wins_it)
-    return Row(
+    return ComparisonRow(
         place.path, place.name, len(calls), largest, relative, hand, auto, float(np.median(speedups)), won
     )
 
@@ -173,10 +104,7 @@ def _gaps(hand: Tree, auto: Tree) -> list[tuple[float, float]]:
         )
     gaps = []
     for name in expected:
-        a, b = (
-            np.asarray(side[name], jnp.promote_types(side[name].dtype, jnp.float32))
-            for side in (found, expected)
-        )
+        a, b = (np.asarray(side[name], wide(side[name].dtype)) for side in (found, expected))
         with np.errstate(all="ignore"):
             gap, size = float(abs(a - b).max(initial=0)), float(np.maximum(abs(a), abs(b)).max(initial=0))
         gaps.append((gap, size))
@@ -210,10 +138,3 @@ def _kept(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> int:
         return [bare(leaf) for identity, leaf in arrays.items() if identity not in own]
 
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.eval_shape(distinct, weights, x, mode))
-
-
-def _bytes(count: int | None) -> str:
-    if count is None:
-        return "?"
-    power = min(max(len(str(count + count // 2000)) - 1, 0) // 3, 3)
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"

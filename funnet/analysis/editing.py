@@ -46,11 +46,12 @@ def swap_backward(
     its part, a path alone chooses the wrapper. Weights and outputs stay as they are. Pass
     `exact=True` for a rule that `check` should hold to the true gradient.
 
-    >>> import jax.numpy as jnp
-    >>> import funnet as fn
-    >>> def guided(weights, seen, dy):
-    ...     return seen.backward(weights, jnp.maximum(dy, 0))
-    >>> net = swap_backward(fn.dense(8) >> fn.relu() >> fn.dense(2), guided, name="relu")
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> def guided(weights, seen, dy):
+        ...     return seen.backward(weights, jnp.maximum(dy, 0))
+        >>> net = swap_backward(fn.dense(8) >> fn.relu() >> fn.dense(2), guided, name="relu")
     """
     if not callable(rule):
         raise TypeError(f"the rule must be a function of (weights, seen, dy), not {rule!r}")

@@ -18,7 +18,7 @@ from funnet.display.table import Printed, render
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """One call of one layer. A combinator's counts include its parts'.
 
     Attributes:
@@ -42,7 +42,7 @@ class Row:
 class Summary(Printed):
     """Rows in the order that the layers are called, the whole network first, and its totals."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[SummaryRow, ...]
     weights: int
     state: int
     bytes: int
@@ -60,13 +60,13 @@ class Summary(Printed):
 
 def summary(net: Layer, x: Tree) -> Summary:
     """Describe `net` on inputs like `x`, arrays or `ShapeDtypeStruct`s. Nothing is computed or allocated."""
-    calls: list[list[Row]] = []
+    calls: list[list[SummaryRow]] = []
 
     def recording(path: str, layer: Layer) -> Layer:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             calls.append(place := [])  # A combinator's row goes before those of its parts.
             y, cache = layer.forward(weights, x, mode)
-            place.append(Row(path, layer.name, abstract(x), abstract(y), *_counts(weights)))
+            place.append(SummaryRow(path, layer.name, abstract(x), abstract(y), *_counts(weights)))
             return y, cache
 
         return layer.replace(forward=forward)

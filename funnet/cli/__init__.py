@@ -18,23 +18,28 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"funnet: error: {message} (see {self.prog} --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. Bad input is reported in one line, with the status 2."""
-    parser = _Parser(prog="funnet", description="Neural networks with hand-written backpropagation.")
+def command_line() -> argparse.ArgumentParser:
+    """The commands' parser. It takes no abbreviated flag, which a later flag could make ambiguous."""
+    text = "Neural networks with hand-written backpropagation."
+    parser = _Parser(prog="funnet", description=text, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"funnet {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, text: str | None) -> argparse.ArgumentParser:
-        # An abbreviated flag would stop working when a later flag began with the same letters.
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
     train.configure(add("train", train.__doc__))
     predict.configure(add("predict", predict.__doc__))
     for name, command in reports.COMMANDS.items():
         reports.configure(add(name, command.help), command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Bad input is reported in one line, with the status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow encoding must not cost the report.
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = parser.parse_args(argv)
+    options = command_line().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(message, "warning")  # type: ignore[assignment]

@@ -57,6 +57,5 @@ def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np
         return read_digit(path, (shape[0], shape[1]))[None], [name]
     columns, classes = model.get("columns", [""] * math.prod(shape)), model.get("classes", range(10))
     x, lines = rows_like(path, columns, list(map(str, classes)), model.get("label_at", 0), decimal)
-    return x if "columns" in model else scaled(x, name).reshape(-1, *shape), [
-        f"{name}:{line}" for line in lines
-    ]
+    x = x if "columns" in model else scaled(x, name).reshape(-1, *shape)
+    return x, [f"{name}:{line}" for line in lines]

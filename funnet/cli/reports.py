@@ -51,7 +51,11 @@ COMMANDS = {
 def configure(parser: argparse.ArgumentParser, command: Command) -> None:
     """Add the options that these commands share."""
     add = parser.add_argument
-    add("model", help="cnn, paper-mlp or paper-cnn; or your own, as module:attribute or file.py:attribute")
+    add(
+        "model",
+        metavar="MODEL",
+        help="cnn, paper-mlp or paper-cnn; or your own, as module:attribute or file.py:attribute",
+    )
     add(
         "--input-shape",
         type=shape,

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import funnet as fn
 from funnet.datasets.digits import are_digits, digits_of, is_text
-from funnet.datasets.tables import Split
+from funnet.datasets.splits import Split
 from funnet.display.table import printable
-from funnet.layers.targets import require_range
+from funnet.layers.shared.targets import require_range
 
 _DIGITS = 10
 

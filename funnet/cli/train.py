@@ -90,10 +90,8 @@ def run(options: argparse.Namespace) -> int:
     batch_size = options.batch_size or defaults.batch_size
     steps = math.ceil(len(x) / batch_size)
     enough = max(10, _TABLE_STEPS // steps) if source.is_table else defaults.epochs
-    epochs, twin = (
-        options.epochs or min(defaults.epochs, enough),
-        "; backward by autodiff" * (options.backward == "auto"),
-    )
+    epochs, is_twin = options.epochs or min(defaults.epochs, enough), options.backward == "auto"
+    twin = "; backward by autodiff" * is_twin
     print(f"Model: {model}; epochs {epochs}, batch size {batch_size}, seed {options.seed}{twin}")
     print(f"\n{fn.summary(net, x[:batch_size])}\n", flush=True)
 
@@ -109,7 +107,7 @@ def run(options: argparse.Namespace) -> int:
     weights = net.init(init_key, x[:1])
     try:
         trained = fn.train(
-            fn.automatic(net) if twin else net,
+            fn.automatic(net) if is_twin else net,
             fitted_scaling(weights, x) if source.is_table else weights,
             (x, labels),
             loss=fn.softmax_cross_entropy(),

@@ -11,10 +11,10 @@ from funnet.core.locate import locating
 from funnet.core.mode import Mode
 from funnet.core.padded import Padded
 from funnet.core.state import Kept, Static, offered
-from funnet.core.types import Key, Tree, Weights
-from funnet.layers.common import require_array
+from funnet.core.types import PartKey, Tree, Weights
 from funnet.layers.merging import concat
-from funnet.layers.padding import Mask, mask_of, real_first, step_numbers, take_steps, values_of
+from funnet.layers.shared.checks import require_array
+from funnet.layers.shared.masks import Mask, mask_of, real_first, step_numbers, take_steps, values_of
 
 _AXES = ("batch", "time", "...")
 
@@ -42,30 +42,30 @@ def bidirectional(layer: Layer, reverse: Layer | None = None) -> Layer:
         cache, joined = kept.rest
         return both.backward(weights, cache, join.backward((), joined, dy)[0])
 
-    def rebuild(parts: dict[Key, Layer]) -> Layer:
+    def rebuild(parts: dict[PartKey, Layer]) -> Layer:
         return bidirectional(parts["forward"], parts["backward"])
 
-    parts: dict[Key, Layer] = {"forward": layer, "backward": reverse}
+    parts: dict[PartKey, Layer] = {"forward": layer, "backward": reverse}
     return locating(Layer(both.init, forward, backward, name="bidirectional", parts=parts, rebuild=rebuild))
 
 
 def _against_time(layer: Layer) -> Layer:
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_array(values_of(x, _AXES), _AXES)
-        y, cache = run_forward(layer, weights, _turned(x, mask_of(x)), mode)
+        y, cache = run_forward(layer, weights, _reversed(x, mask_of(x)), mode)
         is_sequence = isinstance(y, Padded) or getattr(y, "ndim", 0) > 2
         rest = cache, mask_of(x), mask_of(y), Static(is_sequence)
-        return _turned(y, mask_of(y)) if is_sequence else y, Kept(offered(weights, cache), rest)
+        return _reversed(y, mask_of(y)) if is_sequence else y, Kept(offered(weights, cache), rest)
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         cache, x_mask, y_mask, is_sequence = kept.rest
-        dx, grads = run_backward(layer, weights, cache, _turned(dy, y_mask) if is_sequence.value else dy)
-        return _turned(dx, x_mask), grads
+        dx, grads = run_backward(layer, weights, cache, _reversed(dy, y_mask) if is_sequence.value else dy)
+        return _reversed(dx, x_mask), grads
 
     return wrapper("bidirectional", layer, forward, backward, _against_time)
 
 
-def _turned(x: Tree, mask: Mask) -> Tree:
+def _reversed(x: Tree, mask: Mask) -> Tree:
     """Each sequence with its real steps in reverse order. The padding stays where it is."""
     if mask is None:
         return jax.tree.map(lambda values: jnp.flip(values, axis=1), x)

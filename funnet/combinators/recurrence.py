@@ -4,17 +4,26 @@ import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
+from funnet.core.arguments import require_flag, whole_number
 from funnet.core.calls import call, checked_backward, input_like, run_forward
-from funnet.core.errors import LayerError, describe, require_flag, whole_number
+from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import Like, add_gradients, as_gradient, float_dtype, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.padded import Padded, is_padded
 from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
 from funnet.core.types import Tree, Weights
-from funnet.layers.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
-from funnet.layers.common import wide
-from funnet.layers.padding import Mask, array_values_of, mask_of, padded, unpadded_gradient, values_of, zeroed
+from funnet.kernels.precision import wide
+from funnet.layers.shared.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
+from funnet.layers.shared.masks import (
+    Mask,
+    array_values_of,
+    mask_of,
+    padded,
+    unpadded_gradient,
+    values_of,
+    zeroed,
+)
 
 _AXES = ("batch", "time", "...")
 

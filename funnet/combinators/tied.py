@@ -9,9 +9,9 @@ from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.state import Kept, offered
-from funnet.core.types import Key, Tree, Weights
+from funnet.core.types import PartKey, Tree, Weights
 from funnet.layers.dense import dense
-from funnet.layers.padding import float_values_of
+from funnet.layers.shared.masks import float_values_of
 
 
 def tied(embedding: Layer, body: Layer) -> Layer:
@@ -50,7 +50,7 @@ def tied(embedding: Layer, body: Layer) -> Layer:
             grads["embedding"]["table"] += by_scores["kernel"].T
         return dx, grads
 
-    def rebuild(parts: dict[Key, Layer]) -> Layer:
+    def rebuild(parts: dict[PartKey, Layer]) -> Layer:
         return tied(parts["embedding"], parts["body"])
 
     return locating(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))

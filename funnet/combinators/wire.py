@@ -25,13 +25,14 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
     The backward pass is backward propagation on that graph. A node that is used twice gets the sum
     of two gradients. So do the weights of a layer that is called twice, which the calls share.
 
-    >>> import jax.numpy as jnp
-    >>> import funnet as fn
-    >>> def gated(x, gate, value):
-    ...     return x + fn.graph.logistic(gate(x)) * value(x)
-    >>> net = wire(gated, gate=fn.dense(3), value=fn.dense(3))
-    >>> sorted(net.init(jax.random.key(0), jnp.ones((2, 3))))
-    ['gate', 'value']
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> def gated(x, gate, value):
+        ...     return x + fn.graph.logistic(gate(x)) * value(x)
+        >>> net = wire(gated, gate=fn.dense(3), value=fn.dense(3))
+        >>> sorted(net.init(jax.random.key(0), jnp.ones((2, 3))))
+        ['gate', 'value']
     """
     if isinstance(function, Layer) or not callable(function):
         raise TypeError(

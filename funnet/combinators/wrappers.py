@@ -13,9 +13,9 @@ from funnet.core.mode import INFERENCE, Mode, require_mode
 from funnet.core.padded import is_padded
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, offered
-from funnet.core.types import Key, Tree, Weights
+from funnet.core.types import PartKey, Tree, Weights
 from funnet.layers.merging import add
-from funnet.layers.padding import values_of
+from funnet.layers.shared.masks import values_of
 
 _ADD = add()
 
@@ -92,7 +92,7 @@ def wrapper(
 ) -> Layer:
     """The combinator around `layer` that `again` makes of another. Its `init` is by default the layer's."""
     require_layer(layer, f"what {name} is given")
-    parts: dict[Key, Layer] = {"": layer}
+    parts: dict[PartKey, Layer] = {"": layer}
     made = Layer(
         init or layer.init, forward, backward, name=name, parts=parts, rebuild=lambda p: again(p[""])
     )

@@ -18,7 +18,7 @@ from funnet.core.gradients import (
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.state import Kept, next_state, offered
-from funnet.core.types import Cache, Key, Tree, Weights
+from funnet.core.types import Cache, PartKey, Tree, Weights
 
 _RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
 
@@ -64,7 +64,7 @@ def run_backward(layer: Layer, weights: Weights, cache: Cache, dy: Tree) -> tupl
 
 
 def checked_backward(
-    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: Like, key: Key = ""
+    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: Like, key: PartKey = ""
 ) -> tuple[Tree, Weights]:
     """`run_backward` for the part with this key, with a `dx` that can be added to another of `x`."""
     dx, grads = run_backward(layer, weights, cache, dy)

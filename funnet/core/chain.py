@@ -8,7 +8,7 @@ from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
 from funnet.core.parts import Parts
-from funnet.core.types import Cache, Key, Tree, Weights
+from funnet.core.types import Cache, PartKey, Tree, Weights
 
 
 def connect(*layers: Layer, **named: Layer) -> Layer:
@@ -58,5 +58,5 @@ def splice(left: Layer, right: Layer) -> Layer:
     return connect(*(layer for side in sides for layer in side))
 
 
-def _by_position(parts: dict[Key, Layer]) -> Layer:
+def _by_position(parts: dict[PartKey, Layer]) -> Layer:
     return connect(*parts.values())

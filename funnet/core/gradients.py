@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from funnet.core.errors import LayerError, describe
 from funnet.core.paths import by_path, join, shapes_by_path
-from funnet.core.types import Tree
+from funnet.core.types import Tree, Weights
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -87,3 +87,8 @@ def zero_gradient(tree: Tree) -> Tree:
 def add_gradients(first: Tree, second: Tree) -> Tree:
     """The gradient of a value that was used twice: the sum of the two uses' gradients."""
     return jax.tree.map(jnp.add, first, second)
+
+
+def in_dtypes_of(weights: Weights, grads: Weights) -> Weights:
+    """Each gradient in the dtype of its weight."""
+    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in grads.items()}

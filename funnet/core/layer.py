@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.types import Cache, Key, Tree, Weights
+from funnet.core.types import Cache, PartKey, Tree, Weights
 
 FUNCTIONS = ("init", "forward", "backward")
 
@@ -56,8 +56,8 @@ class Layer:
     name: str = "layer"
     plain: Plain | None = None
     exact: bool = True
-    parts: Mapping[Key, "Layer"] = dataclasses.field(default_factory=dict)
-    rebuild: Callable[[dict[Key, "Layer"]], "Layer"] | None = None
+    parts: Mapping[PartKey, "Layer"] = dataclasses.field(default_factory=dict)
+    rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
 
     def __post_init__(self) -> None:
         for role, function in zip(FUNCTIONS, self, strict=True):
@@ -82,7 +82,7 @@ class Layer:
         """The output alone."""
         return self.forward(weights, x, mode)[0]
 
-    def __getitem__(self, key: Key) -> "Layer":
+    def __getitem__(self, key: PartKey) -> "Layer":
         """A combinator's part. As in a tuple of weights, -1 is the last of numbered parts."""
         if isinstance(key, slice):
             raise TypeError("a layer has no slices; connect the parts you want, as in net[0] >> net[1]")

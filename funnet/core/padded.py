@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from funnet.core.errors import shapes, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import shapes
 
 
 @jax.tree_util.register_dataclass
@@ -26,9 +27,10 @@ class Padded:
     def stack(sequences: Iterable[Any], length: int | None = None) -> "Padded":
         """One batch of `sequences`, each followed by zeros up to `length`, by default the longest's.
 
-        >>> Padded.stack([[7, 8, 9], [5]]).values
-        array([[7, 8, 9],
-               [5, 0, 0]])
+        Examples:
+            >>> Padded.stack([[7, 8, 9], [5]]).values
+            array([[7, 8, 9],
+                   [5, 0, 0]])
         """
         arrays = [np.asarray(sequence) for sequence in sequences]
         for at, array in enumerate(arrays):

@@ -7,14 +7,14 @@ from typing import Any
 from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Layer
 from funnet.core.state import Static
-from funnet.core.types import Cache, Key, Tree, Weights
+from funnet.core.types import Cache, PartKey, Tree, Weights
 
 
 @dataclass(frozen=True)
 class Parts:
     """`layers` by key, in the order written. Values nest in a dict if they are `named`, or else a tuple."""
 
-    layers: dict[Key, Layer]
+    layers: dict[PartKey, Layer]
     named: bool
 
     @staticmethod
@@ -27,7 +27,7 @@ class Parts:
             raise ValueError(f"a part of {combinator} cannot have an empty name")
         return Parts(dict(named.items()) if named else dict(enumerate(layers)), bool(named))
 
-    def nest(self, values: Mapping[Key, Tree]) -> Tree:
+    def nest(self, values: Mapping[PartKey, Tree]) -> Tree:
         return dict(values) if self.named else tuple(values[at] for at in range(len(values)))
 
     def require_weights(self, weights: Weights) -> None:
@@ -40,7 +40,7 @@ class Parts:
                 "pass the weights that this network made"
             )
 
-    def cache(self, caches: Mapping[Key, Cache], fact: Any) -> Cache:
+    def cache(self, caches: Mapping[PartKey, Cache], fact: Any) -> Cache:
         """The parts' caches, nested as their weights are, and one static fact after them."""
         return self.nest({**caches, self._extra: Static(fact)})
 
@@ -50,17 +50,17 @@ class Parts:
             raise LayerError(f"the cache must be one that this network's forward made, not {outline(cache)}")
         return cache[self._extra].value
 
-    def rebuilder(self, combinator: Callable[..., Layer]) -> Callable[[dict[Key, Layer]], Layer]:
+    def rebuilder(self, combinator: Callable[..., Layer]) -> Callable[[dict[PartKey, Layer]], Layer]:
         """The `rebuild` that hands new parts to `combinator` in the way that these were."""
         if self.named:
             return lambda parts: combinator(**{str(key): part for key, part in parts.items()})
         return lambda parts: combinator(*parts.values())
 
     @property
-    def _extra(self) -> Key:
+    def _extra(self) -> PartKey:
         return "" if self.named else len(self.layers)
 
-    def _nests(self, tree: Tree, keys: Sequence[Key]) -> bool:
+    def _nests(self, tree: Tree, keys: Sequence[PartKey]) -> bool:
         if self.named:
             return isinstance(tree, Mapping) and tree.keys() == set(keys)
         return isinstance(tree, Sequence) and len(tree) == len(keys)

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from funnet.core.types import Key, Tree
+from funnet.core.types import PartKey, Tree
 
 
-def join(*keys: Key) -> str:
+def join(*keys: PartKey) -> str:
     """Join keys into a path. An empty key, the root's or a wrapper's, adds nothing."""
     return "/".join(str(key) for key in keys if key != "")
 

@@ -13,10 +13,11 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     Parts come first, so `f` sees a combinator already rebuilt from its new parts. One whose parts
     all came back unchanged is not rebuilt.
 
-    >>> import funnet as fn
-    >>> net = fn.dense(8) >> fn.relu() >> fn.dense(2)
-    >>> fn.rewrite(net, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
-    connect(dense, tanh, dense)
+    Examples:
+        >>> import funnet as fn
+        >>> net = fn.dense(8) >> fn.relu() >> fn.dense(2)
+        >>> fn.rewrite(net, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
+        connect(dense, tanh, dense)
     """
 
     def visit(path: str, layer: Layer) -> Layer:

@@ -11,5 +11,5 @@ Weights: TypeAlias = Tree
 Cache: TypeAlias = Tree
 """What `forward` keeps for `backward`."""
 
-Key: TypeAlias = str | int
+PartKey: TypeAlias = str | int
 """The name or position of a part in its combinator."""

@@ -10,7 +10,8 @@ import numpy as np
 from funnet.datasets.binary import read_idx, read_npz, unzipped
 from funnet.datasets.cells import read_cells
 from funnet.datasets.download import cached_mnist
-from funnet.datasets.tables import Split, Table, hold_out, table
+from funnet.datasets.splits import Split, hold_out
+from funnet.datasets.tables import Table, table
 
 SHAPE = (28, 28, 1)
 _PIXELS = math.prod(SHAPE)

@@ -7,27 +7,15 @@ import numpy as np
 
 _SIGNATURES = b"\x89PNG", b"\xff\xd8\xff"
 _LARGEST = 1024  # A larger picture is reduced to this before anything else.
-_BOX, _STROKE = (
-    20 / 28,
-    1 / 9,
-)  # MNIST's digit as a share of its image, and its stroke as a share of the digit.
+_BOX = 20 / 28  # MNIST's digit, as a share of its image.
+_STROKE = 1 / 9  # Its stroke, as a share of the digit.
+_SUFFIXES = ".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp", ".heic", ".tif", ".tiff"
 
 
 def is_picture(path: Path) -> bool:
     """Whether `path` is a PNG or a JPEG file, or is named as a picture is."""
     with path.open("rb") as file:
-        named = path.suffix.lower() in (
-            ".png",
-            ".jpg",
-            ".jpeg",
-            ".gif",
-            ".bmp",
-            ".webp",
-            ".heic",
-            ".tif",
-            ".tiff",
-        )
-        return named or file.read(4).startswith(_SIGNATURES)
+        return path.suffix.lower() in _SUFFIXES or file.read(4).startswith(_SIGNATURES)
 
 
 def read_digit(path: Path, size: tuple[int, int] = (28, 28)) -> np.ndarray:

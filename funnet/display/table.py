@@ -31,9 +31,8 @@ def render(columns: Mapping[str, str], rows: Iterable[Sequence[str]]) -> str:
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     text = io.StringIO()
-    Console(file=text, width=100_000, color_system=None, force_terminal=False, force_jupyter=False).print(
-        table
-    )
+    console = Console(file=text, width=100_000, color_system=None, force_terminal=False, force_jupyter=False)
+    console.print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

@@ -89,9 +89,10 @@ def stack(parts: Sequence[Any], axis: int = 0) -> Any:
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
         return jnp.unstack(dy, axis=axis)
 
-    return _moving("stack", lambda *xs: jnp.stack(xs, axis), pull, lambda ranks, at: axis % (ranks[at] + 1))(
-        *parts
-    )
+    def first_mixed(ranks: Sequence[int], at: int) -> int:
+        return axis % (ranks[at] + 1)
+
+    return _moving("stack", lambda *xs: jnp.stack(xs, axis), pull, first_mixed)(*parts)
 
 
 def index(x: Node, key: Any, length: int | None = None) -> Node:
@@ -206,9 +207,8 @@ def _restored(dy: jax.Array, x: jax.Array, axis: Axis) -> jax.Array:
 
 def _shown(key: Any) -> str:
     if isinstance(key, slice):
-        return ":".join("" if n is None else str(n) for n in (key.start, key.stop, key.step)).removesuffix(
-            ":"
-        )
+        ends = ("" if n is None else str(n) for n in (key.start, key.stop, key.step))
+        return ":".join(ends).removesuffix(":")
     if isinstance(key, np.ndarray):
         return str(key.tolist()) if key.size <= 8 else f"{key.size} indices"
     return "..." if key is Ellipsis else str(key)

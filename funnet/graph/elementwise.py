@@ -60,12 +60,13 @@ def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[...
     Each derivative takes the function's own arguments. Write them all with `jax.numpy`. The
     function is elementwise, or gives one scalar. The operator is a layer, so `check` takes it.
 
-    >>> @primitive(lambda x, y: x / jnp.hypot(x, y), lambda x, y: y / jnp.hypot(x, y))
-    ... def hypot(x, y):
-    ...     return jnp.hypot(x, y)
-    >>> from funnet import graph
-    >>> [float(partial) for partial in graph.value_and_grad(hypot)(3, 4)[1]]
-    [0.6, 0.8]
+    Examples:
+        >>> @primitive(lambda x, y: x / jnp.hypot(x, y), lambda x, y: y / jnp.hypot(x, y))
+        ... def hypot(x, y):
+        ...     return jnp.hypot(x, y)
+        >>> from funnet import graph
+        >>> [float(partial) for partial in graph.value_and_grad(hypot)(3, 4)[1]]
+        [0.6, 0.8]
     """
     if not derivatives or not all(derivative is None or callable(derivative) for derivative in derivatives):
         raise TypeError("primitive takes a derivative for each operand, as in @graph.primitive(jnp.cos)")

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE
@@ -21,7 +22,7 @@ from funnet.display.picture import Picture
 from funnet.graph import passes, showing
 from funnet.graph.layer import as_layer
 from funnet.graph.node import Node, as_node, numbers
-from funnet.graph.showing import Listing, Table
+from funnet.graph.showing import Listing, NodeTable
 
 METHODS = ("backward", "forward", "paths")
 MAX_PATHS = 100_000
@@ -67,9 +68,8 @@ class Graph:
         inputs = used if self.inputs is None else self.inputs
         inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         listed = jax.tree.leaves(inputs)
-        if not all(isinstance(node, Node) and node.kind == "input" for node in listed) or len(
-            set(listed)
-        ) < len(listed):
+        are_inputs = all(isinstance(node, Node) and node.kind == "input" for node in listed)
+        if not are_inputs or len(set(listed)) < len(listed):
             raise TypeError(f"inputs must be input nodes, each once, not {inputs!r}")
         if missing := set(used) - set(listed):
             raise ValueError(
@@ -112,23 +112,23 @@ class Graph:
         with self._taped() as tape:
             return jax.tree.map(lambda node: _result(tape.values[node]), self.outputs)
 
-    def evaluate(self) -> Table:
+    def evaluate(self) -> NodeTable:
         """Every node's value. Here an operation is one operator computed."""
         with self._taped() as tape:
             values = self._values(tape)
-        return Table(self._labels, values, values, "", len(tape.layers))
+        return NodeTable(self._labels, values, values, "", len(tape.layers))
 
-    def forward(self, source: Node | str) -> Table:
+    def forward(self, source: Node | str) -> NodeTable:
         """Δ(source, w) for every node w, by forward propagation."""
         node = showing.find(self._labels, source)
         return self._table(node, lambda tape, change: tape.forward(node, change), is_sink=False)
 
-    def backward(self, sink: Node | str | None = None) -> Table:
+    def backward(self, sink: Node | str | None = None) -> NodeTable:
         """Δ(u, sink) for every node u, by backward propagation. The sink defaults to the only output."""
         node = self._sink(sink)
         return self._table(node, lambda tape, change: tape.backward([(node, change)]), is_sink=True)
 
-    def paths(self, sink: Node | str | None = None, *, max_paths: int = MAX_PATHS) -> Table:
+    def paths(self, sink: Node | str | None = None, *, max_paths: int = MAX_PATHS) -> NodeTable:
         """As `backward`, by the sum over paths. It counts them first, and refuses more than `max_paths`."""
         node = self._sink(sink)
         if (count := passes.count_paths(self.nodes, node)) > whole_number(max_paths, "max_paths"):
@@ -162,11 +162,11 @@ class Graph:
             "\n".join(line for root in roots for line in showing.indented(root, self.backward(root)))
         )
 
-    def picture(self, table: Table | None = None) -> Picture:
+    def picture(self, table: NodeTable | None = None) -> Picture:
         """Draw the graph with its values and a table's derivatives, by default those of its only output."""
         if table is None:
             table = self.backward() if len(jax.tree.leaves(self.outputs)) == 1 else self.evaluate()
-        if not (isinstance(table, Table) and table._labels is self._labels):
+        if not (isinstance(table, NodeTable) and table._labels is self._labels):
             raise TypeError("picture takes a table of this very graph, such as graph.forward(source)")
         return showing.picture(table)
 
@@ -219,13 +219,13 @@ class Graph:
             )
         return first if sink is None else showing.find(self._labels, sink)
 
-    def _table(self, fixed: Node, walk: Callable[[passes.Tape, jax.Array], Any], is_sink: bool) -> Table:
+    def _table(self, fixed: Node, walk: Callable[[passes.Tape, jax.Array], Any], is_sink: bool) -> NodeTable:
         """Walk from `fixed` with a change of 1, or for an array with one in each entry, side by side."""
         with self._taped() as tape:
             start, counts = tape.values[fixed], []
 
             def changes(change: jax.Array) -> list[jax.Array | None]:
-                deltas, operations = walk(tape, change) if fixed.kind != "const" else (passes.Changes(), 0)
+                deltas, operations = walk(tape, change) if fixed.kind != "const" else (passes.Deltas(), 0)
                 counts.append(operations * start.size)
                 return [deltas.get(node) for node in self.nodes]
 
@@ -238,7 +238,9 @@ class Graph:
             rows = rows.reshape(start.shape + own) if is_sink else rows.T.reshape(own + start.shape)
             deltas[node] = _result(rows)
         name = self._labels.by_node[fixed]
-        return Table(self._labels, values, deltas, f"Δ(·, {name})" if is_sink else f"Δ({name}, ·)", counts[0])
+        return NodeTable(
+            self._labels, values, deltas, f"Δ(·, {name})" if is_sink else f"Δ({name}, ·)", counts[0]
+        )
 
 
 def require_method(method: object) -> None:

@@ -15,7 +15,7 @@ from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.state import Kept
-from funnet.core.types import Key, Tree, Weights
+from funnet.core.types import PartKey, Tree, Weights
 from funnet.graph.node import Node
 from funnet.graph.passes import Tape, evaluate
 
@@ -24,7 +24,7 @@ def as_layer(
     inputs: tuple[Tree, ...],
     outputs: Tree,
     leaves: Mapping[Node, Any],
-    parts: Mapping[Node, tuple[Key, Layer]],
+    parts: Mapping[Node, tuple[PartKey, Layer]],
     verify: Callable[[Mapping[Node, Any]], None],
     name: str,
 ) -> Layer:
@@ -96,7 +96,7 @@ def as_layer(
         dx = jax.tree.unflatten(structure, map(gradient, sources, jax.tree.leaves(x)))
         return dx, {at: gradient(node, weights[at]) for at, node in parameters.items()} or ()
 
-    def rebuild(new: dict[Key, Layer]) -> Layer:
+    def rebuild(new: dict[PartKey, Layer]) -> Layer:
         return as_layer(
             inputs, outputs, leaves, {node: (at, new[at]) for node, (at, _) in parts.items()}, verify, name
         )

@@ -11,9 +11,9 @@ from funnet.core.padded import is_padded
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
 from funnet.graph.operator import Operator, is_known_zero
-from funnet.layers.aligning import aligning
-from funnet.layers.common import weightless
-from funnet.layers.padding import (
+from funnet.layers.shared.aligning import aligning
+from funnet.layers.shared.checks import weightless
+from funnet.layers.shared.masks import (
     common_mask,
     mask_of,
     padded,
@@ -55,8 +55,7 @@ def on_padded(operator: Operator) -> Layer:
             None if is_known_zero(d) else d
             for d in operator.backward((), own, unpadded_gradient(dy, kept))[0]
         )
-        return tuple(
-            padded_gradient(d, mask) if flag else d for d, flag in zip(dx, flags.value, strict=True)
-        ), ()
+        each = zip(dx, flags.value, strict=True)
+        return tuple(padded_gradient(d, mask) if flag else d for d, flag in each), ()
 
     return aligning(weightless(forward, backward, operator.name))

@@ -13,7 +13,8 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.graph.node import Node, apply
-from funnet.layers.common import gradient, weightless, wide
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import checked_dy, weightless
 
 Arrays = Sequence[jax.Array]
 Changes = Sequence[jax.Array | None]
@@ -80,7 +81,7 @@ def operator(
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         x, y = cache
-        changes = pull(_as_floats(x), y, gradient(dy, y.shape, y.dtype))
+        changes = pull(_as_floats(x), y, checked_dy(dy, y.shape, y.dtype))
         dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
         return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
 

@@ -21,7 +21,7 @@ from funnet.graph.elementwise import power
 from funnet.graph.node import Node
 from funnet.graph.operator import is_known_zero
 
-Changes = dict[Node, jax.Array]
+Deltas = dict[Node, jax.Array]
 
 
 def ordered(roots: Iterable[Node], beyond: Container[Node] = ()) -> tuple[Node, ...]:
@@ -53,7 +53,7 @@ class Tape:
     values: Mapping[Node, jax.Array]
     caches: Mapping[Node, Cache]
 
-    def forward(self, source: Node, change: jax.Array) -> tuple[Changes, int]:
+    def forward(self, source: Node, change: jax.Array) -> tuple[Deltas, int]:
         """Operands first: Δ(u, w) = Σ over w's operands v of ∂w/∂v × Δ(u, v)."""
         deltas, operations = {source: change}, 0
         for node in self.layers:
@@ -64,9 +64,9 @@ class Tape:
                 operations += reached
         return deltas, operations
 
-    def backward(self, sinks: Iterable[tuple[Node, jax.Array]]) -> tuple[Changes, int]:
+    def backward(self, sinks: Iterable[tuple[Node, jax.Array]]) -> tuple[Deltas, int]:
         """Consumers first: Δ(u, w) = Σ over u's consumers v of ∂v/∂u × Δ(v, w)."""
-        deltas: Changes = {}
+        deltas: Deltas = {}
         operations = 0
         for sink, change in sinks:
             _add(deltas, sink, change)
@@ -77,9 +77,9 @@ class Tape:
                     operations += 1
         return deltas, operations
 
-    def paths(self, sink: Node, change: jax.Array) -> tuple[Changes, int]:
+    def paths(self, sink: Node, change: jax.Array) -> tuple[Deltas, int]:
         """Δ(u, w) = Σ over the paths from u to w of the product along the path, one path at a time."""
-        deltas: Changes = {}
+        deltas: Deltas = {}
         operations, open_paths = -1, [(sink, change)]
         while open_paths:
             start, product = open_paths.pop()
@@ -133,5 +133,5 @@ def operands_of(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
     return operands
 
 
-def _add(deltas: Changes, node: Node, change: jax.Array) -> None:
+def _add(deltas: Deltas, node: Node, change: jax.Array) -> None:
     deltas[node] = add_gradients(deltas[node], change) if node in deltas else change

@@ -44,7 +44,7 @@ def find(known: Labels, key: Node | str) -> Node:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table(Printed, Mapping[Node, Any]):
+class NodeTable(Printed, Mapping[Node, Any]):
     """An entry for each node, to be looked up by the node or its label, and the `operations` it all took."""
 
     _labels: Labels
@@ -83,7 +83,7 @@ class Listing(Printed, str):
         return str(self)
 
 
-def indented(root: Node, table: Table) -> Iterator[str]:
+def indented(root: Node, table: NodeTable) -> Iterator[str]:
     """A line for each use of a node. A shared operator shows its label, and its operands only once."""
     uses = Counter(operand for node in ordered([root]) for operand in node.operands)
     stack, seen = [(root, 0)], set()
@@ -99,7 +99,7 @@ def indented(root: Node, table: Table) -> Iterator[str]:
             stack += [(operand, depth + 1) for operand in reversed(node.operands)]
 
 
-def picture(table: Table) -> Picture:
+def picture(table: NodeTable) -> Picture:
     """A box for each node. The arrows from several operands are numbered, since their order may matter."""
     numbers, boxes, arrows = {node: at for at, node in enumerate(table)}, [], []
     for node, at in numbers.items():

@@ -35,9 +35,10 @@ def value_and_grad(
     `method` is `"backward"`, `"forward"` or `"paths"`. Several outputs get a tuple each, and an
     output that is an array gets Jacobians.
 
-    >>> value, partials = value_and_grad(lambda x, y: x * y + x)(3, 4)
-    >>> float(value), [float(partial) for partial in partials]
-    (15.0, [5.0, 3.0])
+    Examples:
+        >>> value, partials = value_and_grad(lambda x, y: x * y + x)(3, 4)
+        >>> float(value), [float(partial) for partial in partials]
+        (15.0, [5.0, 3.0])
     """
     require_method(method)
 

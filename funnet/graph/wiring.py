@@ -26,14 +26,15 @@ from funnet.core.gradients import (
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.padded import Padded, is_padded
+from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.graph.layer import initial_value
 from funnet.graph.node import Node, apply, as_node
 from funnet.graph.on_padded import TRUTH, on_padded
 from funnet.graph.passes import Tape, operands_of, ordered
-from funnet.layers.common import weightless
-from funnet.layers.padding import values_of
+from funnet.layers.shared.checks import weightless
+from funnet.layers.shared.masks import values_of
 
 Maker = Callable[[jax.Array], Weights]
 """From a key to the first weights of one layer or parameter."""
@@ -64,6 +65,7 @@ class Wiring:
         self._layers: dict[Node, Layer] = {}
         self._caches: list[Cache] = []
         self._first: dict[str, Weights] = {}
+        self._first_input: dict[str, Tree] = {}
         self._latest: dict[str, Weights] = {}
         self._offers: dict[str, Tree] = {}
         self._calls = 0
@@ -74,7 +76,7 @@ class Wiring:
         arguments, structure = jax.tree.flatten(self._evaluated((first, *others) if others else first))
         x = jax.tree.unflatten(structure, [self._values[node] for node in arguments])
         if name not in self._first:
-            like = abstract(x)
+            like = self._first_input[name] = abstract(x)
             self._first[name] = self._latest[name] = self._find(
                 name, lambda key: call(layer, "init", key, like)
             )
@@ -82,7 +84,11 @@ class Wiring:
         weights = with_state(self._first[name], running)
         key, self._calls = self._mode.key, self._calls + 1
         mode = Mode(self._mode.training, None if key is None else jax.random.fold_in(key, self._calls - 1))
-        y, cache = run_forward(layer, weights, x, mode)
+        try:
+            y, cache = run_forward(layer, weights, x, mode)
+        except Exception:
+            _require_one_width(name, layer, self._first_input[name], x, weights)
+            raise
         self._latest[name] = after_call(self._latest[name], cache)
         self._offers[name] = only_offered(self._latest[name], cache)
 
@@ -195,6 +201,19 @@ def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: Like) -> L
         return (grads, *arguments.flatten_up_to(dx)), ()
 
     return Layer(layer.init, layer.forward, backward, name=layer.name)
+
+
+def _require_one_width(name: str, layer: Layer, first: Tree, x: Tree, weights: Weights) -> None:
+    """Explain a call that failed, if it needs other weights than the layer's first call did."""
+    if Like.of(first) != Like.of(x):
+        needed = jax.eval_shape(lambda: call(layer, "init", jax.random.key(0), abstract(x)))
+        if shapes_by_path(needed) != shapes_by_path(weights):
+            raise LayerError(
+                f"it is called on {describe(first)} and then on {describe(x)}, but its calls share one set "
+                "of weights; to get two sets, give the layer two names",
+                name,
+                layer.name,
+            )
 
 
 def _picker(index: int) -> Layer:

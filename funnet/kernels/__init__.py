@@ -1,1 +1,1 @@
-"""Tuned array code for convolution, pooling and attention. It knows nothing of layers."""
+"""Tuned array code for products, convolution, pooling and attention. It knows nothing of layers."""

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.precision import wide
+
 _BLOCK = 256  # Queries at a time, at most.
 _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
 
@@ -128,9 +130,8 @@ def _in_blocks(f: Callable[..., Any], rows: Any, k: Any, v: Any, sight: Sight | 
     def step(seen: int, sums: Any, block: Any) -> Any:
         own = None if sight is None else Sight(block[1], sight.keys[:seen], ordered)
         out, terms = f(block[0], k[:seen], v[:seen], own)
-        return jax.tree.map(
-            lambda total, term: total + jnp.pad(term, ((0, 0), (0, len(k) - seen))), sums, terms
-        ), out
+        terms = jax.tree.map(lambda term: jnp.pad(term, ((0, 0), (0, len(k) - seen))), terms)
+        return jax.tree.map(jnp.add, sums, terms), out
 
     blocks = jax.tree.map(cut, (rows, None if sight is None else sight.limits))
     for band in np.array_split(np.arange(count), min(count, _BANDS) if ordered else 1):
@@ -139,12 +140,10 @@ def _in_blocks(f: Callable[..., Any], rows: Any, k: Any, v: Any, sight: Sight | 
         own = jax.tree.map(partial(lax.slice_in_dim, start_index=start, limit_index=stop), blocks)
         sums, out = lax.scan(partial(step, seen), sums, own)
         results.append(out)
-    return jax.tree.map(
-        lambda *bands: jnp.concatenate(bands).reshape(count * size, -1)[:time], *results
-    ), sums
+    joined = jax.tree.map(lambda *bands: jnp.concatenate(bands).reshape(count * size, -1)[:time], *results)
+    return joined, sums
 
 
 def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """A product in the dtype of `right`, summed in float32 or wider."""
-    wide = jnp.promote_types(right.dtype, jnp.float32)
-    return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=wide)
+    return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=wide(right.dtype))

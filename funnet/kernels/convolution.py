@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.kernels import patches
+from funnet.kernels.precision import wide
 from funnet.kernels.window import Window, pad_space
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
@@ -77,10 +78,9 @@ def _choose(
 
 def _convolve_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     *_, inputs, outputs = kernel.shape
-    wide = jnp.promote_types(x.dtype, jnp.float32)
     if groups > 1 and inputs == 1 and window.has_few_taps:  # Depthwise: each tap scales its slice.
-        taps = window.taps(window.pad(jnp.repeat(x, outputs // groups, axis=-1).astype(wide), 0))
-        factors = kernel.reshape(window.area, *(1,) * (x.ndim - 1), outputs).astype(wide)
+        taps = window.taps(window.pad(jnp.repeat(x, outputs // groups, axis=-1).astype(wide(x.dtype)), 0))
+        factors = kernel.reshape(window.area, *(1,) * (x.ndim - 1), outputs).astype(wide(x.dtype))
         return reduce(jnp.add, map(jnp.multiply, taps, factors)).astype(x.dtype)
     if groups == 1 and window.area == 1:
         return jnp.matmul(window.taps(window.pad(x, 0))[0], kernel.reshape(inputs, outputs))
@@ -101,7 +101,7 @@ def spread_and_convolve(dy: jax.Array, kernel: jax.Array, window: Window, groups
     ]
     return lax.conv_general_dilated(
         dy,
-        _turned(kernel, groups),
+        turned(kernel, groups),
         (1,) * len(padding),
         padding,
         lhs_dilation=window.stride,
@@ -135,7 +135,7 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
         padding.append(((j - 1) * d - first, last + 1 - stops))
         crops.append((first * s - low, low + n - (last + 1) * s, 0))
     inner = Window(window.output, size, ones, window.dilation, tuple(padding))
-    dx = _convolve_on_cpu(dy, _turned(small.reshape(*size, -1, outputs), groups), inner, groups)
+    dx = _convolve_on_cpu(dy, turned(small.reshape(*size, -1, outputs), groups), inner, groups)
 
     dx = dx.reshape(len(dy), *inner.output, groups, *phases, inputs)
     dx = dx.transpose(
@@ -146,7 +146,7 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
     return pad_space(jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)]).reshape(len(dy), *whole, -1), crops)
 
 
-def _turned(kernel: jax.Array, groups: int) -> jax.Array:
+def turned(kernel: jax.Array, groups: int = 1) -> jax.Array:
     """The kernel mirrored, with its input and output channels swapped within each group."""
     *size, inputs, outputs = kernel.shape
     mirrored = lax.rev(kernel, range(len(size))).reshape(*size, inputs, groups, outputs // groups)
@@ -155,14 +155,13 @@ def _turned(kernel: jax.Array, groups: int) -> jax.Array:
 
 def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
     """The depthwise kernel gradient: for each tap, the sum of its slice times `dy`."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
     x = window.pad(jnp.repeat(x, dy.shape[-1] // groups, axis=-1), 0)
 
     def tap(offset: jax.Array) -> jax.Array:
         zero = jnp.zeros((), offset.dtype)
         seen = lax.dynamic_slice(x, (zero, *offset, zero), (len(x), *window.reach, x.shape[-1]))
         seen = lax.slice(seen, (0,) * x.ndim, seen.shape, (1, *window.stride, 1))
-        return jnp.sum(seen.astype(wide) * dy.astype(wide), axis=range(x.ndim - 1))
+        return jnp.sum(seen.astype(wide(x.dtype)) * dy.astype(wide(x.dtype)), axis=range(x.ndim - 1))
 
     return lax.map(tap, jnp.asarray(window.offsets)).reshape(*window.size, 1, -1)
 
@@ -186,7 +185,7 @@ def _by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
             (last, 0, *space), (last, 0, *space), (last - 1, last, *range(last - 1))
         ),
         batch_group_count=groups,
-    ).astype(jnp.promote_types(x.dtype, jnp.float32))
+    ).astype(wide(x.dtype))
 
 
 def _channels_last(ndim: int) -> lax.ConvDimensionNumbers:

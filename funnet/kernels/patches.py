@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.precision import wide
+from funnet.kernels.products import product
 from funnet.kernels.window import Window
 
 _BAND_ELEMENTS = 2**20
@@ -20,10 +22,10 @@ _BAND_ELEMENTS = 2**20
 
 def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """`patches · kernel`."""
-    matrix, wide = kernel.reshape(-1, kernel.shape[-1]), jnp.promote_types(x.dtype, jnp.float32)
+    matrix = kernel.reshape(-1, kernel.shape[-1])
 
     def write(y: jax.Array, row: jax.Array, patches: jax.Array) -> jax.Array:
-        band = jnp.matmul(patches.reshape(-1, len(matrix)), matrix, preferred_element_type=wide)
+        band = product(patches.reshape(-1, len(matrix)), matrix, x.dtype)
         return lax.dynamic_update_slice_in_dim(
             y, band.astype(y.dtype).reshape(*patches.shape[:-1], -1), row, 1
         )
@@ -35,21 +37,21 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
 
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
     """`patchesᵀ · dy` within each group of channels, in float32 or wider."""
-    inputs, outputs, wide = x.shape[-1] // groups, dy.shape[-1], jnp.promote_types(x.dtype, jnp.float32)
+    inputs, outputs = x.shape[-1] // groups, dy.shape[-1]
 
     def add(total: jax.Array, row: jax.Array, patches: jax.Array) -> jax.Array:
         band = lax.dynamic_slice_in_dim(dy, row, patches.shape[1], axis=1).reshape(-1, outputs)
         if groups == 1:  # As (out, taps × in), so that the factor to transpose is dy, not the patches.
-            return total + jnp.matmul(
-                band.T, patches.reshape(len(band), patches.shape[-1]), preferred_element_type=wide
-            )
+            return total + product(band.T, patches.reshape(len(band), patches.shape[-1]), x.dtype)
         blocks = (
             band.reshape(len(band), groups, outputs // groups),
             patches.reshape(len(band), window.area, groups, inputs),
         )
-        return total + jnp.einsum("pgo,ptgi->goti", *blocks, preferred_element_type=wide).reshape(total.shape)
+        return total + jnp.einsum("pgo,ptgi->goti", *blocks, preferred_element_type=total.dtype).reshape(
+            total.shape
+        )
 
-    total = _over_bands(add, jnp.zeros((outputs, window.area * inputs), wide), x, window)
+    total = _over_bands(add, jnp.zeros((outputs, window.area * inputs), wide(x.dtype)), x, window)
     return total.T.reshape(*window.size, inputs, outputs)
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.precision import wide
 from funnet.kernels.window import Window, pad_space
 
 
@@ -36,8 +37,8 @@ def route_to_winner(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Arr
     if all(k <= s for k, s in zip(window.size, window.stride, strict=True)):
         dx = _route_by_tiles(winner, dy, window)
     else:
-        wide = dy.astype(jnp.promote_types(dy.dtype, jnp.float32))
-        dx = _choose(window, _route_by_shifts, _route_by_scatter, winner, wide).astype(dy.dtype)
+        shares = dy.astype(wide(dy.dtype))
+        dx = _choose(window, _route_by_shifts, _route_by_scatter, winner, shares).astype(dy.dtype)
     return _cropped(dx, window)
 
 

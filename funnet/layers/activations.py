@@ -6,12 +6,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe, real_number, require_flag
+from funnet.core.arguments import real_number, require_flag
+from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
-from funnet.layers.common import floats, gradient, weightless, wide
-from funnet.layers.padding import stepwise
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import checked_dy, floats, weightless
+from funnet.layers.shared.masks import stepwise
 
 
 def identity() -> Layer:
@@ -34,7 +36,7 @@ def relu() -> Layer:
         return jax.nn.relu(x), x > 0
 
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return jnp.where(active, gradient(dy, active.shape), 0), ()
+        return jnp.where(active, checked_dy(dy, active.shape), 0), ()
 
     return stepwise(weightless(forward, backward, "relu"))
 
@@ -47,7 +49,7 @@ def sigmoid() -> Layer:
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return gradient(dy, y.shape, y.dtype) * y * (1 - y), ()
+        return checked_dy(dy, y.shape, y.dtype) * y * (1 - y), ()
 
     return stepwise(weightless(forward, backward, "sigmoid"))
 
@@ -60,7 +62,7 @@ def tanh() -> Layer:
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return gradient(dy, y.shape, y.dtype) * (1 - y) * (1 + y), ()
+        return checked_dy(dy, y.shape, y.dtype) * (1 - y) * (1 + y), ()
 
     return stepwise(weightless(forward, backward, "tanh"))
 
@@ -114,9 +116,10 @@ def activation(
 ) -> Layer:
     """`y = f(x)` and `dx = dy × df(x)`, for an elementwise function and its derivative.
 
-    >>> square = activation(lambda x: x**2, lambda x: 2 * x)
-    >>> square((), jnp.array([3.0]))
-    Array([9.], dtype=float32)
+    Examples:
+        >>> square = activation(lambda x: x**2, lambda x: 2 * x)
+        >>> square((), jnp.array([3.0]))
+        Array([9.], dtype=float32)
     """
     if not (callable(f) and callable(df)):
         raise TypeError("activation takes two functions of x: the activation and its derivative")
@@ -132,7 +135,7 @@ def activation(
         slope = jnp.asarray(df(x), x.dtype)
         if slope.shape not in (x.shape, ()):
             raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
-        return gradient(dy, x.shape, x.dtype) * slope, ()
+        return checked_dy(dy, x.shape, x.dtype) * slope, ()
 
     return stepwise(weightless(forward, backward, name))
 

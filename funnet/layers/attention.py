@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import LayerError, describe, require_flag, whole_number
+from funnet.core.arguments import require_flag, whole_number
+from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import Like
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, require_key
 from funnet.core.types import Cache, Tree, Weights
 from funnet.kernels.attention import Attended, Sight, attend, attend_at_once, attend_back
-from funnet.layers import affine
-from funnet.layers.common import require_weights
 from funnet.layers.dense import dense
-from funnet.layers.padding import (
+from funnet.layers.shared import affine
+from funnet.layers.shared.checks import require_weights
+from funnet.layers.shared.masks import (
     SEQUENCE,
     Mask,
     float_values_of,
@@ -99,9 +100,8 @@ def attention(
             dinput, grads[at] = project.backward(weights[at], caches[at], _joined(d))
             dinputs.append(dinput)
         dx, dmemory = dinputs[0], dinputs[1] + dinputs[2]
-        return given.gradient(
-            [dx, dmemory] if isinstance(given.tree, tuple | list) else [dx + dmemory]
-        ), grads
+        across = isinstance(given.tree, tuple | list)
+        return given.gradient([dx, dmemory] if across else [dx + dmemory]), grads
 
     return Layer(
         init,

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import jax
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
 from funnet.kernels.convolution import convolve, convolve_plainly, input_gradient, kernel_gradient
-from funnet.layers import affine
-from funnet.layers.common import gradient, require_floats
-from funnet.layers.sliding import Padding, Size, Sliding, sliding
-from funnet.layers.windowed import windowed
+from funnet.layers.shared import affine
+from funnet.layers.shared.checks import checked_dy, require_floats
+from funnet.layers.shared.sliding import Padding, Size, Sliding, sliding
+from funnet.layers.shared.windowed import windowed
 
 
 def conv1d(
@@ -102,7 +103,7 @@ def _convolution(
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         placed = place(x.shape)
-        dy = gradient(dy, (len(x), *placed.output, features), x.dtype)
+        dy = checked_dy(dy, (len(x), *placed.output, features), x.dtype)
         dx = input_gradient(dy, weights["kernel"].astype(x.dtype), placed, groups)
         dkernel = kernel_gradient(x, dy, placed, groups)
         return dx, affine.grads(weights, dkernel, dy)

@@ -3,14 +3,14 @@
 import jax
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import whole_number
+from funnet.core.arguments import whole_number
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
 from funnet.kernels.products import summed_outer, times_transposed
-from funnet.layers import affine
-from funnet.layers.common import floats, gradient, require_floats
-from funnet.layers.padding import stepwise
+from funnet.layers.shared import affine
+from funnet.layers.shared.checks import checked_dy, floats, require_floats
+from funnet.layers.shared.masks import stepwise
 
 _AXES = ("batch", "...", "features")
 
@@ -45,7 +45,7 @@ def dense(
         return affine.add_bias(x @ kernel, weights), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = gradient(dy, (*x.shape[:-1], features), x.dtype)
+        dy = checked_dy(dy, (*x.shape[:-1], features), x.dtype)
         dx = times_transposed(dy, weights["kernel"].astype(x.dtype)).astype(x.dtype)
         dkernel = summed_outer(x, dy)
         return dx, affine.grads(weights, dkernel, dy)

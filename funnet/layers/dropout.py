@@ -9,8 +9,8 @@ from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode
 from funnet.core.types import Weights
-from funnet.layers.common import floats, gradient, weightless
-from funnet.layers.padding import stepwise
+from funnet.layers.shared.checks import checked_dy, floats, weightless
+from funnet.layers.shared.masks import stepwise
 
 
 def dropout(rate: float) -> Layer:
@@ -34,6 +34,6 @@ def dropout(rate: float) -> Layer:
         return jnp.where(mask, x / keep, 0), mask
 
     def backward(weights: Weights, mask: jax.Array | None, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return dy if mask is None else jnp.where(mask, gradient(dy, mask.shape) / keep, 0), ()
+        return dy if mask is None else jnp.where(mask, checked_dy(dy, mask.shape) / keep, 0), ()
 
     return stepwise(weightless(forward, backward, "dropout"))

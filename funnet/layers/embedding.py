@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import LayerError, describe, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import in_dtypes_of
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers import affine
-from funnet.layers.common import gradient, in_dtypes_of, require_array, require_weights, wide
-from funnet.layers.padding import (
+from funnet.kernels.precision import wide
+from funnet.layers.shared import affine
+from funnet.layers.shared.checks import checked_dy, require_array, require_weights
+from funnet.layers.shared.masks import (
     SEQUENCE,
     Mask,
     float_values_of,
@@ -24,7 +27,7 @@ from funnet.layers.padding import (
     unpadded,
     unpadded_gradient,
 )
-from funnet.layers.targets import require_range
+from funnet.layers.shared.targets import require_range
 
 # Normal, with rows of length near 1.
 _UNIT_ROWS = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
@@ -60,7 +63,7 @@ def embedding(
         return jnp.take(jnp.asarray(weights["table"]), ids, axis=0, mode="fill", fill_value=jnp.nan), ids
 
     def backward(weights: Weights, ids: jax.Array, dy: jax.Array) -> tuple[None, Weights]:
-        return None, _added_to_rows(weights, ids, gradient(dy, (*ids.shape, features)))
+        return None, _added_to_rows(weights, ids, checked_dy(dy, (*ids.shape, features)))
 
     return stepwise(Layer(init, forward, backward, name="embedding"))
 

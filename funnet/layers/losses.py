@@ -19,9 +19,10 @@ from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.tracers import known
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.common import floats, gradient, weightless, wide
-from funnet.layers.padding import Mask, mask_of, values_of, zeroed
-from funnet.layers.targets import as_values, real_targets
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import checked_dy, floats, weightless
+from funnet.layers.shared.masks import Mask, mask_of, values_of, zeroed
+from funnet.layers.shared.targets import as_values, real_targets
 
 _AXES = ("batch", "...")
 
@@ -49,7 +50,7 @@ def softmax_cross_entropy() -> Layer:
 
 
 def sigmoid_cross_entropy() -> Layer:
-    """`−Σ t ln σ(z) + (1 − t) ln σ(−z)` for logits `z`, each its own yes-or-no question.
+    """`−Σ [t ln σ(z) + (1 − t) ln σ(−z)]` for logits `z`, each its own yes-or-no question.
 
     The slope of ln σ(z) is σ(−z) = 1 − σ(z), so the slope in `z` is `σ(z) − t`.
     """
@@ -121,7 +122,7 @@ def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool, classes:
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         prediction, t, mask, target_shape, x = cache
-        dy = jnp.expand_dims(gradient(dy, t.shape[:1], t.dtype), tuple(range(1, t.ndim)))
+        dy = jnp.expand_dims(checked_dy(dy, t.shape[:1], t.dtype), tuple(range(1, t.ndim)))
         by_prediction, by_target = (
             zeroed(dy * slope, mask) for slope in slopes(prediction.astype(t.dtype), t)
         )

@@ -12,9 +12,9 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.aligning import aligning
-from funnet.layers.common import weightless
-from funnet.layers.padding import Mask, common_mask, padded, unpadded, unpadded_gradient
+from funnet.layers.shared.aligning import aligning
+from funnet.layers.shared.checks import weightless
+from funnet.layers.shared.masks import Mask, common_mask, padded, unpadded, unpadded_gradient
 
 
 def add() -> Layer:

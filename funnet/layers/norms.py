@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, real_number, whole_number
-from funnet.core.gradients import zero_gradient
+from funnet.core.arguments import real_number, whole_number
+from funnet.core.errors import LayerError
+from funnet.core.gradients import in_dtypes_of, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key, require_mode
 from funnet.core.state import Kept, State, is_state
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.common import in_dtypes_of, require_weights, wide
-from funnet.layers.padding import (
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import require_weights
+from funnet.layers.shared.masks import (
     Mask,
     float_values_of,
     padded,

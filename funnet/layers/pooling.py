@@ -8,11 +8,12 @@ from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
 from funnet.kernels.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
+from funnet.kernels.precision import wide
 from funnet.kernels.window import Window
-from funnet.layers.common import gradient, require_floats, weightless, wide
-from funnet.layers.padding import Mask, zeroed
-from funnet.layers.sliding import Padding, Size, Sliding, sliding
-from funnet.layers.windowed import windowed
+from funnet.layers.shared.checks import checked_dy, require_floats, weightless
+from funnet.layers.shared.masks import Mask, zeroed
+from funnet.layers.shared.sliding import Padding, Size, Sliding, sliding
+from funnet.layers.shared.windowed import windowed
 
 
 def max_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
@@ -62,7 +63,7 @@ def _max_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         winner, placed = cache
-        return route_to_winner(winner, gradient(dy, winner.shape), placed.value), ()
+        return route_to_winner(winner, checked_dy(dy, winner.shape), placed.value), ()
 
     return _pool(name, place, forward, backward, plain)
 
@@ -82,7 +83,7 @@ def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         mask, (placed, shape, dtype) = cache[0], cache[1].value
-        return share_out(gradient(dy, shape, wide(dtype)) / _counts(placed, mask), placed).astype(dtype), ()
+        return share_out(checked_dy(dy, shape, wide(dtype)) / _counts(placed, mask), placed).astype(dtype), ()
 
     return _pool(name, place, forward, backward, plain)
 

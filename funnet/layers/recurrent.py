@@ -15,17 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import require_flag, whole_number
-from funnet.core.gradients import Like, as_gradient
+from funnet.core.arguments import require_flag, whole_number
+from funnet.core.gradients import Like, as_gradient, in_dtypes_of
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.products import summed_outer, times_transposed
-from funnet.layers import affine
-from funnet.layers.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
+from funnet.kernels.precision import wide
+from funnet.kernels.products import product, summed_outer, times_transposed
 from funnet.layers.cells import GRU, LSTM, RNN, Arrays, Cell
-from funnet.layers.common import in_dtypes_of, require_weights, wide
-from funnet.layers.padding import SEQUENCE, Mask, float_values_of, padded, unpadded, unpadded_gradient
+from funnet.layers.shared import affine
+from funnet.layers.shared.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
+from funnet.layers.shared.checks import require_weights
+from funnet.layers.shared.masks import SEQUENCE, Mask, float_values_of, padded, unpadded, unpadded_gradient
 
 
 def rnn(
@@ -135,8 +136,8 @@ def _recurrent(
 
         def step(state: Arrays, now: Tree) -> tuple[Arrays, jax.Array]:
             a, b = (
-                _product(now[0], weights["input_kernel"], x.dtype),
-                _product(state[0], weights["hidden_kernel"], x.dtype),
+                product(now[0], weights["input_kernel"], x.dtype),
+                product(state[0], weights["hidden_kernel"], x.dtype),
             )
             new, _ = advance(weights, a, b, state, now[1])
             return new, new[0].astype(x.dtype)
@@ -155,7 +156,7 @@ def _recurrent(
             )
             return new, (state, kept)
 
-        each = _product(steps, weights["input_kernel"], dtype), swap_time(mask)
+        each = product(steps, weights["input_kernel"], dtype), swap_time(mask)
         last, (states, kept) = jax.lax.scan(step, first, each)
         y = leave(jnp.concatenate([states[0], last[0][None]])[1:].astype(dtype), last, mask)
         return y, (steps, mask, states, kept, Like.of(x), Like.of(y))
@@ -182,12 +183,7 @@ def _recurrent(
             "bias": da.sum((0, 1)),
             **({"hidden_bias": db[..., -features:].sum((0, 1))} if cell.hidden_bias else {}),
         }
-        dx = swap_time(_product(da, weights["input_kernel"].T, dtype))
+        dx = swap_time(product(da, weights["input_kernel"].T, dtype))
         return x.gradient([dx, *dfirst]), in_dtypes_of(weights, grads)
 
     return Layer(init, forward, backward, name=name, plain=plain)
-
-
-def _product(left: Any, right: Any, dtype: Any) -> jax.Array:
-    """A product of factors in `dtype`, summed in float32 or wider."""
-    return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=wide(dtype))

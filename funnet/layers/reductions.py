@@ -9,8 +9,9 @@ from funnet.core.gradients import Like
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.common import gradient, weightless, wide
-from funnet.layers.padding import (
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import checked_dy, weightless
+from funnet.layers.shared.masks import (
     Mask,
     array_values_of,
     mask_of,
@@ -36,7 +37,7 @@ def global_avg_pool() -> Layer:
         mask, x = cache
         batch, *space, features = (like := values_of(x.tree)).shape
         count = math.prod(space) if mask is None else jnp.maximum(mask.sum(1, keepdims=True), 1)
-        share = gradient(dy, (batch, features), wide(like.dtype)) / count
+        share = checked_dy(dy, (batch, features), wide(like.dtype)) / count
         dx = zeroed(jnp.broadcast_to(share[:, None], (batch, math.prod(space), features)), mask)
         return x.gradient([dx.reshape(like.shape)]), ()
 
@@ -58,7 +59,7 @@ def global_max_pool() -> Layer:
         winner, mask, x = cache
         batch, *space, features = (like := values_of(x.tree)).shape
         won = winner == jnp.arange(math.prod(space))[None, :, None]
-        dx = zeroed(jnp.where(won, gradient(dy, (batch, features))[:, None], 0), mask)
+        dx = zeroed(jnp.where(won, checked_dy(dy, (batch, features))[:, None], 0), mask)
         return x.gradient([dx.reshape(like.shape)]), ()
 
     return weightless(forward, backward, "global_max_pool")
@@ -76,7 +77,7 @@ def last_step() -> Layer:
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         is_last, x = cache
         batch, _, *step = values_of(x.tree).shape
-        dy = gradient(dy, (batch, *step))[:, None]
+        dy = checked_dy(dy, (batch, *step))[:, None]
         return x.gradient([jnp.where(spread(is_last, dy.ndim), dy, 0)]), ()
 
     return weightless(forward, backward, "last_step")

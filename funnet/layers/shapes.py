@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Weights
-from funnet.layers.common import gradient, require_array, weightless
-from funnet.layers.padding import stepwise
+from funnet.layers.shared.checks import checked_dy, require_array, weightless
+from funnet.layers.shared.masks import stepwise
 
 
 def flatten() -> Layer:
@@ -43,6 +44,6 @@ def reshape(shape: int | Sequence[int]) -> Layer:
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array | None) -> tuple[jax.Array | None, Weights]:
         x_shape, y_shape = cache.value
-        return None if dy is None else gradient(dy, y_shape).reshape(x_shape), ()
+        return None if dy is None else checked_dy(dy, y_shape).reshape(x_shape), ()
 
     return stepwise(weightless(forward, backward, "reshape"), rows_only=True)

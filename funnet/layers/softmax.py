@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Weights
-from funnet.layers.common import floats, gradient, weightless, wide
-from funnet.layers.padding import stepwise
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import checked_dy, floats, weightless
+from funnet.layers.shared.masks import stepwise
 
 _AXES = ("...", "features")
 
@@ -26,7 +27,7 @@ def softmax() -> Layer:
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = gradient(dy, y.shape, wide(y.dtype))
+        dy = checked_dy(dy, y.shape, wide(y.dtype))
         return (y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True))).astype(y.dtype), ()
 
     return stepwise(weightless(forward, backward, "softmax"), _AXES)
@@ -45,7 +46,7 @@ def log_softmax() -> Layer:
         return jax.nn.log_softmax(x.astype(wide(x.dtype))).astype(x.dtype), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = gradient(dy, x.shape, wide(x.dtype))
+        dy = checked_dy(dy, x.shape, wide(x.dtype))
         powers = jnp.exp(x.astype(dy.dtype) - jnp.max(x, axis=-1, keepdims=True))
         dx = dy - powers * (jnp.sum(dy, axis=-1, keepdims=True) / jnp.sum(powers, axis=-1, keepdims=True))
         return dx.astype(x.dtype), ()

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import jax
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
-from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient, spread_and_convolve
+from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient, spread_and_convolve, turned
 from funnet.kernels.window import Window
-from funnet.layers import affine
-from funnet.layers.common import floats, gradient, require_floats
-from funnet.layers.sliding import Padding, Size, sliding
+from funnet.layers.shared import affine
+from funnet.layers.shared.checks import checked_dy, floats, require_floats
+from funnet.layers.shared.sliding import Padding, Size, sliding
 
 
 def conv_transpose2d(
@@ -22,8 +23,8 @@ def conv_transpose2d(
     stride: Size = 1,
     padding: Padding = "valid",
     dilation: Size = 1,
-    bias: bool = True,
     *,
+    bias: bool = True,
     kernel_init: Initializer = affine.GLOROT_UNIFORM,
     bias_init: Initializer = affine.ZEROS,
 ) -> Layer:
@@ -64,7 +65,7 @@ def conv_transpose2d(
     def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
         x = floats(x, place.axes)
         kernel = affine.kernel_for(x, weights, (*place.size, x.shape[-1], features), bias)
-        return affine.add_bias(way(x, _turned(kernel), undone(x.shape), 1), weights), x
+        return affine.add_bias(way(x, turned(kernel), undone(x.shape), 1), weights), x
 
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
         return run(weights, x, spread_and_convolve)[0]
@@ -74,13 +75,8 @@ def conv_transpose2d(
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         placed = undone(x.shape)
-        dy = gradient(dy, (len(x), *placed.space, features), x.dtype)
-        dx = convolve(dy, _turned(weights["kernel"].astype(x.dtype)), placed, 1)
-        return dx, affine.grads(weights, _turned(kernel_gradient(dy, x, placed, 1)), dy)
+        dy = checked_dy(dy, (len(x), *placed.space, features), x.dtype)
+        dx = convolve(dy, turned(weights["kernel"].astype(x.dtype)), placed, 1)
+        return dx, affine.grads(weights, turned(kernel_gradient(dy, x, placed, 1)), dy)
 
     return Layer(init, forward, backward, name=name, plain=plain)
-
-
-def _turned(kernel: jax.Array) -> jax.Array:
-    """The kernel mirrored, with its channels swapped: the convolution's from this layer's, and back."""
-    return kernel[::-1, ::-1].swapaxes(-1, -2)

@@ -10,7 +10,7 @@ from functools import reduce
 import jax
 import numpy as np
 
-from funnet.core.errors import whole_number
+from funnet.core.arguments import whole_number
 from funnet.core.gradients import abstract
 from funnet.learning.data import Batch, Data, batches, count, is_pair, take
 from funnet.learning.run import Position

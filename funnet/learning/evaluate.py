@@ -6,17 +6,17 @@ from functools import partial
 import jax
 import numpy as np
 
+from funnet.core.arguments import whole_number
 from funnet.core.calls import require_arrays
-from funnet.core.errors import LayerError, describe, whole_number
+from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
 from funnet.core.types import Tree, Weights
-from funnet.layers.padding import mask_of, values_of
-from funnet.layers.targets import holds_labels, real_targets, require_range
 from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
+from funnet.learning.scoring import real_hits
 
 _BATCH_SIZE = 256
 
@@ -47,7 +47,7 @@ def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BAT
     weights, batch_size = _prepare(net, weights, batch_size)
     right = total = 0
     for x, target in _pieces(data, batch_size):
-        hits = _real_hits(_outputs_on_host(net, weights, x), target)
+        hits = real_hits(_outputs_on_host(net, weights, x), target)
         right, total = right + int(hits.sum()), total + hits.size
     if not total:
         raise ValueError("there is nothing to count: no step is real in both the output and the target")
@@ -118,34 +118,3 @@ def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
     if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
         locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.
     return y
-
-
-def _real_hits(y: Tree, target: Tree) -> np.ndarray:
-    """Whether each prediction is right, leaving out those on padding."""
-    masks, y, target = [mask_of(y), mask_of(target)], values_of(y), values_of(target)
-    if not isinstance(y, np.ndarray):
-        raise LayerError(f"accuracy needs the output to be one array of scores, not {describe(y)}")
-    target, mask = real_targets(target, y.shape, masks)
-    return _hits(y, target) if mask is None else _hits(y[np.asarray(mask)], target[np.asarray(mask)])
-
-
-def _hits(y: np.ndarray, target: np.ndarray) -> np.ndarray:
-    y = y.astype(np.float64).reshape(len(y), *(y.shape[1:] or (1,)))
-    known = ~np.isnan(y).any(axis=-1)
-    labels = holds_labels(target, y.shape)
-    if not is_float(target):
-        require_range(target, y.shape[-1] if labels else 2)
-    if labels:
-        return known & (y.argmax(axis=-1) == target)
-    t = target.astype(np.float64).reshape(y.shape)
-    if not ((t >= 0) & (t <= 1)).all():
-        raise LayerError("accuracy needs integer labels or probabilities, but a target is outside 0 to 1")
-    if y.shape[-1] == 1:
-        return known & ((y > 0) == (t > 0.5))[..., 0]
-    tied = (t == t.max(axis=-1, keepdims=True)).sum(axis=-1) > 1
-    if (tied & (abs(t.sum(axis=-1) - 1) > 0.01)).any():
-        raise LayerError(
-            "accuracy needs one class an example, but a target row marks none or several; "
-            "for multi-label targets, compare predict(...) > 0 with them"
-        )
-    return known & (y.argmax(axis=-1) == t.argmax(axis=-1))

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from funnet.display.table import printable
 from funnet.learning.run import Epoch, Run
 
-Report = Callable[[int, float], None]
+Reporter = Callable[[int, float], None]
 """Takes the steps done in this epoch, and their mean loss."""
 
 
 @contextmanager
-def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Report]:
+def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Reporter]:
     """A bar for one epoch, drawn only on a terminal, and wiped when the epoch ends."""
     if not (shown and sys.stderr.isatty()):
         yield lambda done, loss: None

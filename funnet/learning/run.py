@@ -42,7 +42,7 @@ class Run:
         weights: The weights after the last step.
         optimizer_state: The optimiser's state after it.
         history: A record of each finished epoch.
-        position: How far the next epoch had come, if the run was stopped in it.
+        position: How far the next epoch had come, if the run was stopped in it. Its contents are private.
     """
 
     weights: Weights = field(repr=False)

@@ -15,6 +15,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
+from funnet.kernels.precision import wide
 from funnet.learning.backprop import backprop
 from funnet.learning.data import Batch, count, take
 
@@ -129,7 +130,7 @@ def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> 
 
     whole = total // size
     like = jax.eval_shape(partial(_pass, recipe), weights, take(batch, slice(size)), mode)
-    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)), like[:2])
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, wide(a.dtype)), like[:2])
     offers = jax.tree.map(
         lambda w, offer: None if offer is None else w, weights, like.offers, is_leaf=is_state
     )

@@ -14,8 +14,9 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from funnet.core.arguments import real_number, whole_number
 from funnet.core.calls import require_arrays
-from funnet.core.errors import describe, real_number, whole_number
+from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
@@ -101,7 +102,8 @@ def train(
         if validation is not None and is_pair(validation):
             require_fit(net, loss, run.weights, next(batches(validation)))
 
-        facts = {**feed.facts(), "key": np.asarray(bare(key)).tolist()}
+        is_compared = checkpoints is not None or devices.several
+        facts = {**feed.facts(), "key": np.asarray(bare(key)).tolist()} if is_compared else {}
         devices.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
         devices.require_agreement("weights", run.weights)
         devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))

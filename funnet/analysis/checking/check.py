@@ -15,7 +15,8 @@ from funnet.analysis.checking.report import Finding, Report, quote
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import overflows, value_findings
 from funnet.analysis.places import Place, rewrite_places
-from funnet.analysis.recording import Call, arguments, generator, jit_quickly, record
+from funnet.analysis.recording import Call, jit_quickly, record
+from funnet.analysis.samples import arguments, generator
 from funnet.core.calls import round_trip
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import INFERENCE, training
@@ -38,11 +39,12 @@ def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | No
         weights: By default, those of `init`.
         key: The source of every random choice.
 
-    >>> import jax.numpy as jnp
-    >>> import funnet as fn
-    >>> net = fn.dense(3) >> fn.activation(jnp.cos, jnp.sin)
-    >>> [(fault.path, fault.cause) for fault in check(net, jnp.ones((4, 2))).faults]
-    [('1', 'the sign is flipped')]
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> net = fn.dense(3) >> fn.activation(jnp.cos, jnp.sin)
+        >>> [(fault.path, fault.cause) for fault in check(net, jnp.ones((4, 2))).faults]
+        [('1', 'the sign is flipped')]
     """
     require_layer(layer, "what check is given")
     weights, x, key = arguments(layer, x, weights, key)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from funnet.analysis.checking.causes import diagnose
-from funnet.analysis.checking.differences import partial_derivative, refuted_entry
+from funnet.analysis.checking.central import partial_derivative, refuted_entry
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.report import Finding, quote
 from funnet.analysis.checking.subject import Arrays, Subject, direction, is_finite, is_output, moved, size_of

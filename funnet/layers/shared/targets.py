@@ -10,7 +10,7 @@ import numpy as np
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known
-from funnet.layers.padding import Mask, common_mask, spread, zeroed
+from funnet.layers.shared.masks import Mask, common_mask, spread, zeroed
 
 
 def require_target(target: Any) -> None:

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 import jax
 
-from funnet.core.errors import LayerError, whole_number
+from funnet.core.arguments import whole_number
+from funnet.core.errors import LayerError
 from funnet.kernels.window import Pads, Sizes, Window
-from funnet.layers.common import floats
-from funnet.layers.padding import Mask, unpadded
+from funnet.layers.shared.checks import floats
+from funnet.layers.shared.masks import Mask, unpadded
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

@@ -8,7 +8,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.padded import Padded, is_padded
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.padding import Mask, real_first, step_numbers, take_steps, values_of, zeroed
+from funnet.layers.shared.masks import Mask, real_first, step_numbers, take_steps, values_of, zeroed
 
 
 def realigned(values: Any, source: Mask, target: Mask) -> Any:

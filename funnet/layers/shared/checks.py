@@ -1,4 +1,4 @@
-"""What the built-in layers share: checks of their input and weights, and rules for precision."""
+"""Checks of what a layer is given: its input, its weights and its `dy`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,11 +60,6 @@ def floats(x: Any, axes: Sequence[str] = ("...",)) -> jax.Array:
     return jnp.asarray(x)
 
 
-def wide(dtype: Any) -> Any:
-    """The dtype for a long sum: at least float32."""
-    return jnp.promote_types(dtype, jnp.float32)
-
-
 def require_weights(weights: Weights, needed: Mapping[str, tuple[int, ...]], x: jax.Array) -> None:
     """Refuse weights whose names or shapes are not the `needed` ones."""
     if faults := differences(shapes_by_path(weights), needed):
@@ -74,12 +69,7 @@ def require_weights(weights: Weights, needed: Mapping[str, tuple[int, ...]], x: 
         )
 
 
-def in_dtypes_of(weights: Weights, grads: Weights) -> Weights:
-    """Each gradient in the dtype of its weight."""
-    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in grads.items()}
-
-
-def gradient(dy: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:
+def checked_dy(dy: Any, shape: tuple[int, ...], dtype: Any = None) -> jax.Array:
     """`dy` as a JAX array. One that is not shaped like the output is refused, not broadcast."""
     if getattr(dy, "shape", None) != shape:
         raise LayerError(f"dy must have the output's shape {shape}, but is {describe(dy)}")

@@ -7,7 +7,7 @@ from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.paths import shapes_by_path
 from funnet.core.types import Tree
-from funnet.layers.padding import Mask, spread, zeroed
+from funnet.layers.shared.masks import Mask, spread, zeroed
 
 
 def sequence_and_state(x: Tree, carry: bool) -> tuple[Tree, Tree]:

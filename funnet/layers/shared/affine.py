@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.errors import require_flag
+from funnet.core.arguments import require_flag
+from funnet.core.gradients import in_dtypes_of
 from funnet.core.types import Weights
-from funnet.layers.common import in_dtypes_of, require_weights, wide
+from funnet.kernels.precision import wide
+from funnet.layers.shared.checks import require_weights
 
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 ZEROS = jax.nn.initializers.zeros

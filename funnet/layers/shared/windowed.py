@@ -8,7 +8,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.padded import Padded
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.padding import (
+from funnet.layers.shared.masks import (
     Mask,
     padded,
     padded_gradient,
@@ -18,7 +18,7 @@ from funnet.layers.padding import (
     unpadded_gradient,
     values_of,
 )
-from funnet.layers.sliding import Sliding
+from funnet.layers.shared.sliding import Sliding
 
 
 def windowed(layer: Layer, place: Sliding) -> Layer:

@@ -16,7 +16,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.padded import Padded
 from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.common import floats, gradient, require_array, require_floats
+from funnet.layers.shared.checks import checked_dy, floats, require_array, require_floats
 
 Mask: TypeAlias = jax.Array | None
 
@@ -77,7 +77,7 @@ def unpadded_gradient(dy: Any, mask: Mask, shape: tuple[int, ...] | None = None,
                 f"with d like its values, but is {describe(dy)}"
             )
         dy = zeroed(dy.values, mask)
-    return dy if shape is None else gradient(dy, shape, dtype)
+    return dy if shape is None else checked_dy(dy, shape, dtype)
 
 
 def padded_gradient(dx: jax.Array | None, mask: Mask) -> Any:

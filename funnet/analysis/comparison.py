@@ -1,0 +1,82 @@
+"""What `compare` returns, and how it reads."""
+
+from dataclasses import dataclass
+
+from funnet.display.table import Printed, render
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one compiled pass, forward and back, takes.
+
+    Attributes:
+        seconds: The median over the rounds.
+        kept_bytes: What forward keeps for backward, apart from the weights.
+        scratch_bytes: XLA's peak of temporary memory, or `None` if the device does not say.
+    """
+
+    seconds: float
+    kept_bytes: int
+    scratch_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ComparisonRow:
+    """One layer, measured on its own on the input that it gets in the network.
+
+    Attributes:
+        path: Where the layer is.
+        name: Its kind.
+        calls: How often it runs on these shapes. The costs are those of one call.
+        difference: The largest gap between the two sides in any entry of `dx` or `grads`.
+        relative_difference: That gap as a share of the largest entry in any of them.
+        hand: The cost of its own backward.
+        automatic: That of autodiff on its plain definition.
+        speedup: The median over the rounds of autodiff's time divided by the hand-written.
+        autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
+    """
+
+    path: str
+    name: str
+    calls: int
+    difference: float
+    relative_difference: float
+    hand: Cost
+    automatic: Cost
+    speedup: float
+    autodiff_wins: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Printed):
+    """Rows in the order that the layers are called, the whole network first."""
+
+    rows: tuple[ComparisonRow, ...]
+
+    def __repr__(self) -> str:
+        numbers = dict.fromkeys(["difference", "ms", "speed-up", "kept", "scratch"], "right")
+        cells = [
+            [
+                row.path,
+                row.name + f" ×{row.calls}" * (row.calls > 1),
+                f"{row.relative_difference:.0e}" if row.relative_difference else "0",
+                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in (row.hand, row.automatic)),
+                f"{row.speedup:.2f}×",
+                " / ".join(_bytes(cost.kept_bytes) for cost in (row.hand, row.automatic)),
+                " / ".join(_bytes(cost.scratch_bytes) for cost in (row.hand, row.automatic)),
+                ", ".join(row.autodiff_wins),
+            ]
+            for row in self.rows
+        ]
+        table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
+        return (
+            f"{table}\nPairs are hand-written / automatic, for one pass forward and back. "
+            "Differences are relative."
+        )
+
+
+def _bytes(count: int | None) -> str:
+    if count is None:
+        return "?"
+    power = min(max(len(str(count + count // 2000)) - 1, 0) // 3, 3)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"

@@ -1,0 +1,74 @@
+"""The weights, input and `dy` that a report runs on, drawn at random where the user gave none."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.analysis.recording import jit_quickly
+from funnet.core.calls import call, forward_without_cache, input_like, require_arrays
+from funnet.core.gradients import is_float
+from funnet.core.layer import Layer
+from funnet.core.locate import locating
+from funnet.core.mode import require_key
+from funnet.core.padded import Padded, is_padded
+from funnet.core.paths import by_path
+from funnet.core.rewrite import rewrite
+from funnet.core.types import Tree, Weights
+from funnet.layers.shared.masks import spread, values_of
+
+
+def arguments(
+    net: Layer, x: Tree, weights: Weights, key: jax.Array | None
+) -> tuple[Weights, Tree, jax.Array]:
+    """Finite weights, a finite input and a key for the rest, drawn wherever the caller gave none."""
+    key = jax.random.key(0) if key is None else key
+    require_key(key)
+    weights_key, x_key, key = jax.random.split(key, 3)
+    like, rng = input_like(x), generator(x_key)
+    x = jax.tree.map(
+        lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like
+    )
+    x = jax.tree.map(_finite_padding, x, is_leaf=is_padded)
+    if weights is None:
+        # A chain's init runs its parts' forward, which a faulty cache must not stop.
+        sturdy = rewrite(
+            net,
+            lambda path, layer: (
+                layer if layer.parts else layer.replace(forward=partial(forward_without_cache, layer))
+            ),
+        )
+        weights = jit_quickly(lambda key: call(locating(sturdy), "init", key, like))(weights_key)
+    require_arrays(weights)
+    for path, leaf in by_path({"x": x, "weights": weights}).items():
+        if is_float(leaf) and np.isnan(np.asarray(leaf)).any():
+            raise ValueError(
+                f"{path} holds NaN, on which no gradient can be judged; fn.probe finds its source"
+            )
+    if any(jnp.size(leaf) == 0 for leaf in jax.tree.leaves(x)):
+        raise ValueError("x is empty: it has no examples")
+    return weights, x, key
+
+
+def generator(key: jax.Array) -> np.random.Generator:
+    """NumPy's random numbers from a JAX key. Unlike JAX's, they compile nothing for each new shape."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+
+
+def random_gradient(y: Tree, rng: np.random.Generator) -> Tree:
+    """A normal `dy` for outputs like `y`. All ones would not do: softmax turns that into zero."""
+    return jax.tree.map(lambda leaf: _drawn(leaf, rng) if is_float(leaf) else None, y)
+
+
+def _drawn(like: jax.ShapeDtypeStruct, rng: np.random.Generator) -> np.ndarray:
+    values = rng.normal(size=like.shape) if is_float(like) else rng.integers(0, 2, like.shape)
+    return values.astype(like.dtype)
+
+
+def _finite_padding(x: Tree) -> Tree:
+    """NaN in the padding is allowed, but spoils finite differences. Other values there still count."""
+    if not is_padded(x) or not is_float(values := np.asarray(values_of(x))):
+        return x
+    harmless = spread(np.asarray(x.mask), values.ndim) | np.isfinite(values)
+    return Padded(np.where(harmless, values, np.ones((), values.dtype)), x.mask)
