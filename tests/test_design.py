@@ -1,0 +1,99 @@
+"""The shape of the source: which way imports point, what they load, and where autodiff may appear."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import funnet as fn
+from support import MODES, arguments, by_hand
+from table import CASES
+
+SOURCE = Path(fn.__file__).parent
+MODULES = {path.relative_to(SOURCE).with_suffix("").as_posix(): path for path in SOURCE.rglob("*.py")}
+
+MAY_IMPORT = {
+    "core": "",
+    "kernels": "",
+    "display": "",
+    "layers": "core kernels",
+    "graph": "core kernels display layers",
+    "combinators": "core kernels layers graph",
+    "analysis": "core kernels display layers",
+    "learning": "core kernels display layers analysis",
+    "datasets": "core",
+    "models": "core layers combinators learning",
+    "__init__": "core layers graph combinators analysis learning datasets models",
+    "cli": "__init__ core display layers analysis learning datasets models",
+    "__main__": "cli",
+}
+AUTODIFF = {
+    *("grad", "value_and_grad", "vjp", "jvp", "linearize", "linear_transpose"),
+    *("jacobian", "jacfwd", "jacrev", "hessian", "fwd_and_bwd"),
+}
+
+
+def nodes(module):
+    return ast.walk(ast.parse(MODULES[module].read_text("utf-8")))
+
+
+def imports(module):
+    """Every dotted name that a module imports, inside functions too."""
+    for node in nodes(module):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def package(name):
+    """The part of funnet that a dotted name is from."""
+    first = [*name.split("."), ""][1]
+    return first if first in MAY_IMPORT else "__init__"
+
+
+def test_imports_point_toward_the_core():
+    wrong = [
+        f"{module} imports {name}"
+        for module in MODULES
+        for name in imports(module)
+        if name.split(".")[0] == "funnet"
+        and package(name) not in (own := module.split("/")[0], *MAY_IMPORT[own].split())
+    ]
+    assert wrong == []
+
+
+def test_only_the_public_api_of_jax_is_imported():
+    names = (name for module in MODULES for name in imports(module) if name.startswith(("jax", "optax")))
+    assert [name for name in names if "._" in name or name.startswith("jax.interpreters")] == []
+
+
+def test_importing_funnet_loads_no_library_that_jax_and_optax_do_not():
+    script = (
+        "import sys, jax, optax; before = set(sys.modules); import funnet; "
+        "print(*{m if m == 'funnet.cli' else m.split('.')[0] for m in set(sys.modules) - before})"
+    )
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert set(loaded.split()) - sys.stdlib_module_names <= {"funnet", "jax", "numpy", "safetensors"}
+
+
+def test_one_module_names_autodiff():
+    def names_it(module):
+        attributes = (node.attr for node in nodes(module) if isinstance(node, ast.Attribute))
+        imported = (name.split(".")[-1] for name in imports(module) if name.startswith("jax"))
+        return not AUTODIFF.isdisjoint([*attributes, *imported])
+
+    assert [module for module in MODULES if names_it(module)] == ["analysis/automatic"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_operation_of_a_backward_comes_from_autodiff(name, float64):
+    """JAX labels each operation with the transformations that made it, however they were reached."""
+    layer, _, draw, _ = CASES[name]
+    program = jax.make_jaxpr(by_hand(layer, MODES["training"]))(*arguments(layer, draw))
+    labels = program.pretty_print(name_stack=True)
+    assert ("jvp(" in labels or "transpose(" in labels) == (layer.name in ("automatic", "lift"))

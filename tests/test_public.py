@@ -1,0 +1,99 @@
+"""What a release promises: every public name, signature, field and flag, as `fixtures/public.txt` has them.
+
+A line there may gain optional arguments at its end, and new lines may come. Nothing else may change.
+To see today's lines, run this file.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import re
+from pathlib import Path
+
+import funnet as fn
+from funnet.analysis import comparison, editing, readings, summary
+from funnet.analysis.checking import report
+from funnet.cli import main
+from funnet.datasets.tables import Table
+from funnet.display.picture import Picture
+from funnet.graph.graph import Gradient
+from funnet.graph.showing import NodeTable
+from funnet.learning.backprop import Backprop
+from funnet.learning.run import Epoch, Run
+
+PINNED = Path(__file__).parent / "fixtures" / "public.txt"
+MODULES = fn, fn.graph, fn.datasets, fn.models
+
+# Users read these, but never make or import them. So their members are public, and their homes are not.
+RECORDS = (
+    *(Backprop, Run, Epoch, report.Report, report.Finding, editing.Seen, Picture, Table, Gradient, NodeTable),
+    *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
+    *(readings.Probe, readings.Reading, readings.Culprit),
+)
+OPERATORS = "__call__", "__getitem__", "__iter__", "__rshift__", "__bool__"
+
+
+class Text(str):
+    __repr__ = str.__str__
+
+
+def signature(function):
+    """Names, kinds and defaults. A default that is an object shows as its name, or as `...`."""
+
+    def shown(default):
+        if default is inspect.Parameter.empty or isinstance(default, str | int | float | None):
+            return default
+        return Text(default.__name__ if isinstance(default, type) else "...")
+
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=shown(parameter.default))
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self" and not parameter.name.startswith("_")
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def members(kind):
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    data = [*(field.name for field in fields), *inspect.get_annotations(kind)]
+    for name in sorted({*data, *vars(kind)}):
+        if not name.startswith("_") or name in OPERATORS:
+            value = None if name in data else getattr(kind, name)
+            yield name + (signature(value) if inspect.isfunction(value) else "")
+
+
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+    return " ".join(re.sub(r"\x1b\[.*?m", "", text.getvalue()).partition("\n\n")[0].split()[1:])
+
+
+def surface():
+    for module in MODULES:
+        for name in sorted(module.__all__):
+            value, full = getattr(module, name), f"{module.__name__}.{name}"
+            is_made = value in (fn.Diverged, fn.Interrupted, fn.graph.Node)  # By funnet alone.
+            has_signature = inspect.isfunction(value) or (inspect.isclass(value) and not is_made)
+            yield full + (signature(value) if has_signature else "")
+            if inspect.isclass(value):
+                yield from (f"{full}.{member}" for member in members(value))
+    for record in sorted(RECORDS, key=lambda record: record.__name__):
+        yield from (f"{record.__name__}.{member}" for member in members(record))
+    yield from map(flags, ["", "train", "predict", "check", "compare", "summary"])
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert list(surface()) == PINNED.read_text("utf-8").splitlines()
+
+
+def test_no_function_or_class_is_exported_by_accident():
+    for module in fn, fn.graph, fn.datasets:
+        visible = {
+            name for name, value in vars(module).items() if name[0] != "_" and not inspect.ismodule(value)
+        }
+        assert visible <= set(module.__all__)
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
