@@ -1,39 +1,56 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+# Versions to hold pip to, such as jax==0.10.2.
+PINS ?=
+BIN := $(VENV)/bin
 
-.PHONY: train test lint bench gpu pretrained
+.PHONY: train test test-slow lint docs pictures wheel bench gpu pretrained
 
-train: .venv/.runtime
+train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
 
-test: .venv/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
 
-lint: .venv/.lint
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.bench
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+pictures: $(VENV)/.plots
+	$(BIN)/python scripts/draw_pictures.py
+
+wheel: $(VENV)/.wheel
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	PYTHON=$(abspath $(BIN))/python scripts/try_install.sh "$(CURDIR)"/dist/*.whl
+
+bench: $(VENV)/.bench
 	$(BIN)/python bench/speed.py $(ARGS)
 
 # The layers' tests and the paper's two tables, on an NVIDIA card. The tests need float32 products, not TF32.
-gpu: .venv/.test .venv/.bench .venv/.cuda
+gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu" and "JAX sees no GPU")'
 	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k 'jitted_apart-training or test_train'
+		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k 'training-jitted_apart or test_train'
 	$(BIN)/python bench/speed.py --paper --rounds 3 --out build/gpu
 
-pretrained: .venv/.pretrained
+pretrained: $(VENV)/.pretrained
 	$(BIN)/python examples/pretrained/against_pytorch.py
 
-# Each stamp in .venv records one install, which a change to pyproject.toml repeats.
-.venv/.runtime: pyproject.toml
+# Each stamp in the environment records one install, which a change to pyproject.toml repeats.
+$(VENV)/.runtime: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "funnet needs Python 3.11 or later: set PYTHON=")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e .
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e . $(PINS)
 	@touch $@
 
-.venv/.test .venv/.lint .venv/.bench .venv/.cuda .venv/.pretrained: .venv/.%: .venv/.runtime
-	$(BIN)/pip install --quiet -e '.[$*]'
+$(addprefix $(VENV)/.,test lint docs plots wheel bench cuda pretrained): $(VENV)/.%: $(VENV)/.runtime
+	$(BIN)/pip install --quiet -e '.[$*]' $(PINS)
 	@touch $@

@@ -1,8 +1,8 @@
-"""The examples run and learn, and so does the code in the README and the manual."""
+"""The README and the manual: their code runs and prints what they show, and they leave nothing out."""
 
-import os
+import inspect
 import re
-import runpy
+import shlex
 from pathlib import Path
 
 import jax
@@ -10,91 +10,63 @@ import jax.numpy as jnp
 import pytest
 
 import funnet as fn
+from funnet.cli import command_line
+from test_public import RECORDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHOWS = {
-    "binary_network": r"true gradient\. Test accuracy: 8.*straight-through\. Test accuracy: 9[4-9]",
-    "feedback_alignment": r"(alignment: cosine from -?0\.0\d to 0\.[5-9].*){2}",
-    "find_a_bug": r"FAULT in layer body/2 .* 8 times too small, which is the batch size.*With sum:\nNo fault",
-    "formula_regression": r"SciPy.*Test accuracy",
-    "formula_scaling": r"64 inputs, 1 output: forward 3,328, backward 115.*forward 115, backward 3,328",
-    "saliency": r"gradient: [1-5]\d%.*guided: [6-9]\d%",
-    "shakespeare": r"Held-out loss: 2\.\d\d nats a character\n.{301}",
-    "vae": r"Negative ELBO of the test digits: 1[0-5]\d\.",
-}
-BRIEFLY = {
-    "ionosphere": "--epochs 20",
-    "sentiment": "--epochs 3",
-    "shakespeare": "--steps 60",
-    "siamese": "--epochs 1",
-    "vae": "--epochs 2",
-}
-DATA = {"ionosphere": "ionosphere", "sentiment": "sentiment", "shakespeare": "tinyshakespeare"}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-def code(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+def text(page):
+    return PAGES[page].read_text("utf-8")
 
 
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run(name, *args):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("MPLBACKEND", "agg")
-        monkeypatch.syspath_prepend(ROOT / "examples")
-        monkeypatch.setattr("sys.argv", [name, *map(str, args)])
-        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", DATA)
-def test_an_example_says_where_to_get_its_data(name, run, monkeypatch, tmp_path):
-    monkeypatch.setenv("FUNNET_DATA", str(tmp_path))
-    for args in [], [tmp_path / "absent"]:
-        with pytest.raises(
-            SystemExit, match=rf"is missing. Get it from .*https://.*FUNNET_DATA/{DATA[name]}"
-        ):
-            run(name, *args)
-
-
-@pytest.mark.parametrize(("name", "file"), [("ionosphere", ""), ("sentiment", "/a_labelled.txt")])
-def test_an_example_names_a_line_that_it_cannot_read(name, file, run, tmp_path):
-    path = Path(f"{tmp_path}/data{file}")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("\n1,2,g\n")
-    with pytest.raises(SystemExit, match=r"line 2, must be .* but is '1,2,g'"):
-        run(name, tmp_path / "data")
-
-
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda path: path.name)
-def test_an_example_learns(script, run, tmp_path):
-    if script.stem in DATA and not Path(os.environ.get("FUNNET_DATA", tmp_path), DATA[script.stem]).exists():
-        pytest.skip(f"needs $FUNNET_DATA/{DATA[script.stem]}")
-    output = run(script.stem, *BRIEFLY.get(script.stem, "").split())
-    least = 70 if script.stem == "sentiment" else 80
-    assert all(float(accuracy) > least for accuracy in re.findall(r"Test accuracy: (.*)%", output))
-    assert re.search(SHOWS.get(script.stem, r"Test accuracy: .*\n\Z"), output, re.DOTALL)
-    assert {path.name for path in tmp_path.iterdir()} == {
-        p.name for p in ROOT.glob(f"docs/*/{script.stem}.png")
-    }
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda path: path.name)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     weights = fn.models.build("paper-mlp").init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))
     fn.save("digits.safetensors", weights, {"model": "paper-mlp", "input_shape": [28, 28, 1]})
     names = {}
-    with jax.numpy_rank_promotion("allow"):
-        exec(compile(code(page), str(page), "exec"), names)
-    assert any(isinstance(value, fn.Layer) for value in names.values())
+    for code, shown in re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text(page), re.DOTALL):
+        with jax.numpy_rank_promotion("allow"):
+            exec(compile(code, page, "exec"), names)
+        assert shown in capsys.readouterr().out
+    assert "fn" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_each_command_that_is_shown_exists():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("funnet ")]
+    assert commands and all(command_line().parse_args(command).run for command in commands)
+    targets = {target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make ([\w-]+)", text(page))}
+    assert targets == set(re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split())
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https:)([^)#]+)", re.sub(r"```.*?```", "", text(page), flags=re.DOTALL))
+    assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+
+
+def test_every_layer_is_derived():
+    functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
+    layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
+    named = set(re.findall(r"`(\w+)", text("derivations.md")))
+    assert layers - named == {"automatic", "lift", "rewrite", "swap_backward"}
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    reference = "".join(path.read_text("utf-8") for path in ROOT.glob("docs/reference/*.md"))
+    operators = {f"funnet.graph.{name}" for name in re.findall(r"`(\w+)\(", reference)}
+    public = {
+        f"{module.__name__}.{name}"
+        for module in (fn, fn.graph, fn.datasets, fn.models)
+        for name in module.__all__
+        if not inspect.ismodule(getattr(module, name))
+    }
+    records = {f"{record.__module__}.{record.__name__}" for record in RECORDS}
+    assert set(re.findall(r"^::: (.*)", reference, re.MULTILINE)) | operators == public | records

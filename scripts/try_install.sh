@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Install funnet in a clean environment outside the checkout, and train there.
+# Usage: scripts/try_install.sh /path/to/funnet.whl, or scripts/try_install.sh "git+file://$PWD"
+set -euo pipefail
+source=${1:?give the absolute path of a wheel, or a git URL}
+room=$(mktemp -d)
+trap 'rm -rf "$room"' EXIT
+cd "$room"
+unset PYTHONPATH FUNNET_DATA
+
+"${PYTHON:-python3}" -m venv env
+env/bin/pip install --quiet --no-compile "$source"
+env/bin/funnet --version
+env/bin/python - <<'PYTHON'
+from importlib.metadata import files
+
+names = {file.name for file in files("funnet")}
+assert {"LICENSE", "LICENSE.md", "py.typed"} <= names, "a licence or py.typed is missing"
+PYTHON
+env/bin/funnet train --save digits.safetensors | tee output
+grep -Eq '^Test accuracy: 9[7-9]\.' output
+env/bin/python -c 'from PIL import Image, ImageDraw
+one = Image.new("L", (90, 90), 255)
+ImageDraw.Draw(one).line((50, 15, 42, 75), 0, 6)
+one.save("one.png")'
+env/bin/funnet predict digits.safetensors one.png | tee output
+grep -q $'^one.png\t1\t' output
