@@ -10,10 +10,10 @@ train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -44,7 +44,7 @@ nav:
 theme:
   name: material
   font: false  # The pages load nothing from elsewhere.
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, toc.integrate, navigation.footer, content.code.copy]
 extra_css: [style.css]
 
 markdown_extensions:
@@ -65,7 +65,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             separate_signature: true
-            line_length: 80
+            line_length: 100
             members_order: source
             filters: ["!^_"]
             show_bases: false

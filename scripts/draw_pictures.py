@@ -51,5 +51,5 @@ if __name__ == "__main__":
     names_on("graphs.md")["g"].picture().save(PICTURES / "graph.png")
     tour, writing = names_on("index.md"), names_on("writing.md")
     fn.diagram(tour["block"], tour["jnp"].ones((8, 16))).save(PICTURES / "gated.png")
-    net = fn.connect(body=fn.dense(8) >> writing["skip"](fn.dense(8) >> fn.relu()), head=fn.dense(2))
+    net = fn.connect(body=fn.dense(8) >> writing["skip"](fn.relu()), head=fn.dense(2))
     fn.diagram(net, writing["x"]).save(PICTURES / "diagram.png")

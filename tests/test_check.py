@@ -43,6 +43,7 @@ def test_built_ins_pass(name):
     assert (report.faults, report.inexact, report.notes) == ((), (), ())
 
 
+@pytest.mark.slow
 def test_the_paper_cnn_passes():
     report = fn.check(fn.models.build("paper-cnn"), fn.datasets.mnist_sample()[1][0][:2])
     assert repr(report) == "No fault in 10 layers."

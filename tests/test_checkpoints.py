@@ -54,6 +54,7 @@ def interrupt(monkeypatch):
     return at
 
 
+@pytest.mark.slow
 def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     for _ in range(20):
@@ -119,6 +120,7 @@ def test_a_run_that_stopped_early_stays_stopped_until_asked_for_more(tmp_path):
     assert_identical(train(**options, epochs=4).weights, train(epochs=4).weights)
 
 
+@pytest.mark.slow
 def test_an_optimiser_with_a_random_key_resumes(tmp_path):
     noisy = optax.noisy_sgd(0.05, key=jax.random.key(2))
     train(optimizer=noisy, epochs=1, checkpoints=tmp_path)

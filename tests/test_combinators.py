@@ -102,6 +102,7 @@ def test_no_key_is_used_twice(net):
     assert len(set(masks)) == 4 and masks[:2] == masks[4:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "around",
     [
@@ -159,6 +160,7 @@ def test_recompute_keeps_only_its_input():
     assert scratch(fn.repeat(fn.recompute(block(64)), 32)) < scratch(fn.repeat(block(64), 32)) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_deep_reversible_stack_rebuilds_its_activations(dtype):
     part = fn.layer_norm() >> fn.dense(16, kernel_init=jax.nn.initializers.normal(0.05)) >> fn.tanh()

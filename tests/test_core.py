@@ -148,6 +148,7 @@ def long_chain(length):
     return functools.reduce(operator.rshift, [(scale, fn.relu)[i % 2]() for i in range(length)])
 
 
+@pytest.mark.slow
 def test_a_chain_of_a_thousand_layers_runs():
     net = long_chain(1000)
     weights = net.init(KEY, X)
@@ -158,6 +159,7 @@ def test_a_chain_of_a_thousand_layers_runs():
     assert len(fn.summary(net, X).rows) == 1001
 
 
+@pytest.mark.slow
 def test_the_work_of_a_chain_is_linear_in_its_length():
     def python_calls(length):
         net, calls = long_chain(length), []

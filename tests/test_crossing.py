@@ -77,6 +77,7 @@ def test_an_edited_chain_keeps_its_plain_definition():
     assert_same(fn.automatic(edited)(((),), X), 3 * X)
 
 
+@pytest.mark.slow
 def test_the_twin_trains_to_the_same_losses_with_state_dropout_and_frozen_weights(float64):
     net = fn.connect(CNN, centre(), fn.dropout(0.2), held(fn.dense(3)), stack(fn.dense(3) >> fn.tanh(), 2))
     data = IMAGES.astype(float), np.arange(16) % 3
@@ -130,6 +131,7 @@ def lifted_equinox():
     return lambda key, x: make(key)[0], lambda weights, x, mode: jax.vmap(eqx.combine(weights, rest))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [lifted_linen, lifted_nnx, lifted_equinox])
 def test_a_module_in_a_network(module, tmp_path):
     init, function = module()

@@ -25,6 +25,7 @@ MESHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "is_set"), [*((name, False) for name in MESHES), ("explicit", True)])
 def test_a_mesh_reaches_the_weights_of_one_device(name, is_set):
     options = dict(validation=(X, LABELS), metrics={"accuracy": fn.accuracy})
@@ -50,6 +51,7 @@ def test_each_device_computes_only_its_share(monkeypatch):
         assert all(f"f32[{share},4,4,4]" in line for line in convolutions)
 
 
+@pytest.mark.slow
 def test_padded_sequences_in_microbatches_on_a_mesh():
     ids = np.random.default_rng(0).integers(0, 5, (43, 6))
     x = fn.Padded(ids, np.arange(6) < ids[:, :1] + 1)
@@ -74,6 +76,7 @@ def test_a_checkpoint_moves_between_meshes(tmp_path):
         train(mesh=4)
 
 
+@pytest.mark.slow
 def test_two_processes_reach_the_weights_of_one_device_and_one_writes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

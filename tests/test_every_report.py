@@ -26,6 +26,7 @@ def squares():
     return fn.lift(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_layer_works_with_everything(name, tmp_path):
     net, rng = CASES[name].layer, np.random.default_rng(0)

@@ -93,6 +93,7 @@ def test_every_operator_against_jax(name):
         assert_close((found.value, found.partials), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_against_jax_and_differences(seed):
     formula, args = random_formula(seed)
@@ -158,6 +159,7 @@ def counted_sum(calls):
     return plus
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "grow", "edges", "slope"),
     [(10_000, lambda plus, x: plus(x, 1), 10_000, 1), (60, lambda plus, x: plus(x, x), 120, 2**60)],

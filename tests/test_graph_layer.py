@@ -42,6 +42,7 @@ def test_pytrees_integers_and_an_output_used_twice(float64):
     assert_same(by_hand(layer, fn.INFERENCE)(*args), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["power", "where", "max", "broadcast matrices", "concatenate", "unpack"])
 def test_check_passes_operators(name):
     formula, *shapes = FORMULAS[name]
@@ -49,6 +50,7 @@ def test_check_passes_operators(name):
     fn.check(graph.trace(partial(formula, np), *x).layer(), x if len(x) > 1 else x[0]).assert_ok()
 
 
+@pytest.mark.slow
 def test_check_names_the_operator_and_a_swap_reaches_it():
     wrong = graph.primitive(jnp.sin)(jnp.cos)
     net = fn.connect(first=fn.dense(3), formula=graph.trace(lambda x: x * wrong(x) ** 2, X).layer())

@@ -46,6 +46,7 @@ def test_max_pooling_hides_no_nan(either_path):
     assert dx == [1, 0, 0, 1, 1, 0]
 
 
+@pytest.mark.slow
 def test_an_empty_batch_has_zero_gradients(either_path):
     net, x = fn.conv2d(2, 3) >> fn.max_pool2d(2, 1) >> fn.flatten() >> fn.dense(1), jnp.zeros((0, 4, 4, 1))
     y, dx, grads = passes(net, x, net.init(KEY, x))
@@ -81,6 +82,7 @@ def test_dropout_keeps_the_mean_with_one_mask_for_every_dtype():
         np.testing.assert_array_equal(drop("float64"), single)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "shape", "fans"),
     [(fn.dense(200), (1, 100), 300), (fn.conv2d(40, (5, 3)), (1, 5, 5, 20), 15 * 60)],

@@ -75,6 +75,7 @@ def test_caches_hold_no_keys():
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(cache)} == {"float32", "int8", "bool"}
 
 
+@pytest.mark.slow
 def test_a_batch_sharded_over_devices_gives_the_same_gradients(float64):
     net = fn.conv2d(3, 3) >> fn.max_pool2d(3, 2) >> fn.dropout(0.5) >> fn.flatten() >> fn.dense(4)
     batch = np.random.default_rng(0).normal(size=(4, 9, 8, 2)), np.arange(4)

@@ -37,6 +37,7 @@ def test_a_bug_alone(name):
     assert first.modes == ONLY_IN.get(name, ("training", "inference"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_bug_three_deep(name):
     layer, shape, where, _ = MUTANTS[name]

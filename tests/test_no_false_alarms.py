@@ -78,6 +78,7 @@ def random_network(seed):
     return net, x.astype(one_of(np.float32, jnp.bfloat16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(NETWORKS))
 def test_a_correct_network_passes(seed):
     report = fn.check(*random_network(seed), key=jax.random.key(seed))
@@ -85,6 +86,7 @@ def test_a_correct_network_passes(seed):
     assert {note.kind for note in report.notes} <= {"kink"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("seed", range(NETWORKS // 2))
 def test_a_correct_architecture_passes(seed):

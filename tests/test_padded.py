@@ -47,6 +47,7 @@ def test_dropout_keeps_the_padding_at_zero():
     assert not y.values[~MASK].any() and 0 < np.count_nonzero(y.values) < X.values[MASK].size
 
 
+@pytest.mark.slow
 def test_training_and_evaluation_count_real_steps_only():
     rng = np.random.default_rng(0)
     sentences = [rng.integers(0, 7, n) for n in rng.integers(1, 6, 90)]
@@ -72,6 +73,7 @@ def test_a_loss_counts_the_steps_that_are_real_on_both_sides():
     assert fn.sum_of_squares()((), (y, fn.Padded(t, np.array([[0, 1, 1]], bool)))).tolist() == [8]
 
 
+@pytest.mark.slow
 def test_the_reports_take_nan_in_the_padding():
     net = fn.dense(4) >> fn.batch_norm() >> fn.relu() >> fn.gru(2) >> fn.last_step()
     assert fn.check(net, X).ok
@@ -147,6 +149,7 @@ def test_a_cell_that_is_singular_at_zero_never_meets_the_padding():
     assert not any(leaf.any() for leaf in jax.tree.leaves((empty.grads, empty.dx)))
 
 
+@pytest.mark.slow
 def test_a_cell_may_embed_and_reshape_its_own_step():
     read = fn.embedding(7, 4) >> fn.batch_norm() >> fn.reshape((2, 2)) >> fn.dense(1) >> fn.flatten()
     net = fn.recurrence(

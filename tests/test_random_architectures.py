@@ -33,11 +33,13 @@ def agree(net, plain, draw, mode):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_backward_is_the_vjp(seed):
     agree(*network(seed), MODES["inference" if seed % 4 == 3 else "training"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_a_padded_sequence_gets_what_it_gets_alone(seed):
     net, plain = Networks(seed, separable=True).chain((*MASK.shape, 4), 1)

@@ -84,6 +84,7 @@ def chains(draw, shape, depth):
     )
 
 
+@pytest.mark.slow
 @seed(2019)
 @settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.data())

@@ -18,6 +18,7 @@ ROWS = X.reshape(43, -1)[:, :5]
 SGD = optax.sgd(0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding is deprecated")  # In Grain's Orbax.
 def test_a_grain_loader_trains_as_its_batches_do_and_resumes(tmp_path):
     import grain
@@ -85,6 +86,7 @@ def test_each_microbatch_moves_the_state_and_has_its_own_key():
     assert len(set(keys)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", [False, True])
 def test_bfloat16_passes_leave_float32_weights(ids):
     seen, x = set(), LABELS if ids else ROWS

@@ -122,6 +122,7 @@ def test_an_id_out_of_range_never_wraps(wrong):
             use()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [fn.rnn, fn.lstm, fn.gru])
 def test_a_carried_state_joins_two_halves_into_the_whole(make):
     whole, halves = make(3), make(3, carry=True)
@@ -207,6 +208,7 @@ def test_numpy_s_float64_gives_float32_weights_without_a_warning(layer):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(layer.init(KEY, np.ones((2, 3, 4))))} == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64", "quick_compiles")
 @pytest.mark.parametrize(
     ("causal", "steps", "keys", "padded"),

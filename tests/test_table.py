@@ -83,13 +83,16 @@ def largest(tree):
 WAYS = [eagerly, jitted_apart, under_vmap, under_jvp, through_its_own_forward]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(w, marks=[pytest.mark.slow] * (w != jitted_apart)) for w in WAYS]
+)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", CASES)
 def test_backward_is_the_vjp(name, mode, way):
     assert_same(*way(CASES[name], mode))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WINDOWED)
 def test_gpu_path_is_the_vjp(name):
     with gpu_path() as choose:
@@ -108,6 +111,7 @@ def no_input_is_small(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_input_is_small")
 @pytest.mark.parametrize("name", [name for name in WINDOWED if name.startswith(("conv", "transposed"))])
 def test_cpu_path_of_large_convolutions_is_the_vjp(name):
@@ -143,6 +147,7 @@ def test_plain_definition_is_the_oracle(name):
     assert_same(*(jax.jit(by_autodiff(plain, fn.INFERENCE))(*args) for plain in (layer.plain, oracle)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]

@@ -25,7 +25,6 @@ from funnet.graph.node import Node, as_node, numbers
 from funnet.graph.showing import Listing, NodeTable
 
 METHODS = ("backward", "forward", "paths")
-MAX_PATHS = 100_000
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Graph:
         node = self._sink(sink)
         return self._table(node, lambda tape, change: tape.backward([(node, change)]), is_sink=True)
 
-    def paths(self, sink: Node | str | None = None, *, max_paths: int = MAX_PATHS) -> NodeTable:
+    def paths(self, sink: Node | str | None = None, *, max_paths: int = 100_000) -> NodeTable:
         """As `backward`, by the sum over paths. It counts them first, and refuses more than `max_paths`."""
         node = self._sink(sink)
         if (count := passes.count_paths(self.nodes, node)) > whole_number(max_paths, "max_paths"):

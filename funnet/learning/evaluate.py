@@ -18,10 +18,8 @@ from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.scoring import real_hits
 
-_BATCH_SIZE = 256
 
-
-def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = _BATCH_SIZE) -> Tree:
+def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> Tree:
     """The network's outputs as NumPy arrays. Only `batch_size` examples are on the device at a time."""
     weights, batch_size = _prepare(net, weights, batch_size)
     x = on_host(x, "x")
@@ -38,7 +36,7 @@ def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = _BATCH_S
     return outputs
 
 
-def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BATCH_SIZE) -> float:
+def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
     """The share of examples whose largest output is the target's class.
 
     A single logit is thresholded at 0. One-hot and soft targets stand for their most likely class.
@@ -54,9 +52,7 @@ def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = _BAT
     return right / total
 
 
-def mean_loss(
-    net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = _BATCH_SIZE
-) -> float:
+def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = 256) -> float:
     """The mean of `loss` over every example, in inference mode."""
     weights, batch_size = _prepare(net, weights, batch_size)
     require_layer(loss, "the loss")
@@ -86,7 +82,7 @@ def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
 def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
     """Let the layers see the values that compiled code hid from them, so that they can refuse them."""
     require_fit(net, loss, weights, batch)
-    for x, target in slices(batch, _BATCH_SIZE):
+    for x, target in slices(batch, 256):
         example_losses(locating(loss), _outputs_on_host(net, weights, x), target, INFERENCE)
 
 
