@@ -140,6 +140,8 @@ def test_what_is_ambiguous_can_be_stated(read):
         ("a,b,c\n1,0.5,0\n0,1.5,0\n1,2.5,1\n", "it could be column 1 (a) or column 3 (c)"),
         ("rooms,area,price\n1,20.5,100.5\n2,41.5,200.5\n", "the column of labels is not evident"),
         ("class,age,survived\n1,2.5,0\n3,4.5,1\n", "it could be column 1 (class) or column 3 (survived)"),
+        ("age,sex,target\n40,M,0\n51,F,1\n", "it could be column 2 (sex) or column 3 (target)"),
+        ("a,class,notes\n1.5,0,fine\n2.5,1,odd\n", "it could be column 2 (class) or column 3 (notes)"),
         (CLEAN + "71.25,22.5,18885,Summe\n", "the only label 'Summe'"),
         (CLEAN.replace("1407,water", '1407,"water'), "line 13, cannot be read; is a quote left open?"),
         (CLEAN.replace("-4.0,0.5,1000", ",,"), "line 2, column 1 (width) is empty"),
