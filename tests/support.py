@@ -9,6 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import funnet as fn
 
@@ -231,3 +232,8 @@ def write_digits(folder, train=12, test=5, size=(28, 28), zipped=True):
             path = folder / f"{prefix}-{name}-ubyte{'.gz' * zipped}"
             path.write_bytes(gzip.compress(content) if zipped else content)
     return folder
+
+
+def flax_nnx():
+    """NNX uses JAX's internals, so it can lag the newest JAX. Its tests then run only with the oldest."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import funnet as fn
 import oracles
@@ -24,6 +24,7 @@ from support import (
     by_hand,
     centre,
     fan,
+    flax_nnx,
     held,
     stack,
 )
@@ -116,6 +117,8 @@ def lifted_linen():
 
 
 def lifted_nnx():
+    nnx = flax_nnx()
+
     def make(key):
         return nnx.Linear(4, 6, rngs=nnx.Rngs(key))
 
@@ -211,6 +214,8 @@ def linen_gradients(net, f):
 
 
 def nnx_gradients(net, f):
+    nnx = flax_nnx()
+
     class Model(nnx.Module):
         def __init__(self):
             self.first, self.inner = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Param(net.init(KEY, X))

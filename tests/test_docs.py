@@ -11,6 +11,7 @@ import pytest
 
 import funnet as fn
 from funnet.cli import command_line
+from support import flax_nnx
 from test_public import RECORDS
 
 ROOT = Path(__file__).parent.parent
@@ -27,11 +28,15 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    """A block that needs NNX runs last, so that the others run even if it is skipped."""
     monkeypatch.chdir(tmp_path)
     weights = fn.models.build("paper-mlp").init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))
     fn.save("digits.safetensors", weights, {"model": "paper-mlp", "input_shape": [28, 28, 1]})
     names = {}
-    for code, shown in re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text(page), re.DOTALL):
+    found = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text(page), re.DOTALL)
+    for code, shown in sorted(found, key=lambda block: "import nnx" in block[0]):
+        if "import nnx" in code:
+            flax_nnx()
         with jax.numpy_rank_promotion("allow"):
             exec(compile(code, page, "exec"), names)
         assert shown in capsys.readouterr().out

@@ -126,7 +126,7 @@ def test_operators_that_would_mix_steps_are_refused(function):
         (lambda x, f: jnp.tanh(f(x)), "jax.numpy cannot take"),
         (lambda x, f: f(x) if x.sum() > 0 else x, "neither true nor false"),
         (lambda x, f: f(x) + x, r"shapes \(5, 2\), \(5, 4\)"),
-        (lambda x, f: f(f(x)), r"layer f \(dense\): the weights do not fit"),
+        (lambda x, f: f(f(x)), r"layer f \(dense\): .* its calls share one set of weights"),
         (lambda x, f: f(x) * fn.graph.parameter("f", 1.0), "share the name f"),
         (lambda x, f: f(fn.graph.input("z", X)), "z is from another graph"),
         (lambda x, g: g(x), "unexpected keyword argument 'f'"),
