@@ -305,6 +305,41 @@ def test_a_rebuild_that_ignores_its_parts():
         fn.check(fn.connect(skip(FLIPPED).replace(rebuild=lambda parts: skip(FLIPPED))), X)
 
 
+def test_a_rebuild_that_exchanges_its_parts():
+    net = fn.connect(fn.dense(6), fn.tanh()).replace(rebuild=lambda parts: fn.connect(parts[1], parts[0]))
+    with pytest.raises(fn.LayerError, match=r"layer 0 \(connect\): its rebuild must leave each part under"):
+        fn.check(fn.connect(net), X)
+
+
+def forgetful(layer, gain=1.0):
+    def forward(weights, x, mode):
+        return layer.forward(weights, gain * x, mode)
+
+    def backward(weights, cache, dy):
+        dx, grads = layer.backward(weights, cache, dy)
+        return gain * dx, grads
+
+    return fn.Layer(layer.init, forward, backward, parts={"": layer}, rebuild=lambda p: forgetful(p[""]))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [forgetful(scale(), 0.5), fn.repeat(scale(), 3).replace(rebuild=lambda parts: fn.repeat(parts[""], 2))],
+    ids=["one that changes values", "one that changes the weights"],
+)
+def test_a_rebuild_that_forgets_a_setting(layer):
+    assert blamed(fn.connect(layer)) == {("0", layer.name, "rebuild")}
+
+
+def test_assert_ok_warns_of_a_layer_that_was_not_checked():
+    def idle(parts):
+        return fn.Layer(*fn.identity(), parts=parts, rebuild=idle)
+
+    report = fn.check(idle({0: FLIPPED}), X)
+    with pytest.warns(UserWarning, match=r"layer 0 \(flipped\): y: it did not run"):
+        report.assert_ok()
+
+
 def test_an_error_in_a_backward_has_its_line():
     [fault] = fn.check(scale().replace(backward=lambda *_: 1 / 0), X).faults
     assert re.search(r"ZeroDivisionError: .*, at test_check.py:\d+$", fault.cause)

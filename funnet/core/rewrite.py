@@ -29,6 +29,8 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
                 raise LayerError(
                     "its rebuild must use the parts that it is given, not the old ones", path, old.name
                 )
+            if any(new in parts.values() and new is not parts.get(key) for key, new in layer.parts.items()):
+                raise LayerError("its rebuild must leave each part under its own key", path, old.name)
         layer = f(path, layer)
         require_layer(layer, f"what rewrite's function returns at {path!r}")
         return layer

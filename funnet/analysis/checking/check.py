@@ -11,6 +11,7 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.form import form_faults, ignores_mode
+from funnet.analysis.checking.rebuilding import rebuild_faults
 from funnet.analysis.checking.report import Finding, Report, quote
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import overflows, value_findings
@@ -93,6 +94,8 @@ def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Ge
             topic = finding.where, finding.kind in _NOTES
             first = merged.get(topic, finding)
             merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, mode))))
+    if any(finding.where.partition("/")[0] == "y" for finding in merged.values()):
+        return rebuild_faults(place.layer, calls) or list(merged.values())
     return list(merged.values())
 
 

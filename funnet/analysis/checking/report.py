@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -73,10 +74,15 @@ class Report(Printed):
         return not self.faults
 
     def assert_ok(self) -> None:
-        """Raise an `AssertionError` with the whole report if there is a fault."""
+        """Raise an `AssertionError` with the whole report if there is a fault.
+
+        Otherwise, warn if some layer could not be checked.
+        """
         __tracebackhide__ = True  # pytest shows the caller's line instead.
         if not self.ok:
             raise AssertionError(repr(self))
+        if any(note.kind == "unchecked" for note in self.notes):
+            warnings.warn(repr(self), stacklevel=2)
 
     def __bool__(self) -> bool:
         return self.ok
