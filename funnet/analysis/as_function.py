@@ -9,6 +9,7 @@ from funnet.core.calls import run_backward, run_forward
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.paths import nested_as
 from funnet.core.types import Tree, Weights
 
 
@@ -39,7 +40,7 @@ def as_function(net: Layer, with_cache: bool = False) -> Function:
     def backward(saved: Any, cotangents: Any) -> tuple[Weights, Tree, None]:
         weights, cache = saved
         dx, grads = run_backward(net, weights, cache, without_float0(cotangents[0]))
-        return grads, dx, None
+        return nested_as(weights, grads), dx, None
 
     @jax.custom_vjp
     def run(weights: Weights, x: Tree, mode: Mode) -> Any:

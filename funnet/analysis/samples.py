@@ -1,5 +1,6 @@
 """The weights, input and `dy` that a report runs on, drawn at random where the user gave none."""
 
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -13,7 +14,7 @@ from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import require_key
 from funnet.core.padded import Padded, is_padded
-from funnet.core.paths import by_path
+from funnet.core.paths import by_path, nested_as
 from funnet.core.rewrite import rewrite
 from funnet.core.types import Tree, Weights
 from funnet.layers.shared.masks import spread, values_of
@@ -31,15 +32,16 @@ def arguments(
         lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like
     )
     x = jax.tree.map(_finite_padding, x, is_leaf=is_padded)
+    sturdy = locating(rewrite(net, _without_cache))
+
+    def init(key: jax.Array) -> Weights:
+        return call(sturdy, "init", key, like)
+
     if weights is None:
-        # A chain's init runs its parts' forward, which a faulty cache must not stop.
-        sturdy = rewrite(
-            net,
-            lambda path, layer: (
-                layer if layer.parts else layer.replace(forward=partial(forward_without_cache, layer))
-            ),
-        )
-        weights = jit_quickly(lambda key: call(locating(sturdy), "init", key, like))(weights_key)
+        weights = jit_quickly(init)(weights_key)
+    else:
+        with suppress(Exception):  # With weights given, init need not work.
+            weights = nested_as(jax.eval_shape(init, weights_key), weights)
     require_arrays(weights)
     for path, leaf in by_path({"x": x, "weights": weights}).items():
         if is_float(leaf) and np.isnan(np.asarray(leaf)).any():
@@ -59,6 +61,11 @@ def generator(key: jax.Array) -> np.random.Generator:
 def random_gradient(y: Tree, rng: np.random.Generator) -> Tree:
     """A normal `dy` for outputs like `y`. All ones would not do: softmax turns that into zero."""
     return jax.tree.map(lambda leaf: _drawn(leaf, rng) if is_float(leaf) else None, y)
+
+
+def _without_cache(path: str, layer: Layer) -> Layer:
+    """A chain's init runs its parts' forward, which a faulty cache must not stop."""
+    return layer if layer.parts else layer.replace(forward=partial(forward_without_cache, layer))
 
 
 def _drawn(like: jax.ShapeDtypeStruct, rng: np.random.Generator) -> np.ndarray:

@@ -29,6 +29,16 @@ def by_path(tree: Tree) -> dict[str, Any]:
     return leaves
 
 
+def nested_as(like: Tree, tree: Tree) -> Tree:
+    """`tree` in the containers of `like`, such as lists for tuples, if the two have the same paths."""
+    if jax.tree.structure(tree) == jax.tree.structure(like):
+        return tree
+    leaves, paths = by_path(tree), by_path(like)
+    if leaves.keys() != paths.keys():
+        return tree
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[path] for path in paths])
+
+
 def differences(given: Mapping[str, tuple[int, ...]], needed: Mapping[str, tuple[int, ...]]) -> str:
     """Name each path that is missing, extra or of the wrong shape. Empty when there is none."""
     faults = [f"{path} is missing" for path in needed if path not in given]

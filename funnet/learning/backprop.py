@@ -12,7 +12,7 @@ from funnet.core.gradients import abstract, gradient_shapes, require_dx
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode, stacked
-from funnet.core.paths import differences, shapes_by_path
+from funnet.core.paths import differences, nested_as, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
 
 
@@ -56,7 +56,7 @@ def backprop(
         require_dx(dx, gradient_shapes(x), "", net.name)
         if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
             raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
-        return Backprop(value, grads, cache, output, dx)
+        return Backprop(value, nested_as(weights, grads), cache, output, dx)
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
