@@ -67,7 +67,8 @@ plugins:
             separate_signature: true
             line_length: 100
             members_order: source
-            filters: ["!^_"]
+            filters: ["!^_", "^__(call|getitem|iter|rshift)__$"]
+            merge_init_into_class: true
             show_bases: false
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}

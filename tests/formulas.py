@@ -13,8 +13,8 @@ def relu(xp):
     return graph.relu if xp is np else jax.nn.relu
 
 
-def logistic(xp):
-    return graph.logistic if xp is np else jax.nn.sigmoid
+def sigmoid(xp):
+    return graph.sigmoid if xp is np else jax.nn.sigmoid
 
 
 def unpacked(xp, x):
@@ -69,7 +69,7 @@ FORMULAS = {
         for name in ["maximum", "minimum", "logaddexp", "less", "greater_equal", "not_equal"]
     },
     "relu": (lambda xp, a: relu(xp)(a - 1.5), M),
-    "logistic": (lambda xp, a: logistic(xp)(a), M),
+    "sigmoid": (lambda xp, a: sigmoid(xp)(a), M),
     "where": (lambda xp, a, b: xp.where((a > 1) & ~(b >= 2) | (a == b), a * b, b), M, V),
     "clip": (lambda xp, a: xp.clip(a, 1, 2), M),
     "sum": (lambda xp, a: xp.sum(a) + a.sum(-1) + xp.sum(a, axis=(0, 2), keepdims=True)[..., 0], T),
@@ -97,7 +97,7 @@ UNARY = [
     lambda xp, a: xp.log(1 + a * a),
     lambda xp, a: xp.sqrt(2 + abs(a + 0.3)),
     lambda xp, a: relu(xp)(a + 0.1),
-    lambda xp, a: -(logistic(xp)(a) ** 3),
+    lambda xp, a: -(sigmoid(xp)(a) ** 3),
     lambda xp, a: xp.mean(a),
     lambda xp, a: xp.sum(a, -1, keepdims=True) if a.ndim else a,
     lambda xp, a: a[-1] if a.ndim else a,

@@ -67,7 +67,7 @@ def shared(a):
         (lambda n: 0**n, (2,), 0, (0,)),
         (graph.log, (4,), 1.386294, (0.25,)),
         (lambda x: graph.relu(x) + abs(x), (0,), 0, (0,)),
-        (lambda x: graph.logistic(x) + graph.logistic(-x) + np.tanh(x), (1000,), 2, (0,)),
+        (lambda x: graph.sigmoid(x) + graph.sigmoid(-x) + np.tanh(x), (1000,), 2, (0,)),
         (lambda x: np.floor(x) + np.sign(x) + (x > 1) + (x == 2.5) + (2 >= x), (2.5,), 5, (0,)),  # noqa: SIM300
         (lambda x: x * (np.log(x) < 1) + np.floor(np.sqrt(x) + 0.5), (0,), 0, (1,)),
         (lambda x: np.where(np.sqrt(x), 0, x) + np.sqrt(np.floor(x)), (0,), 0, (1,)),

@@ -31,6 +31,7 @@ RECORDS = (
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
     *(readings.Probe, readings.Reading, readings.Culprit),
 )
+RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
 OPERATORS = "__call__", "__getitem__", "__iter__", "__rshift__", "__bool__"
 
 
@@ -78,6 +79,8 @@ def surface():
             yield full + (signature(value) if has_signature else "")
             if inspect.isclass(value):
                 yield from (f"{full}.{member}" for member in members(value))
+    for name, made in RETURNED.items():
+        yield f"funnet.{name}(...){signature(made)}"
     for record in sorted(RECORDS, key=lambda record: record.__name__):
         yield from (f"{record.__name__}.{member}" for member in members(record))
     yield from map(flags, ["", "train", "predict", "check", "compare", "summary"])

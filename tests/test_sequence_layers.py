@@ -48,6 +48,12 @@ def test_flax_weights_port_to_the_transposed_convolution(window, stride, padding
     assert_same(ours(weights["params"], x), theirs.apply(weights, x), 1e-5)
 
 
+def test_flax_s_padding_in_numbers_is_counted_from_the_other_end():
+    theirs, x = nn.ConvTranspose(2, (4, 4), 2, [(1, 3), (2, 2)]), jax.random.normal(KEY, (2, 3, 4, 5))
+    y, weights = theirs.init_with_output(KEY, x)
+    assert_same(fn.conv_transpose2d(2, 4, 2, [(2, 0), (1, 1)])(weights["params"], x), y, 1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "layer", [fn.gelu(), fn.gelu(False), fn.silu(), fn.elu(), fn.softplus(), fn.leaky_relu()], ids=repr

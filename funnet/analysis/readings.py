@@ -47,7 +47,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class Culprit:
-    """The layer that first made a NaN or an infinity, and in which `direction`: "forward" or "backward"."""
+    """The layer that first made a NaN or an infinity.
+
+    Attributes:
+        path: Where the layer is.
+        name: Its kind.
+        direction: `"forward"` or `"backward"`.
+    """
 
     path: str
     name: str

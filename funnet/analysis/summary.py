@@ -40,7 +40,14 @@ class SummaryRow:
 
 @dataclass(frozen=True, repr=False)
 class Summary(Printed):
-    """Rows in the order that the layers are called, the whole network first, and its totals."""
+    """The result of `summary`.
+
+    Attributes:
+        rows: In the order that the layers are called, the whole network first.
+        weights: How many numbers the network learns.
+        state: How many it keeps in `State`.
+        bytes: The size of both.
+    """
 
     rows: tuple[SummaryRow, ...]
     weights: int

@@ -50,7 +50,7 @@ def read(name: str, label: str | None, decimal: str | None, as_table: bool) -> S
     sizes = f"{len(train[1]):,} training and {len(test[1]):,} test rows (a fifth of each class)"
     print(printable(f"Data: {name}; {sizes} of {rows.x.shape[1]:,} numbers"))
     ignored = "".join(f"; {column} numbers the rows, and is left out" for column in rows.ignored)
-    print(printable(f"Labels, from {rows.label}: {classes}{ignored}"))
+    print(printable(f"Labels, from {rows.label_column}: {classes}{ignored}"))
     return Source(train, test, list(rows.classes), {"columns": rows.columns, "label_at": rows.label_at})
 
 

@@ -29,7 +29,7 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
         >>> import jax.numpy as jnp
         >>> import funnet as fn
         >>> def gated(x, gate, value):
-        ...     return x + fn.graph.logistic(gate(x)) * value(x)
+        ...     return x + fn.graph.sigmoid(gate(x)) * value(x)
         >>> net = wire(gated, gate=fn.dense(3), value=fn.dense(3))
         >>> sorted(net.init(jax.random.key(0), jnp.ones((2, 3))))
         ['gate', 'value']

@@ -31,7 +31,7 @@ def by_path(tree: Tree) -> dict[str, Any]:
 
 def nested_as(like: Tree, tree: Tree) -> Tree:
     """`tree` in the containers of `like`, such as lists for tuples, if the two have the same paths."""
-    if jax.tree.structure(tree) == jax.tree.structure(like):
+    if len({jax.tree.structure(tree), jax.tree.structure(like)}) == 1:
         return tree
     leaves, paths = by_path(tree), by_path(like)
     if leaves.keys() != paths.keys():

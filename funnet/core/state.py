@@ -17,14 +17,14 @@ T = TypeVar("T", bound=Hashable)
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Static(Generic[T]):
-    """A hashable fact in a cache, such as a shape, that `jit` leaves as a Python value."""
+    """A hashable fact in a cache, such as a shape, whose `.value` stays a Python value under `jit`."""
 
     value: T
 
 
 @dataclass(frozen=True)
 class State:
-    """A float array among the weights that `forward` updates, and gradients do not."""
+    """A float array among the weights that `forward` updates, and gradients do not. Read it as `.value`."""
 
     value: jax.Array
 

@@ -24,7 +24,7 @@ class Table:
         labels: Each row's class, as an int32 index into `classes`.
         classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
         columns: The header's name for each feature, or empty strings.
-        label: The column of labels, in words: `"column 5 (species)"`.
+        label_column: The column of labels, in words: `"column 5 (species)"`.
         label_at: How many features come before the labels.
         ignored: The columns that only number the rows.
     """
@@ -33,7 +33,7 @@ class Table:
     labels: np.ndarray = field(repr=False)
     classes: tuple[str, ...]
     columns: tuple[str, ...]
-    label: str
+    label_column: str
     label_at: int
     ignored: tuple[str, ...]
 

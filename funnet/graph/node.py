@@ -32,6 +32,8 @@ class _Advising(ABCMeta):
 class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
     """One immutable step of a formula. Python's operators and NumPy's functions make new nodes of it.
 
+    As an array does, it has `ndim`, `size`, `T`, `reshape`, `sum`, `mean`, `max` and `min`.
+
     Attributes:
         kind: `"input"`, `"parameter"`, `"const"` or `"operator"`.
         name: An input's or parameter's name, or an operator's symbol.

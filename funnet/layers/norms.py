@@ -1,9 +1,9 @@
-"""Normalisation: `y = x̂ × scale + bias`, where `x̂ = (x − mean) / σ` and `σ = √(variance + epsilon)`.
+"""Normalisation: `y = x̂ × scale + bias`, where `x̂ = (x − mean) / s` and `s = √(variance + epsilon)`.
 
 The norms differ only in which values share a mean and a variance. Each x moves its own x̂, and every
-other through the mean and through σ. With `g = dy × scale`, and means over the same values:
+other through the mean and through s. With `g = dy × scale`, and means over the same values:
 
-    dx = (g − mean(g) − x̂ × mean(g × x̂)) / σ        dscale = Σ dy × x̂        dbias = Σ dy
+    dx = (g − mean(g) − x̂ × mean(g × x̂)) / s        dscale = Σ dy × x̂        dbias = Σ dy
 
 Statistics are at least float32, and leave padding out. The variance is the mean of (x − mean)², as
 mean(x²) − mean² would cancel to nothing for values far from zero.
@@ -65,15 +65,15 @@ class _Sharing(NamedTuple):
 def layer_norm(epsilon: float = 1e-5) -> Layer:
     """Normalise the features of each example, or of each of its steps. Weights: `scale` and `bias`.
 
-    With x̂ the normalised input and `g = dy × scale`: `dx = (g − mean(g) − x̂ × mean(g × x̂)) / σ`.
+    With x̂ the normalised input and `g = dy × scale`: `dx = (g − mean(g) − x̂ × mean(g × x̂)) / s`.
     """
     return _norm("layer_norm", epsilon, _features)
 
 
 def rms_norm(epsilon: float = 1e-5) -> Layer:
-    """`y = scale × x / σ`, with `σ = √(mean(x²) + epsilon)` over the features. Weights: `scale`.
+    """`y = scale × x / s`, with `s = √(mean(x²) + epsilon)` over the features. Weights: `scale`.
 
-    It is `layer_norm` without the mean or the bias, so `dx = (g − x̂ × mean(g × x̂)) / σ`.
+    It is `layer_norm` without the mean or the bias, so `dx = (g − x̂ × mean(g × x̂)) / s`.
     """
     return _norm("rms_norm", epsilon, _features, centred=False)
 
@@ -103,9 +103,9 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
     In training, the backward is `layer_norm`'s with means over the batch. Those means are at hand
     in the weights' gradients, so for n values a channel:
 
-        dx = scale × (dy − dbias / n − x̂ × dscale / n) / σ
+        dx = scale × (dy − dbias / n − x̂ × dscale / n) / s
 
-    Running statistics are constants, so with them `dx = scale × dy / σ`.
+    Running statistics are constants, so with them `dx = scale × dy / s`.
     """
     momentum = real_number(momentum, "batch_norm's momentum", 0, 1)
     epsilon = _epsilon(epsilon, "batch_norm")

@@ -28,7 +28,7 @@ def conv_transpose2d(
     kernel_init: Initializer = affine.GLOROT_UNIFORM,
     bias_init: Initializer = affine.ZEROS,
 ) -> Layer:
-    """Enlarge `(batch, height, width, in)`: each pixel adds a copy of the kernel to the output.
+    """Enlarge `(batch, height, width, in)`: each pixel adds a copy of the mirrored kernel to the output.
 
     Weights: `kernel (*window, in, features)` and `bias (features,)`, as in Flax's `ConvTranspose`.
 
