@@ -104,9 +104,8 @@ def _text(path: Path) -> str:
         raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes")
     if content.startswith(_WORKBOOKS):
         raise ValueError(f"{path} is a workbook or an archive; save its table as CSV")
-    found = from_bytes(
-        content, threshold=1, cp_isolation=["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-    ).best()
+    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+    found = from_bytes(content, threshold=1, cp_isolation=encodings, preemptive_behaviour=False).best()
     if found is None or "\0" in (text := str(found).rstrip("\0\x1a")):
         raise ValueError(f"{path} is not a text table: it starts with {bytes(content[:8])!r}")
     return text.replace("\ufeff", "")
