@@ -149,7 +149,10 @@ PADDED = {
         "bidirectional": each(*of_two("bidirectional", CONV, RNN))._replace(gain=0.5),
         "bidirectional, last steps": each(*of_two("bidirectional", LAST, LAST)),
         "attention": same("attention", 2, draw=small),
-        "attention across": Case(ATTENTION[0], across, both(padded(small, 4), padded(small, 3, mask=MEMORY))),
+        # Beside large biases, small inputs make keys so alike that their gradients cancel in float32.
+        "attention across": Case(
+            ATTENTION[0], across, both(padded(normal, 4), padded(normal, 3, mask=MEMORY)), gain=0.25
+        ),
         "reversible": each(*of_two("reversible", CONV, TANH, 2)),
         "wire": each(*wired(gated, read=ATTENTION, mix=DENSE)),
         "softmax loss": loss("softmax_cross_entropy", padded(normal, 3), padded(labels, classes=3)),
