@@ -30,6 +30,11 @@ class Call:
     mode: Mode
 
     @property
+    def mode_name(self) -> str:
+        """The mode, as a finding lists it."""
+        return "training" if self.mode.training else "inference"
+
+    @property
     def signature(self) -> Any:
         """Equal for calls that can share compiled code."""
         leaves, structure = jax.tree.flatten(abstract((self.weights, self.x, self.mode)))

@@ -163,7 +163,7 @@ def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
     known = LABEL_NAMES - {"y"} if "x" in names else LABEL_NAMES
     named = [at for at in used if names[at] in known and has_classes(at)]
     first, last = ([at] * has_classes(at) for at in (used[0], used[-1]))
-    # Text beside a column named as labels are may be a feature, or notes.
+    # Beside a column with a label's name, text may be a feature or notes, so both are candidates.
     found = [at for at in used if wordy[at] or at in named] if wordy[used].any() else []
     # A name such as `class` may be a feature's, and so may any other first column's.
     found = found or [at for at in named if names[at] in ("label", "target")]

@@ -89,11 +89,10 @@ def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Ge
         same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
         if not faults and (identity := same.fingerprint) not in judged:
             judged[identity] = list(_values(passes, same, rng, repaired, redraw))
-        mode = "training" if call.mode.training else "inference"
         for finding in faults or judged[identity]:
             topic = finding.where, finding.kind in _NOTES
             first = merged.get(topic, finding)
-            merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, mode))))
+            merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, call.mode_name))))
     if any(finding.where.partition("/")[0] == "y" for finding in merged.values()):
         return rebuild_faults(place.layer, calls) or list(merged.values())
     return list(merged.values())

@@ -22,7 +22,7 @@ def rebuild_faults(layer: Layer, calls: list[Call]) -> list[Finding]:
     if not (layer.parts and layer.rebuild):
         return []
     again = layer.rebuild(dict(layer.parts))
-    firsts = {"training" if call.mode.training else "inference": call for call in reversed(calls)}
+    firsts = {call.mode_name: call for call in reversed(calls)}
     modes = [mode for mode, call in firsts.items() if _bits(layer, call) != _bits(again, call)]
     return [replace(_FAULT, modes=tuple(sorted(modes, reverse=True)))] if modes else []
 
