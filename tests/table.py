@@ -86,6 +86,7 @@ LAYERS = {
     "rnn": recurrent("rnn", small(2, 4, 5), 3),
     "lstm": recurrent("lstm", small(2, 4, 5), 3),
     "lstm carried": recurrent("lstm", both(small(2, 3, 5), both(small(2, 3), small(2, 3))), 3, True),
+    "gru, one step": recurrent("gru", small(2, 1, 4), 4),
     "gru carried": recurrent("gru", both(small(2, 4, 5), small(2, 3)), 3, True),
     "attention": same("attention", small(2, 5, 6), 2),
     "attention causal, in blocks": same("attention", normal(1, 259, 4), 2, True)._replace(gain=0.25),

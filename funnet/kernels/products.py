@@ -15,9 +15,10 @@ def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
 
     The CPU copies a product's right factor into another layout first. With few rows that copy costs more
     than the product, so it is computed as `(matrix @ rowsᵀ)ᵀ`. The barrier stops XLA from undoing that.
+    Narrower floats take the plain order: in a scan of one step, JAX 0.10 cannot run the other in bfloat16.
     """
     dtype = wide(matrix.dtype)
-    if rows.ndim == 2 and 4 * len(rows) <= len(matrix):
+    if matrix.dtype == dtype and rows.ndim == 2 and 4 * len(rows) <= len(matrix):
         return lax.optimization_barrier(jnp.einsum("io,no->in", matrix, rows, preferred_element_type=dtype)).T
     return jnp.einsum("...o,io->...i", rows, matrix, preferred_element_type=dtype)
 
