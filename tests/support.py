@@ -1,9 +1,7 @@
 """What several test modules need: the comparison with autodiff, a user's own layers, and IDX files."""
 
-import contextlib
 import gzip
 import struct
-from unittest import mock
 
 import chex
 import jax
@@ -75,19 +73,6 @@ def assert_same(actual, expected, tolerance=1e-10):
 
 def assert_identical(actual, expected):
     chex.assert_trees_all_equal(actual, expected, strict=True)
-
-
-@contextlib.contextmanager
-def gpu_path():
-    """Run on the CPU what a GPU would be given. The mock shows whether any path was chosen."""
-    jax.clear_caches()
-    try:
-        with mock.patch(
-            "jax.lax.platform_dependent", side_effect=lambda *a, cpu, default: default(*a)
-        ) as choose:
-            yield choose
-    finally:
-        jax.clear_caches()
 
 
 def scale():

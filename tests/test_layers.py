@@ -1,19 +1,18 @@
 """Values worked out by hand, at the places where such layers tend to go wrong."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import funnet as fn
-from support import KEY, assert_identical, gpu_path
+from funnet.kernels.backend import backend
+from support import KEY, assert_identical
 
 
-@pytest.fixture(params=[contextlib.nullcontext, gpu_path], ids=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "gpu"])
 def either_path(request):
-    with request.param():
+    with backend(request.param):
         yield
 
 

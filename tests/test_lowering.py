@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
+from funnet.kernels.backend import backend
 from funnet.learning.steps import Carry, Recipe, step, steps
 from support import KEY, assert_same
 
@@ -52,6 +53,22 @@ def test_the_cpu_gets_products_with_patches_and_selections():
     assert calls("convolution", text) == 0
     assert calls("dot_general", text) == 6 + 5
     assert calls("reduce_window", text) == calls("select_and_scatter", text) == 0
+
+
+def test_a_back_end_that_is_asked_for_holds_on_any_platform_and_at_any_size():
+    net, x = fn.conv2d(4, 3) >> fn.max_pool2d(2), jnp.ones((1, 6, 6, 1))
+    weights = jax.eval_shape(net.init, KEY, x)
+
+    def counts():
+        text = lowered(net, "cpu", weights, x)
+        return calls("convolution", text), calls("reduce_window", text)
+
+    assert counts() == (1, 0)
+    with backend("cpu"):
+        assert counts() == (0, 0)
+    with backend("gpu"):
+        assert counts() == (1, 1)
+    assert counts() == (1, 0)
 
 
 def test_the_loop_lowers_for_both_without_the_first_input_gradient():

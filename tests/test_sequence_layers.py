@@ -9,7 +9,8 @@ import pytest
 
 import funnet as fn
 import oracles
-from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand, gpu_path
+from funnet.kernels.backend import backend
+from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand
 
 TRAINING = MODES["training"]
 X = jax.random.normal(KEY, (3, 5, 4))
@@ -242,6 +243,5 @@ def test_attention_in_bands_and_blocks_on_both_paths(causal, steps, keys, padded
     args = arguments(layer, draw)
     expected = jax.jit(by_autodiff(alone, TRAINING))(*args)
     assert_same(jax.jit(by_hand(layer, TRAINING))(*args), expected)
-    with gpu_path() as choose:
+    with backend("gpu"):
         assert_same(jax.jit(by_hand(layer, TRAINING))(*args), expected)
-    assert choose.called

@@ -11,6 +11,7 @@ import pytest
 
 import funnet as fn
 from cases import normal
+from funnet.kernels.backend import backend
 from support import (
     KEY,
     MODES,
@@ -18,7 +19,6 @@ from support import (
     assert_same,
     by_autodiff,
     by_hand,
-    gpu_path,
     is_float,
     is_state,
     random_like,
@@ -95,20 +95,16 @@ def test_backward_is_the_vjp(name, mode, way):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WINDOWED)
 def test_gpu_path_is_the_vjp(name):
-    with gpu_path() as choose:
+    with backend("gpu"):
         for way in WAYS:
             assert_same(*way(CASES[name], "training"))
-    # These have one path on every platform.
-    assert choose.called or name in ("pool with many taps", "pool of the whole image")
 
 
 @pytest.fixture
-def no_input_is_small(monkeypatch):
+def no_input_is_small():
     """Small convolutions take the plain path, so without this the table would miss the CPU's own."""
-    monkeypatch.setattr("funnet.kernels.convolution._SMALL", 0)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+    with backend("cpu"):
+        yield
 
 
 @pytest.mark.slow

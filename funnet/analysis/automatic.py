@@ -11,7 +11,7 @@ import numpy as np
 
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, as_gradient, is_float
+from funnet.core.gradients import ShapeTree, as_gradient, is_float
 from funnet.core.layer import Init, Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
@@ -115,7 +115,7 @@ def _differentiated(
         y, pull, offers = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
         own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
         kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
-        return y, Kept(offers, (kept, Like.of(y)))
+        return y, Kept(offers, (kept, ShapeTree.of(y)))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         kept, output = cache.rest

@@ -7,7 +7,7 @@ from funnet.combinators.wrappers import wrapper
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.calls import call, checked_backward, input_like, run_forward
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, add_gradients, as_gradient, float_dtype, zero_gradient
+from funnet.core.gradients import ShapeTree, add_gradients, as_gradient, float_dtype, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.padded import Padded, is_padded
@@ -66,13 +66,13 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
             )
             outputs, cache = run_forward(cell, with_state(weights, running), inputs, mode)
             y, new = _output_and_state(outputs, state)
-            kept = cache, running, Like.of(inputs), Like.of(outputs)
+            kept = cache, running, ShapeTree.of(inputs), ShapeTree.of(outputs)
             return (where_real(real, new, state), after_call(latest, cache)), (y, kept)
 
         each = *swap_time((x, mask)), stacked(mode, x.shape[1])
         (last, latest), (ys, kept) = jax.lax.scan(step, (first, weights), each)
         y = (padded(swap_time(ys), mask), last) if carry else padded(swap_time(ys), mask)
-        return y, Kept(only_offered(latest, kept[0]), (kept, mask, *map(Like.of, (given, y, last))))
+        return y, Kept(only_offered(latest, kept[0]), (kept, mask, *map(ShapeTree.of, (given, y, last))))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         kept, mask, x, y, last = cache.rest
@@ -93,7 +93,9 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         totals = (
             total if mask is None else jnp.where(mask.any(), total, 0) for total in jax.tree.leaves(sums)
         )
-        return x.gradient([*swap_time(drows), *jax.tree.leaves(dfirst)]), Like.of(weights).gradient(totals)
+        return x.gradient([*swap_time(drows), *jax.tree.leaves(dfirst)]), ShapeTree.of(weights).gradient(
+            totals
+        )
 
     return wrapper("recurrence", cell, forward, backward, lambda cell: recurrence(cell, widths, carry), init)
 
@@ -118,7 +120,7 @@ def _with_mask(inputs: Tree, real: Mask) -> Tree:
 def _output_and_state(outputs: Tree, state: Tree) -> tuple[jax.Array, Tree]:
     bare = jax.tree.map(values_of, outputs, is_leaf=is_padded)
     is_pair = isinstance(bare, tuple | list) and len(bare) == 2
-    if not (is_pair and getattr(bare[0], "ndim", 0) > 0 and Like.of(bare[1]) == Like.of(state)):
+    if not (is_pair and getattr(bare[0], "ndim", 0) > 0 and ShapeTree.of(bare[1]) == ShapeTree.of(state)):
         raise LayerError(
             f"the cell must return (y, state), with one array y and a state like {describe(state)}, but "
             f"returned {describe(outputs)}; features must give the widths of the cell's state"

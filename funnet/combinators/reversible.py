@@ -9,7 +9,7 @@ from funnet.combinators.stacks import require_same, require_stacked, stacked_ini
 from funnet.core.arguments import whole_number
 from funnet.core.calls import checked_backward, input_like, run_forward
 from funnet.core.errors import LayerError
-from funnet.core.gradients import Like
+from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, stacked
@@ -61,7 +61,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         y, cache = run_forward(parts.layers[at], weights[at], x, mode.split(2)[at == "g"])
         require_same(x, y, _HALVES)
         y, own = unpadded(y)
-        return realigned(y, own, mask).astype(half.dtype), cache, (Like.of(x), own)
+        return realigned(y, own, mask).astype(half.dtype), cache, (ShapeTree.of(x), own)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         parts.require_weights(weights)
@@ -77,7 +77,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         halves = jnp.split(x.astype(wide(x.dtype)), [_half(x)], axis=-1)
         halves, offers = jax.lax.scan(block, list(halves), (weights, stacked(mode, times)), times)
         y = jnp.concatenate(halves, axis=-1).astype(x.dtype)
-        return padded(y, mask), Kept(offers, (halves, mask, mode, Like.of(x)))
+        return padded(y, mask), Kept(offers, (halves, mask, mode, ShapeTree.of(x)))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         halves, mask, mode, like = kept.rest

@@ -7,7 +7,7 @@ import jax
 
 from funnet.core.calls import call, checked_backward, input_like, run_forward
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, add_gradients
+from funnet.core.gradients import ShapeTree, add_gradients
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
@@ -57,7 +57,7 @@ def _side_by_side(
         ys, cache = {}, {}
         for (at, layer), own, own_mode in zip(layers.items(), share(x), mode.split(len(layers)), strict=True):
             ys[at], cache[at] = run_forward(layer, weights[at], own, own_mode)
-        return tuple(ys.values()), parts.cache(cache, Like.of(x))
+        return tuple(ys.values()), parts.cache(cache, ShapeTree.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         parts.require_weights(weights)
@@ -65,7 +65,7 @@ def _side_by_side(
         for (at, layer), own, d in zip(
             layers.items(), share(x.tree), _one_each(dy, parts, "dy"), strict=True
         ):
-            dxs[at], grads[at] = checked_backward(layer, weights[at], cache[at], d, Like.of(own), at)
+            dxs[at], grads[at] = checked_backward(layer, weights[at], cache[at], d, ShapeTree.of(own), at)
         return x.gradient(jax.tree.leaves(gather(list(dxs.values())))), parts.nest(grads)
 
     return locating(

@@ -6,7 +6,7 @@ from funnet.combinators.wrappers import wrapper
 from funnet.core.arguments import whole_number
 from funnet.core.calls import call, checked_backward, input_like, output_like, run_forward
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, as_gradient
+from funnet.core.gradients import ShapeTree, as_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key, require_mode, stacked
 from funnet.core.paths import shapes_by_path
@@ -36,7 +36,7 @@ def repeat(layer: Layer, times: int) -> Layer:
             return y, cache
 
         y, caches = jax.lax.scan(step, x, (weights, stacked(mode, times)), times)
-        return y, Kept(offered(weights, caches), (caches, Like.of(x)))
+        return y, Kept(offered(weights, caches), (caches, ShapeTree.of(x)))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         caches, x = kept.rest
@@ -73,7 +73,7 @@ def require_stacked(weights: Weights, times: int, mode: Mode) -> None:
 
 def require_same(x: Tree, y: Tree, advice: str) -> None:
     """Refuse an output that the next block could not take as its input."""
-    if Like.of(x) != Like.of(y):
+    if ShapeTree.of(x) != ShapeTree.of(y):
         raise LayerError(
             f"a layer in a stack must keep its input's shape and dtype, but turns {describe(x)} into "
             f"{describe(y)}; {advice}"

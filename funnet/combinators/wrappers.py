@@ -6,7 +6,7 @@ import jax
 
 from funnet.core.calls import checked_backward, forward_without_cache, run_backward, run_forward
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, add_gradients, as_gradient, zero_gradient
+from funnet.core.gradients import ShapeTree, add_gradients, as_gradient, zero_gradient
 from funnet.core.layer import Backward, Forward, Init, Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
@@ -35,7 +35,7 @@ def residual(layer: Layer) -> Layer:
             *(_ADD.forward((), pair, mode) for pair in zip(skipped, changes, strict=True)), strict=True
         )
         y = jax.tree.unflatten(jax.tree.structure(x, is_leaf=is_padded), sums)
-        return y, Kept(offered(weights, cache), (cache, adds, *map(Like.of, (x, change, y))))
+        return y, Kept(offered(weights, cache), (cache, adds, *map(ShapeTree.of, (x, change, y))))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         cache, adds, x, change, y = kept.rest

@@ -7,7 +7,7 @@ import jax
 
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import (
-    Like,
+    ShapeTree,
     abstract,
     as_gradient,
     gradient_shapes,
@@ -24,7 +24,7 @@ _RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
 
 
 @jax.tree_util.register_static
-class _Skipped(Like):
+class _Skipped(ShapeTree):
     """The cache of a layer with only integer outputs: enough of its input to make a zero `dx`."""
 
 
@@ -64,7 +64,7 @@ def run_backward(layer: Layer, weights: Weights, cache: Cache, dy: Tree) -> tupl
 
 
 def checked_backward(
-    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: Like, key: PartKey = ""
+    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: ShapeTree, key: PartKey = ""
 ) -> tuple[Tree, Weights]:
     """`run_backward` for the part with this key, with a `dx` that can be added to another of `x`."""
     dx, grads = run_backward(layer, weights, cache, dy)

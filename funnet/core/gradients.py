@@ -16,7 +16,7 @@ Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Like:
+class ShapeTree:
     """A pytree's structure, shapes and dtypes, which a cache can keep for nothing."""
 
     structure: Any
@@ -76,7 +76,7 @@ def as_gradient(dy: Tree, y: Tree) -> Tree:
     needed, given = gradient_shapes(y), by_path(dy)
     if not set(needed) <= set(shapes_by_path(dy).items()):
         raise LayerError(f"dy must be shaped like the output, {describe(y)}, but is {describe(dy)}")
-    return Like.of(y).gradient(given[path] for path, _ in needed)
+    return ShapeTree.of(y).gradient(given[path] for path, _ in needed)
 
 
 def zero_gradient(tree: Tree) -> Tree:

@@ -9,7 +9,7 @@ import numpy as np
 
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, as_gradient, float_dtype, is_float
+from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, is_float
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
@@ -77,7 +77,7 @@ def as_layer(
         tape = evaluate(layers, {n: jnp.asarray(v, dtype) for n, v in given.items()}, mode.split(len(layers)))
         verify(tape.values)
         y = jax.tree.map(tape.values.get, outputs)
-        return y, Kept((), (list(tape.caches.values()), Like.of((x, y))))
+        return y, Kept((), (list(tape.caches.values()), ShapeTree.of((x, y))))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         caches, like = cache.rest

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from funnet.core.calls import call, checked_backward, run_forward
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import (
-    Like,
+    ShapeTree,
     abstract,
     add_gradients,
     as_gradient,
@@ -46,8 +46,8 @@ class _Plan:
     """The graph, without its values. Runs of one function on equal shapes have equal plans."""
 
     identity: Hashable
-    x: Like
-    y: Like
+    x: ShapeTree
+    y: ShapeTree
     layers: dict[Node, Layer] = field(compare=False)
     inputs: Tree = field(compare=False)
     outputs: Tree = field(compare=False)
@@ -94,7 +94,9 @@ class Wiring:
 
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         node = Node("call", name, None, None, (self._leaf("parameter", name, None), *arguments))
-        self._record(node, _called(name, layer, structure, nesting, Like.of(x)), outputs, (running, cache))
+        self._record(
+            node, _called(name, layer, structure, nesting, ShapeTree.of(x)), outputs, (running, cache)
+        )
         picks = [Node("operator", name, jnp.shape(values_of(output)), None, (node,)) for output in outputs]
         for index, pick in enumerate(picks):
             self._run(pick, _picker(index), (outputs,))
@@ -111,8 +113,8 @@ class Wiring:
             bare[node] = replace(node, operands=tuple(bare[operand] for operand in node.operands), value=None)
         plan = _Plan(
             (identity, tuple(node.name for node in bare)),
-            Like.of(self._x),
-            Like.of(y),
+            ShapeTree.of(self._x),
+            ShapeTree.of(y),
             {bare[node]: layer for node, layer in self._layers.items()},
             jax.tree.map(bare.get, self.inputs),
             jax.tree.map(bare.get, outputs),
@@ -193,7 +195,7 @@ def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
     return dx, {name: total(nodes, weights[name]) for name, nodes in uses.items()} or ()
 
 
-def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: Like) -> Layer:
+def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: ShapeTree) -> Layer:
     """`layer` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
 
     def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
@@ -205,7 +207,7 @@ def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: Like) -> L
 
 def _require_one_width(name: str, layer: Layer, first: Tree, x: Tree, weights: Weights) -> None:
     """Explain a call that failed, if it needs other weights than the layer's first call did."""
-    if Like.of(first) != Like.of(x):
+    if ShapeTree.of(first) != ShapeTree.of(x):
         needed = jax.eval_shape(lambda: call(layer, "init", jax.random.key(0), abstract(x)))
         if shapes_by_path(needed) != shapes_by_path(weights):
             raise LayerError(
@@ -219,10 +221,10 @@ def _require_one_width(name: str, layer: Layer, first: Tree, x: Tree, weights: W
 def _picker(index: int) -> Layer:
     """One output of a call. The others get no gradient this way."""
 
-    def forward(_: Weights, x: tuple[list[Tree]], mode: Mode) -> tuple[Tree, Like]:
-        return x[0][index], Like.of(x[0])
+    def forward(_: Weights, x: tuple[list[Tree]], mode: Mode) -> tuple[Tree, ShapeTree]:
+        return x[0][index], ShapeTree.of(x[0])
 
-    def backward(_: Weights, outputs: Like, dy: Tree) -> tuple[Tree, Weights]:
+    def backward(_: Weights, outputs: ShapeTree, dy: Tree) -> tuple[Tree, Weights]:
         return ([dy if at == index else zero_gradient(y) for at, y in enumerate(outputs.tree)],), ()
 
     return weightless(forward, backward, "pick")

@@ -1,6 +1,6 @@
 """`softmax(q kᵀ) v` and its gradients, a block of queries at a time, so that no `(time, time)` array exists.
 
-Arrays are `(batch, heads, time, width)`. Which keys a query sees is told by `Sight`. A query that
+Arrays are `(batch, heads, time, width)`. Which keys a query sees is told by `AttentionMask`. A query that
 sees none gets zeros. On the CPU, long sequences go one head at a time, so that a block's scores stay in
 the cache.
 """
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.backend import choose
 from funnet.kernels.precision import wide
 
 _BLOCK = 256  # Queries at a time, at most.
@@ -23,7 +24,7 @@ _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 o
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """Query i sees key j if `keys[n, j] <= limits[n, i]`. If `ordered`, it sees none with j > i."""
 
     limits: jax.Array
@@ -39,19 +40,19 @@ class Attended(NamedTuple):
     total: jax.Array
 
 
-def attend_at_once(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
+def attend_at_once(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
     """Each query's mean of the values, weighted by the softmax of its scores: the plain definition."""
-    return _every_head(_attend, q, k, v, sight)
+    return _every_head(_attend, q, k, v, mask)
 
 
 @jax.jit
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
     """`attend_at_once`, in blocks."""
 
-    def head(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
-        return _in_blocks(lambda *block: (_attend(*block), ()), q, k, v, sight, ())[0]
+    def head(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
+        return _in_blocks(lambda *block: (_attend(*block), ()), q, k, v, mask, ())[0]
 
-    return _head_by_head(head, q, k, v, sight)
+    return _head_by_head(head, q, k, v, mask)
 
 
 @jax.jit
@@ -59,16 +60,16 @@ def attend_back(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    sight: Sight | None,
+    mask: AttentionMask | None,
     top: jax.Array,
     total: jax.Array,
     dout: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`. Each block's probabilities are computed again."""
 
-    def block(rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+    def block(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
         q, dout, top, share = rows
-        p, dp = jnp.exp(_scores(q, k, sight) - top) * share, _product("qw,kw->qk", dout, v)
+        p, dp = jnp.exp(_scores(q, k, mask) - top) * share, _product("qw,kw->qk", dout, v)
         dscores = p * (dp - jnp.einsum("qk,qk->q", p, dp, precision="highest")[:, None])
         # The sums over queries come out as (width, keys), so that only the narrow factor is transposed.
         sums = (
@@ -77,16 +78,16 @@ def attend_back(
         )
         return _product("qk,kw->qw", dscores, k), sums
 
-    def head(rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
-        return _in_blocks(block, rows, k, v, sight, (jnp.zeros(k.T.shape, top.dtype),) * 2)
+    def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
+        return _in_blocks(block, rows, k, v, mask, (jnp.zeros(k.T.shape, top.dtype),) * 2)
 
-    dq, (dk, dv) = _head_by_head(head, (q, dout, top, 1 / total), k, v, sight)
+    dq, (dk, dv) = _head_by_head(head, (q, dout, top, 1 / total), k, v, mask)
     return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> Attended:
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
     """One head, on `(time, width)` arrays."""
-    scores = _scores(q, k, sight)
+    scores = _scores(q, k, mask)
     top = lax.stop_gradient(jnp.max(scores, axis=-1, keepdims=True, initial=np.finfo(scores.dtype).min))
     powers = jnp.exp(scores - top)
     total = jnp.sum(powers, axis=-1, keepdims=True)
@@ -94,46 +95,51 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight | None) -> At
     return Attended(_product("qk,kw->qw", powers, v) / total, top, total)
 
 
-def _scores(q: jax.Array, k: jax.Array, sight: Sight | None) -> jax.Array:
+def _scores(q: jax.Array, k: jax.Array, mask: AttentionMask | None) -> jax.Array:
     scores = _product("qw,kw->qk", q, k)
-    return scores if sight is None else jnp.where(sight.keys[None] <= sight.limits[:, None], scores, -jnp.inf)
+    return scores if mask is None else jnp.where(mask.keys[None] <= mask.limits[:, None], scores, -jnp.inf)
 
 
-def _every_head(f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
-    return jax.vmap(jax.vmap(f, (0, 0, 0, None)))(rows, k, v, sight)
+def _every_head(
+    f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None
+) -> Any:
+    return jax.vmap(jax.vmap(f, (0, 0, 0, None)))(rows, k, v, mask)
 
 
-def _head_by_head(f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, sight: Sight | None) -> Any:
+def _head_by_head(
+    f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None
+) -> Any:
     def in_turn(*args: Any) -> Any:
         return lax.map(lambda example: lax.map(lambda head: f(*head, example[3]), example[:3]), args)
 
-    if min(jax.tree.leaves(rows)[0].shape[2], _BLOCK) * k.shape[2] <= 128 * 128:
-        return _every_head(f, rows, k, v, sight)
-    return lax.platform_dependent(rows, k, v, sight, cpu=in_turn, default=partial(_every_head, f))
+    is_small = min(jax.tree.leaves(rows)[0].shape[2], _BLOCK) * k.shape[2] <= 128 * 128
+    return choose(rows, k, v, mask, cpu=in_turn, gpu=partial(_every_head, f), is_small=is_small)
 
 
-def _in_blocks(f: Callable[..., Any], rows: Any, k: Any, v: Any, sight: Sight | None, sums: Any) -> Any:
-    """Run `f(rows, k, v, sight) -> (rows, terms)` on equal blocks of `rows`, and add the terms to `sums`.
+def _in_blocks(
+    f: Callable[..., Any], rows: Any, k: Any, v: Any, mask: AttentionMask | None, sums: Any
+) -> Any:
+    """Run `f(rows, k, v, mask) -> (rows, terms)` on equal blocks of `rows`, and add the terms to `sums`.
 
     Zeros fill the last block. Blocks go in a few bands, each with only the keys that it may see.
     """
     time = len(jax.tree.leaves(rows)[0])
     if time <= _BLOCK:
-        return f(rows, k, v, sight)
+        return f(rows, k, v, mask)
     count = -(-time // _BLOCK)
-    size, ordered, results = -(-time // count), sight is not None and sight.ordered, []
+    size, ordered, results = -(-time // count), mask is not None and mask.ordered, []
 
     def cut(array: jax.Array) -> jax.Array:
         filled = jnp.pad(array, [(0, count * size - time)] + [(0, 0)] * (array.ndim - 1))
         return filled.reshape(count, size, *array.shape[1:])
 
     def step(seen: int, sums: Any, block: Any) -> Any:
-        own = None if sight is None else Sight(block[1], sight.keys[:seen], ordered)
+        own = None if mask is None else AttentionMask(block[1], mask.keys[:seen], ordered)
         out, terms = f(block[0], k[:seen], v[:seen], own)
         terms = jax.tree.map(lambda term: jnp.pad(term, ((0, 0), (0, len(k) - seen))), terms)
         return jax.tree.map(jnp.add, sums, terms), out
 
-    blocks = jax.tree.map(cut, (rows, None if sight is None else sight.limits))
+    blocks = jax.tree.map(cut, (rows, None if mask is None else mask.limits))
     for band in np.array_split(np.arange(count), min(count, _BANDS) if ordered else 1):
         start, stop = int(band[0]), int(band[-1]) + 1
         seen = min(stop * size, len(k)) if ordered else len(k)

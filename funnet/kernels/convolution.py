@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.kernels import patches
+from funnet.kernels.backend import choose
 from funnet.kernels.precision import wide
 from funnet.kernels.window import Window, pad_space
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
 _SMALL = 2**20
 
-_Way = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
+_Form = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
 
 
 def convolve_plainly(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -39,41 +40,35 @@ def convolve_plainly(x: jax.Array, kernel: jax.Array, window: Window, groups: in
 @partial(jax.jit, static_argnames=("window", "groups"))
 def convolve(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """`convolve_plainly`, by the platform's fastest way."""
-    return _choose(_convolve_on_cpu, convolve_plainly, x, kernel, window, groups)
+    is_small = _is_small(x, kernel, window)
+    return _by_backend(_convolve_on_cpu, convolve_plainly, x, kernel, window, groups, is_small)
 
 
 @partial(jax.jit, static_argnames=("window", "groups"))
 def input_gradient(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """`dx[n, q, i] = Σ dy[n, p, o] * kernel[t, i, o]` over channels o, and the stops p and taps t on q."""
     is_plain = math.prod(window.stride) > 1 and math.prod(window.dilation) > 1
-    return _choose(
-        spread_and_convolve if is_plain else _by_phases, spread_and_convolve, dy, kernel, window, groups
-    )
+    on_cpu = spread_and_convolve if is_plain else _by_phases
+    return _by_backend(on_cpu, spread_and_convolve, dy, kernel, window, groups, _is_small(dy, kernel, window))
 
 
 @partial(jax.jit, static_argnames=("window", "groups"))
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
     """`dkernel[t, i, o] = Σ x[n, p * stride + t * dilation, i] * dy[n, p, o]`, in float32 or wider."""
     is_depthwise = groups == x.shape[-1] > 1
-    return lax.platform_dependent(
-        x,
-        dy,
-        cpu=partial(_by_taps if is_depthwise else patches.kernel_gradient, window=window, groups=groups),
-        default=partial(_by_convolution, window=window, groups=groups),
-    )
+    on_cpu = _by_taps if is_depthwise else patches.kernel_gradient
+    return _by_backend(on_cpu, _by_convolution, x, dy, window, groups, is_small=False)
 
 
-def _choose(
-    cpu: _Way, other: _Way, x: jax.Array, kernel: jax.Array, window: Window, groups: int
+def _is_small(x: jax.Array, kernel: jax.Array, window: Window) -> bool:
+    return len(x) * math.prod(window.output) * kernel.size < _SMALL
+
+
+def _by_backend(
+    cpu: _Form, gpu: _Form, left: jax.Array, right: jax.Array, window: Window, groups: int, is_small: bool
 ) -> jax.Array:
-    if len(x) * math.prod(window.output) * kernel.size < _SMALL:
-        return other(x, kernel, window, groups)
-    return lax.platform_dependent(
-        x,
-        kernel,
-        cpu=lambda x, kernel: cpu(x, kernel, window, groups),
-        default=lambda x, kernel: other(x, kernel, window, groups),
-    )
+    on_cpu, on_gpu = (partial(form, window=window, groups=groups) for form in (cpu, gpu))
+    return choose(left, right, cpu=on_cpu, gpu=on_gpu, is_small=is_small)
 
 
 def _convolve_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -101,7 +96,7 @@ def spread_and_convolve(dy: jax.Array, kernel: jax.Array, window: Window, groups
     ]
     return lax.conv_general_dilated(
         dy,
-        turned(kernel, groups),
+        flip_kernel(kernel, groups),
         (1,) * len(padding),
         padding,
         lhs_dilation=window.stride,
@@ -135,7 +130,7 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
         padding.append(((j - 1) * d - first, last + 1 - stops))
         crops.append((first * s - low, low + n - (last + 1) * s, 0))
     inner = Window(window.output, size, ones, window.dilation, tuple(padding))
-    dx = _convolve_on_cpu(dy, turned(small.reshape(*size, -1, outputs), groups), inner, groups)
+    dx = _convolve_on_cpu(dy, flip_kernel(small.reshape(*size, -1, outputs), groups), inner, groups)
 
     dx = dx.reshape(len(dy), *inner.output, groups, *phases, inputs)
     dx = dx.transpose(
@@ -146,7 +141,7 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
     return pad_space(jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)]).reshape(len(dy), *whole, -1), crops)
 
 
-def turned(kernel: jax.Array, groups: int = 1) -> jax.Array:
+def flip_kernel(kernel: jax.Array, groups: int = 1) -> jax.Array:
     """The kernel mirrored, with its input and output channels swapped within each group."""
     *size, inputs, outputs = kernel.shape
     mirrored = lax.rev(kernel, range(len(size))).reshape(*size, inputs, groups, outputs // groups)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.backend import choose
 from funnet.kernels.precision import wide
 from funnet.kernels.window import Window, pad_space
 
@@ -28,7 +29,7 @@ def window_max(x: jax.Array, window: Window) -> jax.Array:
 @partial(jax.jit, static_argnames="window")
 def max_and_winner(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
     """The largest element of each window, and the number of the tap that saw it."""
-    return _choose(window, _max_by_slices, _max_by_reduction, x)
+    return _by_backend(window, _max_by_slices, _max_by_reduction, x)
 
 
 @partial(jax.jit, static_argnames="window")
@@ -38,7 +39,7 @@ def route_to_winner(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Arr
         dx = _route_by_tiles(winner, dy, window)
     else:
         shares = dy.astype(wide(dy.dtype))
-        dx = _choose(window, _route_by_shifts, _route_by_scatter, winner, shares).astype(dy.dtype)
+        dx = _by_backend(window, _route_by_shifts, _route_by_scatter, winner, shares).astype(dy.dtype)
     return _cropped(dx, window)
 
 
@@ -50,7 +51,7 @@ def window_sum(x: jax.Array, window: Window) -> jax.Array:
 @partial(jax.jit, static_argnames="window")
 def add_up(x: jax.Array, window: Window) -> jax.Array:
     """The sum of each window."""
-    return _choose(window, _sum_by_slices, window_sum, x)
+    return _by_backend(window, _sum_by_slices, window_sum, x)
 
 
 @partial(jax.jit, static_argnames="window")
@@ -77,12 +78,10 @@ def _sum_by_slices(x: jax.Array, window: Window) -> jax.Array:
     return reduce(jnp.add, window.taps(window.pad(x, 0)))
 
 
-def _choose(window: Window, cpu: Callable[..., Any], other: Callable[..., Any], *args: jax.Array) -> Any:
+def _by_backend(window: Window, cpu: Callable[..., Any], gpu: Callable[..., Any], *args: jax.Array) -> Any:
     if not window.has_few_taps:
-        return other(*args, window)
-    return lax.platform_dependent(
-        *args, cpu=partial(cpu, window=window), default=partial(other, window=window)
-    )
+        return gpu(*args, window)
+    return choose(*args, cpu=partial(cpu, window=window), gpu=partial(gpu, window=window))
 
 
 def _max_by_slices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:

@@ -9,11 +9,11 @@ from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like
+from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, require_key
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.attention import Attended, Sight, attend, attend_at_once, attend_back
+from funnet.kernels.attention import Attended, AttentionMask, attend, attend_at_once, attend_back
 from funnet.layers.dense import dense
 from funnet.layers.shared import affine
 from funnet.layers.shared.checks import require_weights
@@ -87,7 +87,15 @@ def attention(
         attended = mix(*qkv, sight)
         y, caches["out"] = project.forward(weights["out"], _joined(attended.out.astype(x.dtype)), INFERENCE)
         reads = None if visible is None else visible.any(axis=1)
-        return padded(zeroed(y, reads), mask), (caches, qkv, sight, attended[1:], mask, reads, Like.of(given))
+        return padded(zeroed(y, reads), mask), (
+            caches,
+            qkv,
+            sight,
+            attended[1:],
+            mask,
+            reads,
+            ShapeTree.of(given),
+        )
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         caches, qkv, sight, (top, total), mask, reads, given = cache
@@ -125,7 +133,7 @@ def _joined(x: jax.Array) -> jax.Array:
 
 def _sight(
     x: jax.Array, mask: Mask, memory: jax.Array, visible: Mask, causal: bool, across: bool
-) -> Sight | None:
+) -> AttentionMask | None:
     """Steps go by their numbers in their sequence alone. A key on padding gets one past every limit."""
     if visible is None and not causal:
         return None
@@ -138,4 +146,4 @@ def _sight(
     most = x.shape[1] + memory.shape[1]
     limits = numbers(x, mask) if causal else jnp.full(x.shape[:2], most, jnp.int32)
     ordered = causal and (visible is None or not across)
-    return Sight(limits, zeroed(numbers(memory, visible), visible, most + 1), ordered)
+    return AttentionMask(limits, zeroed(numbers(memory, visible), visible, most + 1), ordered)

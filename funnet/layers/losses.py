@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like
+from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
@@ -118,7 +118,7 @@ def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool, classes:
         if classes:
             _require_classes(prediction, mask)
         losses = jnp.sum(zeroed(terms(prediction.astype(t.dtype), t), mask), axis=range(1, t.ndim))
-        return losses, (prediction, t, mask, Static(target.shape), Like.of(tuple(x)))
+        return losses, (prediction, t, mask, Static(target.shape), ShapeTree.of(tuple(x)))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         prediction, t, mask, target_shape, x = cache

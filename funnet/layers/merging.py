@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import Like, is_float
+from funnet.core.gradients import ShapeTree, is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
@@ -26,7 +26,7 @@ def add() -> Layer:
             raise LayerError(
                 f"the terms must have one shape, since nothing is broadcast, but are {describe(x)}"
             )
-        return padded(reduce(jnp.add, terms), mask), (mask, Like.of(x))
+        return padded(reduce(jnp.add, terms), mask), (mask, ShapeTree.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         mask, x = cache
@@ -44,7 +44,7 @@ def concat() -> Layer:
         if len({piece.shape[:-1] for piece in pieces}) > 1:
             raise LayerError(f"the pieces must agree on every axis but the last, but are {describe(x)}")
         y = jnp.concatenate(pieces, axis=-1)
-        return padded(y, mask), (mask, Like.of(x), Static(y.shape))
+        return padded(y, mask), (mask, ShapeTree.of(x), Static(y.shape))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         mask, x, shape = cache

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag, whole_number
-from funnet.core.gradients import Like, as_gradient, in_dtypes_of
+from funnet.core.gradients import ShapeTree, as_gradient, in_dtypes_of
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Cache, Tree, Weights
@@ -159,7 +159,7 @@ def _recurrent(
         each = product(steps, weights["input_kernel"], dtype), swap_time(mask)
         last, (states, kept) = jax.lax.scan(step, first, each)
         y = leave(jnp.concatenate([states[0], last[0][None]])[1:].astype(dtype), last, mask)
-        return y, (steps, mask, states, kept, Like.of(x), Like.of(y))
+        return y, (steps, mask, states, kept, ShapeTree.of(x), ShapeTree.of(y))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         steps, mask, states, kept, x, y = cache

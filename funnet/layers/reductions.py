@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from funnet.core.gradients import Like
+from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -31,7 +31,7 @@ def global_avg_pool() -> Layer:
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
         places, mask = _places(x)
         count = places.shape[1] if mask is None else jnp.maximum(mask.sum(1, keepdims=True), 1)
-        return (places.sum(1, wide(places.dtype)) / count).astype(places.dtype), (mask, Like.of(x))
+        return (places.sum(1, wide(places.dtype)) / count).astype(places.dtype), (mask, ShapeTree.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         mask, x = cache
@@ -53,7 +53,7 @@ def global_max_pool() -> Layer:
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
         places, mask = _places(x)
         winner = jnp.argmax(zeroed(places, mask, -jnp.inf), axis=1, keepdims=True)
-        return jnp.take_along_axis(places, winner, axis=1)[:, 0], (winner, mask, Like.of(x))
+        return jnp.take_along_axis(places, winner, axis=1)[:, 0], (winner, mask, ShapeTree.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         winner, mask, x = cache
@@ -72,7 +72,7 @@ def last_step() -> Layer:
         values, mask = jnp.asarray(array_values_of(x, ("batch", "time", "..."))), mask_of(x)
         times = jnp.broadcast_to(jnp.arange(values.shape[1]), values.shape[:2])
         last = jnp.max(zeroed(times, mask), axis=1, keepdims=True)
-        return take_steps(zeroed(values, mask), last)[:, 0], (zeroed(times == last, mask), Like.of(x))
+        return take_steps(zeroed(values, mask), last)[:, 0], (zeroed(times == last, mask), ShapeTree.of(x))
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         is_last, x = cache

@@ -10,7 +10,13 @@ from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key
 from funnet.core.types import Weights
-from funnet.kernels.convolution import convolve, input_gradient, kernel_gradient, spread_and_convolve, turned
+from funnet.kernels.convolution import (
+    convolve,
+    flip_kernel,
+    input_gradient,
+    kernel_gradient,
+    spread_and_convolve,
+)
 from funnet.kernels.window import Window
 from funnet.layers.shared import affine
 from funnet.layers.shared.checks import checked_dy, floats, require_floats
@@ -65,7 +71,7 @@ def conv_transpose2d(
     def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
         x = floats(x, place.axes)
         kernel = affine.kernel_for(x, weights, (*place.size, x.shape[-1], features), bias)
-        return affine.add_bias(way(x, turned(kernel), undone(x.shape), 1), weights), x
+        return affine.add_bias(way(x, flip_kernel(kernel), undone(x.shape), 1), weights), x
 
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
         return run(weights, x, spread_and_convolve)[0]
@@ -76,7 +82,7 @@ def conv_transpose2d(
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         placed = undone(x.shape)
         dy = checked_dy(dy, (len(x), *placed.space, features), x.dtype)
-        dx = convolve(dy, turned(weights["kernel"].astype(x.dtype)), placed, 1)
-        return dx, affine.grads(weights, turned(kernel_gradient(dy, x, placed, 1)), dy)
+        dx = convolve(dy, flip_kernel(weights["kernel"].astype(x.dtype)), placed, 1)
+        return dx, affine.grads(weights, flip_kernel(kernel_gradient(dy, x, placed, 1)), dy)
 
     return Layer(init, forward, backward, name=name, plain=plain)

@@ -16,8 +16,8 @@ from funnet.learning.run import Diverged, Run
 from funnet.learning.steps import Recipe, mode_of, narrowed
 
 
-def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, spoilt: Weights) -> Diverged:
-    """The error for the step after `run`. `spoilt` says which weights it left NaN or infinite.
+def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: Weights) -> Diverged:
+    """The error for the step after `run`. `nonfinite` says which weights it left NaN or infinite.
 
     The step is run again outside `jit`, where a layer can also refuse a value, such as a label out of range.
     """
@@ -28,7 +28,7 @@ def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, spoilt: Wei
         _cause(recipe, run.weights, piece, mode if size >= count(batch) else mode_of(mode.key, number))
         for number, piece in enumerate(slices(batch, size))
     )
-    weight = next((path for path, bad in by_path(spoilt).items() if bad), "a weight")
+    weight = next((path for path, bad in by_path(nonfinite).items() if bad), "a weight")
     path, cause = next(
         filter(None, causes), (None, f"every layer's values are finite, but the update to {weight} is not")
     )

@@ -56,10 +56,10 @@ class Stepper:
                 carry, *results = steps(self._recipe, carry, stacked, start, stop, key, self._looped)
                 if stop == chunk.steps and following is chunk:
                     following = next(chunks, None)  # The host gathers it while the device works.
-                losses, spoilt = jax.device_get(results)
-                if not np.isfinite(losses).all() or any(jax.tree.leaves(spoilt)):
+                losses, nonfinite = jax.device_get(results)
+                if not np.isfinite(losses).all() or any(jax.tree.leaves(nonfinite)):
                     if stop == start + 1:
-                        raise diverged(self._recipe, self.run, chunk.batch(start), self._key, spoilt)
+                        raise diverged(self._recipe, self.run, chunk.batch(start), self._key, nonfinite)
                     suspect = stop
                     continue
                 position = _advanced(run.position, losses[start:stop].tolist(), chunk.batch_size)

@@ -81,10 +81,10 @@ def steps(
     last, losses = lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
     if recipe.sharding is not None:
         last, losses = lax.with_sharding_constraint((last, losses), recipe.sharding.update(spec=jax.P()))
-    spoilt = jax.tree.map(
+    nonfinite = jax.tree.map(
         lambda old, new: jnp.any(~jnp.isfinite(new) & (new != old)), carry.weights, last.weights
     )
-    return last, losses, spoilt
+    return last, losses, nonfinite
 
 
 def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> bool:
