@@ -133,15 +133,16 @@ def main():
         parser.error("--rounds must be 1 or more")
     options.out.mkdir(parents=True, exist_ok=True)
     has_torch = importlib.util.find_spec("torch") is not None
-    torch_forms = ["eager", "compiled"][: 2 - options.quick] if has_torch else []
+    packages, torch_forms = ["jax", "flax", "equinox"], []
+    if has_torch:
+        packages.append("torch")
+        torch_forms = ["eager"] if options.quick else ["eager", "compiled"]
     machine = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
         "python": platform.python_version(),
     }
-    machine |= {
-        name: importlib.metadata.version(name) for name in ["jax", "flax", "equinox"] + ["torch"] * has_torch
-    }
+    machine |= {name: importlib.metadata.version(name) for name in packages}
     peak, results = product_rate(), {}
     print(*(f"{name} {value}" for name, value in machine.items()), f"peak {peak / 1e9:.0f} GFLOP/s", sep=", ")
     print("" if has_torch else "PyTorch is not installed, so it is left out.\n", end="")
