@@ -56,10 +56,10 @@ from funnet.layers.shapes import flatten, reshape
 from funnet.layers.softmax import log_softmax, softmax
 from funnet.layers.transposed import conv_transpose2d
 from funnet.learning.backprop import backprop
-from funnet.learning.evaluate import accuracy, mean_loss, predict
+from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict
 from funnet.learning.run import Diverged, Interrupted
-from funnet.learning.saving import load, load_metadata, save
-from funnet.learning.train import train
+from funnet.learning.storage.saving import load, load_metadata, save
+from funnet.learning.training.train import train
 
 __version__ = "0.1.0"
 

@@ -21,7 +21,7 @@ from funnet.layers.dropout import dropout
 from funnet.layers.norms import batch_norm
 from funnet.layers.pooling import max_pool2d
 from funnet.layers.shapes import flatten
-from funnet.learning.saving import load, load_metadata
+from funnet.learning.storage.saving import load, load_metadata
 
 __all__ = ["build", "restore"]
 

@@ -121,7 +121,10 @@ def random_formula(seed):
     for count in range(len(args), len(args) + rng.integers(4, 11)):
         table = BINARY if rng.random() < 0.6 else UNARY
         steps.append(
-            (table[rng.integers(len(table))], rng.integers(max(0, count - 4), count, 1 + (table is BINARY)))
+            (
+                table[rng.integers(len(table))],
+                rng.integers(max(0, count - 4), count, 2 if table is BINARY else 1),
+            )
         )
 
     def formula(xp, *values):

@@ -92,7 +92,7 @@ def counter():
     """Passes its input on, and counts in its state the examples that it has trained on."""
 
     def forward(weights, x, mode):
-        return x, {"seen": fn.State(weights["seen"].value + len(x) * mode.training)}
+        return x, {"seen": fn.State(weights["seen"].value + (len(x) if mode.training else 0))}
 
     def backward(weights, cache, dy):
         return dy, jax.tree.map(jnp.zeros_like, weights)
@@ -214,7 +214,7 @@ def write_digits(folder, train=12, test=5, size=(28, 28), zipped=True):
     for prefix, n in ("train", train), ("t10k", test):
         images = np.arange(n).reshape(n, 1, 1) + np.zeros(size)
         for name, content in ("images-idx3", idx(images)), ("labels-idx1", idx(np.arange(n) % 10)):
-            path = folder / f"{prefix}-{name}-ubyte{'.gz' * zipped}"
+            path = folder / f"{prefix}-{name}-ubyte{'.gz' if zipped else ''}"
             path.write_bytes(gzip.compress(content) if zipped else content)
     return folder
 

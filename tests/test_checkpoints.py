@@ -18,7 +18,8 @@ import pytest
 
 import funnet as fn
 import runs
-from funnet.learning import checkpoints, stepper
+from funnet.learning.storage import checkpoints
+from funnet.learning.training import stepper
 from runs import LABELS, NET, X, train
 from support import KEY, assert_identical
 

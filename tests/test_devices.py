@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 import funnet as fn
 import runs
-from funnet.learning import stepper
+from funnet.learning.training import stepper
 from runs import LABELS, X, train
 from support import assert_same
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
 from funnet.kernels.backend import backend
-from funnet.learning.steps import Carry, Recipe, step, steps
+from funnet.learning.training.steps import Carry, Recipe, step, steps
 from support import KEY, assert_same
 
 NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning import stepper
+from funnet.learning.training import stepper
 from runs import LABELS, NET, X, train
 from support import KEY, assert_identical, assert_same, scale
 
@@ -92,7 +92,8 @@ def test_bfloat16_passes_leave_float32_weights(ids):
     seen, x = set(), LABELS if ids else ROWS
 
     def forward(weights, x, mode):
-        seen.update([x.dtype.name] * mode.training)
+        if mode.training:
+            seen.add(x.dtype.name)
         return x, ()
 
     first = fn.embedding(3, 5) if ids else fn.dense(5)

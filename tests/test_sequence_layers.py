@@ -63,7 +63,7 @@ def test_activations_keep_their_limits_at_extremes(layer, dtype):
     x = jnp.array([[-1e30, -1000, 1000, 1e30]], dtype)
     y, dx, _ = ones_back(layer, x)
     assert np.isfinite(y.astype(float)).all() and (y[0, 2:] == x[0, 2:]).all()
-    left = 0.01 * (layer.name == "leaky_relu")
+    left = 0.01 if layer.name == "leaky_relu" else 0
     np.testing.assert_allclose(dx[0].astype(float), [left, left, 1, 1], rtol=0.01)
 
 

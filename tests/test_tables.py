@@ -21,7 +21,7 @@ def written(separator=",", number=str, header=NAMES, end="\n", cells=lambda at, 
     rows = [
         cells(at, [*map(number, row), kind]) for at, (row, kind) in enumerate(zip(VALUES, KINDS, strict=True))
     ]
-    return "".join(map(line, [header] * bool(header) + rows))
+    return "".join(map(line, [header, *rows] if header else rows))
 
 
 def comma(value):

@@ -21,7 +21,7 @@ from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode, training
 from funnet.core.paths import by_path, differences, shapes_by_path
-from funnet.core.tracers import bare
+from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
 from funnet.kernels.precision import wide
 
@@ -135,6 +135,6 @@ def _kept(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> int:
         cache = run_forward(layer, weights, x, mode)[1]
         own = {id(leaf) for leaf in jax.tree.leaves(weights)}
         arrays = {id(leaf): leaf for leaf in jax.tree.leaves(cache) if hasattr(leaf, "dtype")}
-        return [bare(leaf) for identity, leaf in arrays.items() if identity not in own]
+        return [unwrap_key(leaf) for identity, leaf in arrays.items() if identity not in own]
 
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.eval_shape(distinct, weights, x, mode))

@@ -58,7 +58,7 @@ class Comparison(Printed):
         cells = [
             [
                 row.path,
-                row.name + f" ×{row.calls}" * (row.calls > 1),
+                f"{row.name} ×{row.calls}" if row.calls > 1 else row.name,
                 f"{row.relative_difference:.0e}" if row.relative_difference else "0",
                 " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in (row.hand, row.automatic)),
                 f"{row.speedup:.2f}×",

@@ -62,9 +62,9 @@ def diagram(net: Layer, x: Tree) -> Picture:
     boxes: dict[int, list[Box]] = {}
     for number in flow.boxes:
         place, count = calls[number - 2]
-        weighted = bool(count and not place.inside)
-        lines = [f"{place.path}  {place.name}".strip(), *[f"{count:,} weights"] * weighted]
-        kind = "weighted" if weighted else "faint" if place.inside else "plain"
+        lines, kind = [f"{place.path}  {place.name}".strip()], "faint" if place.inside else "plain"
+        if count and not place.inside:
+            lines, kind = [*lines, f"{count:,} weights"], "weighted"
         boxes.setdefault(place.number, []).append(Box(number, lines, kind))
     shown = {place.number for place, count in calls if count}
     for number, (place, count) in enumerate(calls, start=len(calls) + 2):

@@ -16,7 +16,7 @@ from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
 from funnet.core.state import Kept
-from funnet.core.tracers import bare, is_traced, known
+from funnet.core.tracers import is_traced, known, unwrap_key
 from funnet.core.types import Tree, Weights
 
 
@@ -104,7 +104,7 @@ def _tapped(net: Layer, log: _Log, emit: Callable[[Callable[[Tree], None], Tree]
 
 
 def _identical(first: Tree, second: Tree) -> bool:
-    leaves = [[known(bare(leaf)) for leaf in jax.tree.leaves(tree)] for tree in (first, second)]
+    leaves = [[known(unwrap_key(leaf)) for leaf in jax.tree.leaves(tree)] for tree in (first, second)]
     return all(
         a is not None and b is not None and a.tobytes() == b.tobytes() for a, b in zip(*leaves, strict=False)
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from funnet.core.gradients import is_float
 from funnet.core.padded import brief_shapes, is_padded
-from funnet.core.tracers import bare, known
+from funnet.core.tracers import known, unwrap_key
 from funnet.core.types import Tree, Weights
 from funnet.display.table import Printed, label, render
 
@@ -95,7 +95,7 @@ class Probe(Printed):
         return None
 
     def __repr__(self) -> str:
-        if any(known(bare(leaf)) is None for leaf in jax.tree.leaves(self)):
+        if any(known(unwrap_key(leaf)) is None for leaf in jax.tree.leaves(self)):
             return f"a traced probe of {len(self.rows)} calls; return it from jit to print it"
         cells = [
             [row.path, row.name, brief_shapes(row.y)]

@@ -16,7 +16,7 @@ from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import Mode
 from funnet.core.state import Kept
-from funnet.core.tracers import bare, is_key
+from funnet.core.tracers import is_key, unwrap_key
 from funnet.core.types import Tree, Weights
 
 
@@ -45,7 +45,7 @@ class Call:
         """Equal for calls with equal arguments."""
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves((self.weights, self.x, self.mode)):
-            digest.update(np.asarray(bare(leaf)).tobytes())
+            digest.update(np.asarray(unwrap_key(leaf)).tobytes())
         return self.signature, digest.digest()
 
 
@@ -63,7 +63,7 @@ def send(receive: Callable[[Tree], None], values: Tree) -> None:
         )
         receive(jax.tree.unflatten(structure, list(copies)))
 
-    jax.debug.callback(deliver, [bare(leaf) for leaf in leaves], ordered=True)
+    jax.debug.callback(deliver, [unwrap_key(leaf) for leaf in leaves], ordered=True)
 
 
 def jit_quickly(function: Callable[..., Any]) -> Any:

@@ -28,9 +28,8 @@ def find(name: str) -> fn.Layer:
     names = _attempt(f"importing {source}", lambda: _names_in(source))
     if attribute not in names:
         layers = [key for key, value in names.items() if isinstance(value, fn.Layer)]
-        raise ValueError(
-            f"{source} has no {attribute!r}" + f"; its layers are {', '.join(layers)}" * bool(layers)
-        )
+        hint = f"; its layers are {', '.join(layers)}" if layers else ""
+        raise ValueError(f"{source} has no {attribute!r}{hint}")
     value = names[attribute]
     if callable(value) and not isinstance(value, fn.Layer):
         value = _attempt(f"calling {attribute}()", value)

@@ -10,7 +10,7 @@ import numpy as np
 from funnet.cli.sources import Source
 from funnet.display.table import printable
 from funnet.learning.run import Epoch
-from funnet.learning.saving import require_destination
+from funnet.learning.storage.saving import require_destination
 
 _MISTAKES = 10
 

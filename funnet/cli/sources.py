@@ -46,7 +46,7 @@ def read(name: str, label: str | None, decimal: str | None, as_table: bool) -> S
     if are_digits(rows) and not as_table:
         return _digits(name, *fn.datasets.hold_out(digits_of(rows, path)), " (a fifth of each digit)")
     train, test = fn.datasets.hold_out((rows.x, rows.labels))
-    classes = ", ".join(rows.classes[:12]) + ", ..." * (len(rows.classes) > 12)
+    classes = ", ".join(rows.classes[:12]) + (", ..." if len(rows.classes) > 12 else "")
     sizes = f"{len(train[1]):,} training and {len(test[1]):,} test rows (a fifth of each class)"
     print(printable(f"Data: {name}; {sizes} of {rows.x.shape[1]:,} numbers"))
     ignored = "".join(f"; {column} numbers the rows, and is left out" for column in rows.ignored)

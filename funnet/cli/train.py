@@ -16,7 +16,7 @@ from funnet.cli import plot, sources
 from funnet.cli.options import add_decimal, whole
 from funnet.display.table import printable
 from funnet.learning.run import Run
-from funnet.learning.saving import require_destination
+from funnet.learning.storage.saving import require_destination
 from funnet.models import TABLE, fitted_scaling
 
 _TABLE_STEPS = 2000  # A table gets the epochs that take about this many steps, within the model's limits.
@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> int:
     steps = math.ceil(len(x) / batch_size)
     enough = max(10, _TABLE_STEPS // steps) if source.is_table else defaults.epochs
     epochs, is_twin = options.epochs or min(defaults.epochs, enough), options.backward == "auto"
-    twin = "; backward by autodiff" * is_twin
+    twin = "; backward by autodiff" if is_twin else ""
     print(f"Model: {model}; epochs {epochs}, batch size {batch_size}, seed {options.seed}{twin}")
     print(f"\n{fn.summary(net, x[:batch_size])}\n", flush=True)
 

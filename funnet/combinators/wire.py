@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 
+from funnet.combinators.wiring import Maker, Wiring, propagate
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
@@ -13,7 +14,6 @@ from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
 from funnet.core.parts import Parts, outline
 from funnet.core.state import Kept
 from funnet.core.types import Tree, Weights
-from funnet.graph.wiring import Maker, Wiring, propagate
 
 
 def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:

@@ -19,7 +19,7 @@ def real_number(value: Any, what: str, least: float = -math.inf, most: float = m
 def require_flag(value: Any, what: str) -> None:
     """Refuse anything but a bool. The usual slip is one size too many, as other libraries take."""
     if not isinstance(value, bool):
-        hint = "; the input's width is inferred" * isinstance(value, int)
+        hint = "; the input's width is inferred" if isinstance(value, int) else ""
         raise ValueError(f"{what} must be True or False, not {value!r}{hint}")
 
 

@@ -19,10 +19,10 @@ def known(array: Any) -> np.ndarray | None:
 
 def is_traced(tree: Tree) -> bool:
     """Whether any leaf is a tracer or, as under `jit`, whatever is computed here would be one."""
-    return any(known(bare(leaf)) is None for leaf in (jnp.negative(0), *jax.tree.leaves(tree)))
+    return any(known(unwrap_key(leaf)) is None for leaf in (jnp.negative(0), *jax.tree.leaves(tree)))
 
 
-def bare(leaf: Any) -> Any:
+def unwrap_key(leaf: Any) -> Any:
     """`leaf` as something that NumPy can hold, which a typed random key is not."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 

@@ -42,7 +42,8 @@ class Cells:
 
     def column(self, column: int) -> str:
         """A column, as a message names it."""
-        return f"column {column + 1}" + f" ({self.names[column]})" * bool(self.names[column])
+        name = self.names[column]
+        return f"column {column + 1} ({name})" if name else f"column {column + 1}"
 
     def place(self, row: int, column: int) -> str:
         """A cell, as a message names it."""

@@ -142,10 +142,10 @@ def _named_label(cells: Cells, label: str | int) -> int:
         return named[0]
     if not named and name.isdecimal() and 1 <= int(name) <= width:
         return int(name) - 1
-    known = ", ".join(filter(None, cells.names[:12])) + ", ..." * (width > 12)
+    known = ", ".join(filter(None, cells.names[:12])) + (", ..." if width > 12 else "")
+    names = f", or one of {known}" if any(cells.names) else ""
     raise ValueError(
-        f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give a number from 1 to {width}"
-        + f", or one of {known}" * any(cells.names)
+        f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give a number from 1 to {width}{names}"
     )
 
 
@@ -162,12 +162,13 @@ def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
     names = [name.casefold() for name in cells.names]
     known = LABEL_NAMES - {"y"} if "x" in names else LABEL_NAMES
     named = [at for at in used if names[at] in known and has_classes(at)]
-    first, last = ([at] * has_classes(at) for at in (used[0], used[-1]))
+    last = [used[-1]] if has_classes(used[-1]) else []
+    first = [used[0]] if has_classes(used[0]) and (last or not any(names)) else []
     # Beside a column with a label's name, text may be a feature or notes, so both are candidates.
     found = [at for at in used if wordy[at] or at in named] if wordy[used].any() else []
     # A name such as `class` may be a feature's, and so may any other first column's.
     found = found or [at for at in named if names[at] in ("label", "target")]
-    found = found or sorted({*(named or first * (bool(last) or not any(names))), *last})
+    found = found or sorted({*(named or first), *last})
     if len(found) != 1:
         doubt = (
             f"it could be {' or '.join(map(cells.column, found[:3]))}"

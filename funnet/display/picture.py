@@ -76,11 +76,10 @@ def draw(members: Iterable[Box | Group], arrows: Iterable[Arrow]) -> Picture:
         f'node [{font}, shape=box, style="rounded,filled", height=0.3];',
         f"edge [{font}, arrowsize=0.7];",
         *_statements(members),
-        *(
-            f"n{a.start} -> n{a.end}" + f" [label={_quoted([' ' + a.label])}]" * bool(a.label) + ";"
-            for a in arrows
-        ),
     ]
+    for arrow in arrows:
+        label = f" [label={_quoted([' ' + arrow.label])}]" if arrow.label else ""
+        lines.append(f"n{arrow.start} -> n{arrow.end}{label};")
     return Picture("digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n")
 
 

@@ -39,3 +39,8 @@ def render(columns: Mapping[str, str], rows: Iterable[Sequence[str]]) -> str:
 def printable(text: str) -> str:
     """`text` on one line, with any control character shown as its escape."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """A number of things in words: `1 layer`, `2,000 layers`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.errors import LayerError
+from funnet.display.table import counted
 from funnet.graph.operator import Arrays, Changes, Operator, operator, unbroadcast
 
 Slopes = Callable[..., Sequence[Any]]
@@ -26,8 +27,8 @@ def elementwise(
     """An operator of `count` operands, or of any number, which are broadcast together."""
 
     def broadcast(operands: Arrays) -> Arrays:
-        if count not in (None, len(operands)):
-            raise TypeError(f"{name} takes {count} operand{'s' * (count != 1)}, not {len(operands)}")
+        if count is not None and count != len(operands):
+            raise TypeError(f"{name} takes {counted(count, 'operand')}, not {len(operands)}")
         return operands if len({x.shape for x in operands}) == 1 else jnp.broadcast_arrays(*operands)
 
     def checked(*operands: jax.Array) -> Any:
@@ -49,9 +50,11 @@ def elementwise(
         terms = [term for term in products(operands, y, changes) if term is not None]
         return unbroadcast(functools.reduce(jnp.add, terms), y.shape).astype(y.dtype) if terms else None
 
-    return operator(
-        name, checked, pull, push, lambda ranks, at: ranks[at] * (ranks[at] == max(ranks)), symbol
-    )
+    def first_mixed(ranks: Sequence[int], at: int) -> int:
+        """Broadcasting moves every axis of an operand that has fewer than the others."""
+        return ranks[at] if ranks[at] == max(ranks) else 0
+
+    return operator(name, checked, pull, push, first_mixed, symbol)
 
 
 def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Operator]:

@@ -55,7 +55,8 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
     __hash__ = object.__hash__  # `==` makes a node, as the other comparisons do.
 
     def __repr__(self) -> str:
-        return f"<{self.kind} node {self.name}" + f" of shape {self.shape}" * bool(self.shape) + ">"
+        shape = f" of shape {self.shape}" if self.shape else ""
+        return f"<{self.kind} node {self.name}{shape}>"
 
     def __deepcopy__(self, memo: object) -> "Node":
         return self

@@ -100,7 +100,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
 def call_ufunc(ufunc: np.ufunc, method: str, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Node:
     """The node for a call such as `np.exp(node)`, or `array + node`."""
     if ufunc not in UFUNCS or method != "__call__":
-        raise _unsupported(ufunc.__name__ + f".{method}" * (method != "__call__"))
+        raise _unsupported(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")
     if options:
         raise TypeError(
             f"np.{ufunc.__name__} of graph nodes takes no {', '.join(options)}, "

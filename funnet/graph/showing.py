@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from funnet.display.picture import Arrow, Box, Picture, draw
-from funnet.display.table import Printed, printable, render
+from funnet.display.table import Printed, counted, printable, render
 from funnet.graph.node import Node
 from funnet.graph.passes import ordered
 
@@ -73,7 +73,7 @@ class NodeTable(Printed, Mapping[Node, Any]):
             ]
             for node in self
         )
-        return f"{render(columns, rows)}\n{self.operations:,} operation{'s' * (self.operations != 1)}"
+        return f"{render(columns, rows)}\n{counted(self.operations, 'operation')}"
 
 
 class Listing(Printed, str):
@@ -89,10 +89,11 @@ def indented(root: Node, table: NodeTable) -> Iterator[str]:
     stack, seen = [(root, 0)], set()
     while stack:
         node, depth = stack.pop()
-        margin = "  " * min(depth, _DEEPEST) + f"(depth {depth}) " * (depth > _DEEPEST)
+        margin = "  " * depth if depth <= _DEEPEST else "  " * _DEEPEST + f"(depth {depth}) "
         line = f"{margin}{printable(node.name)}  {number(table._values[node])}  {number(table[node])}"
         if node.operands and uses[node] > 1:
-            line += f"  ({table._labels.by_node[node]}{', as above' * (node in seen)})"
+            label = table._labels.by_node[node]
+            line += f"  ({label}, as above)" if node in seen else f"  ({label})"
         yield line
         if node not in seen:
             seen.add(node)
@@ -110,9 +111,8 @@ def picture(table: NodeTable) -> Picture:
         )
         boxes.append(Box(at, [title, number(table._values[node]), *derivative], _COLOURS[node.kind]))
         numbered = len(node.operands) > 1 and node.name not in ("+", "*")
-        arrows += [
-            Arrow(numbers[x], at, f"operand {i}" * numbered) for i, x in enumerate(node.operands, start=1)
-        ]
+        for position, operand in enumerate(node.operands, start=1):
+            arrows.append(Arrow(numbers[operand], at, f"operand {position}" if numbered else ""))
     return draw(boxes, arrows)
 
 

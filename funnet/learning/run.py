@@ -1,8 +1,8 @@
-"""A run of training as data, and the errors that carry one out of `train`."""
+"""A run of training as data, and every way to make or change one. The errors of `train` carry one."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from funnet.core.types import Tree, Weights
 
@@ -54,6 +54,47 @@ class Run:
     def steps(self) -> int:
         """The optimiser steps taken."""
         return (self.history[-1].steps if self.history else 0) + self.position.steps
+
+
+def new_run(weights: Weights, optimizer_state: Tree) -> Run:
+    """A run that has taken no step."""
+    return Run(weights, optimizer_state, history=())
+
+
+def after_steps(run: Run, arrays: Mapping[str, Tree], losses: Iterable[float], batch_size: int) -> Run:
+    """`run`, after steps that had these mean losses and left these arrays."""
+    steps, examples, summed_loss = run.position
+    for loss in losses:  # One at a time, so that the sum does not depend on how the steps were grouped.
+        steps, examples, summed_loss = steps + 1, examples + batch_size, summed_loss + loss * batch_size
+    return replace(run, **arrays, position=Position(steps, examples, summed_loss))
+
+
+def after_epoch(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
+    """`run`, with the epoch whose last step it has taken written into its history."""
+    loss = run.position.summed_loss / run.position.examples
+    epoch = Epoch(len(run.history) + 1, run.steps, loss, validation_loss, metrics)
+    return replace(run, history=(*run.history, epoch), position=Position())
+
+
+def arrays_of(run: Run) -> dict[str, Tree]:
+    """All the arrays of a run, by field."""
+    return {"weights": run.weights, "optimizer_state": run.optimizer_state}
+
+
+def map_arrays(f: Callable[[Tree], Tree], run: Run) -> Run:
+    """`run`, with `f` of its arrays."""
+    return replace(run, **f(arrays_of(run)))
+
+
+def progress_of(run: Run) -> dict[str, Any]:
+    """All the rest of a run, as JSON holds it."""
+    return {"history": [asdict(epoch) for epoch in run.history], "position": run.position._asdict()}
+
+
+def rejoined(arrays: Mapping[str, Tree], progress: Mapping[str, Any]) -> Run:
+    """The run that `arrays_of` and `progress_of` took apart."""
+    history = tuple(Epoch(**epoch) for epoch in progress["history"])
+    return Run(**arrays, history=history, position=Position(**progress["position"]))
 
 
 class Interrupted(KeyboardInterrupt):

@@ -21,10 +21,9 @@ def diagnose(trial: Trial, name: str) -> Cause:
     found, expected, wrong = trial.found[name], trial.expected[name], trial.wrong(name)
     if not np.isfinite(found[wrong]).all():
         value = "NaN" if np.isnan(found).any() else "infinity"
-        shared = ", as does the plain definition's; is the input in its domain?" * bool(
-            np.isnan(expected).any()
-        )
-        return "nan", f"it holds {value}{shared}"
+        if np.isnan(expected).any():
+            return "nan", f"it holds {value}, as does the plain definition's; is the input in its domain?"
+        return "nan", f"it holds {value}"
     if not np.isfinite(expected[wrong]).all():
         return (
             "nan",
@@ -55,7 +54,7 @@ def _absent(trial: Trial, name: str) -> Iterator[Cause]:
             ),
         )
     if not found.any():
-        yield "zero", "it is all zeros" + _FREEZING * name.startswith("grads")
+        yield "zero", "it is all zeros" + (_FREEZING if name.startswith("grads") else "")
     for dy in trial.dy.values():
         if dy.shape == found.shape and np.array_equal(dy, found):
             yield "unchanged", "it is dy, passed on unchanged"

@@ -8,7 +8,7 @@ import numpy as np
 from funnet.analysis.checking.report import Finding
 from funnet.analysis.recording import Call, jit_quickly
 from funnet.core.layer import Layer
-from funnet.core.tracers import bare
+from funnet.core.tracers import unwrap_key
 
 _FAULT = Finding(
     "rebuild",
@@ -33,4 +33,4 @@ def _bits(layer: Layer, call: Call) -> list[bytes] | None:
         y = jit_quickly(layer)(call.weights, call.x, call.mode)
     except Exception:  # Failing is an outcome too, which the two must share.
         return None
-    return [np.asarray(bare(leaf)).tobytes() for leaf in jax.tree.leaves(y)]
+    return [np.asarray(unwrap_key(leaf)).tobytes() for leaf in jax.tree.leaves(y)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from funnet.display.table import Printed, label, printable
+from funnet.display.table import Printed, counted, label, printable
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,10 @@ class Report(Printed):
     def __repr__(self) -> str:
         groups = {"FAULT": self.faults, "inexact": self.inexact, "note": self.notes}
         lines = [f"{title} in {finding}" for title, findings in groups.items() for finding in findings]
-        verdict = "No fault" if self.ok else _counted(len(self.faults), "fault")
+        verdict = "No fault" if self.ok else counted(len(self.faults), "fault")
         unchecked = {(note.path, note.name) for note in self.notes if note.kind == "unchecked"}
         rest = f"; {len(unchecked)} not fully checked" if unchecked else ""
-        return "\n".join([*lines, f"{verdict} in {_counted(self.layers, 'layer')}{rest}."])
+        return "\n".join([*lines, f"{verdict} in {counted(self.layers, 'layer')}{rest}."])
 
 
 def quote(error: BaseException) -> str:
@@ -104,7 +104,3 @@ def quote(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
     where = f", at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{where}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

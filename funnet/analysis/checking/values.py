@@ -12,7 +12,7 @@ from funnet.analysis.checking.report import Finding, quote
 from funnet.analysis.checking.subject import Arrays, Subject, direction, is_finite, is_output, moved, size_of
 from funnet.analysis.checking.trial import Trial, first_of, rounding
 
-_LOUD = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
+_LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 
 
 def value_findings(
@@ -24,9 +24,9 @@ def value_findings(
     random keys are tried too, since a bug may hide behind one toss of a coin.
     """
     point, dy = subject.point, subject.random_dy(rng)
-    loud = {name: _LOUD * values for name, values in dy.items()}
+    large_dy = {name: _LARGE * values for name, values in dy.items()}
     if obstacle := subject.obstacle(subject.passes.by_autodiff):
-        yield from _without_autodiff(subject, dy, loud, rng, quote(obstacle))
+        yield from _without_autodiff(subject, dy, large_dy, rng, quote(obstacle))
         return
     expected = subject.by_autodiff(point, dy)
     if not is_finite(expected) and (repaired or not all(np.isfinite(a).all() for a in point.values())):
@@ -36,12 +36,14 @@ def value_findings(
         if not is_finite(expected := subject.by_autodiff(point, dy)):
             yield Finding("dx", "unchecked", "its values are not checked, since another layer makes them NaN")
             return
-    louder = subject.by_autodiff(point, loud)
-    trial = Trial(subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, louder, _LOUD))
+    scaled = subject.by_autodiff(point, large_dy)
+    trial = Trial(
+        subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, scaled, _LARGE)
+    )
     if not subject.passes.layer.exact:
         yield from _inexact(trial)
         return
-    for how, each in _rounds(trial, loud, rng, redraw):
+    for how, each in _rounds(trial, large_dy, rng, redraw):
         findings = list(_disagreements(each, rng))
         yield from (replace(finding, cause=finding.cause + how) for finding in findings)
         if any(finding.kind != "kink" for finding in findings):
@@ -64,7 +66,7 @@ def overflows(narrow: Subject, wide: Subject, rng: np.random.Generator) -> Itera
 
 
 def _rounds(
-    first: Trial, loud: Arrays, rng: np.random.Generator, redraw: bool
+    first: Trial, large_dy: Arrays, rng: np.random.Generator, redraw: bool
 ) -> Iterator[tuple[str, Trial]]:
     """The call as it was, and then each variation of it that stays finite, with the words for a finding."""
     yield "", first
@@ -72,8 +74,8 @@ def _rounds(
         if is_finite((redrawn := replace(first, subject=other).at(first.point)).expected):
             yield "", redrawn
     varied = _varied(first.point, rng)
-    if is_finite((last := first.at(varied, loud)).expected):
-        noise = ", and random values for constant arrays" * (varied is not first.point)
+    if is_finite((last := first.at(varied, large_dy)).expected):
+        noise = "" if varied is first.point else ", and random values for constant arrays"
         yield f" (found with a large dy{noise})", last
 
 
@@ -129,12 +131,12 @@ def _second_opinion(
 
 
 def _without_autodiff(
-    subject: Subject, dy: Arrays, loud: Arrays, rng: np.random.Generator, reason: str
+    subject: Subject, dy: Arrays, large_dy: Arrays, rng: np.random.Generator, reason: str
 ) -> Iterator[Finding]:
     """Differences alone judge a forward that JAX cannot differentiate, such as a `while_loop`."""
     near = moved(subject.point, direction(subject.point, rng), 1e-3)
     found = subject.by_hand(near, dy)
-    noise = rounding(found, subject.by_hand(near, loud), _LOUD)
+    noise = rounding(found, subject.by_hand(near, large_dy), _LARGE)
     if not (subject.passes.layer.exact and is_finite(subject.output(near)) and _is_precise(subject, noise)):
         yield Finding("dx", "unchecked", f"its values are not checked, since autodiff fails on it ({reason})")
         return

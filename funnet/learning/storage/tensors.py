@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from funnet.core.errors import describe
-from funnet.core.tracers import bare, is_key
+from funnet.core.tracers import is_key, unwrap_key
 
 # safetensors has a type for these. Any other array is stored as its bytes, on a new last axis.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
@@ -61,7 +61,7 @@ def encoded(arrays: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str,
     """The tensors that stand for `arrays`, and what the header needs to turn them back."""
     tensors, dtypes = {}, {}
     for name, array in arrays.items():
-        tensor = np.asarray(bare(array))
+        tensor = np.asarray(unwrap_key(array))
         if not (jnp.issubdtype(tensor.dtype, jnp.number) or tensor.dtype == bool):
             raise TypeError(f"weights must be arrays, but {name or 'the one given'} is {describe(array)}")
         tensor = np.asarray(tensor, None if tensor.dtype.isnative else tensor.dtype.newbyteorder("="), "C")

@@ -12,7 +12,7 @@ from funnet.core.calls import require_arrays
 from funnet.core.errors import describe
 from funnet.core.paths import by_path, differences, join, shapes_by_path
 from funnet.core.types import Weights
-from funnet.learning.tensors import encoded, opened, require_format, write
+from funnet.learning.storage.tensors import encoded, opened, require_format, write
 
 _FORMAT, _VERSION = "funnet.format", "1"
 _METADATA = "funnet.metadata"

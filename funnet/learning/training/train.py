@@ -20,17 +20,17 @@ from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
-from funnet.core.tracers import bare
+from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
-from funnet.learning.checkpoints import Checkpoints
-from funnet.learning.chunks import Feed
 from funnet.learning.data import Data, batches, is_pair, require_repeatable
-from funnet.learning.devices import Devices
-from funnet.learning.evaluate import mean_loss, require_fit
-from funnet.learning.progress import progress_bar, report_epoch, report_resumption
-from funnet.learning.run import Epoch, Interrupted, Run
-from funnet.learning.stepper import Stepper, first_run
-from funnet.learning.steps import Recipe
+from funnet.learning.evaluation.evaluate import mean_loss, require_fit
+from funnet.learning.run import Interrupted, Run, map_arrays, new_run
+from funnet.learning.storage.checkpoints import Checkpoints
+from funnet.learning.training.chunks import Feed
+from funnet.learning.training.devices import Devices
+from funnet.learning.training.progress import progress_bar, report_epoch, report_resumption
+from funnet.learning.training.stepper import Stepper
+from funnet.learning.training.steps import Recipe
 
 Metrics: TypeAlias = Mapping[str, Callable[[Layer, Weights, Data], Any]]
 
@@ -64,7 +64,7 @@ def train(
         loss: A layer from `(prediction, target)` to one value an example.
         optimizer: Any optax optimiser.
         batch_size: How a pair is cut into batches. What is left over is a short last batch.
-        epochs: The number of passes over the data, those of `resume` or a checkpoint included.
+        epochs: The total number of epochs. To add two to a run of three, pass 5.
         key: The source of the order of examples and of each step's randomness.
         shuffle: Whether a pair gets a new order each epoch. An iterable's batches are used as they come.
         validation: Data whose mean loss is recorded after each epoch.
@@ -88,7 +88,8 @@ def train(
     epochs, seconds = whole_number(epochs, "epochs"), real_number(checkpoint_seconds, "checkpoint_seconds", 0)
     if not (callback is None or callable(callback)):
         raise TypeError(f"the callback must be a function of the run, not {describe(callback)}")
-    shown = devices.leads and (sys.stderr.isatty() if progress is None else progress)
+    processes = devices.processes
+    shown = processes.is_leader and (sys.stderr.isatty() if progress is None else progress)
 
     with devices.scope():
         run, key = _start(recipe, weights, resume, epochs, devices), devices.gathered(key)
@@ -102,15 +103,16 @@ def train(
         if validation is not None and is_pair(validation):
             require_fit(net, loss, run.weights, next(batches(validation)))
 
-        is_compared = checkpoints is not None or devices.several
-        facts = {**feed.facts(), "key": np.asarray(bare(key)).tolist()} if is_compared else {}
-        devices.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
-        devices.require_agreement("weights", run.weights)
+        is_compared = checkpoints is not None or processes.are_several
+        facts = {**feed.facts(), "key": np.asarray(unwrap_key(key)).tolist()} if is_compared else {}
+        processes.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
+        processes.require_agreement("weights", run.weights)
         devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))
         notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
-        store = Checkpoints(checkpoints, seconds, facts, notes, devices)
+        store = Checkpoints(checkpoints, seconds, facts, notes, processes)
         start, (run, stopped_short_of) = run, store.restored(run)
-        if len(run.history) + bool(run.position.steps) > epochs:
+        epochs_begun = len(run.history) + 1 if run.position.steps else len(run.history)
+        if epochs_begun > epochs:
             raise ValueError(f"the run in {checkpoints} is already past epoch {epochs}; ask for more epochs")
         if shown and run is not start:
             report_resumption(checkpoints, run)
@@ -126,11 +128,13 @@ def train(
                         report(position.steps, position.summed_loss / position.examples)
                         if store.due:
                             store.keep(stepper.run)
-                stepper.finish(_epoch(recipe, stepper.run, validation, metrics))
+                stepper.finish_epoch(*_validate(recipe, stepper.run.weights, validation, metrics))
                 run = stepper.run
                 if shown:
                     report_epoch(title, run.history[-1], time.perf_counter() - began)
-                stopped = callback is not None and bool(devices.leaders(b"stop" * bool(callback(run))))
+                if callback is not None:
+                    should_stop = bool(callback(run))
+                    stopped = bool(processes.broadcast(should_stop))
                 if stopped:
                     break
                 store.keep(run)
@@ -170,8 +174,8 @@ def _metrics(metrics: Metrics | None, validation: Data | None) -> Metrics:
 
 
 def _start(recipe: Recipe, weights: Weights, resume: Run | None, epochs: int, devices: Devices) -> Run:
-    """The run that the arguments start from."""
-    run = Run(weights, None, ()) if resume is None else resume
+    """The run that the arguments start from, in the definite dtypes that a checkpoint of it would have."""
+    run = new_run(weights, None) if resume is None else resume
     if not isinstance(run, Run):
         raise TypeError(f"resume must be the run that train returned, not {describe(resume)}")
     require_arrays(run.weights)
@@ -179,23 +183,25 @@ def _start(recipe: Recipe, weights: Weights, resume: Run | None, epochs: int, de
         raise ValueError(
             f"epochs counts the {len(run.history)} already run, so it must be more than that to resume"
         )
-    weights, state = devices.gathered((run.weights, run.optimizer_state))
-    run = Run(weights, state, run.history, run.position)
+    run = map_arrays(devices.gathered, run)
     if run.steps:
         needed = jax.eval_shape(recipe.optimizer.init, run.weights)
         if faults := differences(shapes_by_path(run.optimizer_state), shapes_by_path(needed)):
             raise ValueError(f"the run to resume used another optimizer: in its state, {faults}")
-    return first_run(recipe, run)
+    else:
+        run = new_run(run.weights, recipe.optimizer.init(run.weights))
+    return map_arrays(lambda arrays: jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), arrays), run)
 
 
-def _epoch(recipe: Recipe, run: Run, validation: Data | None, metrics: Metrics) -> Epoch:
-    """The record of the epoch whose last step `run` has taken."""
-    record = len(run.history) + 1, run.steps, run.position.summed_loss / run.position.examples
+def _validate(
+    recipe: Recipe, weights: Weights, validation: Data | None, metrics: Metrics
+) -> tuple[float | None, dict[str, float]]:
+    """The mean loss of the validation data, and each metric of it."""
     if validation is None:
-        return Epoch(*record)
-    measured = {name: metric(recipe.net, run.weights, validation) for name, metric in metrics.items()}
+        return None, {}
+    measured = {name: metric(recipe.net, weights, validation) for name, metric in metrics.items()}
     for name, value in measured.items():
         if value is None or np.ndim(value):
             raise TypeError(f"the metric {name} must return one number, not {describe(value)}")
         measured[name] = float(value)
-    return Epoch(*record, mean_loss(recipe.net, run.weights, validation, recipe.loss), measured)
+    return mean_loss(recipe.net, weights, validation, recipe.loss), measured

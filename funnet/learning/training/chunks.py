@@ -101,17 +101,16 @@ def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int) -> Iterator
     full, most = len(order) // batch_size, max(1, count(data) // batch_size)
     rows = order[: full * batch_size].reshape(full, batch_size)
     capacity = min(most, _capacity(take(data, slice(batch_size))))
-    rooms = itertools.cycle(
-        [_room_for(take(data, slice(batch_size)), capacity) for _ in range(1 + (full > capacity))]
-    )
-    for start, room in zip(range(0, full, capacity), rooms, strict=False):
+    needed = 2 if full > capacity else 1
+    buffers = itertools.cycle([_buffer(take(data, slice(batch_size)), capacity) for _ in range(needed)])
+    for start, buffer in zip(range(0, full, capacity), buffers, strict=False):
         used = rows[start : start + capacity]
-        for leaf, out in zip(jax.tree.leaves(data), jax.tree.leaves(room), strict=True):
+        for leaf, out in zip(jax.tree.leaves(data), jax.tree.leaves(buffer), strict=True):
             if leaf.flags.c_contiguous:  # `take` would first copy the whole of any other array.
                 np.take(leaf, used, axis=0, out=out[: len(used)], mode="clip")
             else:
                 out[: len(used)] = leaf[used]
-        yield Chunk(room, len(used))
+        yield Chunk(buffer, len(used))
     if len(order) % batch_size:
         yield Chunk(take(data, order[None, full * batch_size :]), 1)
 
@@ -124,9 +123,9 @@ def _chunks_of_batches(source: Iterable[Batch]) -> Iterator[Chunk]:
             yield Chunk(stacked, steps)
             stacked = None
         if stacked is None:
-            stacked, like, steps = _room_for(batch, _capacity(batch)), abstract(batch), 0
-        for room, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(batch), strict=True):
-            room[steps] = leaf
+            stacked, like, steps = _buffer(batch, _capacity(batch)), abstract(batch), 0
+        for buffer, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(batch), strict=True):
+            buffer[steps] = leaf
         steps += 1
     if stacked is not None:
         yield Chunk(stacked, steps)
@@ -137,7 +136,7 @@ def _capacity(batch: Batch) -> int:
     return max(1, min(_MOST_STEPS, _MOST_BYTES // max(size, 1)))
 
 
-def _room_for(batch: Batch, capacity: int) -> Batch:
+def _buffer(batch: Batch, capacity: int) -> Batch:
     """Zeros for that many batches. JAX on the CPU uses an array without copying it, if it is aligned."""
 
     def zeros(leaf: np.ndarray) -> np.ndarray:

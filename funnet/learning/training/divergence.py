@@ -11,9 +11,9 @@ from funnet.core.types import Tree, Weights
 from funnet.display.table import label
 from funnet.learning.backprop import loss_and_gradient
 from funnet.learning.data import Batch, count, slices
-from funnet.learning.evaluate import explain_nan
+from funnet.learning.evaluation.evaluate import explain_nan
 from funnet.learning.run import Diverged, Run
-from funnet.learning.steps import Recipe, mode_of, narrowed
+from funnet.learning.training.steps import Recipe, mode_of, narrowed
 
 
 def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: Weights) -> Diverged:

@@ -16,7 +16,7 @@ from funnet.core.mode import INFERENCE
 from funnet.core.types import Tree, Weights
 from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
-from funnet.learning.scoring import real_hits
+from funnet.learning.evaluation.scoring import real_hits
 
 
 def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> Tree:

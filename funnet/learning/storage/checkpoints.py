@@ -1,6 +1,5 @@
 """A folder of checkpoints, each one safetensors file with all that a run needs to carry on."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -16,9 +15,9 @@ import jax
 import numpy as np
 
 from funnet.core.paths import by_path, differences, shapes_by_path
-from funnet.learning.devices import Devices
-from funnet.learning.run import Epoch, Position, Run
-from funnet.learning.tensors import Damaged, Tensors, encoded, opened, require_format, write
+from funnet.learning.processes import Processes
+from funnet.learning.run import Run, arrays_of, progress_of, rejoined
+from funnet.learning.storage.tensors import Damaged, Tensors, encoded, opened, require_format, write
 
 _FORMAT, _VERSION = "funnet.checkpoint", "1"
 _RUN, _DIGEST = "funnet.run", "funnet.sha256"
@@ -38,15 +37,16 @@ class Checkpoints:
         seconds: float,
         facts: Mapping[str, object],
         notes: Mapping[str, object],
-        devices: Devices,
+        processes: Processes,
     ) -> None:
         if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
             raise TypeError(f"checkpoints must be the path of a folder, not {folder!r}")
         self._folder = None if folder is None else Path(folder).expanduser()
-        self._seconds, self._facts, self._notes, self._devices = seconds, dict(facts), dict(notes), devices
+        self._seconds, self._processes = seconds, processes
+        self._facts, self._notes = dict(facts), dict(notes)
         self._tried = time.monotonic()
         self._kept = 0, 0, 0  # The newest sound one's step, epochs and `stopped_short_of`.
-        if self._folder is not None and devices.leads:
+        if self._folder is not None and processes.is_leader:
             if self._folder.exists() and not self._folder.is_dir():
                 raise NotADirectoryError(f"{folder} is a file; checkpoints need a folder")
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -62,10 +62,10 @@ class Checkpoints:
         """The newest sound checkpoint, or else `start`; and the `epochs` of a run that was stopped early."""
         if self._folder is None:
             return start, 0
-        path = self._newest_sound() if self._devices.leads else None
-        if not self._devices.several:
+        path = self._newest_sound() if self._processes.is_leader else None
+        if not self._processes.are_several:
             return self._read(path, start) if path else (start, 0)
-        if not (content := self._devices.leaders(path.read_bytes() if path else b"")):
+        if not (content := self._processes.broadcast_bytes(path.read_bytes() if path else b"")):
             return start, 0
         with tempfile.TemporaryDirectory() as copies:  # The processes may have no file system in common.
             (copy := Path(copies, "checkpoint")).write_bytes(content)
@@ -74,18 +74,12 @@ class Checkpoints:
     def keep(self, run: Run, stopped_short_of: int = 0) -> None:
         """Write `run`. If that fails, warn: stopping would lose the work that could not be written."""
         stage = run.steps, len(run.history), stopped_short_of
-        if self._folder is None or not self._devices.leads or stage == self._kept:
+        if self._folder is None or not self._processes.is_leader or stage == self._kept:
             return
-        tensors, header = encoded(by_path(_arrays(run)))
-        record = {
-            "facts": self._facts,
-            "notes": self._notes,
-            "history": [dataclasses.asdict(epoch) for epoch in run.history],
-        }
+        tensors, header = encoded(by_path(arrays_of(run)))
+        record = {"facts": self._facts, "notes": self._notes, **progress_of(run)}
         header[_FORMAT] = _VERSION
-        header[_RUN] = json.dumps(
-            {**record, "position": run.position._asdict(), "stopped_short_of": stopped_short_of}
-        )
+        header[_RUN] = json.dumps({**record, "stopped_short_of": stopped_short_of})
         header[_DIGEST] = _digest(header, tensors)
         try:
             write(
@@ -132,16 +126,15 @@ class Checkpoints:
         with opened(path) as file:
             require_format(path, file.header[_FORMAT], _VERSION)
             record = json.loads(file.header[_RUN])
-            arrays = self._arrays_like(_arrays(like), file, record["facts"])
+            arrays = self._arrays_like(arrays_of(like), file, record["facts"])
         if changed := [note for note, value in self._notes.items() if record["notes"].get(note) != value]:
             warnings.warn(
                 f"carrying on from the checkpoint in {self._folder}, although the "
                 f"{' and the '.join(changed)} changed since it was written; an empty folder starts again",
                 stacklevel=2,
             )
-        history = tuple(Epoch(**epoch) for epoch in record["history"])
-        run = Run(arrays["weights"], arrays["optimizer_state"], history, Position(**record["position"]))
-        self._kept = run.steps, len(history), record["stopped_short_of"]
+        run = rejoined(arrays, record)
+        self._kept = run.steps, len(run.history), record["stopped_short_of"]
         return run, record["stopped_short_of"]
 
     def _arrays_like(self, like: Any, file: Tensors, facts: Mapping[str, object]) -> Any:
@@ -170,10 +163,6 @@ class Checkpoints:
                 "Use another folder for this one"
             )
         return jax.tree.unflatten(jax.tree.structure(like), arrays.values())
-
-
-def _arrays(run: Run) -> dict[str, Any]:
-    return {"weights": run.weights, "optimizer_state": run.optimizer_state}
 
 
 def _digest(header: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:

@@ -1,0 +1,1 @@
+"""Predictions, accuracy and mean loss, on any amount of data."""

@@ -1,0 +1,1 @@
+"""`train`: its loop over epochs, its compiled steps, and what feeds them."""
