@@ -19,10 +19,8 @@ from funnet.combinators.wire import wire
 from funnet.combinators.wrappers import frozen, recompute, residual
 from funnet.core.chain import connect
 from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
-from funnet.core.padded import Padded
-from funnet.core.rewrite import rewrite
 from funnet.core.state import Kept, State, Static, next_state, update_state
 from funnet.layers.activations import (
     activation,
@@ -60,6 +58,7 @@ from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict
 from funnet.learning.run import Diverged, Interrupted
 from funnet.learning.storage.saving import load, load_metadata, save
 from funnet.learning.training.train import train
+from funnet.padding.padded import Padded
 
 __version__ = "0.1.0"
 

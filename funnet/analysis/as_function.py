@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import jax
 
 from funnet.analysis.automatic import without_float0
-from funnet.core.calls import run_backward, run_forward
-from funnet.core.layer import Layer, require_layer
+from funnet.core.calls import Part
+from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
 from funnet.core.paths import nested_as
@@ -30,16 +30,15 @@ def as_function(net: Layer, with_cache: bool = False) -> Function:
         >>> float(jax.grad(as_function(doubled), argnums=1)((), 3.0))
         2.0
     """
-    require_layer(net, "the network")
-    net = locating(net)
+    part = Part(locating(net))
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Any, Any]:
-        y, cache = run_forward(net, weights, x, mode)
-        return (y, cache if with_cache else ()), (weights, cache)
+        y, cache = part.forward(weights, x, mode)
+        return (y, cache.inner if with_cache else ()), (weights, cache)
 
     def backward(saved: Any, cotangents: Any) -> tuple[Weights, Tree, None]:
         weights, cache = saved
-        dx, grads = run_backward(net, weights, cache, without_float0(cotangents[0]))
+        dx, grads = part.unchecked_backward(weights, cache, without_float0(cotangents[0]))
         return nested_as(weights, grads), dx, None
 
     @jax.custom_vjp

@@ -9,17 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core.builtin import builtin
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
+from funnet.core.functions import Init
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
-from funnet.core.layer import Init, Layer, require_layer
+from funnet.core.layer import Layer, run_plain
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
 from funnet.core.paths import by_path
-from funnet.core.plain import constant, run_plain
+from funnet.core.plain import constant
 from funnet.core.state import Kept, is_state, state_of
 from funnet.core.types import Tree, Weights
-from funnet.layers.shared.checks import weightless
+from funnet.guards.guarded import weightless
 
 
 @jax.tree_util.register_static
@@ -30,16 +32,17 @@ class _Weight:
     index: int
 
 
+@builtin
 def automatic(net: Layer) -> Layer:
     """The twin of `net`: the same weights and outputs, with one `jax.vjp` of its whole plain definition.
 
     No hand-written backward runs in it, so an inexact rule gives way to the true gradient.
     """
-    require_layer(net, "the network")
     net = locating(net)
     return _differentiated(net.init, partial(run_plain, net), "automatic")
 
 
+@builtin
 def lift(
     function: Callable[..., Any], init: Init | None = None, *, name: str = "lift", with_state: bool = False
 ) -> Layer:
@@ -98,8 +101,8 @@ def _only_state(weights: Weights, next_values: Tree) -> Tree:
     paths = iter(by_path(weights))
 
     def pick(weight: Any) -> Any:
-        offer = found.get(next(paths))
-        return offer if is_state(weight) else None
+        value = found.get(next(paths))
+        return value if is_state(weight) else None
 
     return jax.tree.map(pick, weights, is_leaf=is_state)
 
@@ -112,10 +115,10 @@ def _differentiated(
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)
         weights = jax.tree.map(jnp.asarray, weights)
-        y, pull, offers = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
+        y, pull, next_values = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
         own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
         kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
-        return y, Kept(offers, (kept, ShapeTree.of(y)))
+        return y, Kept(next_values, (kept, ShapeTree.of(y)))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         kept, output = cache.rest

@@ -15,7 +15,7 @@ from funnet.analysis.places import outermost_first
 from funnet.analysis.recording import Call, record
 from funnet.analysis.samples import arguments, generator, random_gradient
 from funnet.core.arguments import whole_number
-from funnet.core.calls import output_like, round_trip, run_forward
+from funnet.core.calls import Part, output_like, round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
@@ -132,7 +132,7 @@ def _kept(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> int:
     """The bytes of the arrays in the cache. One that is there twice counts once, and a weight not at all."""
 
     def distinct(weights: Weights, x: Tree, mode: Mode) -> list[Any]:
-        cache = run_forward(layer, weights, x, mode)[1]
+        cache = Part(layer).forward(weights, x, mode)[1]
         own = {id(leaf) for leaf in jax.tree.leaves(weights)}
         arrays = {id(leaf): leaf for leaf in jax.tree.leaves(cache) if hasattr(leaf, "dtype")}
         return [unwrap_key(leaf) for identity, leaf in arrays.items() if identity not in own]

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from funnet.analysis.places import places, rewrite_places
-from funnet.core.calls import forward_with_ends
-from funnet.core.layer import Layer
-from funnet.core.plain import plain_of
-from funnet.core.state import Kept
+from funnet.core.calls import Ends, forward_with_ends
+from funnet.core.layer import Layer, plain_of
 from funnet.core.types import Tree, Weights
 
 
@@ -78,9 +76,8 @@ def _swapped(path: str, layer: Layer, rule: Rule, exact: bool) -> Layer:
     def own(cache: Tree, weights: Weights, dy: Tree) -> tuple[Tree, Weights]:
         return layer.backward(weights, cache, dy)
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        x, y, cache = kept.rest
-        return rule(weights, Seen(path, x, y, partial(own, cache)), dy)
+    def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
+        return rule(weights, Seen(path, cache.x, cache.y, partial(own, cache.inner)), dy)
 
     return layer.replace(
         forward=partial(forward_with_ends, layer), backward=backward, plain=plain_of(layer), exact=exact

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from funnet.core.layer import Layer
-from funnet.core.rewrite import rewrite
+from funnet.core.layer import Layer, rewrite
 
 
 @dataclass(frozen=True)

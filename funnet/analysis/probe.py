@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from funnet.analysis.places import Place, outermost_first, rewrite_places
 from funnet.analysis.readings import Probe, Reading
 from funnet.analysis.recording import run_sending, send
-from funnet.core.calls import call, forward_with_ends, require_arrays, round_trip
+from funnet.core.arguments import require_arrays
+from funnet.core.calls import Ends, call, forward_with_ends, round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
-from funnet.core.state import Kept
 from funnet.core.tracers import is_traced, known, unwrap_key
-from funnet.core.types import Tree, Weights
+from funnet.core.types import Cache, Tree, Weights
 
 
 def probe(net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode = INFERENCE) -> Probe:
@@ -84,18 +84,17 @@ def _tapped(net: Layer, log: _Log, emit: Callable[[Callable[[Tree], None], Tree]
     going_back = False
 
     def tap(place: Place, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-            y, kept = forward_with_ends(layer, weights, x, mode)
+        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            y, cache = forward_with_ends(layer, weights, x, mode)
             if not going_back:  # A combinator that recomputes its part makes no new call of it.
                 emit(partial(log.forward, place), (x, y))
-            return y, kept
+            return y, cache
 
-        def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
             nonlocal going_back
             going_back = True
-            x, y, cache = kept.rest
-            dx, grads = call(layer, "backward", weights, cache, dy)
-            emit(partial(log.backward, place), (x, y, dy, dx, grads))
+            dx, grads = call(layer, "backward", weights, cache.inner, dy)
+            emit(partial(log.backward, place), (cache.x, cache.y, dy, dx, grads))
             return dx, grads
 
         return layer.replace(forward=forward, backward=backward)

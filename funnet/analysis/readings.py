@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from funnet.core.gradients import is_float
-from funnet.core.padded import brief_shapes, is_padded
 from funnet.core.tracers import known, unwrap_key
 from funnet.core.types import Tree, Weights
 from funnet.display.table import Printed, label, render
+from funnet.padding.padded import brief_shapes, is_padded
 
 _STATIC = {"static": True}
 

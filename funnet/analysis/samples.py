@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.recording import jit_quickly
-from funnet.core.calls import call, forward_without_cache, input_like, require_arrays
+from funnet.core.arguments import require_arrays
+from funnet.core.calls import call, forward_without_cache, input_like
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import locating
 from funnet.core.mode import require_key
-from funnet.core.padded import Padded, is_padded
 from funnet.core.paths import by_path, nested_as
-from funnet.core.rewrite import rewrite
 from funnet.core.types import Tree, Weights
-from funnet.layers.shared.masks import spread, values_of
+from funnet.padding.masks import expand
+from funnet.padding.padded import Padded, is_padded, values_of
 
 
 def arguments(
@@ -32,10 +32,10 @@ def arguments(
         lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like
     )
     x = jax.tree.map(_finite_padding, x, is_leaf=is_padded)
-    sturdy = locating(rewrite(net, _without_cache))
+    cacheless = locating(rewrite(net, _without_cache))
 
     def init(key: jax.Array) -> Weights:
-        return call(sturdy, "init", key, like)
+        return call(cacheless, "init", key, like)
 
     if weights is None:
         weights = jit_quickly(init)(weights_key)
@@ -77,5 +77,5 @@ def _finite_padding(x: Tree) -> Tree:
     """NaN in the padding is allowed, but spoils finite differences. Other values there still count."""
     if not is_padded(x) or not is_float(values := np.asarray(values_of(x))):
         return x
-    harmless = spread(np.asarray(x.mask), values.ndim) | np.isfinite(values)
+    harmless = expand(np.asarray(x.mask), values.ndim) | np.isfinite(values)
     return Padded(np.where(harmless, values, np.ones((), values.dtype)), x.mask)

@@ -7,14 +7,13 @@ import jax
 
 from funnet.core.calls import call, input_like, output_like
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import locating
 from funnet.core.mode import Mode
-from funnet.core.padded import brief_shapes
-from funnet.core.rewrite import rewrite
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.display.table import Printed, render
+from funnet.padding.padded import brief_shapes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import funnet as fn
 from funnet.datasets.digits import are_digits, digits_of, is_text
 from funnet.datasets.splits import Split
 from funnet.display.table import printable
-from funnet.layers.shared.targets import require_range
+from funnet.guards.inputs import require_range
 
 _DIGITS = 10
 

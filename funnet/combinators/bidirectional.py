@@ -1,75 +1,130 @@
 """A sequence, read in both directions."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
 import jax
-import jax.numpy as jnp
 
 from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
-from funnet.core.calls import run_backward, run_forward
+from funnet.core.builtin import builtin, marked
+from funnet.core.calls import Part
+from funnet.core.gradients import abstract
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode
-from funnet.core.padded import Padded
-from funnet.core.state import Kept, Static, offered
-from funnet.core.types import PartKey, Tree, Weights
+from funnet.core.state import (
+    Static,
+    Wrapped,
+    record,
+)
+from funnet.core.types import Cache, PartKey, Tree, Weights
+from funnet.guards.inputs import arrays
 from funnet.layers.merging import concat
-from funnet.layers.shared.checks import require_array
-from funnet.layers.shared.masks import Mask, mask_of, real_first, step_numbers, take_steps, values_of
+from funnet.padding.masks import Mask, reversed_steps
+from funnet.padding.padded import is_padded, mask_of, values_of
 
-_AXES = ("batch", "time", "...")
+_CONCAT = concat()
 
 
+@record
+class _JoinedCache(Wrapped):
+    concat: Cache
+
+
+@record
+class _ReversedCache(Wrapped):
+    x_mask: Mask
+    y_mask: Mask
+    y_is_sequence: Static[bool]
+
+
+@builtin
 def bidirectional(layer: Layer, reverse: Layer | None = None) -> Layer:
     """Run `layer` along time and `reverse` against it, and join their features.
 
     Weights: `forward` and `backward`. `reverse` is by default `layer`, with weights of its own.
-    If it gives a sequence, that is turned around again, so that the two line up step by step. To
-    get each direction's last state, end the layer itself with `last_step()`.
+    If it gives a sequence, that is turned around again, so that the two line up step by step. No
+    other axis is. To get each direction's last state, end the layer itself with `last_step()`.
 
     Turning a sequence around only moves its steps, and undoes itself, so a gradient is turned too.
     """
     reverse = layer if reverse is None else reverse
     for given in layer, reverse:
         require_layer(given, "what bidirectional is given")
-    both, join = branch(forward=layer, backward=_against_time(reverse)), concat()
+    return _bidirectional(layer, reverse, original=reverse)
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+
+def _bidirectional(layer: Layer, reverse: Layer, original: Layer) -> Layer:
+    """`original` is `reverse` as it was before any `rewrite`."""
+    both = branch(forward=layer, backward=_against_time(reverse, original))
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         pair, cache = both.forward(weights, x, mode)
-        y, joined = join.forward((), pair, mode)
-        return y, Kept(offered(weights, cache), (cache, joined))
+        y, concat_cache = _CONCAT.forward((), pair, mode)
+        return y, _JoinedCache(cache, concat_cache)
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        cache, joined = kept.rest
-        return both.backward(weights, cache, join.backward((), joined, dy)[0])
+    def backward(weights: Weights, cache: _JoinedCache, dy: Tree) -> tuple[Tree, Weights]:
+        dpair, _ = _CONCAT.backward((), cache.concat, dy)
+        return both.backward(weights, cache.inner, dpair)
 
     def rebuild(parts: dict[PartKey, Layer]) -> Layer:
-        return bidirectional(parts["forward"], parts["backward"])
+        settings = {"layer": parts["forward"], "reverse": parts["backward"]}
+        return marked(_bidirectional(**settings, original=original), "bidirectional", settings)
 
     parts: dict[PartKey, Layer] = {"forward": layer, "backward": reverse}
     return locating(Layer(both.init, forward, backward, name="bidirectional", parts=parts, rebuild=rebuild))
 
 
-def _against_time(layer: Layer) -> Layer:
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        require_array(values_of(x, _AXES), _AXES)
-        y, cache = run_forward(layer, weights, _reversed(x, mask_of(x)), mode)
-        is_sequence = isinstance(y, Padded) or getattr(y, "ndim", 0) > 2
-        rest = cache, mask_of(x), mask_of(y), Static(is_sequence)
-        return _reversed(y, mask_of(y)) if is_sequence else y, Kept(offered(weights, cache), rest)
+def _against_time(layer: Layer, original: Layer) -> Layer:
+    part = Part(layer, conform=False)
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        cache, x_mask, y_mask, is_sequence = kept.rest
-        dx, grads = run_backward(layer, weights, cache, _reversed(dy, y_mask) if is_sequence.value else dy)
-        return _reversed(dx, x_mask), grads
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        arrays("batch", "time", "...")(x)
+        y, inner = part.forward(weights, _reversed(x, mask_of(x)), mode)
+        is_sequence = is_padded(y) or _has_time(y, (original, layer), weights, x)
+        cache = _ReversedCache(inner, mask_of(x), mask_of(y), Static(is_sequence))
+        return _reversed(y, mask_of(y)) if is_sequence else y, cache
 
-    return wrapper("bidirectional", layer, forward, backward, _against_time)
+    def backward(weights: Weights, cache: _ReversedCache, dy: Tree) -> tuple[Tree, Weights]:
+        dy = _reversed(dy, cache.y_mask) if cache.y_is_sequence.value else dy
+        dx, grads = part.backward(weights, cache.inner, dy)
+        return _reversed(dx, cache.x_mask), grads
+
+    return locating(
+        wrapper("bidirectional", layer, forward, backward, partial(_against_time, original=original))
+    )
 
 
 def _reversed(x: Tree, mask: Mask) -> Tree:
-    """Each sequence with its real steps in reverse order. The padding stays where it is."""
-    if mask is None:
-        return jax.tree.map(lambda values: jnp.flip(values, axis=1), x)
-    from_the_end = mask.sum(axis=1, keepdims=True) - 1 - step_numbers(mask)
-    mirrored = take_steps(real_first(mask), jnp.where(mask, from_the_end, 0))
-    times = jnp.where(mask, mirrored, jnp.arange(mask.shape[1])[None])
-    return Padded(jax.tree.map(lambda values: take_steps(values, times), x.values), x.mask)
+    if is_padded(x):
+        return replace(x, values=_reversed(x.values, mask))
+    return None if x is None else reversed_steps(x, mask)
+
+
+def _has_time(y: Tree, layers: Sequence[Layer], weights: Weights, x: Tree) -> bool:
+    """Whether the second axis of `y` is time, which it is if its size depends on the length of `x`.
+
+    Other lengths are traced, and never run. The first of `layers` that gives the shape of `y` is asked, so
+    that a report, or a user's hook, which has wrapped the original sees no call that did not happen.
+    """
+    if getattr(y, "ndim", 0) < 3:
+        return False
+    time = values_of(x).shape[1]
+
+    def shape_at(layer: Layer, steps: int) -> tuple[int, ...] | None:
+        like = jax.tree.map(lambda a: a.update(shape=(a.shape[0], steps, *a.shape[2:])), abstract(x))
+        try:
+            return jax.eval_shape(layer, abstract(weights), like).shape
+        except Exception:  # Whatever a layer raises for a length that it cannot take.
+            return None
+
+    layer = layers[0] if layers[0] is layers[1] or shape_at(layers[0], time) == y.shape else layers[1]
+    takes_others = False
+    for steps in 2 * time, time - 1, time // 2, 1:
+        if steps not in (0, time) and (shape := shape_at(layer, steps)) is not None:
+            if shape[1:2] != y.shape[1:2]:
+                return True
+            takes_others = True
+    return not takes_others and y.shape[1] == time

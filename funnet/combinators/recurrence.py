@@ -1,33 +1,45 @@
 """A recurrence over a cell of your own."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
 from funnet.core.arguments import require_flag, whole_number
-from funnet.core.calls import call, checked_backward, input_like, run_forward
+from funnet.core.builtin import builtin
+from funnet.core.calls import Part, PartCache
+from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree, add_gradients, as_gradient, float_dtype, zero_gradient
+from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, zero_gradient
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_mode, stacked
-from funnet.core.padded import Padded, is_padded
-from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
+from funnet.core.mode import Mode, stacked
+from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
 from funnet.core.types import Tree, Weights
+from funnet.guards.guarded import guarded
+from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
 from funnet.kernels.precision import wide
-from funnet.layers.shared.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
-from funnet.layers.shared.masks import (
-    Mask,
-    array_values_of,
-    mask_of,
-    padded,
-    unpadded_gradient,
-    values_of,
-    zeroed,
-)
-
-_AXES = ("batch", "time", "...")
+from funnet.layers.through_time import swap_time
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked, where_real
+from funnet.padding.padded import is_padded, padded, values_of
 
 
+class _StepCache(NamedTuple):
+    """The cell's cache, the running statistics that it was given, and the shapes that it returned."""
+
+    cell: PartCache
+    running: Tree
+    outputs: ShapeTree
+
+
+class _LoopCache(NamedTuple):
+    steps: _StepCache
+    mask: Mask
+    state: ShapeTree
+
+
+@builtin
 def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
     """Run `cell`, a layer from `(xₜ, state)` to `(yₜ, state)`, along `(batch, time, ...)`. Return each `yₜ`.
 
@@ -44,60 +56,56 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
     if not jax.tree.leaves(widths):
         raise ValueError(f"recurrence's features must be the width of the state, not {features!r}")
     require_flag(carry, "recurrence's carry")
+    part = Part(cell)
 
-    def init(key: jax.Array, x: Tree) -> Weights:
-        values = array_values_of(sequence_and_state(input_like(x), carry)[0], _AXES)
-        (batch, _, *step), dtype = values.shape, values.dtype
-        state = jax.tree.map(lambda n: jax.ShapeDtypeStruct((batch, n), float_dtype(values)), widths)
-        return call(cell, "init", key, (jax.ShapeDtypeStruct((batch, *step), dtype), state))
+    def init(key: jax.Array, given: Tree) -> Weights:
+        x = values_of(given[0] if carry else given)
+        batch, _, *step = x.shape
+        state = jax.tree.map(lambda n: jax.ShapeDtypeStruct((batch, n), float_dtype(x)), widths)
+        return part.init(key, (jax.ShapeDtypeStruct((batch, *step), x.dtype), state))
 
-    def forward(weights: Weights, given: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        require_mode(mode)
-        x, first = sequence_and_state(given, carry)
-        x, mask = jnp.asarray(array_values_of(x, _AXES)), mask_of(x)
-        first = starting_state(first, jax.tree.map(lambda n: jnp.zeros((len(x), n), float_dtype(x)), widths))
+    def forward(weights: Weights, given: Tree, mode: Mode, mask: Mask = None) -> tuple[Tree, Kept]:
+        x, first = given if carry else (given, None)
+        zeros = jax.tree.map(lambda n: jnp.zeros((x.shape[0], n), float_dtype(x)), widths)
+        first = starting_state(first, zeros)
         filler = _a_real_input(x, first, mask)
 
         def step(carried: Tree, now: Tree) -> tuple[Tree, Tree]:
             (state, latest), (row, real, mode) = carried, now
-            running = state_of(latest)
-            inputs = _with_mask(
-                where_real(real, (row, state), filler), real if jax.tree.leaves(running) else None
-            )
-            outputs, cache = run_forward(cell, with_state(weights, running), inputs, mode)
+            inputs, running = where_real(real, (row, state), filler), state_of(latest)
+            if jax.tree.leaves(running):
+                inputs = jax.tree.map(lambda rows: padded(rows, real), inputs)
+            outputs, cache = part.forward(with_state(weights, running), inputs, mode)
             y, new = _output_and_state(outputs, state)
-            kept = cache, running, ShapeTree.of(inputs), ShapeTree.of(outputs)
-            return (where_real(real, new, state), after_call(latest, cache)), (y, kept)
+            carried = where_real(real, new, state), after_call(latest, cache)
+            return carried, (y, _StepCache(cache, running, ShapeTree.of(outputs)))
 
         each = *swap_time((x, mask)), stacked(mode, x.shape[1])
-        (last, latest), (ys, kept) = jax.lax.scan(step, (first, weights), each)
-        y = (padded(swap_time(ys), mask), last) if carry else padded(swap_time(ys), mask)
-        return y, Kept(only_offered(latest, kept[0]), (kept, mask, *map(ShapeTree.of, (given, y, last))))
+        (last, latest), (ys, steps) = jax.lax.scan(step, (first, weights), each)
+        cache = Kept(latest_values(latest, steps.cell), _LoopCache(steps, mask, ShapeTree.of(last)))
+        return (swap_time(ys), last) if carry else swap_time(ys), cache
 
-    def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        kept, mask, x, y, last = cache.rest
-        dy, dlast = sequence_and_state(as_gradient(dy, y.tree), carry)
-        zeros = zero_gradient(last.tree)
+    def backward(weights: Weights, kept: Kept, given: Tree) -> tuple[Tree, Weights]:
+        (steps, mask, state), (dy, dlast) = kept.rest, given if carry else (given, None)
 
         def step(carried: Tree, now: Tree) -> tuple[Tree, Tree]:
-            (dnew, sums), ((cache, running, inputs, outputs), dy, real) = carried, now
-            doutputs = outputs.gradient([dy, *jax.tree.leaves(real_rows(real, dnew))])
-            dinputs, grads = checked_backward(cell, with_state(weights, running), cache, doutputs, inputs)
+            (dnew, sums), (cache, dy, real) = carried, now
+            doutputs = cache.outputs.gradient(masked(d, real) for d in jax.tree.leaves((dy, dnew)))
+            dinputs, grads = part.backward(with_state(weights, cache.running), cache.cell, doutputs)
             drow, dstate = (jax.tree.leaves(side) for side in dinputs)
-            dstate = where_real(real, last.gradient(dstate), dnew)
-            return (dstate, add_gradients(sums, grads)), real_rows(real, drow)
+            dstate = where_real(real, state.gradient(dstate), dnew)
+            return (dstate, add_gradients(sums, grads)), drow[0] if drow else None
 
         sums = jax.tree.map(lambda w: jnp.zeros(jnp.shape(w), wide(jnp.result_type(w))), weights)
-        each = kept, *swap_time((unpadded_gradient(dy, mask), mask))
-        (dfirst, sums), drows = jax.lax.scan(step, (starting_state(dlast, zeros), sums), each, reverse=True)
-        totals = (
-            total if mask is None else jnp.where(mask.any(), total, 0) for total in jax.tree.leaves(sums)
-        )
-        return x.gradient([*swap_time(drows), *jax.tree.leaves(dfirst)]), ShapeTree.of(weights).gradient(
-            totals
-        )
+        last = starting_state(dlast, zero_gradient(state.tree)), sums
+        (dfirst, sums), drows = jax.lax.scan(step, last, (steps, *swap_time((dy, mask))), reverse=True)
+        any_real = None if mask is None else mask.any()
+        grads = ShapeTree.of(weights).gradient(masked(total, any_real) for total in jax.tree.leaves(sums))
+        return (swap_time(drows), dfirst) if carry else swap_time(drows), grads
 
-    return wrapper("recurrence", cell, forward, backward, lambda cell: recurrence(cell, widths, carry), init)
+    bare = wrapper("recurrence", cell, forward, backward, lambda cell: recurrence(cell, widths, carry), init)
+    takes = sequence_and_state(arrays("batch", "time", "..."), carry)
+    return combinator(guarded(bare, takes=takes, padding=rules.with_mask))
 
 
 def _a_real_input(x: jax.Array, first: Tree, mask: Mask) -> Tree:
@@ -108,21 +116,16 @@ def _a_real_input(x: jax.Array, first: Tree, mask: Mask) -> Tree:
     if mask is None:
         return None
     n, t = jnp.unravel_index(jnp.argmax(mask), mask.shape)
-    return jax.lax.stop_gradient(
-        (zeroed(x, mask)[n, t][None], jax.tree.map(lambda leaf: leaf[n][None], first))
-    )
-
-
-def _with_mask(inputs: Tree, real: Mask) -> Tree:
-    return inputs if real is None else jax.tree.map(lambda rows: Padded(rows, real), inputs)
+    return jax.lax.stop_gradient((x[n, t][None], jax.tree.map(lambda leaf: leaf[n][None], first)))
 
 
 def _output_and_state(outputs: Tree, state: Tree) -> tuple[jax.Array, Tree]:
-    bare = jax.tree.map(values_of, outputs, is_leaf=is_padded)
-    is_pair = isinstance(bare, tuple | list) and len(bare) == 2
-    if not (is_pair and getattr(bare[0], "ndim", 0) > 0 and ShapeTree.of(bare[1]) == ShapeTree.of(state)):
+    pair = jax.tree.map(values_of, outputs, is_leaf=is_padded)
+    if not (
+        is_pair(pair) and getattr(pair[0], "ndim", 0) > 0 and ShapeTree.of(pair[1]) == ShapeTree.of(state)
+    ):
         raise LayerError(
             f"the cell must return (y, state), with one array y and a state like {describe(state)}, but "
             f"returned {describe(outputs)}; features must give the widths of the cell's state"
         )
-    return bare[0], bare[1]
+    return pair[0], pair[1]

@@ -1,37 +1,41 @@
 """A stack whose blocks can be undone, so that its memory does not grow with its depth."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from funnet.combinators.stacks import require_same, require_stacked, stacked_init
+from funnet.combinators.stacks import same_as_input, stack_of, stacked_init
 from funnet.core.arguments import whole_number
-from funnet.core.calls import checked_backward, input_like, run_forward
+from funnet.core.builtin import builtin
+from funnet.core.calls import Part
+from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.errors import LayerError
-from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
-from funnet.core.locate import locating
-from funnet.core.mode import Mode, require_key, stacked
-from funnet.core.padded import Padded
-from funnet.core.parts import Parts
-from funnet.core.state import Kept, offered
+from funnet.core.mode import Mode, stacked
+from funnet.core.state import Kept, Wrapped, find_next_values, record
 from funnet.core.types import Tree, Weights
+from funnet.guards.guarded import guarded
+from funnet.guards.inputs import floats
 from funnet.kernels.precision import wide
-from funnet.layers.shared.aligning import realigned
-from funnet.layers.shared.masks import (
-    Mask,
-    float_values_of,
-    padded,
-    padded_gradient,
-    unpadded,
-    unpadded_gradient,
-)
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked, moved
+from funnet.padding.padded import is_padded, mask_of, padded, values_of
 
-_AXES = ("batch", "...", "features")
 _HALVES = "f and g each read and write half of the features"
 
 
+class _ReversibleCache(NamedTuple):
+    """The two halves of the output, before they were rounded to the input's dtype."""
+
+    a: jax.Array
+    b: jax.Array
+    mask: Mask
+    mode: Mode
+
+
+@builtin
 def reversible(f: Layer, g: Layer, times: int) -> Layer:
     """A stack of `times` blocks that keeps no activations but its output.
 
@@ -45,69 +49,86 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
     and are rebuilt up to that rounding.
     """
     times = whole_number(times, "reversible's times")
-    parts = Parts.of("reversible", (), {"f": f, "g": g})
+    parts = Parts(reversible, (), {"f": f, "g": g})
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        require_key(key)
-        values = float_values_of(x := input_like(x), _AXES)
-        half: Tree = jax.ShapeDtypeStruct((*values.shape[:-1], _half(values)), values.dtype)
-        half = Padded(half, x.mask) if isinstance(x, Padded) else half
-        keys = zip(parts.layers.items(), jax.random.split(key), strict=True)
-        return {at: stacked_init(layer, times, key, half, _HALVES) for (at, layer), key in keys}
+        values = values_of(x)
+        half = jax.ShapeDtypeStruct((*values.shape[:-1], values.shape[-1] // 2), values.dtype)
+        half = padded(half, x.mask) if is_padded(x) else half
+        each = zip(parts, jax.random.split(key), strict=True)
+        return {at: stacked_init(parts[at], times, part_key, half, _HALVES) for at, part_key in each}
 
-    def change(at: str, weights: Weights, half: jax.Array, mask: Mask, dtype: Any, mode: Mode) -> Tree:
-        """What one layer adds to the other half, its cache, and its output's shape and mask."""
-        x = padded(half.astype(dtype), mask)
-        y, cache = run_forward(parts.layers[at], weights[at], x, mode.split(2)[at == "g"])
-        require_same(x, y, _HALVES)
-        y, own = unpadded(y)
-        return realigned(y, own, mask).astype(half.dtype), cache, (ShapeTree.of(x), own)
-
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        parts.require_weights(weights)
-        require_stacked(weights, times, mode)
-        x, mask = unpadded(x, _AXES)
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Kept]:
+        f, g = (_Half(parts[at], mask, x.dtype) for at in "fg")
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Tree]:
-            (a, b), (weights, mode), caches = halves, each, {}
-            by_f, caches["f"], _ = change("f", weights, b, mask, x.dtype, mode)
-            by_g, caches["g"], _ = change("g", weights, a := a + by_f, mask, x.dtype, mode)
-            return [a, b + by_g], offered(weights, caches)
+            (a, b), (weights, mode) = halves, each
+            f_mode, g_mode = mode.split(2)
+            by_f, f_cache = f.forward(weights["f"], b, f_mode)
+            a += by_f
+            by_g, g_cache = g.forward(weights["g"], a, g_mode)
+            return [a, b + by_g], find_next_values(weights, {"f": f_cache, "g": g_cache})
 
-        halves = jnp.split(x.astype(wide(x.dtype)), [_half(x)], axis=-1)
-        halves, offers = jax.lax.scan(block, list(halves), (weights, stacked(mode, times)), times)
-        y = jnp.concatenate(halves, axis=-1).astype(x.dtype)
-        return padded(y, mask), Kept(offers, (halves, mask, mode, ShapeTree.of(x)))
+        halves = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
+        (a, b), next_values = jax.lax.scan(block, halves, (weights, stacked(mode, times)), times)
+        y = jnp.concatenate([a, b], axis=-1).astype(x.dtype)
+        return y, Kept(next_values, _ReversibleCache(a, b, mask, mode))
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        halves, mask, mode, like = kept.rest
-        x = like.tree
-
-        def undo(at: str, weights: Weights, mode: Mode, read: Tree, written: Tree) -> Tree:
-            """Take back `written += layer(read)`. Each half comes and goes as (value, gradient)."""
-            y, cache, (half, own) = change(at, weights, read[0], mask, x.dtype, mode)
-            dy = half.gradient([realigned(written[1], mask, own)])
-            dx, grads = checked_backward(parts.layers[at], weights[at], cache, dy, half, at)
-            return (read[0], read[1] + unpadded_gradient(dx, mask)), (written[0] - y, written[1]), grads
+    def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        cache = kept.rest
+        f, g = (_Half(parts[at], cache.mask, dy.dtype) for at in "fg")
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Weights]:
-            (a, b), (weights, mode), grads = halves, each, {}
-            a, b, grads["g"] = undo("g", weights, mode, a, b)
-            b, a, grads["f"] = undo("f", weights, mode, b, a)
-            return (a, b), grads
+            (a, b, da, db), (weights, mode) = halves, each
+            f_mode, g_mode = mode.split(2)
+            by_g, g_cache = g.forward(weights["g"], a, g_mode)
+            through_g, g_grads = g.backward(weights["g"], g_cache, db)
+            b, da = b - by_g, da + through_g
+            by_f, f_cache = f.forward(weights["f"], b, f_mode)
+            through_f, f_grads = f.backward(weights["f"], f_cache, da)
+            return (a - by_f, b, da, db + through_f), {"f": f_grads, "g": g_grads}
 
-        dhalves = jnp.split(unpadded_gradient(dy, mask, x.shape, wide(x.dtype)), 2, axis=-1)
-        last, each = tuple(zip(halves, dhalves, strict=True)), (weights, stacked(mode, times))
-        ((_, da), (_, db)), grads = jax.lax.scan(block, last, each, times, reverse=True)
-        return padded_gradient(jnp.concatenate([da, db], axis=-1).astype(x.dtype), mask), grads
+        last = cache.a, cache.b, *jnp.split(dy.astype(cache.a.dtype), 2, axis=-1)
+        each = weights, stacked(cache.mode, times)
+        (_, _, da, db), grads = jax.lax.scan(block, last, each, times, reverse=True)
+        return jnp.concatenate([da, db], axis=-1), grads
 
-    rebuild = parts.rebuilder(lambda f, g: reversible(f, g, times))
-    return locating(Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild))
+    def needs(weights: Weights, mode: Mode) -> None:
+        parts.require_weights(weights)
+        stack_of(times, weights)
+
+    rebuild = Rebuild(partial(reversible, times=times), by_name=True)
+    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild)
+    return combinator(guarded(bare, takes=_even_features, padding=rules.with_mask, needs=needs))
 
 
-def _half(x: Any) -> int:
-    if x.shape[-1] % 2:
+@record
+class _HalfCache(Wrapped):
+    y_mask: Mask
+
+
+class _Half(NamedTuple):
+    """A part as a function of one half. The part itself gets the input's dtype, and its padding."""
+
+    part: Part
+    mask: Mask
+    dtype: Any
+
+    def forward(self, weights: Weights, half: jax.Array, mode: Mode) -> tuple[jax.Array, _HalfCache]:
+        x = padded(masked(half.astype(self.dtype), self.mask), self.mask)
+        y, cache = self.part.forward(weights, x, mode)
+        values, y_mask = values_of(same_as_input(x, y, _HALVES)), mask_of(y)
+        return moved(masked(values, y_mask), y_mask, self.mask).astype(half.dtype), _HalfCache(cache, y_mask)
+
+    def backward(self, weights: Weights, cache: _HalfCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        dy = cache.inner.x.gradient([moved(dy, self.mask, cache.y_mask)])
+        dx, grads = self.part.backward(weights, cache.inner, dy)
+        return masked(jax.tree.leaves(dx)[0], self.mask), grads
+
+
+def _even_features(x: Tree) -> None:
+    floats("batch", "...", "features")(x)
+    if (shape := values_of(x).shape)[-1] % 2:
         raise LayerError(
-            f"the features are cut in half, so they must be even, but the input has shape {x.shape}"
+            f"the features are cut in half, so they must be even, but the input has shape {shape}"
         )
-    return x.shape[-1] // 2

@@ -2,18 +2,25 @@
 
 import jax
 
-from funnet.core.calls import input_like
+from funnet.core.builtin import builtin
 from funnet.core.chain import connect
+from funnet.core.combinator import Rebuild, combinator
 from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Layer, require_layer
-from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.state import Kept, offered
-from funnet.core.types import PartKey, Tree, Weights
+from funnet.core.state import Wrapped, find_next_values, record
+from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.inputs import floats
 from funnet.layers.dense import dense
-from funnet.layers.shared.masks import float_values_of
+from funnet.padding.padded import values_of
 
 
+@record
+class _TiedCache(Wrapped):
+    scores: Cache
+
+
+@builtin
 def tied(embedding: Layer, body: Layer) -> Layer:
     """`logits = body(embedding(ids)) @ tableᵀ`: each token is scored by its own embedding.
 
@@ -21,6 +28,7 @@ def tied(embedding: Layer, body: Layer) -> Layer:
 
     The last step is a `dense` layer whose kernel is `tableᵀ`. So the table is used twice, and its
     gradient is the embedding's plus that kernel's, transposed. A frozen embedding gets neither.
+    A rule in place of the embedding's backward governs the lookup alone, since the scores are `tied`'s own.
     """
     require_layer(embedding, "tied's embedding")
     require_layer(body, "tied's body")
@@ -28,40 +36,44 @@ def tied(embedding: Layer, body: Layer) -> Layer:
 
     def init(key: jax.Array, x: Tree) -> Weights:
         weights = chain.init(key, x)
-        jax.eval_shape(forward, weights, input_like(x), INFERENCE)
+        jax.eval_shape(forward, weights, x, INFERENCE)
         return weights
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         hidden, cache = chain.forward(weights, x, mode)
-        table = _table(weights, offers := offered(weights, cache))
-        if (width := float_values_of(hidden, ("batch", "...", "features")).shape[-1]) != table.shape[1]:
-            raise LayerError(
-                f"the body gives {width} features, but the table's rows have {table.shape[1]}; "
-                f"end the body with dense({table.shape[1]})"
-            )
-        logits, scored = dense(len(table), bias=False).forward({"kernel": table.T}, hidden, mode)
-        return logits, Kept(offers, (cache, scored))
+        _require_fit(weights["embedding"], hidden)
+        table, _ = _table(weights, cache)
+        logits, scores = dense(len(table), bias=False).forward({"kernel": table.T}, hidden, mode)
+        return logits, _TiedCache(cache, scores)
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        (cache, scored), table = kept.rest, _table(weights, kept.next)
-        dhidden, by_scores = dense(len(table), bias=False).backward({"kernel": table.T}, scored, dy)
-        dx, grads = chain.backward(weights, cache, dhidden)
-        if kept.next["embedding"]["table"] is None:
+    def backward(weights: Weights, cache: _TiedCache, dy: Tree) -> tuple[Tree, Weights]:
+        table, is_frozen = _table(weights, cache)
+        dhidden, by_scores = dense(len(table), bias=False).backward({"kernel": table.T}, cache.scores, dy)
+        dx, grads = chain.backward(weights, cache.inner, dhidden)
+        if not is_frozen:
             grads["embedding"]["table"] += by_scores["kernel"].T
         return dx, grads
 
-    def rebuild(parts: dict[PartKey, Layer]) -> Layer:
-        return tied(parts["embedding"], parts["body"])
-
-    return locating(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))
+    rebuild = Rebuild(tied, by_name=True)
+    return combinator(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))
 
 
-def _table(weights: Weights, offers: Tree) -> jax.Array:
-    """The table, which is a constant if it is offered a next value, as a frozen one is."""
-    own = weights["embedding"]
+def _table(weights: Weights, cache: Cache) -> tuple[jax.Array, bool]:
+    """The table, and whether it is a constant, as one with a next value is."""
+    table = weights["embedding"]["table"]
+    is_frozen = find_next_values(weights, cache)["embedding"]["table"] is not None
+    return jax.lax.stop_gradient(table) if is_frozen else table, is_frozen
+
+
+def _require_fit(own: Weights, hidden: Tree) -> None:
     if not (isinstance(own, dict) and getattr(own.get("table"), "ndim", 0) == 2):
         raise LayerError(
             f"its first part must be an embedding, with the weight table, but has {describe(own)}; "
             "put every other layer in the body"
         )
-    return own["table"] if offers["embedding"]["table"] is None else jax.lax.stop_gradient(own["table"])
+    floats("batch", "...", "features")(hidden)
+    if (given := values_of(hidden).shape[-1]) != (width := own["table"].shape[1]):
+        raise LayerError(
+            f"the body gives {given} features, but the table's rows have {width}; "
+            f"end the body with dense({width})"
+        )

@@ -6,16 +6,18 @@ from functools import partial
 import jax
 
 from funnet.combinators.wiring import Maker, Wiring, propagate
-from funnet.core.calls import input_like
-from funnet.core.errors import LayerError
+from funnet.core.builtin import builtin
+from funnet.core.combinator import Parts, Rebuild, combinator
+from funnet.core.errors import LayerError, MissingArgument, outline
 from funnet.core.layer import Layer
-from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
-from funnet.core.parts import Parts, outline
-from funnet.core.state import Kept
+from funnet.core.mode import INFERENCE, Mode
+from funnet.core.state import (
+    Kept,
+)
 from funnet.core.types import Tree, Weights
 
 
+@builtin
 def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
     """The layer that computes `function(x, **layers)`. Its weights are a dict by name.
 
@@ -38,15 +40,13 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
         raise TypeError(
             f"wire takes a function of (x, **layers) and then the layers by name, not {function!r}"
         )
-    parts, identity = Parts.of("wire", (), layers), object()
+    parts, identity = Parts(wire, (), layers), object()
 
     def run(x: Tree, mode: Mode, find: Callable[[str, Maker], Weights]) -> tuple[Tree, Kept]:
         wiring = Wiring(x, mode, find, reserved=layers.keys())
         try:
-            result = function(wiring.inputs, **{at: partial(wiring.call, at, layers[at]) for at in layers})
-        except TypeError as error:
-            if "Layer.__call__() missing" not in str(error):
-                raise
+            result = function(wiring.inputs, **{at: partial(wiring.call, parts[at]) for at in layers})
+        except MissingArgument as error:
             raise LayerError("the function may call only the layers that wire is given by name") from error
         y, kept = wiring.finish(result, identity)
         if idle := [at for at in layers if at not in kept.next]:
@@ -54,19 +54,16 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
         return y, kept
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        require_key(key)
         makers: dict[str, Maker] = {}
 
         def find(name: str, maker: Maker) -> Weights:
             return makers.setdefault(name, maker)(key)
 
-        jax.eval_shape(lambda x: run(x, INFERENCE, find)[0], input_like(x))
+        jax.eval_shape(lambda x: run(x, INFERENCE, find)[0], x)
         keys = jax.random.split(key, len(makers))
         return {name: make(key) for (name, make), key in zip(makers.items(), keys, strict=True)} or ()
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        require_mode(mode)
-
         def refuse(fault: str) -> LayerError:
             return LayerError(f"{fault} {outline(weights)}; pass the weights that this network made")
 
@@ -83,5 +80,5 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         return propagate(weights, kept.rest, dy)
 
-    rebuild = parts.rebuilder(partial(wire, function))
-    return locating(Layer(init, forward, backward, name="wire", parts=parts.layers, rebuild=rebuild))
+    rebuild = Rebuild(partial(wire, function), by_name=True)
+    return combinator(Layer(init, forward, backward, name="wire", parts=parts.layers, rebuild=rebuild))

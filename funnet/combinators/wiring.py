@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core.calls import call, checked_backward, run_forward
+from funnet.core.calls import Part, call
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import (
     ShapeTree,
@@ -25,16 +25,15 @@ from funnet.core.gradients import (
 )
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.padded import Padded, is_padded
 from funnet.core.paths import shapes_by_path
-from funnet.core.state import Kept, after_call, only_offered, state_of, with_state
+from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.graph.layer import initial_value
-from funnet.graph.node import Node, apply, as_node
+from funnet.graph.node import Node, as_node
 from funnet.graph.on_padded import TRUTH, on_padded
 from funnet.graph.passes import Tape, operands_of, ordered
-from funnet.layers.shared.checks import weightless
-from funnet.layers.shared.masks import values_of
+from funnet.guards.guarded import weightless
+from funnet.padding.padded import Padded, is_padded, values_of
 
 Maker = Callable[[jax.Array], Weights]
 """From a key to the first weights of one layer or parameter."""
@@ -67,36 +66,33 @@ class Wiring:
         self._first: dict[str, Weights] = {}
         self._first_input: dict[str, Tree] = {}
         self._latest: dict[str, Weights] = {}
-        self._offers: dict[str, Tree] = {}
+        self._next_values: dict[str, Tree] = {}
         self._calls = 0
         self.inputs = jax.tree.map(partial(self._leaf, "input", "x"), x, is_leaf=is_padded)
 
-    def call(self, name: str, layer: Layer, first: Tree, *others: Tree) -> Tree:
-        """Run `layer` on nodes, and return the nodes of its output. Several arguments make a tuple."""
+    def call(self, part: Part, first: Tree, *others: Tree) -> Tree:
+        """Run `part` on nodes, and return the nodes of its output. Several arguments make a tuple."""
+        name = str(part.key)
         arguments, structure = jax.tree.flatten(self._evaluated((first, *others) if others else first))
         x = jax.tree.unflatten(structure, [self._values[node] for node in arguments])
         if name not in self._first:
             like = self._first_input[name] = abstract(x)
-            self._first[name] = self._latest[name] = self._find(
-                name, lambda key: call(layer, "init", key, like)
-            )
+            self._first[name] = self._latest[name] = self._find(name, lambda key: part.init(key, like))
         running = state_of(self._latest[name])
         weights = with_state(self._first[name], running)
         key, self._calls = self._mode.key, self._calls + 1
         mode = Mode(self._mode.training, None if key is None else jax.random.fold_in(key, self._calls - 1))
         try:
-            y, cache = run_forward(layer, weights, x, mode)
+            y, cache = part.forward(weights, x, mode)
         except Exception:
-            _require_one_width(name, layer, self._first_input[name], x, weights)
+            _require_one_width(part, self._first_input[name], x, weights)
             raise
         self._latest[name] = after_call(self._latest[name], cache)
-        self._offers[name] = only_offered(self._latest[name], cache)
+        self._next_values[name] = latest_values(self._latest[name], cache)
 
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         node = Node("call", name, None, None, (self._leaf("parameter", name, None), *arguments))
-        self._record(
-            node, _called(name, layer, structure, nesting, ShapeTree.of(x)), outputs, (running, cache)
-        )
+        self._record(node, _called(part, structure, nesting), outputs, (running, cache))
         picks = [Node("operator", name, jnp.shape(values_of(output)), None, (node,)) for output in outputs]
         for index, pick in enumerate(picks):
             self._run(pick, _picker(index), (outputs,))
@@ -120,7 +116,7 @@ class Wiring:
             jax.tree.map(bare.get, outputs),
             [node for node in bare.values() if node.kind == "parameter"],
         )
-        return y, Kept(self._offers, (self._caches, plan))
+        return y, Kept(self._next_values, (self._caches, plan))
 
     def _evaluated(self, tree: Tree) -> Tree:
         """`tree` as nodes, all of which now have values."""
@@ -135,11 +131,8 @@ class Wiring:
                     jnp.asarray(x, dtype) if n.kind == "const" and is_float(x) else x
                     for x, n in zip(operands, node.operands, strict=True)
                 )
-                self._run(
-                    node,
-                    on_padded(node.operator) if any(map(is_padded, operands)) else node.operator,
-                    operands,
-                )
+                is_plain = not any(map(is_padded, operands))
+                self._run(node, node.operator if is_plain else on_padded(node, operands), operands)
             elif node.kind == "parameter":
                 self._values[node] = self._parameter(node)
             elif node.kind == "const":
@@ -155,7 +148,7 @@ class Wiring:
         value = self._find(node.name, partial(initial_value, node, node.value, dtype))
         if getattr(value, "shape", None) != node.shape:
             raise LayerError(f"the weight {node.name} must have shape {node.shape}, but is {describe(value)}")
-        self._offers[node.name] = None
+        self._next_values[node.name] = None
         return jnp.asarray(value, dtype)
 
     def _leaf(self, kind: str, name: str, value: Any) -> Node:
@@ -195,26 +188,26 @@ def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
     return dx, {name: total(nodes, weights[name]) for name, nodes in uses.items()} or ()
 
 
-def _called(name: str, layer: Layer, arguments: Any, outputs: Any, x: ShapeTree) -> Layer:
-    """`layer` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
+def _called(part: Part, arguments: Any, outputs: Any) -> Layer:
+    """`part` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
 
     def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
-        dx, grads = checked_backward(layer, cache[0], cache[1], jax.tree.unflatten(outputs, dy), x, name)
+        dx, grads = part.backward(cache[0], cache[1], jax.tree.unflatten(outputs, dy))
         return (grads, *arguments.flatten_up_to(dx)), ()
 
-    return Layer(layer.init, layer.forward, backward, name=layer.name)
+    return Layer(part.init, part.forward, backward, name=part.layer.name)
 
 
-def _require_one_width(name: str, layer: Layer, first: Tree, x: Tree, weights: Weights) -> None:
+def _require_one_width(part: Part, first: Tree, x: Tree, weights: Weights) -> None:
     """Explain a call that failed, if it needs other weights than the layer's first call did."""
     if ShapeTree.of(first) != ShapeTree.of(x):
-        needed = jax.eval_shape(lambda: call(layer, "init", jax.random.key(0), abstract(x)))
+        needed = jax.eval_shape(lambda: part.init(jax.random.key(0), abstract(x)))
         if shapes_by_path(needed) != shapes_by_path(weights):
             raise LayerError(
                 f"it is called on {describe(first)} and then on {describe(x)}, but its calls share one set "
                 "of weights; to get two sets, give the layer two names",
-                name,
-                layer.name,
+                str(part.key),
+                part.layer.name,
             )
 
 
@@ -233,5 +226,5 @@ def _picker(index: int) -> Layer:
 def _with_boolean_mask(leaf: Any) -> Any:
     """A comparison of nodes gives ones and zeros, as in `Padded(ids, ids != 0)`."""
     if isinstance(leaf, Padded) and isinstance(leaf.mask, Node):
-        return Padded(leaf.values, apply(TRUTH, (leaf.mask,)))
+        return Padded(leaf.values, TRUTH(leaf.mask))
     return leaf

@@ -1,9 +1,13 @@
-"""Checks of the numbers and flags that users give, made where they are given."""
+"""Checks of the numbers, flags and weights that users give, made where they are given."""
 
 import math
 import numbers
 import operator
 from typing import Any
+
+import jax
+
+from funnet.core.types import Weights
 
 
 def real_number(value: Any, what: str, least: float = -math.inf, most: float = math.inf) -> float:
@@ -28,3 +32,11 @@ def whole_number(value: Any, what: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{what} must be a whole number, {least} or more, not {value!r}")
     return operator.index(value)
+
+
+def require_arrays(weights: Weights) -> None:
+    """Refuse weights that are not a pytree of numbers. The usual slip is a run for its `.weights`."""
+    for leaf in jax.tree.leaves(weights):
+        if not (hasattr(leaf, "shape") or isinstance(leaf, numbers.Number)):
+            hint = "; pass its .weights" if hasattr(leaf, "weights") else ""
+            raise TypeError(f"weights must be arrays, as from net.init, not a {type(leaf).__name__}{hint}")

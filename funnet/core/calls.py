@@ -1,81 +1,89 @@
-"""How a combinator calls its parts: results are checked, and integer outputs have no backward."""
+"""Checked ways to run one layer. A combinator uses `Part`, and the reports use the rest."""
 
-import numbers
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import (
-    ShapeTree,
-    abstract,
-    as_gradient,
-    gradient_shapes,
-    is_float,
-    require_dx,
-    zero_gradient,
-)
+from funnet.core.functions import checked_result
+from funnet.core.gradients import ShapeTree, abstract, as_gradient, has_floats, require_dx, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.state import Kept, next_state, offered
+from funnet.core.state import Kept, Static, Wrapped, find_next_values, next_state, record
 from funnet.core.types import Cache, PartKey, Tree, Weights
 
-_RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
+
+@record
+class PartCache(Wrapped):
+    """A part's cache, the shapes of its input, and whether it had a float output to go back from."""
+
+    x: ShapeTree
+    has_gradient: Static[bool]
 
 
-@jax.tree_util.register_static
-class _Skipped(ShapeTree):
-    """The cache of a layer with only integer outputs: enough of its input to make a zero `dx`."""
+@dataclass(frozen=True)
+class Part:
+    """A layer, as its combinator calls it. A `dx` of the wrong shape is refused with the part's `key`.
+
+    With `conform`, each `dx` gets the very structure and dtypes of `x`, so that it can be added to
+    another, or carried by a scan. Otherwise it is handed on as it is.
+    """
+
+    layer: Layer
+    key: PartKey = ""
+    conform: bool = True
+
+    def init(self, key: jax.Array, x: Tree) -> Weights:
+        return self.layer.init(key, x)
+
+    def forward(self, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, PartCache]:
+        y, cache = call(self.layer, "forward", weights, x, mode)
+        if not (has_gradient := has_floats(y)):
+            cache = Kept(next_state(weights, cache), ())
+        return y, PartCache(cache, ShapeTree.of(x), Static(has_gradient))
+
+    def backward(self, weights: Weights, cache: PartCache, dy: Tree) -> tuple[Tree, Weights]:
+        (dx, grads), x = self.unchecked_backward(weights, cache, dy), cache.x.tree
+        require_dx(dx, x, str(self.key), self.layer.name)
+        return as_gradient(dx, x) if self.conform else dx, grads
+
+    def unchecked_backward(self, weights: Weights, cache: PartCache, dy: Tree) -> tuple[Tree, Weights]:
+        """The layer's backward, or zeros if all its outputs were integers."""
+        if not cache.has_gradient.value:
+            return zero_gradient((cache.x.tree, weights))
+        return call(self.layer, "backward", weights, cache.inner, dy)
 
 
 def call(layer: Layer, role: str, *args: Any) -> Any:
-    """Call one of a layer's functions, and refuse a result that is not the pair it owes."""
-    result = getattr(layer, role)(*args)
-    if role in _RESULTS and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise LayerError(f"{role} must return the pair {_RESULTS[role]}, but returned {describe(result)}")
-    return result
-
-
-def run_forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-    """`layer.forward`, with a cache for `run_backward`."""
-    y, cache = call(layer, "forward", weights, x, mode)
-    if any(is_float(leaf) for leaf in jax.tree.leaves(y)):
-        return y, cache
-    return y, Kept(next_state(weights, cache), _Skipped.of(x))
+    """Call a layer's `init`, `forward` or `backward`, and refuse a result of the wrong form."""
+    return checked_result(role, getattr(layer, role)(*args))
 
 
 def forward_without_cache(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-    """`layer.forward`, keeping only the next values that it offers."""
+    """`layer.forward`, keeping only the next values of its weights."""
     y, cache = call(layer, "forward", weights, x, mode)
-    return y, Kept(offered(weights, cache), ())
+    return y, Kept(find_next_values(weights, cache), ())
 
 
-def forward_with_ends(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-    """`layer.forward`, with `(x, y, its own cache)` as the cache's `rest`."""
+@record
+class Ends(Wrapped):
+    """A layer's cache, with its input and output."""
+
+    x: Tree
+    y: Tree
+
+
+def forward_with_ends(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+    """`layer.forward`, with `Ends` as its cache."""
     y, cache = call(layer, "forward", weights, x, mode)
-    return y, Kept(offered(weights, cache), (x, y, cache))
-
-
-def run_backward(layer: Layer, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-    """`layer.backward`, or zeros if the layer had no output that a gradient can flow from."""
-    if isinstance(cache, Kept) and isinstance(cache.rest, _Skipped):
-        return zero_gradient((cache.rest.tree, weights))
-    return call(layer, "backward", weights, cache, dy)
-
-
-def checked_backward(
-    layer: Layer, weights: Weights, cache: Cache, dy: Tree, x: ShapeTree, key: PartKey = ""
-) -> tuple[Tree, Weights]:
-    """`run_backward` for the part with this key, with a `dx` that can be added to another of `x`."""
-    dx, grads = run_backward(layer, weights, cache, dy)
-    require_dx(dx, gradient_shapes(x.tree), str(key), layer.name)
-    return as_gradient(dx, x.tree), grads
+    return y, Ends(cache, x, y)
 
 
 def round_trip(layer: Layer, weights: Weights, x: Tree, mode: Mode, dy: Tree) -> dict[str, Tree]:
     """Go forward and back, and return `y`, `dx` and `grads` by name. `dy` takes the dtypes of `y`."""
-    y, cache = run_forward(layer, weights, x, mode)
-    dx, grads = run_backward(layer, weights, cache, as_gradient(dy, y))
+    y, cache = Part(layer).forward(weights, x, mode)
+    dx, grads = Part(layer).unchecked_backward(weights, cache, as_gradient(dy, y))
     return {"y": y, "dx": dx, "grads": grads}
 
 
@@ -89,11 +97,3 @@ def input_like(x: Tree) -> Tree:
     if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(x)):
         raise LayerError(f"x must be arrays, or jax.ShapeDtypeStruct(shape, dtype), not {describe(x)}")
     return abstract(x)
-
-
-def require_arrays(weights: Weights) -> None:
-    """Refuse weights that are not a pytree of numbers. The usual slip is a run for its `.weights`."""
-    for leaf in jax.tree.leaves(weights):
-        if not (hasattr(leaf, "shape") or isinstance(leaf, numbers.Number)):
-            hint = "; pass its .weights" if hasattr(leaf, "weights") else ""
-            raise TypeError(f"weights must be arrays, as from net.init, not a {type(leaf).__name__}{hint}")

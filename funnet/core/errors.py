@@ -1,6 +1,7 @@
 """The error that a layer raises, and the wording that errors share."""
 
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,6 +28,10 @@ class LayerError(ValueError):
         self.reason, self.path, self.name = reason, path, name
 
 
+class MissingArgument(TypeError):
+    """A layer was called without its weights or without its input."""
+
+
 class _Verbatim(str):
     def __repr__(self) -> str:
         return self
@@ -45,3 +50,10 @@ def shapes(tree: Tree) -> str:
 def describe(tree: Tree) -> str:
     """`shapes`, cut to fit in an error message."""
     return textwrap.shorten(shapes(tree), 160, placeholder=" ...")
+
+
+def outline(tree: Tree) -> str:
+    """The top level of a pytree, in words."""
+    if isinstance(tree, Mapping):
+        return f"a dict with the keys {list(tree)}"
+    return f"a {type(tree).__name__} of {len(tree)}" if isinstance(tree, tuple | list) else describe(tree)

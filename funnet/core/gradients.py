@@ -9,9 +9,7 @@ import jax.numpy as jnp
 
 from funnet.core.errors import LayerError, describe
 from funnet.core.paths import by_path, join, shapes_by_path
-from funnet.core.types import Tree, Weights
-
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+from funnet.core.types import Tree
 
 
 @jax.tree_util.register_static
@@ -48,20 +46,20 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(leaf), jnp.inexact))
 
 
+def has_floats(tree: Tree) -> bool:
+    """Whether any leaf has a gradient."""
+    return any(is_float(leaf) for leaf in jax.tree.leaves(tree))
+
+
 def float_dtype(x: Tree) -> Any:
     """The dtype that the floats in `x` have in common, or JAX's default."""
     return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
 
 
-def gradient_shapes(x: Tree) -> Shapes:
-    """The path and shape of each float leaf of `x`."""
-    return tuple((path, jnp.shape(leaf)) for path, leaf in by_path(x).items() if is_float(leaf))
-
-
-def require_dx(dx: Tree, shapes: Shapes, path: str, name: str) -> None:
+def require_dx(dx: Tree, x: Tree, path: str, name: str) -> None:
     """Refuse a `dx` that the layer before would broadcast, or be blamed for."""
     given = shapes_by_path(dx)
-    for at, shape in shapes:
+    for at, shape in _float_shapes(x).items():
         if given.get(at) != shape:
             raise LayerError(
                 f"backward must return (dx, grads), with {join('dx', at)} of the input's shape {shape}, "
@@ -73,10 +71,10 @@ def require_dx(dx: Tree, shapes: Shapes, path: str, name: str) -> None:
 
 def as_gradient(dy: Tree, y: Tree) -> Tree:
     """`dy` with the structure and dtypes of `y`. One that lacks a float leaf's shape is refused."""
-    needed, given = gradient_shapes(y), by_path(dy)
-    if not set(needed) <= set(shapes_by_path(dy).items()):
+    needed, given = _float_shapes(y), by_path(dy)
+    if not needed.items() <= shapes_by_path(dy).items():
         raise LayerError(f"dy must be shaped like the output, {describe(y)}, but is {describe(dy)}")
-    return ShapeTree.of(y).gradient(given[path] for path, _ in needed)
+    return ShapeTree.of(y).gradient(given[path] for path in needed)
 
 
 def zero_gradient(tree: Tree) -> Tree:
@@ -89,6 +87,5 @@ def add_gradients(first: Tree, second: Tree) -> Tree:
     return jax.tree.map(jnp.add, first, second)
 
 
-def in_dtypes_of(weights: Weights, grads: Weights) -> Weights:
-    """Each gradient in the dtype of its weight."""
-    return {name: grad.astype(jnp.result_type(weights[name])) for name, grad in grads.items()}
+def _float_shapes(x: Tree) -> dict[str, tuple[int, ...]]:
+    return {path: jnp.shape(leaf) for path, leaf in by_path(x).items() if is_float(leaf)}

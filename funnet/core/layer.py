@@ -1,37 +1,34 @@
-"""A layer: the triple `(init, forward, backward)`."""
+"""A layer: the triple `(init, forward, backward)`, and the tree that its parts form."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, TypeVar, cast
 
-import jax
-
+from funnet.core.errors import LayerError, MissingArgument
+from funnet.core.functions import ARGUMENTS, Backward, Forward, Init, Plain
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.types import Cache, PartKey, Tree, Weights
+from funnet.core.paths import join
+from funnet.core.plain import constant, next_shapes, plain_forward
+from funnet.core.types import PartKey, Tree, Weights
 
-FUNCTIONS = ("init", "forward", "backward")
-
-
-class Init(Protocol):
-    def __call__(self, key: jax.Array, x: Tree, /) -> Weights:
-        """Make weights for inputs like `x`, of which only shapes and dtypes may be read."""
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Forward(Protocol):
-    def __call__(self, weights: Weights, x: Tree, mode: Mode, /) -> tuple[Tree, Cache]:
-        """Return the output, and whatever `backward` needs."""
+def _needs_two_arguments(method: F) -> F:
+    """Explain `layer(x)`, which is how other libraries call a layer."""
 
+    @functools.wraps(method)
+    def checked(self: Any, *args: Any, **named: Any) -> Any:
+        if len(args) + len(named) < 2:
+            raise MissingArgument(
+                "an argument is missing: a layer holds no weights, so call layer(weights, x)"
+            )
+        return method(self, *args, **named)
 
-class Backward(Protocol):
-    def __call__(self, weights: Weights, cache: Cache, dy: Tree, /) -> tuple[Tree, Weights]:
-        """Turn the gradient of the output into those of the input and the weights."""
-
-
-class Plain(Protocol):
-    def __call__(self, weights: Weights, x: Tree, mode: Mode, /) -> Tree:
-        """Return the output, computed in the most obvious way."""
+    return cast(F, checked)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +44,7 @@ class Layer:
         exact: False for a backward that is inexact on purpose.
         parts: For a combinator, its layers by key. A wrapper's only part has the key `""`.
         rebuild: For a combinator, the function that makes it again from a dict like `parts`.
+        settings: For a built-in, its constructor's arguments by name. They are read-only.
     """
 
     init: Init
@@ -56,11 +54,13 @@ class Layer:
     name: str = "layer"
     plain: Plain | None = None
     exact: bool = True
-    parts: Mapping[PartKey, "Layer"] = dataclasses.field(default_factory=dict)
+    parts: Mapping[PartKey, "Layer"] = field(default_factory=dict)
     rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    _unedited: str | None = field(default=None, init=False)  # See `builtin.py`.
 
     def __post_init__(self) -> None:
-        for role, function in zip(FUNCTIONS, self, strict=True):
+        for role, function in zip(ARGUMENTS, self, strict=True):
             if not callable(function):
                 raise TypeError(f"a layer's {role} must be a function, not {function!r}")
         if not isinstance(self.parts, Mapping):
@@ -72,12 +72,16 @@ class Layer:
                 raise ValueError(f"a part's key must be an int or a string without '/', not {key!r}")
             if not isinstance(part, Layer):
                 require_layer(part, f"part {key} of {self.name}")
-        object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)))
+        if not (isinstance(self.settings, Mapping) and all(isinstance(name, str) for name in self.settings)):
+            raise TypeError(f"settings must be a dict of values by name, not {self.settings!r}")
+        for name in "parts", "settings":
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     def __iter__(self) -> Iterator[Any]:
         """Unpack as `init, forward, backward = layer`."""
         return iter((self.init, self.forward, self.backward))
 
+    @_needs_two_arguments
     def __call__(self, weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Tree:
         """The output alone."""
         return self.forward(weights, x, mode)[0]
@@ -117,18 +121,63 @@ class Layer:
         edit. If its forward stays, so does its plain definition. One with another field replaced
         keeps that change whenever it is rebuilt.
         """
-        rebuild = self.rebuild
-        if rebuild is None or "rebuild" in changes or not changes:
-            return dataclasses.replace(self, **changes)
-        if "parts" in changes:
-            raise ValueError("new parts need new functions: call layer.rebuild(parts), or use rewrite")
-        if changes.keys() & FUNCTIONS:
-            if "forward" not in changes:
-                from funnet.core.plain import plain_of  # It is made of Layers, so it is defined later.
+        rebuild, implied = self.rebuild, dict[str, Any]()
+        if rebuild is not None and changes and "rebuild" not in changes:
+            if "parts" in changes:
+                raise ValueError("new parts need new functions: call layer.rebuild(parts), or use rewrite")
+            if changes.keys() & ARGUMENTS:
+                plain = self.plain if "forward" in changes else plain_of(self)
+                implied = {"parts": {}, "rebuild": None, "plain": plain}
+            else:
+                implied = {"rebuild": lambda parts: rebuild(parts).replace(**changes)}
+        copy = dataclasses.replace(self, **implied | changes)
+        if changes.keys() <= {"name", "exact"}:
+            object.__setattr__(copy, "_unedited", self._unedited)
+        return copy
 
-                changes.setdefault("plain", plain_of(self))
-            return dataclasses.replace(self, **changes, parts={}, rebuild=None)
-        return dataclasses.replace(self, **changes, rebuild=lambda parts: rebuild(parts).replace(**changes))
+
+def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
+    """Replace every layer of `net`, combinators too, by `f(path, layer)`.
+
+    Parts come first, so `f` sees a combinator already rebuilt from its new parts. One whose parts
+    all came back unchanged is not rebuilt.
+
+    Examples:
+        >>> import funnet as fn
+        >>> net = fn.dense(8) >> fn.relu() >> fn.dense(2)
+        >>> fn.rewrite(net, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
+        connect(dense, tanh, dense)
+    """
+
+    def visit(path: str, layer: Layer) -> Layer:
+        parts = {key: visit(join(path, key), part) for key, part in layer.parts.items()}
+        if layer.rebuild is not None and parts != layer.parts:
+            old, layer = layer, layer.rebuild(parts)
+            require_layer(layer, f"what rebuild returns at {path!r}")
+            if layer.parts == old.parts:
+                raise LayerError(
+                    "its rebuild must use the parts that it is given, not the old ones", path, old.name
+                )
+            if any(new in parts.values() and new is not parts.get(key) for key, new in layer.parts.items()):
+                raise LayerError("its rebuild must leave each part under its own key", path, old.name)
+        layer = f(path, layer)
+        require_layer(layer, f"what rewrite's function returns at {path!r}")
+        return layer
+
+    require_layer(net, "the network")
+    return visit("", net)
+
+
+def plain_of(net: Layer) -> Plain:
+    """`(weights, x, mode) -> y`, with every tuned layer in `net` computed the plain way."""
+    return lambda weights, x, mode: run_plain(net, weights, x, mode)[0]
+
+
+def run_plain(net: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
+    """The plain output, and the next values of `net`. State and frozen weights are constants."""
+    plain = rewrite(net, lambda path, layer: layer.replace(forward=plain_forward(layer.forward, layer.plain)))
+    y, cache = plain.forward(constant(weights, next_shapes(net.forward, weights, x, mode)), x, mode)
+    return y, cache.next
 
 
 def require_layer(value: object, what: str) -> None:

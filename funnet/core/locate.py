@@ -13,20 +13,20 @@ from typing import Any
 
 from funnet.core.calls import call
 from funnet.core.errors import LayerError, describe
-from funnet.core.layer import FUNCTIONS, Layer
+from funnet.core.functions import ARGUMENTS
+from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.paths import join
-from funnet.core.rewrite import rewrite
 
 # What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
 MISMATCHES = (ValueError, TypeError, LookupError)
 
 
 class _Found(Exception):
-    """Carries a located error past the guards of the layers around the one at fault."""
+    """Carries a located error past the layers around the one at fault."""
 
 
 @dataclass(frozen=True)
-class _Guard:
+class _Located:
     """One function of a layer that knows its path."""
 
     path: str
@@ -42,41 +42,39 @@ class _Guard:
             )
             raise _Found(located) from error.__cause__
         except MISMATCHES as error:
-            given = {
-                "init": ("key", "x"),
-                "forward": ("weights", "x"),
-                "backward": ("weights", "cache", "dy"),
-            }
-            seen = zip(given[self.role], args, strict=False)
-            facts = ", ".join(f"{name} = {describe(value)}" for name, value in seen if name != "key")
+            given = zip(ARGUMENTS[self.role], args, strict=False)
+            facts = ", ".join(
+                f"{name} = {describe(arg)}" for name, arg in given if name not in ("key", "mode")
+            )
             reason = f"{self.role} failed on {facts}: {type(error).__name__}: {error}"
             raise _Found(LayerError(reason, self.path, self.layer.name)) from error
 
 
-def locating(net: Layer) -> Layer:
+def locating(net: Layer, what: str = "the network") -> Layer:
     """`net`, raising a `LayerError` with the path of the innermost layer that fails."""
-    if any(isinstance(part.forward, _Guard) for part in net.parts.values()):
-        return net  # This is the guarded copy being built.
+    require_layer(net, what)
+    if any(isinstance(part.forward, _Located) for part in net.parts.values()):
+        return net  # This is the located copy being built.
 
-    def guard(path: str, layer: Layer) -> Layer:
-        return layer.replace(**{role: _Guard(path, layer, role) for role in FUNCTIONS})
+    def locate(path: str, layer: Layer) -> Layer:
+        return layer.replace(**{role: _Located(path, layer, role) for role in ARGUMENTS})
 
     def wrap(role: str) -> Any:
         function = getattr(net, role)
 
         @functools.wraps(function)
         def located(*args: Any, **named: Any) -> Any:
-            if named:  # Guards take their arguments by position.
+            if named:  # Located functions take their arguments by position.
                 return located(*inspect.signature(function).bind(*args, **named).args)
             try:
                 return call(net, role, *args)
             except MISMATCHES:
                 try:
-                    getattr(rewrite(net, guard), role)(*args)
+                    getattr(rewrite(net, locate), role)(*args)
                 except _Found as found:
                     raise found.args[0] from found.__cause__
                 raise
 
         return located
 
-    return dataclasses.replace(net, **{role: wrap(role) for role in FUNCTIONS})
+    return dataclasses.replace(net, **{role: wrap(role) for role in ARGUMENTS})

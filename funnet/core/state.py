@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,13 @@ from funnet.core.paths import join, keys_of
 from funnet.core.types import Cache, Tree, Weights
 
 T = TypeVar("T", bound=Hashable)
+R = TypeVar("R")
+
+
+@dataclass_transform(frozen_default=True)
+def record(kind: type[R]) -> type[R]:
+    """Make a class an immutable dataclass whose fields are a pytree's children."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(kind))
 
 
 @jax.tree_util.register_static
@@ -37,8 +44,7 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Kept:
     """A cache that does not nest as its weights do.
 
@@ -50,26 +56,33 @@ class Kept:
     rest: Cache
 
 
-def offered(weights: Weights, cache: Cache) -> Tree:
+@record
+class Wrapped:
+    """The base of caches that add fields to another layer's. Next values are looked for in `inner`."""
+
+    inner: Cache
+
+
+def find_next_values(weights: Weights, cache: Cache) -> Tree:
     """As `next_state`, but unchecked, and with `None` for a state that has no next value."""
 
     def find(key_path: jax.tree_util.KeyPath[Any], weight: Any) -> Any:
-        offer, kept = _follow(cache, key_path)
-        return offer if kept or isinstance(weight, State) else None
+        found, kept = _follow(cache, key_path)
+        return found if kept or isinstance(weight, State) else None
 
     return jax.tree.map_with_path(find, weights, is_leaf=is_state)
 
 
 def next_state(weights: Weights, cache: Cache) -> Tree:
-    """The next values that `cache` offers, nested as `weights` are, with `None` for other weights.
+    """The next values in `cache`, nested as `weights` are, with `None` for other weights.
 
     A combinator whose cache has a layout of its own returns `Kept(next_state(weights, cache), rest)`.
     """
 
-    def checked(key_path: jax.tree_util.KeyPath[Any], weight: Any, offer: Any) -> Any:
-        if offer is None and not isinstance(weight, State):
+    def checked(key_path: jax.tree_util.KeyPath[Any], weight: Any, found: Any) -> Any:
+        if found is None and not isinstance(weight, State):
             return None
-        old, new = (value.value if isinstance(value, State) else value for value in (weight, offer))
+        old, new = (value.value if isinstance(value, State) else value for value in (weight, found))
         path = join(*keys_of(key_path))
         if new is None:
             raise LayerError(
@@ -83,7 +96,7 @@ def next_state(weights: Weights, cache: Cache) -> Tree:
         new = new.astype(jnp.result_type(old))
         return State(new) if isinstance(weight, State) else new
 
-    return jax.tree.map_with_path(checked, weights, offered(weights, cache), is_leaf=is_state)
+    return jax.tree.map_with_path(checked, weights, find_next_values(weights, cache), is_leaf=is_state)
 
 
 def update_state(weights: Weights, cache: Cache) -> Weights:
@@ -93,13 +106,13 @@ def update_state(weights: Weights, cache: Cache) -> Weights:
 
 def after_call(weights: Weights, cache: Cache) -> Weights:
     """`update_state` between two calls of one layer. A state with no next value stays as it is."""
-    return update_state(weights, Kept(_overwritten(weights, offered(weights, cache)), ()))
+    return update_state(weights, Kept(_overwritten(weights, find_next_values(weights, cache)), ()))
 
 
-def only_offered(latest: Weights, cache: Cache) -> Tree:
-    """The next values of a layer that ran several times: those of `latest` that its `cache` offers."""
-    offers = offered(latest, cache)
-    return jax.tree.map(lambda new, offer: None if offer is None else new, latest, offers, is_leaf=is_state)
+def latest_values(latest: Weights, cache: Cache) -> Tree:
+    """The next values of a layer that ran several times: those of `latest` for which `cache` has one."""
+    next_values = find_next_values(latest, cache)
+    return jax.tree.map(lambda new, old: None if old is None else new, latest, next_values, is_leaf=is_state)
 
 
 def state_of(weights: Weights) -> Tree:
@@ -117,16 +130,16 @@ def is_state(node: object) -> bool:
     return isinstance(node, State)
 
 
-def _overwritten(weights: Weights, offers: Tree) -> Weights:
-    return jax.tree.map(lambda old, new: old if new is None else new, weights, offers, is_leaf=is_state)
+def _overwritten(weights: Weights, next_values: Tree) -> Weights:
+    return jax.tree.map(lambda old, new: old if new is None else new, weights, next_values, is_leaf=is_state)
 
 
 def _follow(cache: Cache, key_path: jax.tree_util.KeyPath[Any]) -> tuple[Any, bool]:
     """What is at `key_path` in `cache`, or `None`, and whether the way there led through a `Kept`."""
     kept = False
     for entry in (*key_path, None):
-        while isinstance(cache, Kept):
-            cache, kept = cache.next, True
+        while isinstance(cache, Kept | Wrapped):
+            cache, kept = (cache.next, True) if isinstance(cache, Kept) else (cache.inner, kept)
         if entry is not None:
             cache = _child(cache, entry)
     return cache, kept

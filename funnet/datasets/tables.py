@@ -143,10 +143,8 @@ def _named_label(cells: Cells, label: str | int) -> int:
     if not named and name.isdecimal() and 1 <= int(name) <= width:
         return int(name) - 1
     known = ", ".join(filter(None, cells.names[:12])) + (", ..." if width > 12 else "")
-    names = f", or one of {known}" if any(cells.names) else ""
-    raise ValueError(
-        f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give a number from 1 to {width}{names}"
-    )
+    choices = f"a number from 1 to {width}" + (f", or one of {known}" if any(cells.names) else "")
+    raise ValueError(f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give {choices}")
 
 
 def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:

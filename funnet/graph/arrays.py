@@ -16,8 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core.errors import LayerError
-from funnet.graph.node import Node
-from funnet.graph.operator import Arrays, Changes, FirstMixed, Operator, Pull, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, FirstMixed, Operator, Pull, Symbolic, operator, unbroadcast
 
 Axis = int | tuple[int, ...] | None
 
@@ -95,10 +94,10 @@ def stack(parts: Sequence[Any], axis: int = 0) -> Any:
     return _moving("stack", lambda *xs: jnp.stack(xs, axis), pull, first_mixed)(*parts)
 
 
-def index(x: Node, key: Any, length: int | None = None) -> Node:
+def index(x: Any, key: Any, length: int | None = None) -> Any:
     """`x[key]`, as in NumPy. An entry that is taken twice gets both gradients."""
     keys = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(part, Node) for part in jax.tree.leaves(keys)):
+    if any(isinstance(part, Symbolic) for part in jax.tree.leaves(keys)):
         raise TypeError("an index must be fixed, not a node; close over an array of indices, or use np.where")
     keys = tuple(np.array(part) if isinstance(part, list | np.ndarray | jax.Array) else part for part in keys)
 
@@ -123,7 +122,7 @@ def index(x: Node, key: Any, length: int | None = None) -> Node:
     return _moving("index", value, pull, first_mixed, f"[{', '.join(map(_shown, keys))}]")(x)
 
 
-def unpack(x: Node, length: int) -> list[Node]:
+def unpack(x: Any, length: int) -> list[Any]:
     """The rows of `x`, of which there must be `length` whenever the graph runs."""
     return [index(x, row, length) for row in range(length)]
 

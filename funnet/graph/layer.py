@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.calls import input_like
+from funnet.core.combinator import combinator, conforming
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, is_float
+from funnet.core.gradients import ShapeTree, float_dtype, is_float
 from funnet.core.layer import Layer
-from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE, Mode, require_key, require_mode
+from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.state import Kept
 from funnet.core.types import PartKey, Tree, Weights
@@ -54,8 +53,7 @@ def as_layer(
         return given
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        require_key(key)
-        x, keys = input_like(x), jax.random.split(key, len(parameters))
+        keys = jax.random.split(key, len(parameters))
         weights = {
             at: initial_value(node, leaves[node], float_dtype(x), key)
             for (at, node), key in zip(parameters.items(), keys, strict=True)
@@ -64,7 +62,6 @@ def as_layer(
         return weights or ()
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        require_mode(mode)
         if faults := differences(
             shapes_by_path(weights), {at: np.shape(leaves[n]) for at, n in parameters.items()}
         ):
@@ -77,12 +74,10 @@ def as_layer(
         tape = evaluate(layers, {n: jnp.asarray(v, dtype) for n, v in given.items()}, mode.split(len(layers)))
         verify(tape.values)
         y = jax.tree.map(tape.values.get, outputs)
-        return y, Kept((), (list(tape.caches.values()), ShapeTree.of((x, y))))
+        return y, Kept((), (list(tape.caches.values()), ShapeTree.of(x)))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        caches, like = cache.rest
-        x, y = like.tree
-        dy = as_gradient(dy, y)
+        caches, x = cache.rest
         tape = Tape(layers, {}, dict(zip(layers, caches, strict=True)))
         deltas, _ = tape.backward(zip(jax.tree.leaves(outputs), jax.tree.leaves(dy), strict=True))
 
@@ -93,7 +88,7 @@ def as_layer(
                 jnp.asarray(deltas[node], jnp.result_type(like)) if node in deltas else jnp.zeros_like(like)
             )
 
-        dx = jax.tree.unflatten(structure, map(gradient, sources, jax.tree.leaves(x)))
+        dx = list(map(gradient, sources, x.leaves))
         return dx, {at: gradient(node, weights[at]) for at, node in parameters.items()} or ()
 
     def rebuild(new: dict[PartKey, Layer]) -> Layer:
@@ -101,7 +96,8 @@ def as_layer(
             inputs, outputs, leaves, {node: (at, new[at]) for node, (at, _) in parts.items()}, verify, name
         )
 
-    return locating(Layer(init, forward, backward, name=name, parts=dict(parts.values()), rebuild=rebuild))
+    bare = Layer(init, forward, backward, name=name, parts=dict(parts.values()), rebuild=rebuild)
+    return combinator(conforming(bare))
 
 
 def initial_value(parameter: Node, value: Any, dtype: Any, key: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ from abc import ABCMeta
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,8 @@ from jax.nn.initializers import Initializer
 
 from funnet.core.calls import output_like
 from funnet.core.errors import LayerError, describe
-
-if TYPE_CHECKING:
-    from funnet.graph.operator import Operator
+from funnet.graph import arrays, protocols
+from funnet.graph.operator import Operator, Symbolic
 
 _ADVICE = "use funnet.graph's or NumPy's function, such as np.exp, or make an operator with graph.primitive"
 
@@ -29,7 +28,7 @@ class _Advising(ABCMeta):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
+class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     """One immutable step of a formula. Python's operators and NumPy's functions make new nodes of it.
 
     As an array does, it has `ndim`, `size`, `T`, `reshape`, `sum`, `mean`, `max` and `min`.
@@ -47,7 +46,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
     kind: str
     name: str
     shape: tuple[int, ...] | None
-    operator: "Operator | None" = None
+    operator: Operator | None = None
     operands: tuple["Node", ...] = ()
     value: Any = None
     init: Initializer | None = None
@@ -62,13 +61,13 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
         return self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> "Node":
-        return _protocols().call_ufunc(ufunc, method, operands, options)
+        return protocols.call_ufunc(ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _protocols().call_function(function, args, options)
+        return protocols.call_function(function, args, options)
 
     def __getitem__(self, key: Any) -> "Node":
-        return _protocols().arrays.index(self, key)
+        return arrays.index(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("a graph node is immutable; make a new one with np.where or np.concatenate")
@@ -78,7 +77,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
         raise AttributeError(f"a graph node has no attribute {name!r}{advice}")
 
     def __iter__(self) -> Iterator["Node"]:
-        return iter(_protocols().arrays.unpack(self, len(self)))
+        return iter(arrays.unpack(self, len(self)))
 
     def __len__(self) -> int:
         if not self._known_shape:
@@ -95,22 +94,22 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
 
     @property
     def T(self) -> "Node":
-        return _protocols().arrays.transpose(self)
+        return arrays.transpose(self)
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return _protocols().arrays.sum(self, axis, keepdims=keepdims)
+        return arrays.sum(self, axis, keepdims=keepdims)
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return _protocols().arrays.mean(self, axis, keepdims=keepdims)
+        return arrays.mean(self, axis, keepdims=keepdims)
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return _protocols().arrays.largest(self, axis, keepdims=keepdims)
+        return arrays.largest(self, axis, keepdims=keepdims)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return _protocols().arrays.smallest(self, axis, keepdims=keepdims)
+        return arrays.smallest(self, axis, keepdims=keepdims)
 
     def reshape(self, *shape: Any) -> "Node":
-        return _protocols().arrays.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return arrays.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -125,6 +124,20 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, metaclass=_Advising):
         raise TypeError(
             f"an array cannot hold a graph node: join nodes with np.stack, and otherwise {_ADVICE}"
         )
+
+    @staticmethod
+    def _applied(operator: Operator, operands: tuple[Any, ...]) -> "Node":
+        """The node for `operator` on `operands`. Shapes that do not fit are refused here."""
+        nodes = tuple(map(as_node, operands))
+        shapes = tuple(node.shape for node in nodes)
+        shape = None if None in shapes else _output_shape(operator, shapes)
+        return Node("operator", operator.symbol or operator.name, shape, operator, nodes)
+
+    @property
+    def _is_truth(self) -> bool:
+        if self.operands:
+            return self.name in (*protocols.COMPARISONS.values(), "&", "|", "~")
+        return protocols.is_boolean(self.value)
 
     @property
     def _known_shape(self) -> tuple[int, ...]:
@@ -160,14 +173,6 @@ def as_node(value: Any) -> Node:
     return value if isinstance(value, Node) else constant(value)
 
 
-def apply(operator: "Operator", operands: tuple[Any, ...]) -> Node:
-    """The node for `operator` on `operands`. Shapes that do not fit are refused here."""
-    nodes = tuple(map(as_node, operands))
-    shapes = tuple(node.shape for node in nodes)
-    shape = None if None in shapes else _output_shape(operator, shapes)
-    return Node("operator", operator.symbol or operator.name, shape, operator, nodes)
-
-
 def numbers(value: Any, what: str) -> Any:
     """`value` as a Python number or an array that nobody can alter."""
     if isinstance(value, int | float) and not isinstance(value, np.generic):
@@ -194,7 +199,7 @@ def _named(name: object) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _output_shape(operator: "Operator", shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+def _output_shape(operator: Operator, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
     try:
         return output_like(operator, (), tuple(jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes)).shape
     except jax.errors.JAXTypeError as error:
@@ -203,9 +208,3 @@ def _output_shape(operator: "Operator", shapes: tuple[tuple[int, ...], ...]) -> 
     except (ValueError, TypeError, IndexError) as error:
         reason = f"it cannot take operands of the shapes {', '.join(map(str, shapes))}: {error}"
         raise LayerError(reason, "", operator.name) from None
-
-
-def _protocols() -> Any:
-    from funnet.graph import protocols  # Operators make nodes, so they are defined later.
-
-    return protocols

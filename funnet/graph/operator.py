@@ -1,5 +1,6 @@
 """An operator: a layer without weights, from a tuple of operands to one array."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,8 @@ from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
-from funnet.graph.node import Node, apply
+from funnet.guards.guarded import checked_dy, weightless
 from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import checked_dy, weightless
 
 Arrays = Sequence[jax.Array]
 Changes = Sequence[jax.Array | None]
@@ -28,6 +28,22 @@ Push = Callable[[Arrays, jax.Array, Changes], jax.Array | None]
 
 FirstMixed = Callable[[Sequence[int], int], int]
 """`(the operands' ranks, one's position)` to the first of its axes along which entries move or meet."""
+
+
+class Symbolic(ABC):
+    """An operand that stands for a value. `Node` is one, and it is built on the operators."""
+
+    shape: tuple[int, ...] | None
+
+    @staticmethod
+    @abstractmethod
+    def _applied(operator: "Operator", operands: tuple[Any, ...]) -> Any:
+        """What stands for the result of `operator` on `operands`."""
+
+    @property
+    @abstractmethod
+    def _is_truth(self) -> bool:
+        """Whether it stands for booleans."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,8 +63,9 @@ class Operator(Layer):
     def __call__(self, *operands: Any) -> Any:
         if operands and isinstance(operands[0], tuple) and not operands[0]:  # Empty weights: a layer's call.
             return super().__call__(*operands)
-        if any(isinstance(operand, Node) for operand in operands):
-            return apply(self, operands)
+        for operand in operands:
+            if isinstance(operand, Symbolic):
+                return operand._applied(self, operands)
         return super().__call__((), operands)
 
     def replace(self, **changes: Any) -> Layer:
@@ -81,7 +98,7 @@ def operator(
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         x, y = cache
-        changes = pull(_as_floats(x), y, checked_dy(dy, y.shape, y.dtype))
+        changes = pull(_as_floats(x), y, checked_dy(dy, y))
         dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
         return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
 

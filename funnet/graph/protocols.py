@@ -9,9 +9,9 @@ import numpy as np
 
 from funnet.graph import arrays
 from funnet.graph import elementwise as each
-from funnet.graph.node import Node, as_node
+from funnet.graph.operator import Symbolic
 
-_COMPARISONS = {
+COMPARISONS = {
     "less": "<",
     "less_equal": "<=",
     "greater": ">",
@@ -26,27 +26,31 @@ _SAME_NAME = (
 )
 
 
-def _of_tests(logical: Callable[..., Node]) -> Callable[..., Node]:
+def is_boolean(value: Any) -> bool:
+    """Whether `value` is a bool, or an array or list of them."""
+    return bool((value if hasattr(value, "dtype") else np.asarray(value)).dtype == np.bool_)
+
+
+def _of_tests(logical: Callable[..., Any]) -> Callable[..., Any]:
     """`& | ~` work on bits in NumPy. Only on truth values is that the logic that a graph has."""
 
-    def checked(*operands: Any) -> Node:
-        for node in map(as_node, operands):
-            is_test = node.operands and node.name in (*_COMPARISONS.values(), "&", "|", "~")
-            if not (is_test or np.result_type(getattr(node.value, "dtype", type(node.value))) == np.bool_):
+    def checked(*operands: Any) -> Any:
+        for x in operands:
+            if not (x._is_truth if isinstance(x, Symbolic) else is_boolean(x)):
                 raise TypeError("& | and ~ take comparisons and booleans; for other nodes use np.logical_and")
         return logical(*operands)
 
     return checked
 
 
-UFUNCS: dict[np.ufunc, Callable[..., Node]] = {
+UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{
         getattr(np, name): getattr(each, name)
         for name in f"{_SAME_NAME} tanh sqrt abs sin cos floor sign".split()
     },
     **{
         getattr(np, name): each.step(name, 2, getattr(jnp, name), symbol)
-        for name, symbol in _COMPARISONS.items()
+        for name, symbol in COMPARISONS.items()
     },
     np.ceil: each.step("ceil", 1, jnp.ceil),
     np.floor_divide: each.step("floor_divide", 2, jnp.floor_divide, "//"),
@@ -65,7 +69,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Node]] = {
 
 
 def _dot(a: Any, b: Any) -> Any:
-    ranks = [len(shape) for x in (a, b) if (shape := as_node(x).shape) is not None]
+    ranks = [len(shape) for x in (a, b) if (shape := np.shape(x)) is not None]
     if max(ranks, default=0) > 2:
         raise TypeError("np.dot of graph nodes takes scalars, vectors and matrices; for more axes use @")
     return each.multiply(a, b) if 0 in ranks else arrays.matmul(a, b)
@@ -97,7 +101,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Node:
+def call_ufunc(ufunc: np.ufunc, method: str, operands: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     """The node for a call such as `np.exp(node)`, or `array + node`."""
     if ufunc not in UFUNCS or method != "__call__":
         raise _unsupported(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")

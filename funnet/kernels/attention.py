@@ -81,7 +81,7 @@ def attend_back(
     def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
         return _in_blocks(block, rows, k, v, mask, (jnp.zeros(k.T.shape, top.dtype),) * 2)
 
-    dq, (dk, dv) = _head_by_head(head, (q, dout, top, 1 / total), k, v, mask)
+    dq, (dk, dv) = _head_by_head(head, (q, dout.astype(q.dtype), top, 1 / total), k, v, mask)
     return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)
 
 
@@ -92,7 +92,7 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None
     powers = jnp.exp(scores - top)
     total = jnp.sum(powers, axis=-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
-    return Attended(_product("qk,kw->qw", powers, v) / total, top, total)
+    return Attended((_product("qk,kw->qw", powers, v) / total).astype(v.dtype), top, total)
 
 
 def _scores(q: jax.Array, k: jax.Array, mask: AttentionMask | None) -> jax.Array:

@@ -21,7 +21,7 @@ from funnet.kernels.window import Window, pad_space
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
 _SMALL = 2**20
 
-_Form = Callable[[jax.Array, jax.Array, Window, int], jax.Array]
+_Form = Callable[..., jax.Array]
 
 
 def convolve_plainly(x: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Matrix products in the order that the CPU runs fastest."""
+"""Products and long sums, in the order that the CPU runs fastest."""
 
 import math
 from typing import Any
@@ -35,3 +35,13 @@ def summed_outer(left: jax.Array, right: jax.Array) -> jax.Array:
 def product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
     """`left @ right` of factors in `dtype`, summed in float32 or wider."""
     return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=wide(dtype))
+
+
+def summed_rows(rows: jax.Array, kept_axes: int = 1) -> jax.Array:
+    """The sum over all axes but the last, or the last few, in float32 or wider."""
+    return jnp.sum(rows, axis=range(rows.ndim - kept_axes), dtype=wide(rows.dtype))
+
+
+def weighted_mean(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """The mean of `rows × weights` along the last axis, which is kept. As a product it is faster."""
+    return jnp.matmul(rows, weights, precision="highest")[..., None] / len(weights)

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.arguments import real_number, require_flag
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
-from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import checked_dy, floats, weightless
-from funnet.layers.shared.masks import stepwise
+from funnet.guards.guarded import guarded, no_weights, weightless
+
+Elementwise = Callable[[jax.Array], jax.Array]
 
 
+@builtin
 def identity() -> Layer:
     """`y = x`, for any pytree, so `dx = dy`."""
 
@@ -28,69 +30,81 @@ def identity() -> Layer:
     return weightless(forward, backward, "identity")
 
 
+@builtin
 def relu() -> Layer:
     """`y = max(x, 0)`. The slope is 1 where `x > 0`, and 0 elsewhere, at zero too."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x)
         return jax.nn.relu(x), x > 0
 
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return jnp.where(active, checked_dy(dy, active.shape), 0), ()
+        return jnp.where(active, dy, 0), ()
 
-    return stepwise(weightless(forward, backward, "relu"))
+    return guarded(Layer(no_weights, forward, backward, name="relu"))
 
 
+@builtin
 def sigmoid() -> Layer:
     """`y = 1 / (1 + e⁻ˣ)`. The slope is e⁻ˣ / (1 + e⁻ˣ)², so `dx = dy × y × (1 − y)`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        y = jax.nn.sigmoid(floats(x))
+        y = jax.nn.sigmoid(x)
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return checked_dy(dy, y.shape, y.dtype) * y * (1 - y), ()
+        return dy * y * (1 - y), ()
 
-    return stepwise(weightless(forward, backward, "sigmoid"))
+    return guarded(Layer(no_weights, forward, backward, name="sigmoid"))
 
 
+@builtin
 def tanh() -> Layer:
     """`y = tanh(x)`. The slope is 1 − tanh²(x), so `dx = dy × (1 − y) × (1 + y)`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        y = jnp.tanh(floats(x))
+        y = jnp.tanh(x)
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return checked_dy(dy, y.shape, y.dtype) * (1 - y) * (1 + y), ()
+        return dy * (1 - y) * (1 + y), ()
 
-    return stepwise(weightless(forward, backward, "tanh"))
+    return guarded(Layer(no_weights, forward, backward, name="tanh"))
 
 
+@builtin
 def leaky_relu(slope: float = 0.01) -> Layer:
     """`y = x` where `x > 0`, and `slope × x` elsewhere. As with ReLU, zero has the slope of the left side."""
     slope = real_number(slope, "leaky_relu's slope")
-    return _widely(
-        "leaky_relu", lambda x: jnp.where(x > 0, x, slope * x), lambda x: jnp.where(x > 0, 1, slope)
-    )
+    bare = _of("leaky_relu", lambda x: jnp.where(x > 0, x, slope * x), lambda x: jnp.where(x > 0, 1, slope))
+    return guarded(bare, precision="wide")
 
 
+@builtin
 def elu(alpha: float = 1.0) -> Layer:
     """`y = x` where `x > 0`, and `alpha (eˣ − 1)` elsewhere, where the slope is `alpha eˣ`."""
     alpha = real_number(alpha, "elu's alpha")
-    return _widely("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
+    bare = _of("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
+    return guarded(bare, precision="wide")
 
 
+@builtin
 def softplus() -> Layer:
     """`y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is σ(x)."""
-    return _widely("softplus", jax.nn.softplus, jax.nn.sigmoid)
+    return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide")
 
 
+@builtin
 def silu() -> Layer:
     """`y = x σ(x)`. By the product rule, the slope is `σ(x) (1 + x (1 − σ(x)))`."""
-    return _widely("silu", jax.nn.silu, lambda x: (s := jax.nn.sigmoid(x)) * (1 + x * (1 - s)))
+
+    def slope(x: jax.Array) -> jax.Array:
+        sigma = jax.nn.sigmoid(x)
+        return sigma * (1 + x * (1 - sigma))
+
+    return guarded(_of("silu", jax.nn.silu, slope), precision="wide")
 
 
+@builtin
 def gelu(approximate: bool = True) -> Layer:
     """`y = x Φ(x)`, for the normal distribution's Φ. By the product rule, the slope is `Φ(x) + x Φ'(x)`.
 
@@ -108,12 +122,11 @@ def gelu(approximate: bool = True) -> Layer:
         return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
 
     slope = approximate_slope if approximate else exact_slope
-    return _widely("gelu", lambda x: jax.nn.gelu(x, approximate), slope)
+    return guarded(_of("gelu", lambda x: jax.nn.gelu(x, approximate), slope), precision="wide")
 
 
-def activation(
-    f: Callable[[jax.Array], jax.Array], df: Callable[[jax.Array], jax.Array], *, name: str = "activation"
-) -> Layer:
+@builtin
+def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> Layer:
     """`y = f(x)` and `dx = dy × df(x)`, for an elementwise function and its derivative.
 
     Examples:
@@ -124,22 +137,26 @@ def activation(
     if not (callable(f) and callable(df)):
         raise TypeError("activation takes two functions of x: the activation and its derivative")
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x)
-        y = f(x)
-        if jnp.shape(y) != x.shape:
+    def checked_f(x: jax.Array) -> jax.Array:
+        if jnp.shape(y := f(x)) != x.shape:
             raise LayerError(f"f must be elementwise, but turned shape {x.shape} into {describe(y)}")
-        return y.astype(x.dtype), x
+        return y
+
+    def checked_df(x: jax.Array) -> jax.Array:
+        if (slope := jnp.asarray(df(x), x.dtype)).shape not in (x.shape, ()):
+            raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
+        return slope
+
+    return guarded(_of(name, checked_f, checked_df))
+
+
+def _of(name: str, f: Elementwise, df: Elementwise) -> Layer:
+    """The bare layer of a function and its derivative."""
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return f(x), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        slope = jnp.asarray(df(x), x.dtype)
-        if slope.shape not in (x.shape, ()):
-            raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
-        return checked_dy(dy, x.shape, x.dtype) * slope, ()
+        return dy * df(x), ()
 
-    return stepwise(weightless(forward, backward, name))
-
-
-def _widely(name: str, f: Callable[[jax.Array], jax.Array], df: Callable[[jax.Array], jax.Array]) -> Layer:
-    """An `activation` whose several steps are rounded to a narrow dtype only once, at the end."""
-    return activation(lambda x: f(x.astype(wide(x.dtype))), lambda x: df(x.astype(wide(x.dtype))), name=name)
+    return Layer(no_weights, forward, backward, name=name)

@@ -1,41 +1,45 @@
-"""Multi-head attention."""
+"""Multi-head attention, in three stages: projection, mixing and output. `kernels/attention.py` mixes."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag, whole_number
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, require_key
+from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.inputs import floats, is_pair
 from funnet.kernels.attention import Attended, AttentionMask, attend, attend_at_once, attend_back
-from funnet.layers.dense import dense
-from funnet.layers.shared import affine
-from funnet.layers.shared.checks import require_weights
-from funnet.layers.shared.masks import (
-    SEQUENCE,
-    Mask,
-    float_values_of,
-    padded,
-    step_numbers,
-    unpadded,
-    unpadded_gradient,
-    zeroed,
-)
+from funnet.layers import dense
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked, step_numbers
 
 
+class _AttentionCache(NamedTuple):
+    x: jax.Array
+    memory: jax.Array | None
+    """`None` if `x` reads from itself."""
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    visible: AttentionMask | None
+    mixed: Attended
+
+
+@builtin
 def attention(
     heads: int,
     causal: bool = False,
     bias: bool = True,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """Let each step of `x (batch, time, features)` read from the others, or from `memory` in `(x, memory)`.
 
@@ -53,89 +57,94 @@ def attention(
     """
     heads = whole_number(heads, "attention's heads")
     require_flag(causal, "attention's causal")
-    affine.require_options("attention", bias, kernel_init=kernel_init, bias_init=bias_init)
+    require_options("attention", bias, kernel_init=kernel_init, bias_init=bias_init)
 
-    def sources(x: Any, memory: Any) -> tuple[Layer, dict[str, Any]]:
-        """The layer that all four projections are, and what each is applied to, or is shaped like it."""
+    def projections(given: Tree) -> dict[str, Shapes]:
+        x, memory = given if is_pair(given) else (given, given)
         if x.shape[-1] % heads:
             raise LayerError(f"heads ({heads}) must divide the features of the input, of shape {x.shape}")
         if x.shape[0] != memory.shape[0]:
             raise LayerError(f"x and memory must have one batch size, but are {describe((x, memory))}")
-        project = dense(x.shape[-1], bias, kernel_init=kernel_init, bias_init=bias_init)
-        return project, {"query": x, "key": memory, "value": memory, "out": x}
+        sources = {"query": x, "key": memory, "value": memory, "out": x}
+        return {at: kernel_and_bias((source.shape[-1], x.shape[-1]), bias) for at, source in sources.items()}
 
-    def init(key: jax.Array, x: Tree) -> Weights:
-        require_key(key)
-        project, inputs = sources(*(float_values_of(side, SEQUENCE) for side in _sides(x)))
-        keys = jax.random.split(key, len(inputs))
-        return {at: project.init(key, x) for (at, x), key in zip(inputs.items(), keys, strict=True)}
+    def shapes(given: Tree) -> Shapes:
+        return {f"{at}/{name}": own[name] for at, own in projections(given).items() for name in own}
 
-    def split(x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads).swapaxes(1, 2)
+    def init(key: jax.Array, given: Tree) -> Weights:
+        x, memory = given if is_pair(given) else (given, given)
+        each = zip(projections(given).items(), jax.random.split(key, 4), (x, memory, memory, x), strict=True)
+        return {
+            at: draw_each(key, own, source.dtype, kernel_init, bias_init) for (at, own), key, source in each
+        }
 
-    def run(weights: Weights, given: Tree, mix: Callable[..., Attended]) -> tuple[Tree, Cache]:
-        (x, mask), (memory, visible) = (unpadded(side, SEQUENCE) for side in _sides(given))
-        project, inputs = sources(x, memory.astype(x.dtype))
-        needed = {f"{at}/kernel": (source.shape[-1], x.shape[-1]) for at, source in inputs.items()}
-        require_weights(weights, needed | {f"{at}/bias": x.shape[-1:] for at in inputs if bias}, x)
-        caches, qkv = {}, []
-        for at in "query", "key", "value":
-            projected, caches[at] = project.forward(weights[at], inputs[at], INFERENCE)
-            qkv.append(split(projected))
-        qkv[0] *= (x.shape[-1] // heads) ** -0.5
-        sight = _sight(x, mask, memory, visible, causal, across=isinstance(given, tuple | list))
-        attended = mix(*qkv, sight)
-        y, caches["out"] = project.forward(weights["out"], _joined(attended.out.astype(x.dtype)), INFERENCE)
-        reads = None if visible is None else visible.any(axis=1)
-        return padded(zeroed(y, reads), mask), (
-            caches,
-            qkv,
-            sight,
-            attended[1:],
-            mask,
-            reads,
-            ShapeTree.of(given),
-        )
+    def forward(
+        weights: Weights, given: Tree, mode: Mode, mix: Any = attend, **masks: Mask
+    ) -> tuple[jax.Array, Cache]:
+        x, memory = given if is_pair(given) else (given, None)
+        q, k, v = _project(weights, x, x if memory is None else memory, heads)
+        visible = _visible(x, memory, causal, **masks)
+        mixed = mix(q, k, v, visible)
+        return _output(weights, mixed.out), _AttentionCache(x, memory, q, k, v, visible, mixed)
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        caches, qkv, sight, (top, total), mask, reads, given = cache
-        x = given.leaves[0]
-        project, grads, dinputs = dense(x.shape[-1], bias), {}, []
-        dy = zeroed(unpadded_gradient(dy, mask, x.shape), reads)
-        dmixed, grads["out"] = project.backward(weights["out"], caches["out"], dy)
-        dq, dk, dv = attend_back(qkv[0], qkv[1], qkv[2], sight, top, total, split(dmixed))
-        for at, d in ("query", dq * (x.shape[-1] // heads) ** -0.5), ("key", dk), ("value", dv):
-            dinput, grads[at] = project.backward(weights[at], caches[at], _joined(d))
-            dinputs.append(dinput)
-        dx, dmemory = dinputs[0], dinputs[1] + dinputs[2]
-        across = isinstance(given.tree, tuple | list)
-        return given.gradient([dx, dmemory] if across else [dx + dmemory]), grads
+    def plain(weights: Weights, given: Tree, mode: Mode, **masks: Mask) -> jax.Array:
+        return forward(weights, given, mode, attend_at_once, **masks)[0]
 
-    return Layer(
-        init,
-        lambda weights, x, mode: run(weights, x, attend),
-        backward,
-        name="attention",
-        plain=lambda weights, x, mode: run(weights, x, attend_at_once)[0],
-    )
+    def backward(weights: Weights, cache: _AttentionCache, dy: jax.Array) -> tuple[Tree, Weights]:
+        x, memory, mixed = cache.x, cache.x if cache.memory is None else cache.memory, cache.mixed
+        dmixed, out_grads = _output_back(weights, mixed.out, dy)
+        dq, dk, dv = attend_back(cache.q, cache.k, cache.v, cache.visible, mixed.top, mixed.total, dmixed)
+        dx, dmemory, grads = _project_back(weights, x, memory, dq, dk, dv)
+        return dx + dmemory if cache.memory is None else (dx, dmemory), out_grads | grads
+
+    bare = Layer(init, forward, backward, name="attention", plain=plain)
+    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending)
 
 
-def _sides(x: Tree) -> tuple[Tree, Tree]:
-    if isinstance(x, tuple | list) and len(x) != 2:
-        raise LayerError(f"the input must be x, or the pair (x, memory), not {describe(x)}")
-    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, x)
+def _project(weights: Weights, x: jax.Array, memory: jax.Array, heads: int) -> tuple[jax.Array, ...]:
+    """The queries, keys and values of every head."""
+    q = _split(dense.forward(weights["query"], x, INFERENCE)[0], heads)
+    k = _split(dense.forward(weights["key"], memory, INFERENCE)[0], heads)
+    v = _split(dense.forward(weights["value"], memory, INFERENCE)[0], heads)
+    return q * q.shape[-1] ** -0.5, k, v
 
 
-def _joined(x: jax.Array) -> jax.Array:
+def _project_back(
+    weights: Weights, x: jax.Array, memory: jax.Array, dq: jax.Array, dk: jax.Array, dv: jax.Array
+) -> tuple[jax.Array, jax.Array, Weights]:
+    """The gradients of `x`, of `memory`, which made both the keys and the values, and of the weights."""
+    grads = {}
+    dx, grads["query"] = dense.backward(weights["query"], x, _merge(dq * dq.shape[-1] ** -0.5))
+    by_keys, grads["key"] = dense.backward(weights["key"], memory, _merge(dk))
+    by_values, grads["value"] = dense.backward(weights["value"], memory, _merge(dv))
+    return dx, by_keys + by_values, grads
+
+
+def _output(weights: Weights, mixed: jax.Array) -> jax.Array:
+    """What all the heads read, as one vector a step."""
+    return dense.forward(weights["out"], _merge(mixed), INFERENCE)[0]
+
+
+def _output_back(weights: Weights, mixed: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+    dmerged, grads = dense.backward(weights["out"], _merge(mixed), dy)
+    return _split(dmerged, mixed.shape[1]), {"out": grads}
+
+
+def _split(x: jax.Array, heads: int) -> jax.Array:
+    """From `(batch, time, features)` to `(batch, heads, time, width)`."""
+    return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads).swapaxes(1, 2)
+
+
+def _merge(x: jax.Array) -> jax.Array:
     batch, heads, time, width = x.shape
     return x.swapaxes(1, 2).reshape(batch, time, heads * width)
 
 
-def _sight(
-    x: jax.Array, mask: Mask, memory: jax.Array, visible: Mask, causal: bool, across: bool
+def _visible(
+    x: jax.Array, memory: jax.Array | None, causal: bool, mask: Mask = None, memory_mask: Mask = None
 ) -> AttentionMask | None:
     """Steps go by their numbers in their sequence alone. A key on padding gets one past every limit."""
-    if visible is None and not causal:
+    if memory_mask is None and not causal:
         return None
 
     def numbers(values: jax.Array, real: Mask) -> jax.Array:
@@ -143,7 +152,15 @@ def _sight(
             jax.lax.broadcasted_iota(jnp.int32, values.shape[:2], 1) if real is None else step_numbers(real)
         )
 
+    ordered = causal and (memory is None or memory_mask is None)
+    memory = x if memory is None else memory
     most = x.shape[1] + memory.shape[1]
     limits = numbers(x, mask) if causal else jnp.full(x.shape[:2], most, jnp.int32)
-    ordered = causal and (visible is None or not across)
-    return AttentionMask(limits, zeroed(numbers(memory, visible), visible, most + 1), ordered)
+    return AttentionMask(limits, masked(numbers(memory, memory_mask), memory_mask, most + 1), ordered)
+
+
+def _sequence_and_memory(x: Tree) -> None:
+    if isinstance(x, tuple | list) and len(x) != 2:
+        raise LayerError(f"the input must be x, or the pair (x, memory), not {describe(x)}")
+    for side in x if is_pair(x) else [x]:
+        floats("batch", "time", "features")(side)

@@ -1,22 +1,23 @@
 """Convolution."""
 
-from collections.abc import Callable
-
 import jax
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import whole_number
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key
+from funnet.core.mode import Mode
 from funnet.core.types import Weights
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.sliding import Padding, Size, Sliding, sliding
 from funnet.kernels.convolution import convolve, convolve_plainly, input_gradient, kernel_gradient
-from funnet.layers.shared import affine
-from funnet.layers.shared.checks import checked_dy, require_floats
-from funnet.layers.shared.sliding import Padding, Size, Sliding, sliding
-from funnet.layers.shared.windowed import windowed
+from funnet.kernels.products import summed_rows
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
+from funnet.padding import rules
 
 
+@builtin
 def conv1d(
     features: int,
     window: Size,
@@ -26,14 +27,15 @@ def conv1d(
     groups: int = 1,
     bias: bool = True,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """As `conv2d`, over `(batch, time, in)`. With `padding=(window - 1, 0)`, no step sees a later one."""
     place = sliding("conv1d", 1, window, stride, padding, dilation)
     return _convolution("conv1d", features, place, groups, bias, kernel_init, bias_init)
 
 
+@builtin
 def conv2d(
     features: int,
     window: Size,
@@ -43,8 +45,8 @@ def conv2d(
     groups: int = 1,
     bias: bool = True,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """Slide `features` filters over `(batch, height, width, in)`.
 
@@ -78,34 +80,25 @@ def _convolution(
     groups = whole_number(groups, f"{name}'s groups")
     if features % groups:
         raise ValueError(f"{name}'s groups ({groups}) must divide its features ({features})")
-    affine.require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
+    require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
 
-    def kernel_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-        if shape[-1] % groups:
-            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {shape}")
-        return (*place(shape).size, shape[-1] // groups, features)
+    def shapes(x: jax.Array) -> Shapes:
+        if x.shape[-1] % groups:
+            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {x.shape}")
+        return kernel_and_bias((*place(x.shape).size, x.shape[-1] // groups, features), bias)
 
-    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
-        require_key(key)
-        require_floats(x, place.axes)
-        return affine.init(key, kernel_shape(x.shape), x.dtype, kernel_init, bias_init if bias else None)
-
-    def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
-        x, _ = place.split(x)
-        kernel = affine.kernel_for(x, weights, kernel_shape(x.shape), bias)
-        return affine.add_bias(way(x, kernel, place(x.shape), groups), weights), x
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
-        return run(weights, x, convolve_plainly)[0]
+        return convolve_plainly(x, weights["kernel"], place(x.shape), groups) + weights.get("bias", 0)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return run(weights, x, convolve)
+        return convolve(x, weights["kernel"], place(x.shape), groups) + weights.get("bias", 0), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        placed = place(x.shape)
-        dy = checked_dy(dy, (len(x), *placed.output, features), x.dtype)
-        dx = input_gradient(dy, weights["kernel"].astype(x.dtype), placed, groups)
-        dkernel = kernel_gradient(x, dy, placed, groups)
-        return dx, affine.grads(weights, dkernel, dy)
+        dx = input_gradient(dy, weights["kernel"], place(x.shape), groups)
+        return dx, {"kernel": kernel_gradient(x, dy, place(x.shape), groups), "bias": summed_rows(dy)}
 
-    return windowed(Layer(init, forward, backward, name=name, plain=plain), place)
+    bare = Layer(init, forward, backward, name=name, plain=plain)
+    return guarded(bare, takes=place.takes, shapes=shapes, padding=rules.windowed(place))

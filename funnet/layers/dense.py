@@ -4,23 +4,23 @@ import jax
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import whole_number
+from funnet.core.builtin import builtin
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key
+from funnet.core.mode import Mode
 from funnet.core.types import Weights
-from funnet.kernels.products import summed_outer, times_transposed
-from funnet.layers.shared import affine
-from funnet.layers.shared.checks import checked_dy, floats, require_floats
-from funnet.layers.shared.masks import stepwise
-
-_AXES = ("batch", "...", "features")
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.inputs import floats
+from funnet.kernels.products import summed_outer, summed_rows, times_transposed
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 
 
+@builtin
 def dense(
     features: int,
     bias: bool = True,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """`y = x @ kernel + bias`, from `(batch, ..., in)` to `(batch, ..., features)`.
 
@@ -32,22 +32,21 @@ def dense(
         dx = dy @ kernelᵀ        dkernel = xᵀ @ dy        dbias = Σₙ dy[n]
     """
     features = whole_number(features, "dense's features")
-    affine.require_options("dense", bias, kernel_init=kernel_init, bias_init=bias_init)
+    require_options("dense", bias, kernel_init=kernel_init, bias_init=bias_init)
 
-    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
-        require_key(key)
-        require_floats(x, _AXES)
-        return affine.init(key, (x.shape[-1], features), x.dtype, kernel_init, bias_init if bias else None)
+    def shapes(x: jax.Array) -> Shapes:
+        return kernel_and_bias((x.shape[-1], features), bias)
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, _AXES)
-        kernel = affine.kernel_for(x, weights, (x.shape[-1], features), bias)
-        return affine.add_bias(x @ kernel, weights), x
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
-    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = checked_dy(dy, (*x.shape[:-1], features), x.dtype)
-        dx = times_transposed(dy, weights["kernel"].astype(x.dtype)).astype(x.dtype)
-        dkernel = summed_outer(x, dy)
-        return dx, affine.grads(weights, dkernel, dy)
+    bare = Layer(init, forward, backward, name="dense")
+    return guarded(bare, takes=floats("batch", "...", "features"), shapes=shapes)
 
-    return stepwise(Layer(init, forward, backward, name="dense"), _AXES)
+
+def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    return x @ weights["kernel"] + weights.get("bias", 0), x
+
+
+def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+    return times_transposed(dy, weights["kernel"]), {"kernel": summed_outer(x, dy), "bias": summed_rows(dy)}

@@ -5,31 +5,33 @@ slopes. Below, `t` is the target with the prediction's shape: a label is a one-h
 prediction or the target is `Padded`, only the steps that are real in both count.
 """
 
-import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree
+from funnet.core.builtin import builtin
+from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.state import Static
-from funnet.core.tracers import known
 from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.targets import as_values, prediction_and_target, require_classes, require_probabilities
 from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import checked_dy, floats, weightless
-from funnet.layers.shared.masks import Mask, mask_of, values_of, zeroed
-from funnet.layers.shared.targets import as_values, real_targets
-
-_AXES = ("batch", "...")
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked
 
 Terms = Callable[[jax.Array, jax.Array], jax.Array]
 Slopes = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
+class _LossCache(NamedTuple):
+    prediction: jax.Array
+    target: jax.Array
+
+
+@builtin
 def softmax_cross_entropy() -> Layer:
     """`−Σ t ln softmax(z)` for logits `z`, with classes on the last axis.
 
@@ -46,9 +48,10 @@ def softmax_cross_entropy() -> Layer:
         dz = jnp.exp(log_p) * jnp.sum(t, axis=-1, keepdims=True) - t
         return dz, -jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)
 
-    return _loss("softmax_cross_entropy", terms, slopes, probabilities=True, classes=True)
+    return _loss("softmax_cross_entropy", terms, slopes, require_classes)
 
 
+@builtin
 def sigmoid_cross_entropy() -> Layer:
     """`−Σ [t ln σ(z) + (1 − t) ln σ(−z)]` for logits `z`, each its own yes-or-no question.
 
@@ -61,9 +64,10 @@ def sigmoid_cross_entropy() -> Layer:
     def slopes(z: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.nn.sigmoid(z) - t, -z
 
-    return _loss("sigmoid_cross_entropy", terms, slopes, probabilities=True)
+    return _loss("sigmoid_cross_entropy", terms, slopes)
 
 
+@builtin
 def categorical_cross_entropy() -> Layer:
     """`−Σ t ln p` for probabilities `p`, with classes on the last axis. The slope in `p` is `−t / p`.
 
@@ -76,19 +80,15 @@ def categorical_cross_entropy() -> Layer:
         return jnp.where(p < floor, jnp.where(p < 0, jnp.nan, floor), p)
 
     def terms(p: jax.Array, t: jax.Array) -> jax.Array:
-        if (values := known(p)) is not None and (values < 0).any():
-            raise LayerError(
-                f"the prediction must be probabilities, but holds {np.nanmin(values):.3g}; "
-                "for logits use softmax_cross_entropy"
-            )
         return -t * jnp.log(floored(p))
 
     def slopes(p: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -t * jnp.where(p < floor, 0.0, 1.0) / floored(p), -jnp.log(floored(p))
 
-    return _loss("categorical_cross_entropy", terms, slopes, probabilities=True, classes=True)
+    return _loss("categorical_cross_entropy", terms, slopes, require_classes, require_probabilities)
 
 
+@builtin
 def sum_of_squares() -> Layer:
     """`½ Σ (y − t)²`. The slope in `y` is `y − t`."""
 
@@ -101,41 +101,29 @@ def sum_of_squares() -> Layer:
     return _loss("sum_of_squares", terms, slopes, probabilities=False)
 
 
-def _loss(name: str, terms: Terms, slopes: Slopes, probabilities: bool, classes: bool = False) -> Layer:
+def _loss(name: str, terms: Terms, slopes: Slopes, *checks: Any, probabilities: bool = True) -> Layer:
     """The layer that sums `terms` over each example, in float32 or wider.
 
     `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
     multiplies them by the example's `dy`.
     """
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        if not (isinstance(x, tuple | list) and len(x) == 2):
-            raise LayerError(f"a loss takes the pair (prediction, target), not {describe(x)}")
-        prediction, target = floats(values_of(x[0], _AXES), _AXES), values_of(x[1])
-        target, mask = real_targets(target, prediction.shape, [mask_of(side) for side in x])
-        prediction = zeroed(prediction, mask)
-        t = as_values(target, prediction.shape, wide(prediction.dtype), probabilities)
-        if classes:
-            _require_classes(prediction, mask)
-        losses = jnp.sum(zeroed(terms(prediction.astype(t.dtype), t), mask), axis=range(1, t.ndim))
-        return losses, (prediction, t, mask, Static(target.shape), ShapeTree.of(tuple(x)))
+    def operands(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+        prediction = prediction.astype(wide(prediction.dtype))
+        return prediction, as_values(target, prediction, probabilities)
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        prediction, t, mask, target_shape, x = cache
-        dy = jnp.expand_dims(checked_dy(dy, t.shape[:1], t.dtype), tuple(range(1, t.ndim)))
-        by_prediction, by_target = (
-            zeroed(dy * slope, mask) for slope in slopes(prediction.astype(t.dtype), t)
-        )
-        if math.prod(target_shape.value) == t.size:  # Otherwise it holds labels, which have no gradient.
-            by_target = by_target.reshape(target_shape.value)
-        return x.gradient([by_prediction, by_target]), ()
+    def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
+        each = masked(terms(*operands(*x)), mask)
+        return jnp.sum(each, axis=range(1, each.ndim)), _LossCache(*x)
 
-    return weightless(forward, backward, name)
+    def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
+        dy = jnp.expand_dims(dy, range(1, cache.prediction.ndim))
+        by_prediction, by_target = slopes(*operands(*cache))
+        dtarget = (dy * by_target).reshape(cache.target.shape) if is_float(cache.target) else None
+        return (dy * by_prediction, dtarget), ()
 
-
-def _require_classes(prediction: jax.Array, mask: Mask) -> None:
-    if prediction.ndim <= (1 if mask is None else mask.ndim) or prediction.shape[-1] < 2:
-        raise LayerError(
-            f"the prediction must have two or more classes on its last axis, after the batch and any "
-            f"steps, but has shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
-        )
+    bare, takes = (
+        Layer(no_weights, forward, backward, name=name),
+        prediction_and_target(probabilities, *checks),
+    )
+    return guarded(bare, takes=takes, padding=rules.real_in_both, precision="given")

@@ -1,63 +1,58 @@
 """Layers that merge a tuple of inputs into one. `Padded` ones give a result as long as the shortest."""
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree, is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Tree, Weights
-from funnet.layers.shared.aligning import aligning
-from funnet.layers.shared.checks import weightless
-from funnet.layers.shared.masks import Mask, common_mask, padded, unpadded, unpadded_gradient
+from funnet.core.types import Tree, Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.inputs import floats, tuple_of
+from funnet.padding import rules
+from funnet.padding.padded import values_of
 
 
+@builtin
 def add() -> Layer:
     """The sum of a tuple of arrays of one shape. Each term gets the whole of `dy`."""
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        terms, mask = _inputs(x, ("...",))
-        if len({term.shape for term in terms}) > 1:
-            raise LayerError(
-                f"the terms must have one shape, since nothing is broadcast, but are {describe(x)}"
-            )
-        return padded(reduce(jnp.add, terms), mask), (mask, ShapeTree.of(x))
+    def forward(weights: Weights, terms: Tree, mode: Mode) -> tuple[jax.Array, Static[int]]:
+        return reduce(jnp.add, terms), Static(len(terms))
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        mask, x = cache
-        dy = unpadded_gradient(dy, mask, x.leaves[0].shape)
-        return x.gradient([dy] * len(x.tree)), ()
+    def backward(weights: Weights, count: Static[int], dy: jax.Array) -> tuple[Tree, Weights]:
+        return [dy] * count.value, ()
 
-    return aligning(weightless(forward, backward, "add"))
+    bare = Layer(no_weights, forward, backward, name="add")
+    return guarded(bare, takes=_equal_shapes, padding=rules.merged(), precision="given")
 
 
+@builtin
 def concat() -> Layer:
     """A tuple of arrays, end to end along the last axis. Each gets its own stretch of `dy`."""
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        pieces, mask = _inputs(x, ("batch", "...", "features"))
-        if len({piece.shape[:-1] for piece in pieces}) > 1:
-            raise LayerError(f"the pieces must agree on every axis but the last, but are {describe(x)}")
-        y = jnp.concatenate(pieces, axis=-1)
-        return padded(y, mask), (mask, ShapeTree.of(x), Static(y.shape))
+    def forward(weights: Weights, pieces: Tree, mode: Mode) -> tuple[jax.Array, Static[Any]]:
+        return jnp.concatenate(pieces, axis=-1), Static(tuple(piece.shape[-1] for piece in pieces))
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        mask, x, shape = cache
-        ends = np.cumsum([leaf.shape[-1] for leaf in x.leaves if is_float(leaf)])
-        return x.gradient(jnp.split(unpadded_gradient(dy, mask, shape.value), ends[:-1], axis=-1)), ()
+    def backward(weights: Weights, widths: Static[Any], dy: jax.Array) -> tuple[Tree, Weights]:
+        return jax.lax.split(dy, widths.value, axis=dy.ndim - 1), ()
 
-    return aligning(weightless(forward, backward, "concat"))
+    bare = Layer(no_weights, forward, backward, name="concat")
+    return guarded(bare, takes=_equal_but_for_width, padding=rules.merged(), precision="given")
 
 
-def _inputs(x: Tree, axes: tuple[str, ...]) -> tuple[list[jax.Array], Mask]:
-    if not (isinstance(x, tuple | list) and x):
-        raise LayerError(
-            f"the input must be a tuple of arrays, as from branch or parallel, not {describe(x)}"
-        )
-    values, masks = zip(*(unpadded(item, axes) for item in x), strict=True)
-    return list(values), common_mask(masks)
+def _equal_shapes(x: Tree) -> None:
+    tuple_of(floats("..."))(x)
+    if len({values_of(term).shape for term in x}) > 1:
+        raise LayerError(f"the terms must have one shape, since nothing is broadcast, but are {describe(x)}")
+
+
+def _equal_but_for_width(x: Tree) -> None:
+    tuple_of(floats("batch", "...", "features"))(x)
+    if len({values_of(piece).shape[:-1] for piece in x}) > 1:
+        raise LayerError(f"the pieces must agree on every axis but the last, but are {describe(x)}")

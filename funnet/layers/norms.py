@@ -16,83 +16,120 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.arguments import real_number, whole_number
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
-from funnet.core.gradients import in_dtypes_of, zero_gradient
+from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key, require_mode
+from funnet.core.mode import Mode, require_mode
 from funnet.core.state import Kept, State, is_state
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.types import Cache, Weights
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.inputs import floats
 from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import require_weights
-from funnet.layers.shared.masks import (
-    Mask,
-    float_values_of,
-    padded,
-    padded_gradient,
-    spread,
-    unpadded,
-    unpadded_gradient,
-    zeroed,
-)
+from funnet.kernels.products import summed_rows, weighted_mean
+from funnet.padding import rules
+from funnet.padding.masks import Mask, count_real, real_mean
 
-_AXES = ("batch", "...", "features")
+_FEATURES = floats("batch", "...", "features")
 
 
-class _Sharing(NamedTuple):
-    """Which values share statistics: those along `axes`, once the input is reshaped to `shape`."""
+class _NormCache(NamedTuple):
+    """The input and its statistics, from which x̂ is computed again. `inverse` is 1 / s."""
 
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-
-    def count(self, mask: Mask) -> Any:
-        """How many real values share each statistic."""
-        real = jnp.ones((1,) * len(self.shape), bool) if mask is None else spread(mask, len(self.shape))
-        count = jnp.sum(real, self.axes, keepdims=True)
-        for axis in self.axes:
-            count *= self.shape[axis] if real.shape[axis] == 1 else 1
-        return count
-
-    def mean(self, values: jax.Array, mask: Mask) -> jax.Array:
-        return jnp.sum(zeroed(values, mask), self.axes, keepdims=True) / jnp.maximum(self.count(mask), 1)
-
-    def scaled_mean(self, values: jax.Array, scale: jax.Array, mask: Mask) -> jax.Array:
-        """The mean of `values × scale`, given as the input is shaped. Over features, that is a product."""
-        if values.shape == self.shape:
-            return jnp.matmul(values, scale, precision="highest")[..., None] / len(scale)
-        return self.mean((values * _along(scale, values)).reshape(self.shape), mask)
+    x: jax.Array
+    mean: Any
+    inverse: jax.Array
+    mask: Mask = None
+    share: Any = None
+    """For a batch norm in training, 1 / n, or 0 if the running statistics stood in."""
 
 
+@builtin
 def layer_norm(epsilon: float = 1e-5) -> Layer:
     """Normalise the features of each example, or of each of its steps. Weights: `scale` and `bias`.
 
     With x̂ the normalised input and `g = dy × scale`: `dx = (g − mean(g) − x̂ × mean(g × x̂)) / s`.
     """
-    return _norm("layer_norm", epsilon, _features)
+    epsilon = _epsilon(epsilon, "layer_norm")
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        mean = jnp.mean(x, axis=-1, keepdims=True)
+        inverse = jax.lax.rsqrt(jnp.mean((x - mean) ** 2, axis=-1, keepdims=True) + epsilon)
+        return (x - mean) * inverse * weights["scale"] + weights["bias"], _NormCache(x, mean, inverse)
+
+    def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        x_hat, scale = (cache.x - cache.mean) * cache.inverse, weights["scale"]
+        dx = (
+            dy * scale - weighted_mean(dy, scale) - x_hat * weighted_mean(dy * x_hat, scale)
+        ) * cache.inverse
+        return dx, {"scale": summed_rows(dy * x_hat), "bias": summed_rows(dy)}
+
+    bare = Layer(_scale_and_bias, forward, backward, name="layer_norm")
+    return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale", "bias"), precision="wide")
 
 
+@builtin
 def rms_norm(epsilon: float = 1e-5) -> Layer:
     """`y = scale × x / s`, with `s = √(mean(x²) + epsilon)` over the features. Weights: `scale`.
 
     It is `layer_norm` without the mean or the bias, so `dx = (g − x̂ × mean(g × x̂)) / s`.
     """
-    return _norm("rms_norm", epsilon, _features, centred=False)
+    epsilon = _epsilon(epsilon, "rms_norm")
+
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return {"scale": _scale_and_bias(key, x)["scale"]}
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        inverse = jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + epsilon)
+        return x * inverse * weights["scale"], _NormCache(x, None, inverse)
+
+    def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        x_hat, scale = cache.x * cache.inverse, weights["scale"]
+        dx = (dy * scale - x_hat * weighted_mean(dy * x_hat, scale)) * cache.inverse
+        return dx, {"scale": summed_rows(dy * x_hat)}
+
+    bare = Layer(init, forward, backward, name="rms_norm")
+    return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale"), precision="wide")
 
 
+@builtin
 def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
     """Normalise each of `groups` blocks of channels, over all of an example's pixels or steps.
 
     Weights: `scale` and `bias`, for each channel. The backward is `layer_norm`'s, within each block.
     """
-    groups = whole_number(groups, "group_norm's groups")
+    groups, epsilon = whole_number(groups, "group_norm's groups"), _epsilon(epsilon, "group_norm")
 
-    def sharing(shape: tuple[int, ...]) -> _Sharing:
-        if shape[-1] % groups:
-            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {shape}")
-        return _Sharing((*shape[:-1], groups, shape[-1] // groups), (*range(1, len(shape) - 1), len(shape)))
+    def shapes(x: jax.Array) -> Shapes:
+        if x.shape[-1] % groups:
+            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {x.shape}")
+        return _per_channel("scale", "bias")(x)
 
-    return _norm("group_norm", epsilon, sharing)
+    def in_blocks(x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+
+    def block_mean(blocks: jax.Array, mask: Mask) -> jax.Array:
+        return real_mean(blocks, (*range(1, blocks.ndim - 2), blocks.ndim - 1), mask)
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
+        mean = block_mean(in_blocks(x), mask)
+        inverse = jax.lax.rsqrt(block_mean((in_blocks(x) - mean) ** 2, mask) + epsilon)
+        x_hat = ((in_blocks(x) - mean) * inverse).reshape(x.shape)
+        return x_hat * weights["scale"] + weights["bias"], _NormCache(x, mean, inverse, mask=mask)
+
+    def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        x_hat, g = (in_blocks(cache.x) - cache.mean) * cache.inverse, in_blocks(dy * weights["scale"])
+        dx = (g - block_mean(g, cache.mask) - x_hat * block_mean(g * x_hat, cache.mask)) * cache.inverse
+        return dx.reshape(dy.shape), {
+            "scale": summed_rows(dy * x_hat.reshape(dy.shape)),
+            "bias": summed_rows(dy),
+        }
+
+    bare = Layer(_scale_and_bias, forward, backward, name="group_norm")
+    return guarded(bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide")
 
 
+@builtin
 def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
     """Normalise each channel over the whole batch in training, and by running statistics at inference.
 
@@ -110,110 +147,62 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
     momentum = real_number(momentum, "batch_norm's momentum", 0, 1)
     epsilon = _epsilon(epsilon, "batch_norm")
 
-    def init(key: jax.Array, x: Tree) -> Weights:
-        weights = _init(key, x, centred=True)
-        ones = weights["scale"].astype(wide(weights["scale"].dtype))
-        return weights | {"mean": State(jnp.zeros_like(ones)), "var": State(jnp.ones_like(ones))}
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        ones = jnp.ones(x.shape[-1], wide(jnp.result_type(x)))
+        return _scale_and_bias(key, x) | {"mean": State(jnp.zeros_like(ones)), "var": State(ones)}
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        require_mode(mode)
-        x, mask = unpadded(x, _AXES)
-        require_weights(weights, dict.fromkeys(["scale", "bias", "mean", "var"], x.shape[-1:]), x)
-        if not (is_state(weights["mean"]) and is_state(weights["var"])):
-            raise LayerError(
-                "mean and var must each be wrapped in fn.State, so that no optimiser trains them"
-            )
-        values, state = x.astype(wide(x.dtype)), {name: weights[name] for name in ("mean", "var")}
-        mean, var = (_along(jax.lax.stop_gradient(old.value), values) for old in state.values())
-        share = None  # 1 / n, or 0 where running statistics stand in.
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Kept]:
+        running = {name: weights[name] for name in ("mean", "var")}
+        mean, var = (jax.lax.stop_gradient(state.value).astype(x.dtype) for state in running.values())
+        share = None
         if mode.training:
-            batch = _Sharing(x.shape, tuple(range(x.ndim - 1)))
-            enough = (count := batch.count(mask)) > 1
-            mean = jnp.where(enough, batch.mean(values, mask), mean)
-            var = jnp.where(enough, batch.mean((values - mean) ** 2, mask), var)
-            share = enough.astype(values.dtype) / jnp.maximum(count, 1)
+            batch = range(x.ndim - 1)
+            count = count_real(x.shape, batch, mask).squeeze()
+            mean = jnp.where(count > 1, real_mean(x, batch, mask).ravel(), mean)
+            var = jnp.where(count > 1, real_mean((x - mean) ** 2, batch, mask).ravel(), var)
+            share = jnp.where(count > 1, 1 / jnp.maximum(count, 1).astype(x.dtype), 0)
             for name, new in ("mean", mean), ("var", var):
-                old = state[name].value
-                moved = (momentum * old + (1 - momentum) * new.ravel()).astype(old.dtype)
-                state[name] = State(jnp.where(enough.ravel(), moved, old))
+                old = running[name].value
+                moved = jnp.where(count > 1, momentum * old + (1 - momentum) * new, old)
+                running[name] = State(moved.astype(old.dtype))
         inverse = jax.lax.rsqrt(var + epsilon)
-        y = _scaled((values - mean) * inverse, weights).astype(x.dtype)
-        return padded(y, mask), Kept(state, (x, mask, mean, inverse, share))
+        y = (x - mean) * inverse * weights["scale"] + weights["bias"]
+        return y, Kept(running, _NormCache(x, mean, inverse, share=share))
 
-    def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        x, mask, mean, inverse, share = cache.rest
-        dy, normal = unpadded_gradient(dy, mask, x.shape, mean.dtype), (x - mean) * inverse
-        sums = _sums(weights, dy, normal)
-        if share is not None:
-            dy = dy - share * (_along(sums["bias"], dy) + normal * _along(sums["scale"], dy))
-        dx = (dy * (_along(weights["scale"], dy) * inverse)).astype(x.dtype)
-        constants = zero_gradient({name: weights[name] for name in cache.next})
-        return padded_gradient(dx, mask), in_dtypes_of(weights, sums) | constants
+    def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        cache = kept.rest
+        x_hat = (cache.x - cache.mean) * cache.inverse
+        dscale, dbias = summed_rows(dy * x_hat), summed_rows(dy)
+        if cache.share is not None:
+            dy = dy - cache.share * (dbias + x_hat * dscale)
+        dx = dy * (weights["scale"] * cache.inverse)
+        return dx, {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
 
-    return Layer(init, forward, backward, name="batch_norm")
-
-
-def _norm(
-    name: str, epsilon: float, sharing: Callable[[tuple[int, ...]], _Sharing], centred: bool = True
-) -> Layer:
-    """A norm whose statistics stay within one example."""
-    epsilon = _epsilon(epsilon, name)
-
-    def init(key: jax.Array, x: Tree) -> Weights:
-        sharing(float_values_of(x, _AXES).shape)
-        return _init(key, x, centred)
-
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        x, mask = unpadded(x, _AXES)
-        require_weights(weights, dict.fromkeys(["scale", "bias"][: 1 + centred], x.shape[-1:]), x)
-        shared = sharing(x.shape)
-        values = x.astype(wide(x.dtype)).reshape(shared.shape)
-        mean = shared.mean(values, mask) if centred else 0.0
-        inverse = jax.lax.rsqrt(shared.mean((values - mean) ** 2, mask) + epsilon)
-        y = _scaled(((values - mean) * inverse).reshape(x.shape), weights).astype(x.dtype)
-        return padded(y, mask), (x, mask, mean if centred else None, inverse)
-
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        x, mask, mean, inverse = cache
-        shared, dy = sharing(x.shape), unpadded_gradient(dy, mask, x.shape, inverse.dtype)
-        normal = (x.reshape(shared.shape) - (mean if centred else 0.0)) * inverse
-        scale, flat = jnp.asarray(weights["scale"], dy.dtype), normal.reshape(x.shape)
-        g = (dy * _along(scale, dy)).reshape(shared.shape)
-        g -= shared.scaled_mean(dy, scale, mask) if centred else 0.0
-        dx = (g - normal * shared.scaled_mean(dy * flat, scale, mask)) * inverse
-        grads = in_dtypes_of(weights, _sums(weights, dy, flat))
-        return padded_gradient(dx.reshape(x.shape).astype(x.dtype), mask), grads
-
-    return Layer(init, forward, backward, name=name)
+    bare, shapes = (
+        Layer(init, forward, backward, name="batch_norm"),
+        _per_channel("scale", "bias", "mean", "var"),
+    )
+    return guarded(
+        bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide", needs=_state
+    )
 
 
-def _features(shape: tuple[int, ...]) -> _Sharing:
-    return _Sharing(shape, (len(shape) - 1,))
+def _scale_and_bias(key: jax.Array, x: jax.Array) -> Weights:
+    ones = jnp.ones(x.shape[-1], jnp.result_type(x))
+    return {"scale": ones, "bias": jnp.zeros_like(ones)}
+
+
+def _per_channel(*names: str) -> Callable[[jax.Array], Shapes]:
+    return lambda x: dict.fromkeys(names, x.shape[-1:])
+
+
+def _state(weights: Weights, mode: Mode) -> None:
+    require_mode(mode)
+    if not (is_state(weights["mean"]) and is_state(weights["var"])):
+        raise LayerError("mean and var must each be wrapped in fn.State, so that no optimiser trains them")
 
 
 def _epsilon(epsilon: float, name: str) -> float:
     if real_number(epsilon, f"{name}'s epsilon") <= 0 or epsilon >= 1:
         raise ValueError(f"{name}'s epsilon must be between 0 and 1, not {epsilon!r}; the width is inferred")
     return float(epsilon)
-
-
-def _init(key: jax.Array, x: Tree, centred: bool) -> Weights:
-    require_key(key)
-    x = float_values_of(x, _AXES)
-    ones = jnp.ones(x.shape[-1], jax.dtypes.canonicalize_dtype(x.dtype))
-    return {"scale": ones, "bias": jnp.zeros_like(ones)} if centred else {"scale": ones}
-
-
-def _along(weight: Any, values: jax.Array) -> jax.Array:
-    """A weight for each channel, with the rank and dtype of `values`."""
-    return jnp.expand_dims(jnp.asarray(weight, values.dtype), range(values.ndim - 1))
-
-
-def _scaled(normal: jax.Array, weights: Weights) -> jax.Array:
-    y = normal * _along(weights["scale"], normal)
-    return y + _along(weights["bias"], normal) if "bias" in weights else y
-
-
-def _sums(weights: Weights, dy: jax.Array, normal: jax.Array) -> Weights:
-    terms = {"scale": dy * normal, "bias": dy}
-    return {name: jnp.sum(term, range(dy.ndim - 1)) for name, term in terms.items() if name in weights}

@@ -1,26 +1,40 @@
 """Pooling over a window that slides."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
-from funnet.core.layer import Backward, Forward, Layer, Plain
+from funnet.core.builtin import builtin
+from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.types import Cache, Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.sliding import Padding, Size, sliding
 from funnet.kernels.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
-from funnet.kernels.precision import wide
 from funnet.kernels.window import Window
-from funnet.layers.shared.checks import checked_dy, require_floats, weightless
-from funnet.layers.shared.masks import Mask, zeroed
-from funnet.layers.shared.sliding import Padding, Size, Sliding, sliding
-from funnet.layers.shared.windowed import windowed
+from funnet.padding import rules
+from funnet.padding.masks import Mask
 
 
+class _MaxCache(NamedTuple):
+    winner: jax.Array
+    window: Static[Window]
+
+
+class _MeanCache(NamedTuple):
+    mask: Mask
+    window: Static[Window]
+
+
+@builtin
 def max_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """As `max_pool2d`, over `(batch, time, channels)`."""
     return _max_pool("max_pool1d", 1, window, stride, padding)
 
 
+@builtin
 def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Keep the largest element of each window of `(batch, height, width, channels)`.
 
@@ -32,11 +46,13 @@ def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "val
     return _max_pool("max_pool2d", 2, window, stride, padding)
 
 
+@builtin
 def avg_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """As `avg_pool2d`, over `(batch, time, channels)`."""
     return _avg_pool("avg_pool1d", 1, window, stride, padding)
 
 
+@builtin
 def avg_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Take the mean of each window of `(batch, height, width, channels)`.
 
@@ -51,41 +67,38 @@ def avg_pool2d(window: Size, stride: Size | None = None, padding: Padding = "val
 def _max_pool(name: str, rank: int, window: Size, stride: Size | None, padding: Padding) -> Layer:
     place = sliding(name, rank, window, window if stride is None else stride, padding, pooled=True)
 
-    def plain(weights: Weights, x: Tree, mode: Mode) -> jax.Array:
-        x = zeroed(*place.split(x), fill=-jnp.inf)
+    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
         return window_max(x, place(x.shape))
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        x = zeroed(*place.split(x), fill=-jnp.inf)
-        placed = place(x.shape)
-        y, winner = max_and_winner(x, placed)
-        return y, (winner, Static(placed))
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        y, winner = max_and_winner(x, place(x.shape))
+        return y, _MaxCache(winner, Static(place(x.shape)))
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        winner, placed = cache
-        return route_to_winner(winner, checked_dy(dy, winner.shape), placed.value), ()
+    def backward(weights: Weights, cache: _MaxCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return route_to_winner(cache.winner, dy, cache.window.value), ()
 
-    return _pool(name, place, forward, backward, plain)
+    bare = Layer(no_weights, forward, backward, name=name, plain=plain)
+    rule = rules.windowed(place, fill=-jnp.inf)
+    return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule)
 
 
 def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: Padding) -> Layer:
     place = sliding(name, rank, window, window if stride is None else stride, padding, pooled=True)
 
-    def plain(weights: Weights, x: Tree, mode: Mode) -> jax.Array:
-        x, mask = place.split(x)
-        sums = window_sum(x.astype(wide(x.dtype)), placed := place(x.shape))
-        return (sums / _counts(placed, mask)).astype(x.dtype)
+    def plain(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> jax.Array:
+        return window_sum(x, place(x.shape)) / _counts(place(x.shape), mask)
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        x, mask = place.split(x)
-        sums = add_up(x.astype(wide(x.dtype)), placed := place(x.shape))
-        return (sums / _counts(placed, mask)).astype(x.dtype), (mask, Static((placed, sums.shape, x.dtype)))
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
+        window = place(x.shape)
+        return add_up(x, window) / _counts(window, mask), _MeanCache(mask, Static(window))
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        mask, (placed, shape, dtype) = cache[0], cache[1].value
-        return share_out(checked_dy(dy, shape, wide(dtype)) / _counts(placed, mask), placed).astype(dtype), ()
+    def backward(weights: Weights, cache: _MeanCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        window = cache.window.value
+        return share_out(dy / _counts(window, cache.mask), window), ()
 
-    return _pool(name, place, forward, backward, plain)
+    bare = Layer(no_weights, forward, backward, name=name, plain=plain)
+    rule = rules.windowed(place, takes_mask=True)
+    return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule, precision="wide")
 
 
 def _counts(window: Window, mask: Mask) -> jax.Array | int:
@@ -94,12 +107,3 @@ def _counts(window: Window, mask: Mask) -> jax.Array | int:
         return window.area
     real = jnp.ones((1, *window.space, 1), jnp.int32) if mask is None else mask[..., None].astype(jnp.int32)
     return jnp.maximum(add_up(real, window), 1)
-
-
-def _pool(name: str, place: Sliding, forward: Forward, backward: Backward, plain: Plain) -> Layer:
-    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
-        require_floats(x, place.axes)
-        place(x.shape)
-        return ()
-
-    return windowed(weightless(forward, backward, name, plain).replace(init=init), place)

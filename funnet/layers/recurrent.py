@@ -1,41 +1,28 @@
-"""Recurrent layers, and backpropagation through time.
+"""Recurrent layers. Each is one step, forward and back, which `through_time.py` runs along a sequence.
 
-The backward pass walks the steps last to first. The gradient of a step's `h` is its own `dy` plus
-what the next step sent back. The cell turns that into the gradients `da` and `db` of its two products
-(see `cells.py`), and `db @ hidden_kernelᵀ` goes on to the step before. Nothing else needs the loop:
-
-    dx = da @ input_kernelᵀ      dinput_kernel = Σₜ xᵀ da      dhidden_kernel = Σₜ hₜ₋₁ᵀ db
-
-are each one large product over all steps. The state is float32 or wider inside the loop.
+A step sees the state before it and two products, `a = x @ input_kernel + bias` and `b = h @ hidden_kernel`.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.arguments import require_flag, whole_number
-from funnet.core.gradients import ShapeTree, as_gradient, in_dtypes_of
+from funnet.core.builtin import builtin
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key
-from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.precision import wide
-from funnet.kernels.products import product, summed_outer, times_transposed
-from funnet.layers.cells import GRU, LSTM, RNN, Arrays, Cell
-from funnet.layers.shared import affine
-from funnet.layers.shared.carrying import real_rows, sequence_and_state, starting_state, swap_time, where_real
-from funnet.layers.shared.checks import require_weights
-from funnet.layers.shared.masks import SEQUENCE, Mask, float_values_of, padded, unpadded, unpadded_gradient
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS
+from funnet.layers.through_time import Arrays, Cell, StepGradients, recurrent_layer
 
 
+@builtin
 def rnn(
     features: int,
     carry: bool = False,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    hidden_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    hidden_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """`hₜ = tanh(xₜ @ input_kernel + hₜ₋₁ @ hidden_kernel + bias)`, from `(batch, time, in)` to every `hₜ`.
 
@@ -45,16 +32,37 @@ def rnn(
     Going back, the sum inside the tanh gets `da = dh × (1 − h²)`, and the step before gets
     `da @ hidden_kernelᵀ`, which is added to its own `dy`.
     """
-    return _recurrent("rnn", RNN, features, carry, kernel_init, hidden_init, bias_init)
+
+    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, jax.Array]:
+        h = jnp.tanh(a + b)
+        return (h,), h
+
+    def step_back(state: Arrays, h: jax.Array, dnew: Arrays) -> StepGradients:
+        [dh] = dnew
+        return StepGradients(da=dh * (1 - h * h), db=None, dstate=(jnp.zeros_like(dh),))
+
+    cell = Cell(step, step_back, gates=1)
+    return recurrent_layer("rnn", cell, features, carry, kernel_init, hidden_init, bias_init)
 
 
+class _LstmCache(NamedTuple):
+    """The four gates after their activations, and `tanh(c)`."""
+
+    i: jax.Array
+    f: jax.Array
+    g: jax.Array
+    o: jax.Array
+    tanh_c: jax.Array
+
+
+@builtin
 def lstm(
     features: int,
     carry: bool = False,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    hidden_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    hidden_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """As `rnn`, with the state `(h, c)` and four gates, whose columns are in the order `i f g o`.
 
@@ -63,16 +71,44 @@ def lstm(
     Going back, `dc` gains `dh × σ(o) × (1 − tanh² c)`, each gate gets `dc` or `dh` times its partner
     in the product, and the step before gets `dc × σ(f)`: a way back that no kernel shrinks.
     """
-    return _recurrent("lstm", LSTM, features, carry, kernel_init, hidden_init, bias_init)
+
+    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _LstmCache]:
+        i, f, g, o = jnp.split(a + b, 4, axis=-1)
+        i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+        c = f * state[1] + i * g
+        tanh_c = jnp.tanh(c)
+        return (o * tanh_c, c), _LstmCache(i, f, g, o, tanh_c)
+
+    def step_back(state: Arrays, cache: _LstmCache, dnew: Arrays) -> StepGradients:
+        (i, f, g, o, tanh_c), (dh, dc) = cache, dnew
+        dc = dc + dh * o * (1 - tanh_c * tanh_c)
+        di, df, dg, do = dc * g, dc * state[1], dc * i, dh * tanh_c
+        da = jnp.concatenate(
+            [di * i * (1 - i), df * f * (1 - f), dg * (1 - g * g), do * o * (1 - o)], axis=-1
+        )
+        return StepGradients(da, db=None, dstate=(jnp.zeros_like(dh), dc * f))
+
+    cell = Cell(step, step_back, gates=4, states=2)
+    return recurrent_layer("lstm", cell, features, carry, kernel_init, hidden_init, bias_init)
 
 
+class _GruCache(NamedTuple):
+    """The three gates after their activations, and the block of `b` that `r` multiplied."""
+
+    r: jax.Array
+    z: jax.Array
+    n: jax.Array
+    b_n: jax.Array
+
+
+@builtin
 def gru(
     features: int,
     carry: bool = False,
     *,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    hidden_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    hidden_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """As `rnn`, with three gates in the order `r z n`, and a `hidden_bias (features,)` for `n`.
 
@@ -82,108 +118,20 @@ def gru(
 
     Going back, `n` gets `dh × (1 − z)`, `z` gets `dh × (hₜ₋₁ − n)`, and the step before `dh × z`.
     """
-    return _recurrent("gru", GRU, features, carry, kernel_init, hidden_init, bias_init)
 
+    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _GruCache]:
+        (a_r, a_z, a_n), (b_r, b_z, b_n) = jnp.split(a, 3, axis=-1), jnp.split(b, 3, axis=-1)
+        r, z = jax.nn.sigmoid(a_r + b_r), jax.nn.sigmoid(a_z + b_z)
+        n = jnp.tanh(a_n + r * b_n)
+        return ((1 - z) * n + z * state[0],), _GruCache(r, z, n, b_n)
 
-def _recurrent(
-    name: str,
-    cell: Cell,
-    features: int,
-    carry: bool,
-    kernel_init: Initializer,
-    hidden_init: Initializer,
-    bias_init: Initializer,
-) -> Layer:
-    features = whole_number(features, f"{name}'s features")
-    require_flag(carry, f"{name}'s carry")
-    affine.require_options(name, kernel_init=kernel_init, hidden_init=hidden_init, bias_init=bias_init)
-    width = cell.gates * features
+    def step_back(state: Arrays, cache: _GruCache, dnew: Arrays) -> StepGradients:
+        (r, z, n, b_n), [dh] = cache, dnew
+        da_n = dh * (1 - z) * (1 - n * n)
+        da_r, da_z = da_n * b_n * r * (1 - r), dh * (state[0] - n) * z * (1 - z)
+        da = jnp.concatenate([da_r, da_z, da_n], axis=-1)
+        db = jnp.concatenate([da_r, da_z, da_n * r], axis=-1)
+        return StepGradients(da, db, dstate=(dh * z,))
 
-    def shapes(x: Any) -> dict[str, tuple[int, ...]]:
-        kernels = {"input_kernel": (x.shape[-1], width), "hidden_kernel": (features, width)}
-        return {**kernels, "bias": (width,), **({"hidden_bias": (features,)} if cell.hidden_bias else {})}
-
-    def init(key: jax.Array, x: Tree) -> Weights:
-        require_key(key)
-        x = float_values_of(sequence_and_state(x, carry)[0], SEQUENCE)
-        ways = kernel_init, hidden_init, bias_init, bias_init
-        drawn = zip(shapes(x).items(), ways, jax.random.split(key, 4), strict=False)
-        return {at: affine.draw(way, key, shape, x.dtype) for (at, shape), way, key in drawn}
-
-    def enter(weights: Weights, x: Tree) -> tuple[jax.Array, Mask, Arrays]:
-        x, state = sequence_and_state(x, carry)
-        x, mask = unpadded(x, SEQUENCE)
-        require_weights(weights, shapes(x), x)
-        zeros = (jnp.zeros((len(x), features), wide(x.dtype)),) * cell.states
-        first = starting_state(state, zeros if cell.states > 1 else zeros[0])
-        return swap_time(x), mask, tuple(jax.tree.leaves(first))
-
-    def leave(hs: jax.Array, last: Arrays, mask: Mask) -> Tree:
-        y, last = padded(swap_time(hs), mask), tuple(part.astype(hs.dtype) for part in last)
-        return (y, last if cell.states > 1 else last[0]) if carry else y
-
-    def advance(
-        weights: Weights, a: jax.Array, b: jax.Array, state: Arrays, real: Mask
-    ) -> tuple[Arrays, Arrays]:
-        """One step, from the two products without their biases."""
-        if cell.hidden_bias:
-            b += jnp.pad(jnp.asarray(weights["hidden_bias"], b.dtype), (width - features, 0))[None]
-        new, kept = cell.step(affine.add_bias(a, weights), b, state)
-        return where_real(real, new, state), kept
-
-    def plain(weights: Weights, x: Tree, mode: Mode) -> Tree:
-        x, mask, first = enter(weights, x)
-
-        def step(state: Arrays, now: Tree) -> tuple[Arrays, jax.Array]:
-            a, b = (
-                product(now[0], weights["input_kernel"], x.dtype),
-                product(state[0], weights["hidden_kernel"], x.dtype),
-            )
-            new, _ = advance(weights, a, b, state, now[1])
-            return new, new[0].astype(x.dtype)
-
-        last, hs = jax.lax.scan(step, first, (x, swap_time(mask)))
-        return leave(hs, last, mask)
-
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        steps, mask, first = enter(weights, x)
-        dtype = steps.dtype
-        turned = weights["hidden_kernel"].astype(dtype).T
-
-        def step(state: Arrays, now: Tree) -> tuple[Arrays, Tree]:
-            new, kept = advance(
-                weights, now[0], times_transposed(state[0].astype(dtype), turned), state, now[1]
-            )
-            return new, (state, kept)
-
-        each = product(steps, weights["input_kernel"], dtype), swap_time(mask)
-        last, (states, kept) = jax.lax.scan(step, first, each)
-        y = leave(jnp.concatenate([states[0], last[0][None]])[1:].astype(dtype), last, mask)
-        return y, (steps, mask, states, kept, ShapeTree.of(x), ShapeTree.of(y))
-
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        steps, mask, states, kept, x, y = cache
-        dtype, (dy, dlast) = steps.dtype, sequence_and_state(as_gradient(dy, y.tree), carry)
-        zeros = tuple(jnp.zeros(state.shape[1:], state.dtype) for state in states)
-
-        def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Arrays]:
-            state, kept, dy, real = now
-            dnew = (dnew[0] + dy, *dnew[1:])
-            dproducts, (dh, *others) = cell.step_back(state, kept, dnew)
-            dh += times_transposed(dproducts[-1].astype(dtype), weights["hidden_kernel"].astype(dtype))
-            return where_real(real, (dh, *others), dnew), real_rows(real, dproducts)
-
-        dlast = starting_state(tuple(jax.tree.leaves(dlast)) or None, zeros)
-        each = states, kept, *swap_time((unpadded_gradient(dy, mask), mask))
-        dfirst, dproducts = jax.lax.scan(step_back, dlast, each, reverse=True)
-        da, db = dproducts[0], dproducts[-1]
-        grads = {
-            "input_kernel": summed_outer(steps, da.astype(dtype)),
-            "hidden_kernel": summed_outer(states[0].astype(dtype), db.astype(dtype)),
-            "bias": da.sum((0, 1)),
-            **({"hidden_bias": db[..., -features:].sum((0, 1))} if cell.hidden_bias else {}),
-        }
-        dx = swap_time(product(da, weights["input_kernel"].T, dtype))
-        return x.gradient([dx, *dfirst]), in_dtypes_of(weights, grads)
-
-    return Layer(init, forward, backward, name=name, plain=plain)
+    cell = Cell(step, step_back, gates=3, hidden_bias=True)
+    return recurrent_layer("gru", cell, features, carry, kernel_init, hidden_init, bias_init)

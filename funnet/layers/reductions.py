@@ -1,91 +1,88 @@
 """Layers that reduce a whole sequence or image to one row. A sequence with no real step gives zeros."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from funnet.core.gradients import ShapeTree
+from funnet.core.builtin import builtin
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import checked_dy, weightless
-from funnet.layers.shared.masks import (
-    Mask,
-    array_values_of,
-    mask_of,
-    spread,
-    take_steps,
-    unpadded,
-    values_of,
-    zeroed,
+from funnet.core.state import Static
+from funnet.core.types import Cache, Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.inputs import (
+    arrays,
+    floats,
 )
+from funnet.padding import rules
+from funnet.padding.masks import Mask, count_real
 
-_AXES = ("batch", "time", "...", "features")
+_PLACES = floats("batch", "time", "...", "features")
 
 
+class _MeanCache(NamedTuple):
+    places: jax.Array
+    x_shape: Static[Any]
+
+
+class _MaxCache(NamedTuple):
+    winner: jax.Array
+    x_shape: Static[Any]
+
+
+@builtin
 def global_avg_pool() -> Layer:
     """The mean over every axis between the batch and the features. Each real place gets `dy / count`."""
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        places, mask = _places(x)
-        count = places.shape[1] if mask is None else jnp.maximum(mask.sum(1, keepdims=True), 1)
-        return (places.sum(1, wide(places.dtype)) / count).astype(places.dtype), (mask, ShapeTree.of(x))
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
+        count = jnp.maximum(count_real(x.shape, range(1, x.ndim - 1), mask), 1)
+        return _as_places(x).sum(axis=1) / count.reshape(-1, 1), _MeanCache(count, Static(x.shape))
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        mask, x = cache
-        batch, *space, features = (like := values_of(x.tree)).shape
-        count = math.prod(space) if mask is None else jnp.maximum(mask.sum(1, keepdims=True), 1)
-        share = checked_dy(dy, (batch, features), wide(like.dtype)) / count
-        dx = zeroed(jnp.broadcast_to(share[:, None], (batch, math.prod(space), features)), mask)
-        return x.gradient([dx.reshape(like.shape)]), ()
+    def backward(weights: Weights, cache: _MeanCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        share = jnp.expand_dims(dy, range(1, cache.places.ndim - 1)) / cache.places
+        return jnp.broadcast_to(share, cache.x_shape.value), ()
 
-    return weightless(forward, backward, "global_avg_pool")
+    bare = Layer(no_weights, forward, backward, name="global_avg_pool")
+    return guarded(bare, takes=_PLACES, padding=rules.averaged, precision="wide")
 
 
+@builtin
 def global_max_pool() -> Layer:
     """The largest value over every axis between the batch and the features.
 
     Each output is a copy of one input, which gets its `dy`. Of equal values the first wins.
     """
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        places, mask = _places(x)
-        winner = jnp.argmax(zeroed(places, mask, -jnp.inf), axis=1, keepdims=True)
-        return jnp.take_along_axis(places, winner, axis=1)[:, 0], (winner, mask, ShapeTree.of(x))
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        winner = jnp.argmax(_as_places(x), axis=1, keepdims=True)
+        return jnp.take_along_axis(_as_places(x), winner, axis=1)[:, 0], _MaxCache(winner, Static(x.shape))
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        winner, mask, x = cache
-        batch, *space, features = (like := values_of(x.tree)).shape
-        won = winner == jnp.arange(math.prod(space))[None, :, None]
-        dx = zeroed(jnp.where(won, checked_dy(dy, (batch, features))[:, None], 0), mask)
-        return x.gradient([dx.reshape(like.shape)]), ()
+    def backward(weights: Weights, cache: _MaxCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        places = jnp.arange(math.prod(cache.x_shape.value[1:-1]))[:, None]
+        return jnp.where(places == cache.winner, dy[:, None], 0).reshape(cache.x_shape.value), ()
 
-    return weightless(forward, backward, "global_max_pool")
+    bare = Layer(no_weights, forward, backward, name="global_max_pool")
+    return guarded(bare, takes=_PLACES, padding=rules.maximized)
 
 
+@builtin
 def last_step() -> Layer:
     """Each sequence's last real step: `(batch, time, ...)` to `(batch, ...)`. That step alone gets `dy`."""
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        values, mask = jnp.asarray(array_values_of(x, ("batch", "time", "..."))), mask_of(x)
-        times = jnp.broadcast_to(jnp.arange(values.shape[1]), values.shape[:2])
-        last = jnp.max(zeroed(times, mask), axis=1, keepdims=True)
-        return take_steps(zeroed(values, mask), last)[:, 0], (zeroed(times == last, mask), ShapeTree.of(x))
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Static[int]]:
+        return x[:, -1], Static(x.shape[1])
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        is_last, x = cache
-        batch, _, *step = values_of(x.tree).shape
-        dy = checked_dy(dy, (batch, *step))[:, None]
-        return x.gradient([jnp.where(spread(is_last, dy.ndim), dy, 0)]), ()
+    def backward(weights: Weights, steps: Static[int], dy: jax.Array) -> tuple[jax.Array, Weights]:
+        earlier = jnp.zeros((dy.shape[0], steps.value - 1, *dy.shape[1:]), dy.dtype)
+        return jnp.concatenate([earlier, dy[:, None]], axis=1), ()
 
-    return weightless(forward, backward, "last_step")
+    bare = Layer(no_weights, forward, backward, name="last_step")
+    takes = arrays("batch", "time", "...")
+    return guarded(bare, takes=takes, padding=rules.to_the_last_step, precision="given")
 
 
-def _places(x: Tree) -> tuple[jax.Array, Mask]:
-    """`x` as `(batch, places, features)`, and the mask of those places."""
-    values, mask = unpadded(x, _AXES)
-    batch, *space, features = values.shape
-    places = values.reshape(batch, math.prod(space), features)
-    return places, None if mask is None else jnp.repeat(mask, math.prod(space[1:]), axis=1)
+def _as_places(x: jax.Array) -> jax.Array:
+    """`x` as `(batch, places, features)`."""
+    return x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])

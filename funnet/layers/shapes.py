@@ -2,25 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from funnet.core.arguments import whole_number
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Weights
-from funnet.layers.shared.checks import checked_dy, require_array, weightless
-from funnet.layers.shared.masks import stepwise
+from funnet.core.types import Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.inputs import (
+    whole_examples,
+)
 
 
+@builtin
 def flatten() -> Layer:
     """Make each example one row: `(batch, ...)` to `(batch, features)`."""
     return reshape(-1).replace(name="flatten")
 
 
+@builtin
 def reshape(shape: int | Sequence[int]) -> Layer:
     """Give each example this shape, which leaves out the batch axis. One size may be -1, for the rest."""
     given = shape if isinstance(shape, tuple | list) else (shape,)
@@ -30,20 +35,23 @@ def reshape(shape: int | Sequence[int]) -> Layer:
     if sizes.count(-1) > 1:
         raise ValueError(f"only one of reshape's sizes may be -1, but they are {sizes}")
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
-        require_array(x, ("batch", "..."))
-        elements = math.prod(x.shape[1:])
-        example = tuple(elements // -math.prod(sizes) if n == -1 else n for n in sizes)
-        if math.prod(example) != elements:
-            raise LayerError(
-                f"an input of shape {x.shape} has {elements} values an example, which cannot take the "
-                f"shape {sizes}; give the shape of one example, without the batch axis"
-            )
-        y = jnp.reshape(x, (len(x), *example))
-        return y, Static((x.shape, y.shape))
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Static[Any]]:
+        return x.reshape(x.shape[0], *_example_shape(x.shape, sizes)), Static(x.shape)
 
-    def backward(weights: Weights, cache: Cache, dy: jax.Array | None) -> tuple[jax.Array | None, Weights]:
-        x_shape, y_shape = cache.value
-        return None if dy is None else checked_dy(dy, y_shape).reshape(x_shape), ()
+    def backward(weights: Weights, x_shape: Static[Any], dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return dy.reshape(x_shape.value), ()
 
-    return stepwise(weightless(forward, backward, "reshape"), rows_only=True)
+    bare = Layer(no_weights, forward, backward, name="reshape")
+    return guarded(bare, takes=whole_examples, precision="given")
+
+
+def _example_shape(shape: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """`sizes`, with -1 worked out for a batch of this shape."""
+    elements = math.prod(shape[1:])
+    example = tuple(elements // -math.prod(sizes) if n == -1 else n for n in sizes)
+    if math.prod(example) != elements:
+        raise LayerError(
+            f"an input of shape {shape} has {elements} values an example, which cannot take the "
+            f"shape {sizes}; give the shape of one example, without the batch axis"
+        )
+    return example

@@ -3,16 +3,15 @@
 import jax
 import jax.numpy as jnp
 
+from funnet.core.builtin import builtin
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Weights
-from funnet.kernels.precision import wide
-from funnet.layers.shared.checks import checked_dy, floats, weightless
-from funnet.layers.shared.masks import stepwise
-
-_AXES = ("...", "features")
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.inputs import floats
 
 
+@builtin
 def softmax() -> Layer:
     """`yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)` along the last axis.
 
@@ -22,17 +21,17 @@ def softmax() -> Layer:
     """
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, _AXES)
-        y = jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
+        y = jax.nn.softmax(x)
         return y, y
 
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = checked_dy(dy, y.shape, wide(y.dtype))
-        return (y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True))).astype(y.dtype), ()
+        return y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True)), ()
 
-    return stepwise(weightless(forward, backward, "softmax"), _AXES)
+    bare = Layer(no_weights, forward, backward, name="softmax")
+    return guarded(bare, takes=floats("...", "features"), precision="wide")
 
 
+@builtin
 def log_softmax() -> Layer:
     """`yᵢ = xᵢ − ln Σⱼ exp(xⱼ)` along the last axis.
 
@@ -42,13 +41,10 @@ def log_softmax() -> Layer:
     """
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, _AXES)
-        return jax.nn.log_softmax(x.astype(wide(x.dtype))).astype(x.dtype), x
+        return jax.nn.log_softmax(x), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = checked_dy(dy, x.shape, wide(x.dtype))
-        powers = jnp.exp(x.astype(dy.dtype) - jnp.max(x, axis=-1, keepdims=True))
-        dx = dy - powers * (jnp.sum(dy, axis=-1, keepdims=True) / jnp.sum(powers, axis=-1, keepdims=True))
-        return dx.astype(x.dtype), ()
+        return dy - jax.nn.softmax(x) * jnp.sum(dy, axis=-1, keepdims=True), ()
 
-    return stepwise(weightless(forward, backward, "log_softmax"), _AXES)
+    bare = Layer(no_weights, forward, backward, name="log_softmax")
+    return guarded(bare, takes=floats("...", "features"), precision="wide")

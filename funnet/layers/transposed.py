@@ -1,15 +1,16 @@
 """Transposed convolution."""
 
-from collections.abc import Callable
-
 import jax
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import whole_number
+from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key
+from funnet.core.mode import Mode
 from funnet.core.types import Weights
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.sliding import Padding, Size, sliding
 from funnet.kernels.convolution import (
     convolve,
     flip_kernel,
@@ -17,12 +18,12 @@ from funnet.kernels.convolution import (
     kernel_gradient,
     spread_and_convolve,
 )
+from funnet.kernels.products import summed_rows
 from funnet.kernels.window import Window
-from funnet.layers.shared import affine
-from funnet.layers.shared.checks import checked_dy, floats, require_floats
-from funnet.layers.shared.sliding import Padding, Size, sliding
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 
 
+@builtin
 def conv_transpose2d(
     features: int,
     window: Size,
@@ -31,8 +32,8 @@ def conv_transpose2d(
     dilation: Size = 1,
     *,
     bias: bool = True,
-    kernel_init: Initializer = affine.GLOROT_UNIFORM,
-    bias_init: Initializer = affine.ZEROS,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
 ) -> Layer:
     """Enlarge `(batch, height, width, in)`: each pixel adds a copy of the mirrored kernel to the output.
 
@@ -46,43 +47,38 @@ def conv_transpose2d(
     """
     name = "conv_transpose2d"
     features = whole_number(features, f"{name}'s features")
-    affine.require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
+    require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
     place = sliding(name, 2, window, stride, padding, dilation)
     is_valid = isinstance(padding, str) and padding.lower() == "valid"
 
-    def undone(shape: tuple[int, ...]) -> Window:
-        """The window of the convolution from the output to an input of this shape."""
+    def undone(x: jax.Array) -> Window:
+        """The window of the convolution from the output to `x`."""
         sides = []
-        for axis, (n, k, s, d) in enumerate(
-            zip(shape[1:-1], place.size, place.stride, place.dilation, strict=True)
-        ):
-            span = max((k - 1) * d + 1, s * is_valid)  # Flax gives the last pixel a whole stride too.
-            sides.append(n * s if place.pads is None else (n - 1) * s + span - sum(place.pads[axis]))
+        for axis, n in enumerate(x.shape[1:-1]):
+            step, span = place.stride[axis], (place.size[axis] - 1) * place.dilation[axis] + 1
+            if is_valid:
+                span = max(span, step)  # Flax gives the last pixel a whole stride too.
+            sides.append(n * step if place.pads is None else (n - 1) * step + span - sum(place.pads[axis]))
         if min(sides) < 1:
-            raise LayerError(f"the padding {place.pads} crops the whole output of an input of shape {shape}")
+            raise LayerError(
+                f"the padding {place.pads} crops the whole output of an input of shape {x.shape}"
+            )
         return place((1, *sides, 1))
 
-    def init(key: jax.Array, x: jax.ShapeDtypeStruct) -> Weights:
-        require_key(key)
-        require_floats(x, place.axes)
-        shape = (*undone(x.shape).size, x.shape[-1], features)
-        return affine.init(key, shape, x.dtype, kernel_init, bias_init if bias else None)
+    def shapes(x: jax.Array) -> Shapes:
+        return kernel_and_bias((*undone(x).size, x.shape[-1], features), bias)
 
-    def run(weights: Weights, x: jax.Array, way: Callable[..., jax.Array]) -> tuple[jax.Array, jax.Array]:
-        x = floats(x, place.axes)
-        kernel = affine.kernel_for(x, weights, (*place.size, x.shape[-1], features), bias)
-        return affine.add_bias(way(x, flip_kernel(kernel), undone(x.shape), 1), weights), x
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
-        return run(weights, x, spread_and_convolve)[0]
+        return spread_and_convolve(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return run(weights, x, input_gradient)
+        return input_gradient(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        placed = undone(x.shape)
-        dy = checked_dy(dy, (len(x), *placed.space, features), x.dtype)
-        dx = convolve(dy, flip_kernel(weights["kernel"].astype(x.dtype)), placed, 1)
-        return dx, affine.grads(weights, flip_kernel(kernel_gradient(dy, x, placed, 1)), dy)
+        dx = convolve(dy, flip_kernel(weights["kernel"]), undone(x), 1)
+        return dx, {"kernel": flip_kernel(kernel_gradient(dy, x, undone(x), 1)), "bias": summed_rows(dy)}
 
-    return Layer(init, forward, backward, name=name, plain=plain)
+    return guarded(Layer(init, forward, backward, name=name, plain=plain), takes=place.takes, shapes=shapes)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from funnet.core.calls import run_backward, run_forward
+from funnet.core.calls import Part
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import abstract, gradient_shapes, require_dx
-from funnet.core.layer import Layer, require_layer
+from funnet.core.gradients import abstract, require_dx
+from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.paths import differences, nested_as, shapes_by_path
@@ -44,19 +44,17 @@ def backprop(
     With `per_example`, each example runs alone, in its own share of `mode.split`. Every field then
     has the examples on its first axis, and the gradients are those of each example's own loss.
     """
-    require_layer(net, "the network")
-    require_layer(loss, "the loss")
-    net, loss = locating(net), locating(loss)
+    net, loss = locating(net), locating(loss, "the loss")
+    part = Part(net, conform=False)
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
-        output, cache = run_forward(net, weights, x, mode)
+        output, cache = part.forward(weights, x, mode)
         value, doutput = loss_and_gradient(loss, output, target, mode)
-        dx, grads = run_backward(net, weights, cache, doutput)
-        require_dx(dx, gradient_shapes(x), "", net.name)
+        dx, grads = part.backward(weights, cache, doutput)
         if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
             raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
-        return Backprop(value, nested_as(weights, grads), cache, output, dx)
+        return Backprop(value, nested_as(weights, grads), cache.inner, output, dx)
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
@@ -76,7 +74,7 @@ def loss_and_gradient(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tu
     (doutput, _), _ = loss.backward(
         _weights_of(loss, output, target), cache, jnp.full_like(losses, 1 / len(losses))
     )
-    require_dx(doutput, gradient_shapes(output), "", loss.name)
+    require_dx(doutput, output, "", loss.name)
     return jnp.mean(losses), doutput
 
 

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 
 from funnet.analysis.checking.report import Finding, quote
 from funnet.analysis.recording import Call
-from funnet.core.calls import round_trip, run_backward, run_forward
+from funnet.core.calls import Part, round_trip
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, plain_of
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import by_path, join
-from funnet.core.plain import plain_of
 from funnet.core.state import next_state
 from funnet.core.types import Tree, Weights
 
@@ -41,8 +40,8 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
         wrong = [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
     if not wrong:
         try:
-            cache = jax.eval_shape(partial(run_forward, layer), *args)[1]
-            for closed_over in jax.make_jaxpr(partial(run_backward, layer))(call.weights, cache, dy).consts:
+            cache = jax.eval_shape(Part(layer).forward, *args)[1]
+            for closed_over in jax.make_jaxpr(Part(layer).unchecked_backward)(call.weights, cache, dy).consts:
                 jnp.copy(closed_over)  # This raises for a value that leaked from forward.
         except Exception as error:
             wrong.append(Finding("cache", "cache", f"{_JIT} ({quote(error)})"))

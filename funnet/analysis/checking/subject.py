@@ -14,9 +14,8 @@ from funnet.analysis.automatic import automatic
 from funnet.analysis.recording import Call
 from funnet.core.calls import round_trip
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, plain_of, run_plain
 from funnet.core.paths import by_path
-from funnet.core.plain import plain_of, run_plain
 from funnet.core.types import Tree
 
 Arrays = dict[str, np.ndarray]
@@ -87,13 +86,13 @@ class Subject:
     @property
     def constants(self) -> set[str]:
         """The names of state and frozen weights."""
-        offers = jax.eval_shape(
+        next_values = jax.eval_shape(
             lambda *args: run_plain(self.passes.layer, *args)[1],
             self.call.weights,
             self.call.x,
             self.call.mode,
         )
-        return set(by_path({"grads": offers}))
+        return set(by_path({"grads": next_values}))
 
     @property
     def epsilon(self) -> float:

@@ -6,8 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from funnet.core.arguments import whole_number
-from funnet.core.calls import require_arrays
+from funnet.core.arguments import require_arrays, whole_number
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer

@@ -5,16 +5,16 @@ import numpy as np
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.types import Tree
-from funnet.layers.shared.masks import mask_of, values_of
-from funnet.layers.shared.targets import holds_labels, real_targets, require_range
+from funnet.guards.inputs import require_range
+from funnet.guards.targets import counted_steps, holds_labels
+from funnet.padding.padded import values_of
 
 
 def real_hits(y: Tree, target: Tree) -> np.ndarray:
     """Whether each prediction is right, leaving out those on padding."""
-    masks, y, target = [mask_of(y), mask_of(target)], values_of(y), values_of(target)
-    if not isinstance(y, np.ndarray):
+    if not isinstance(values_of(y), np.ndarray):
         raise LayerError(f"accuracy needs the output to be one array of scores, not {describe(y)}")
-    target, mask = real_targets(target, y.shape, masks)
+    mask, y, target = counted_steps(y, target), values_of(y), values_of(target)
     return _hits(y, target) if mask is None else _hits(y[np.asarray(mask)], target[np.asarray(mask)])
 
 

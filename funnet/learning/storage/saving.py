@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from funnet.core.calls import require_arrays
+from funnet.core.arguments import require_arrays
 from funnet.core.errors import describe
 from funnet.core.paths import by_path, differences, join, shapes_by_path
 from funnet.core.types import Weights

@@ -9,11 +9,12 @@ from funnet.core.mode import Mode
 from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
 from funnet.display.table import label
+from funnet.guards.casts import cast_floats
 from funnet.learning.backprop import loss_and_gradient
 from funnet.learning.data import Batch, count, slices
 from funnet.learning.evaluation.evaluate import explain_nan
 from funnet.learning.run import Diverged, Run
-from funnet.learning.training.steps import Recipe, mode_of, narrowed
+from funnet.learning.training.steps import Recipe, mode_of
 
 
 def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: Weights) -> Diverged:
@@ -40,7 +41,7 @@ def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: 
 
 def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:
     """The path of the layer at fault, if it is one, and the cause in words."""
-    (weights, x), target = narrowed((weights, batch[0]), recipe.compute_dtype), batch[1]
+    (weights, x), target = cast_floats((weights, batch[0]), recipe.compute_dtype), batch[1]
     output = recipe.net(weights, x, mode)
     loss, dy = loss_and_gradient(recipe.loss, output, target, mode)
     seen = probe(recipe.net, weights, x, dy, mode)

@@ -10,11 +10,11 @@ import optax
 from jax import lax
 from jax.sharding import NamedSharding
 
-from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
+from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
 from funnet.learning.backprop import backprop
 from funnet.learning.data import Batch, count, take
@@ -41,11 +41,11 @@ class Carry(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """A batch's mean loss, its gradient, and the next values that the network offers."""
+    """A batch's mean loss, its gradient, and the next values of the network's weights."""
 
     loss: jax.Array
     grads: Weights
-    offers: Tree
+    next_values: Tree
 
 
 def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Carry, jax.Array]:
@@ -56,7 +56,7 @@ def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Ca
     extras = {"value": found.loss, "grad": found.grads, "value_fn": lambda weights: run(weights).loss}
     update = optax.with_extra_args_support(recipe.optimizer).update
     updates, optimizer_state = update(found.grads, carry.optimizer_state, carry.weights, **extras)
-    weights = update_state(optax.apply_updates(carry.weights, updates), Kept(found.offers, ()))
+    weights = update_state(optax.apply_updates(carry.weights, updates), Kept(found.next_values, ()))
     return Carry(weights, optimizer_state, carry.step + 1), found.loss
 
 
@@ -106,15 +106,6 @@ def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
     return training(jax.random.fold_in(key, number))
 
 
-def narrowed(tree: Tree, dtype: Any) -> Tree:
-    """`tree` with its floats in `dtype`, if there is one. State keeps its width."""
-
-    def cast(leaf: Any) -> Any:
-        return leaf if dtype is None or is_state(leaf) or not is_float(leaf) else jnp.asarray(leaf, dtype)
-
-    return jax.tree.map(cast, tree, is_leaf=is_state)
-
-
 def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
     """`_pass` over each microbatch in turn, weighted by its size. State moves on after each."""
     total, size = count(batch), recipe.microbatch_size
@@ -124,18 +115,20 @@ def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> 
     def add(sums: Pass, numbered: tuple[Any, Batch]) -> tuple[Pass, None]:
         assert mode.key is not None
         (number, piece), share = numbered, count(numbered[1]) / total
-        found = _pass(recipe, update_state(weights, Kept(sums.offers, ())), piece, mode_of(mode.key, number))
+        found = _pass(
+            recipe, update_state(weights, Kept(sums.next_values, ())), piece, mode_of(mode.key, number)
+        )
         added = jax.tree.map(lambda a, b: a + share * b.astype(a.dtype), sums[:2], found[:2])
-        return Pass(added[0], added[1], found.offers), None
+        return Pass(added[0], added[1], found.next_values), None
 
     whole = total // size
     like = jax.eval_shape(partial(_pass, recipe), weights, take(batch, slice(size)), mode)
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, wide(a.dtype)), like[:2])
-    offers = jax.tree.map(
-        lambda w, offer: None if offer is None else w, weights, like.offers, is_leaf=is_state
+    next_values = jax.tree.map(
+        lambda w, new: None if new is None else w, weights, like.next_values, is_leaf=is_state
     )
     pieces = jax.tree.map(lambda leaf: leaf[: whole * size].reshape(whole, size, *leaf.shape[1:]), batch)
-    sums, _ = lax.scan(add, Pass(zeros[0], zeros[1], offers), (jnp.arange(whole), pieces))
+    sums, _ = lax.scan(add, Pass(zeros[0], zeros[1], next_values), (jnp.arange(whole), pieces))
     if total % size:
         sums, _ = add(sums, (whole, take(batch, slice(whole * size, None))))
     return jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), sums, like)
@@ -148,15 +141,15 @@ def _pass(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
         spec = jax.P() if count(batch) % recipe.sharding.mesh.size else recipe.sharding.spec
         batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
     x, target = batch
-    narrow, x = narrowed((weights, x), recipe.compute_dtype)
+    narrow, x = cast_floats((weights, x), recipe.compute_dtype)
     found = backprop(recipe.net, recipe.loss)(narrow, x, target, mode)
-    offers = next_state(narrow, found.cache)
+    next_values = next_state(narrow, found.cache)
     if recipe.compute_dtype is None:
-        return Pass(found.loss, found.grads, offers)
+        return Pass(found.loss, found.grads, next_values)
 
-    def widened(weight: Any, rounded: Any, offer: Any) -> Any:
-        # A frozen weight offers itself, rounded. It must keep all of its digits.
-        return offer if offer is None or is_state(offer) else jnp.where(offer == rounded, weight, offer)
+    def widened(weight: Any, rounded: Any, new: Any) -> Any:
+        # A frozen weight's next value is itself, rounded. It must keep all of its digits.
+        return new if new is None or is_state(new) else jnp.where(new == rounded, weight, new)
 
     grads = jax.tree.map(lambda grad, weight: grad.astype(weight.dtype), found.grads, weights)
-    return Pass(found.loss, grads, jax.tree.map(widened, weights, narrow, offers, is_leaf=is_state))
+    return Pass(found.loss, grads, jax.tree.map(widened, weights, narrow, next_values, is_leaf=is_state))

@@ -14,8 +14,7 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from funnet.core.arguments import real_number, whole_number
-from funnet.core.calls import require_arrays
+from funnet.core.arguments import real_number, require_arrays, whole_number
 from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax
-
 from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError
+from funnet.guards.inputs import floats
 from funnet.kernels.window import Pads, Sizes, Window
-from funnet.layers.shared.checks import floats
-from funnet.layers.shared.masks import Mask, unpadded
+from funnet.padding.padded import is_padded
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
@@ -27,18 +25,19 @@ class Sliding:
     dilation: Sizes
     pads: Pads | None
 
-    @property
-    def rank(self) -> int:
-        return len(self.size)
+    def takes(self, x: Any) -> None:
+        """Refuse anything but floats with this many axes. Only sequences may be `Padded`."""
+        if is_padded(x) and len(self.size) == 1 and self.pads is None and self.stride != (1,):
+            raise LayerError(
+                "padding='same' with a stride depends on each sequence's length, so it cannot take Padded; "
+                "give the padding as numbers, or use 'valid'"
+            )
+        floats(*_AXES[len(self.size)], padded=len(self.size) == 1)(x)
 
-    @property
-    def axes(self) -> tuple[str, ...]:
-        """The names of the input's axes."""
-        return _AXES[self.rank]
-
-    def split(self, x: Any) -> tuple[jax.Array, Mask]:
-        """The input's floats and mask. Only sequences may be `Padded`."""
-        return unpadded(x, self.axes) if self.rank == 1 else (floats(x, self.axes), None)
+    def no_weights(self, x: Any) -> dict[str, Sizes]:
+        """The shapes of a pool's weights, which are none, once the window is known to fit `x`."""
+        self(x.shape)
+        return {}
 
     def __call__(self, shape: tuple[int, ...]) -> Window:
         """The window on an input of this shape."""
@@ -88,9 +87,8 @@ def _each(value: Any, count: int, what: str, forms: str) -> Sequence[Any]:
 
 
 def _sizes(value: Size, rank: int, what: str) -> Sizes:
-    return tuple(
-        whole_number(n, what) for n in _each(value, rank, what, f"an int or {rank} int{'s' * (rank > 1)}")
-    )
+    forms = "an int or 1 int" if rank == 1 else f"an int or {rank} ints"
+    return tuple(whole_number(n, what) for n in _each(value, rank, what, forms))
 
 
 def _pads(padding: Any, rank: int, what: str) -> Pads | None:

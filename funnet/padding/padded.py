@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.arguments import whole_number
-from funnet.core.errors import shapes
+from funnet.core.errors import LayerError, describe, shapes
 
 
 @jax.tree_util.register_dataclass
@@ -54,9 +55,37 @@ class Padded:
         return Padded(values, np.arange(length) < np.array([[len(array)] for array in arrays]))
 
 
-def is_padded(node: object) -> bool:
+def is_padded(node: object) -> TypeGuard[Padded]:
     """Whether `node` is a `Padded`, for use as `is_leaf`."""
     return isinstance(node, Padded)
+
+
+def values_of(x: Any, needs_time: bool = False) -> Any:
+    """The array in `x`, untouched. A mask that does not fit it is refused."""
+    if not isinstance(x, Padded):
+        return x
+    if not hasattr(x.values, "shape"):
+        raise LayerError(
+            f"the input must be one array, but is a {type(x.values).__name__}: {describe(x.values)}"
+        )
+    shape, given = x.values.shape, getattr(x.mask, "shape", ())
+    fits = given == shape[:2] or (given == shape[:1] and not needs_time)  # A cell gets one step's rows.
+    if not (given and fits and x.mask.dtype == bool):
+        raise LayerError(
+            f"the mask must be booleans of shape (batch, time) = {shape[:2]}, but is {describe(x.mask)}; "
+            "make it as ids != 0 or np.arange(time) < lengths[:, None], or use Padded.stack"
+        )
+    return x.values
+
+
+def mask_of(x: Any) -> jax.Array | None:
+    """The mask of `x`, or `None` if it is not padded."""
+    return jnp.asarray(x.mask) if isinstance(x, Padded) else None
+
+
+def padded(values: Any, mask: Any) -> Any:
+    """`values` with this mask, or as they are if it is `None`."""
+    return values if mask is None else Padded(values, mask)
 
 
 def brief_shapes(tree: Any) -> str:

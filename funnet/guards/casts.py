@@ -1,0 +1,67 @@
+"""The dtype that a formula computes in. Whichever it is, each gradient comes back in its weight's own."""
+
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.gradients import is_float
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.state import is_state
+from funnet.core.types import Cache, Tree, Weights
+from funnet.core.wrapping import wrap
+from funnet.kernels.precision import wide
+
+Precision: TypeAlias = Literal["input", "wide", "given"]
+"""
+- `"input"`: the formula gets every float in the dtype of the first input.
+- `"wide"`: it gets them in float32 or wider, and its output is rounded to the input's dtype at the end.
+- `"given"`: nothing is cast on the way in.
+"""
+
+
+def casting(bare: Layer, precision: Precision) -> Layer:
+    """`bare`, computing in this precision.
+
+    Its formulas may broadcast a weight along leading axes, whatever the caller has told JAX about that.
+    Its backward may return a gradient for an optional weight that is absent, which is dropped.
+    """
+
+    def dtype_for(array: Any) -> Any:
+        return None if precision == "given" else wide(array.dtype) if precision == "wide" else array.dtype
+
+    def around(forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any) -> tuple[Tree, Cache]:
+        first = jax.tree.leaves(x)[0]
+        weights, cast_x = cast_floats((weights, x), dtype_for(first))
+        with jax.numpy_rank_promotion("allow"):
+            y, cache = forward(weights, cast_x, mode, **masks)
+        if precision == "given":
+            return y, cache
+        rounded = y.astype(first.dtype)
+        narrow = {id(cast_x): x, id(y): rounded}  # A cache that keeps either of them keeps the small one.
+        return rounded, jax.tree.map(lambda leaf: narrow.get(id(leaf), leaf), cache)
+
+    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        with jax.numpy_rank_promotion("allow"):
+            if precision == "wide":
+                cache, dy = cast_floats((cache, dy), dtype_for(dy))
+            dx, grads = bare.backward(cast_floats(weights, dtype_for(dy)), cache, dy)
+        return dx, _like(weights, grads) if jax.tree.leaves(weights) else ()
+
+    return wrap(bare, around, backward)
+
+
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    """`tree` with its floats as JAX arrays of `dtype`, or of their own if that is `None`. State stays."""
+
+    def cast(leaf: Any) -> Any:
+        return leaf if is_state(leaf) else jnp.asarray(leaf, dtype if is_float(leaf) else None)
+
+    return jax.tree.map(cast, tree, is_leaf=is_state)
+
+
+def _like(weights: Weights, grads: Weights) -> Weights:
+    if isinstance(grads, dict):
+        return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights}
+    return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)

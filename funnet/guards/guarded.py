@@ -1,0 +1,133 @@
+"""The constructor that makes a built-in layer of a bare triple.
+
+A bare triple is written for clean arrays. Its input is JAX arrays of the right rank, its weights fit
+that input, its `dy` is like its output, and there is no `Padded`. From the outside in, `guarded` adds
+the checks that make this so, then a rule for `Padded`, and then the casts.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.calls import Ends
+from funnet.core.errors import LayerError, describe
+from funnet.core.functions import Backward, Forward, Plain
+from funnet.core.gradients import ShapeTree, as_gradient, has_floats
+from funnet.core.layer import Layer
+from funnet.core.mode import INFERENCE, Mode, require_key
+from funnet.core.paths import differences, shapes_by_path
+from funnet.core.types import Cache, Tree, Weights
+from funnet.core.wrapping import wrap
+from funnet.guards.casts import Precision, casting
+from funnet.guards.inputs import Takes, floats, is_array
+from funnet.padding.padded import is_padded, values_of
+from funnet.padding.rules import stepwise
+from funnet.padding.unpadding import Rule
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""The shape of each weight, by path."""
+
+_ANY_FLOATS = floats("...")
+
+
+def guarded(
+    bare: Layer,
+    *,
+    takes: Takes = _ANY_FLOATS,
+    shapes: Callable[[Any], Shapes] | None = None,
+    padding: Rule = stepwise,
+    precision: Precision = "input",
+    needs: Callable[[Weights, Mode], None] = lambda weights, mode: None,
+) -> Layer:
+    """`bare`, made safe for any caller.
+
+    Args:
+        takes: Refuses an input of the wrong form. See `inputs.py`.
+        shapes: From an input to the shapes of the weights. It refuses an input that no weights could fit.
+        padding: How the formula takes `Padded`. See `padding/rules.py`.
+        precision: The dtype that the formula computes in. See `casts.py`.
+        needs: Refuses anything else about the weights or the mode.
+    """
+    layer = padding(bare if bare.parts else casting(bare, precision))  # Parts have guards of their own.
+
+    def init(key: jax.Array, x: Tree) -> Weights:
+        if bare.init is not no_weights:
+            require_key(key)
+        if shapes or bare.parts:
+            takes(x)
+        if shapes:
+            shapes(_values(x))
+        return bare.init(key, x if bare.parts else _values(x))
+
+    def around(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        takes(x)
+        if not bare.parts:
+            _require_weights(weights, shapes(_values(x)) if shapes else {}, x)
+        needs(weights, mode)
+        x = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf), x)
+        y, cache = forward(weights, x, mode)
+        if is_array(x) and is_array(cache) and cache.shape == x.shape:
+            return y, cache  # It tells the shapes by itself, so it stays just as the formula made it.
+        return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
+
+    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        if not isinstance(cache, Ends):
+            x = jax.ShapeDtypeStruct(cache.shape, _float_dtype(dy) if cache.dtype == bool else cache.dtype)
+            y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0]
+            cache = Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
+        dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
+        return cache.x.gradient(jax.tree.leaves(dx)), grads
+
+    return wrap(layer, around, backward, init=init)
+
+
+def no_weights(key: jax.Array, x: Tree) -> Weights:
+    """The `init` of a layer without weights."""
+    return ()
+
+
+def weightless(forward: Forward, backward: Backward, name: str, plain: Plain | None = None) -> Layer:
+    """A layer that takes any pytree, with no guard but against weights."""
+
+    def checked(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        _require_weights(weights, {}, x)
+        return forward(weights, x, mode)
+
+    return Layer(no_weights, checked, backward, name=name, plain=plain)
+
+
+def _values(x: Tree) -> Tree:
+    return jax.tree.map(values_of, x, is_leaf=is_padded)
+
+
+def _float_dtype(dy: Tree) -> Any:
+    return jnp.result_type(dy, float) if is_array(dy) else jnp.result_type(float)
+
+
+def _require_weights(weights: Weights, needed: Shapes, x: Tree) -> None:
+    if not needed and jax.tree.leaves(weights):
+        raise LayerError(
+            f"this layer has no weights, but was given {describe(weights)}; "
+            "pass the weights that this network's init made"
+        )
+    if needed and (faults := differences(shapes_by_path(weights), needed)):
+        raise LayerError(
+            f"the weights do not fit an input of shape {jax.tree.leaves(x)[0].shape}: {faults}; "
+            "pass the weights that this network's init made for inputs like this one"
+        )
+
+
+def checked_dy(dy: Tree, y: Tree) -> Tree:
+    """`dy` in the dtypes of `y`. One of another shape is refused, and never broadcast."""
+    if is_padded(y) and has_floats(y):
+        if not (is_padded(dy) and getattr(dy.values, "shape", ())[: y.mask.ndim] == y.mask.shape):
+            raise LayerError(
+                f"the output is Padded with a mask of shape {y.mask.shape}, so dy must be Padded(d, None) "
+                f"with d like its values, but is {describe(dy)}"
+            )
+        checked_dy(dy.values, y.values)
+    if is_array(y) and has_floats(y) and getattr(dy, "shape", None) != y.shape:
+        raise LayerError(f"dy must have the output's shape {y.shape}, but is {describe(dy)}")
+    return as_gradient(dy, y)

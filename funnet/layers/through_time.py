@@ -1,0 +1,181 @@
+"""Backpropagation through time: the one loop that `rnn`, `lstm` and `gru` share.
+
+The backward pass walks the steps last to first. The gradient of a step's `h` is its own `dy` plus
+what the next step sent back. The cell turns that into the gradients `da` and `db` of its two products,
+and `db @ hidden_kernelᵀ` goes on to the step before. Nothing else needs the loop:
+
+    dx = da @ input_kernelᵀ      dinput_kernel = Σₜ xᵀ da      dhidden_kernel = Σₜ hₜ₋₁ᵀ db
+
+are each one large product over all steps. Products are in the input's dtype, and the state is float32
+or wider.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+
+from funnet.core.arguments import require_flag, whole_number
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.casts import cast_floats
+from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.inputs import floats, sequence_and_state, starting_state
+from funnet.kernels.precision import wide
+from funnet.kernels.products import product, summed_outer, summed_rows, times_transposed
+from funnet.layers.initializers import draw_each, require_options
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked, where_real
+
+Arrays = tuple[jax.Array, ...]
+
+
+class Cell(NamedTuple):
+    """One step of a recurrent layer, forward and back.
+
+    Attributes:
+        step: `(a, b, state) -> (new state, cache)`. A state is a tuple that starts with `h`.
+        step_back: `(state, cache, dnew) -> StepGradients`.
+        gates: How many blocks of `features` columns each kernel has.
+        states: How many arrays the state has.
+        hidden_bias: Whether the last block of `b` has a bias of its own.
+    """
+
+    step: Callable[[jax.Array, jax.Array, Arrays], tuple[Arrays, Cache]]
+    step_back: Callable[[Arrays, Cache, Arrays], "StepGradients"]
+    gates: int
+    states: int = 1
+    hidden_bias: bool = False
+
+
+class StepGradients(NamedTuple):
+    """The gradients of `a`, of `b` unless it is the same, and of the old state by ways other than `b`."""
+
+    da: jax.Array
+    db: jax.Array | None
+    dstate: Arrays
+
+
+class _LoopCache(NamedTuple):
+    """Time is the first axis of each. `states` has the state before each step."""
+
+    x: jax.Array
+    mask: Mask
+    states: Arrays
+    steps: Cache
+
+
+def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
+    """Every `h`, the last state and the cache. A step of padding leaves the state as it is."""
+    transposed = weights["hidden_kernel"].astype(x.dtype).T
+
+    def step(state: Arrays, now: Tree) -> tuple[Arrays, Tree]:
+        a, real = now
+        new, cache = _step(cell, weights, a, times_transposed(state[0].astype(x.dtype), transposed), state)
+        return where_real(real, new, state), (state, cache)
+
+    last, (states, steps) = jax.lax.scan(step, first, (product(x, weights["input_kernel"], x.dtype), mask))
+    return jnp.concatenate([states[0], last[0][None]])[1:], last, _LoopCache(x, mask, states, steps)
+
+
+def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
+    """The gradients of `x`, of the first state and of the weights."""
+    dtype = cache.x.dtype
+
+    def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
+        state, step_cache, dy, real = now
+        dnew = (dnew[0] + dy, *dnew[1:])
+        da, db, (dh, *others) = cell.step_back(state, step_cache, dnew)
+        dh += times_transposed(
+            (da if db is None else db).astype(dtype), weights["hidden_kernel"].astype(dtype)
+        )
+        return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
+
+    dfirst, (da, db) = jax.lax.scan(
+        step_back, dlast, (cache.states, cache.steps, dy, cache.mask), reverse=True
+    )
+    db = da if db is None else db
+    grads = {
+        "input_kernel": summed_outer(cache.x, da.astype(dtype)),
+        "hidden_kernel": summed_outer(cache.states[0].astype(dtype), db.astype(dtype)),
+        "bias": summed_rows(da),
+        "hidden_bias": summed_rows(db[..., -dy.shape[-1] :]),
+    }
+    return product(da, weights["input_kernel"].T, dtype), dfirst, grads
+
+
+def _plainly_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
+    """The plain definition, with both products inside the loop."""
+
+    def step(state: Arrays, now: Tree) -> tuple[Arrays, jax.Array]:
+        a = product(now[0], weights["input_kernel"], x.dtype)
+        new, _ = _step(cell, weights, a, product(state[0], weights["hidden_kernel"], x.dtype), state)
+        return where_real(now[1], new, state), new[0].astype(x.dtype)
+
+    last, hs = jax.lax.scan(step, first, (x, mask))
+    return hs, last, None
+
+
+def _step(cell: Cell, weights: Weights, a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, Cache]:
+    """One step, from the two products without their biases."""
+    if cell.hidden_bias:
+        b += jnp.pad(weights["hidden_bias"].astype(b.dtype), (b.shape[-1] - state[0].shape[-1], 0))
+    return cell.step(a + weights["bias"].astype(a.dtype), b, state)
+
+
+def recurrent_layer(
+    name: str,
+    cell: Cell,
+    features: int,
+    carry: bool,
+    kernel_init: Initializer,
+    hidden_init: Initializer,
+    bias_init: Initializer,
+) -> Layer:
+    """The layer that runs `cell` along `(batch, time, features)`."""
+    features = whole_number(features, f"{name}'s features")
+    require_flag(carry, f"{name}'s carry")
+    require_options(name, kernel_init=kernel_init, hidden_init=hidden_init, bias_init=bias_init)
+    width = cell.gates * features
+
+    def shapes(given: Tree) -> Shapes:
+        inputs = jax.tree.leaves(given)[0].shape[-1]
+        found = {"input_kernel": (inputs, width), "hidden_kernel": (features, width), "bias": (width,)}
+        return found | {"hidden_bias": (features,)} if cell.hidden_bias else found
+
+    def init(key: jax.Array, given: Tree) -> Weights:
+        dtype = jax.tree.leaves(given)[0].dtype
+        return draw_each(key, shapes(given), dtype, kernel_init, hidden_init, bias_init, bias_init)
+
+    def start(state: Tree, x: jax.Array) -> Arrays:
+        """The state that was given, or zeros, as a tuple."""
+        zeros = jnp.zeros((x.shape[0], features), wide(x.dtype))
+        return tuple(jax.tree.leaves(starting_state(state, (zeros, zeros) if cell.states == 2 else zeros)))
+
+    def forward(
+        weights: Weights, given: Tree, mode: Mode, mask: Mask = None, loop: Any = forward_in_time
+    ) -> tuple[Tree, Cache]:
+        x, first = given if carry else (given, None)
+        hs, last, cache = loop(cell, weights, swap_time(x), start(first, x), swap_time(mask))
+        y, last = cast_floats((swap_time(hs), last if cell.states == 2 else last[0]), x.dtype)
+        return (y, last) if carry else y, cache
+
+    def plain(weights: Weights, given: Tree, mode: Mode, mask: Mask = None) -> Tree:
+        return forward(weights, given, mode, mask, _plainly_in_time)[0]
+
+    def backward(weights: Weights, cache: _LoopCache, given: Tree) -> tuple[Tree, Weights]:
+        dy, dlast = given if carry else (given, None)
+        dx, dfirst, grads = back_in_time(cell, weights, cache, swap_time(dy), start(dlast, dy))
+        return (swap_time(dx), dfirst) if carry else swap_time(dx), grads
+
+    bare = Layer(init, forward, backward, name=name, plain=plain)
+    takes = sequence_and_state(floats("batch", "time", "features"), carry)
+    return guarded(bare, takes=takes, shapes=shapes, padding=rules.with_mask, precision="given")
+
+
+def swap_time(tree: Tree) -> Tree:
+    """Put time first, as `scan` needs, or put the batch first again."""
+    return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), tree)
