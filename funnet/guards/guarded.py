@@ -59,7 +59,7 @@ def guarded(
             takes(x)
         if shapes:
             shapes(_values(x))
-        return bare.init(key, x if bare.parts else _values(x))
+        return bare.init(key, _values(x) if shapes else x)
 
     def around(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         takes(x)

@@ -5,6 +5,7 @@ sees none gets zeros. On the CPU, long sequences go one head at a time, so that 
 the cache.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -112,8 +113,17 @@ def _head_by_head(
     def in_turn(*args: Any) -> Any:
         return lax.map(lambda example: lax.map(lambda head: f(*head, example[3]), example[:3]), args)
 
+    def shard_by_shard(*args: Any) -> Any:
+        """A loop over a sharded axis would gather it. So each possible shard has a loop of its own."""
+        batch, devices = k.shape[0], range(1, jax.device_count() + 1)
+        shards = math.gcd(batch, math.lcm(*devices)) if isinstance(batch, int) and batch else 1
+        if shards == 1:
+            return in_turn(*args)
+        split = jax.tree.map(lambda a: a.reshape(shards, -1, *a.shape[1:]), args)
+        return jax.tree.map(lambda a: a.reshape(batch, *a.shape[2:]), jax.vmap(in_turn)(*split))
+
     is_small = min(jax.tree.leaves(rows)[0].shape[2], _BLOCK) * k.shape[2] <= 128 * 128
-    return choose(rows, k, v, mask, cpu=in_turn, gpu=partial(_every_head, f), is_small=is_small)
+    return choose(rows, k, v, mask, cpu=shard_by_shard, gpu=partial(_every_head, f), is_small=is_small)
 
 
 def _in_blocks(

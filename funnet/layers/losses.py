@@ -17,13 +17,20 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.targets import as_values, prediction_and_target, require_classes, require_probabilities
+from funnet.guards.targets import (
+    as_values,
+    holds_labels,
+    prediction_and_target,
+    require_classes,
+    require_probabilities,
+)
+from funnet.kernels.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked
 
-Terms = Callable[[jax.Array, jax.Array], jax.Array]
-Slopes = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Formula = Callable[..., Any]
+"""A function of the prediction and `t`, both in float32 or wider."""
 
 
 class _LossCache(NamedTuple):
@@ -48,7 +55,11 @@ def softmax_cross_entropy() -> Layer:
         dz = jnp.exp(log_p) * jnp.sum(t, axis=-1, keepdims=True) - t
         return dz, -jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)
 
-    return _loss("softmax_cross_entropy", terms, slopes, require_classes)
+    def tuned(z: jax.Array, t: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        loss, softmax = loss_and_softmax(z, labels)
+        return loss, softmax - t
+
+    return _loss("softmax_cross_entropy", terms, slopes, require_classes, for_many_classes=tuned)
 
 
 @builtin
@@ -101,23 +112,42 @@ def sum_of_squares() -> Layer:
     return _loss("sum_of_squares", terms, slopes, probabilities=False)
 
 
-def _loss(name: str, terms: Terms, slopes: Slopes, *checks: Any, probabilities: bool = True) -> Layer:
-    """The layer that sums `terms` over each example, in float32 or wider.
+def _loss(
+    name: str,
+    terms: Formula,
+    slopes: Formula,
+    *checks: Any,
+    probabilities: bool = True,
+    for_many_classes: Formula | None = None,
+) -> Layer:
+    """The layer that sums `terms` over each example.
 
     `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
-    multiplies them by the example's `dy`.
+    multiplies them by the example's `dy`. `for_many_classes` is given the labels too, and returns the
+    terms and the first slope in less memory.
     """
 
     def operands(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
         prediction = prediction.astype(wide(prediction.dtype))
         return prediction, as_values(target, prediction, probabilities)
 
+    def tuned(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        if (
+            for_many_classes
+            and prediction.shape[-1] >= MANY_CLASSES
+            and holds_labels(target, prediction.shape)
+        ):
+            return for_many_classes(*operands(prediction, target), target)
+        return None
+
     def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
-        each = masked(terms(*operands(*x)), mask)
-        return jnp.sum(each, axis=range(1, each.ndim)), _LossCache(*x)
+        each = found[0] if (found := tuned(*x)) else terms(*operands(*x))
+        return jnp.sum(masked(each, mask), axis=range(1, each.ndim)), _LossCache(*x)
 
     def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
         dy = jnp.expand_dims(dy, range(1, cache.prediction.ndim))
+        if found := tuned(*cache):
+            return (dy * found[1], None), ()
         by_prediction, by_target = slopes(*operands(*cache))
         dtarget = (dy * by_target).reshape(cache.target.shape) if is_float(cache.target) else None
         return (dy * by_prediction, dtarget), ()
