@@ -11,10 +11,11 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.form import form_faults, ignores_mode
+from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.rebuilding import rebuild_faults
 from funnet.analysis.checking.report import Finding, Report, quote
 from funnet.analysis.checking.subject import Passes, Subject
-from funnet.analysis.checking.values import overflows, value_findings
+from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, rewrite_places
 from funnet.analysis.recording import Call, jit_quickly, record
 from funnet.analysis.samples import arguments, generator
@@ -31,9 +32,9 @@ _AS_IT_IS = ("differences", "precision", "unchecked")  # Notes after which a lay
 def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None) -> Report:
     """Hold the backward of every layer in `layer` against autodiff and finite differences.
 
-    Each is checked in float64, in both modes, on the inputs that it gets when `layer` runs on `x`.
-    A combinator is checked with autodiff standing in for any part that is faulty or inexact, so it
-    is named only for a fault of its own.
+    Each is checked in float64 and then in the dtypes as given, in both modes, on the inputs that it gets
+    when `layer` runs on `x`. A combinator is checked with autodiff standing in for any part that is faulty
+    or inexact, so it is named only for a fault of its own.
 
     Args:
         x: A few examples, or `ShapeDtypeStruct`s to fill with random values.
@@ -129,6 +130,7 @@ def _values(
         yield Finding(
             "y", "precision", "its output is too coarse for errors under 3%, or 25% in a few entries"
         )
-    yield from value_findings(wide, rng, repaired, redraw)
-    if not passes.layer.parts:
-        yield from overflows(narrow, wide, rng)
+    findings = list(value_findings(wide, rng, repaired, redraw))
+    yield from findings
+    if narrow.epsilon > 1e-12 and all(finding.kind in (*_NOTES, "inexact") for finding in findings):
+        yield from precision_findings(narrow, wide, rng)

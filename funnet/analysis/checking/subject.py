@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.automatic import automatic
@@ -57,6 +58,11 @@ class Subject:
     def output(self, point: Arrays) -> Arrays:
         """The plain output alone."""
         return _flat({"y": self._run(self.passes.plain, point)})
+
+    def rounded(self, point: Arrays) -> Arrays:
+        """The nearest point that the dtypes as given can hold."""
+        given = by_path(self._given)
+        return {name: _widened(array.astype(jnp.result_type(given[name]))) for name, array in point.items()}
 
     def with_other_keys(self) -> Iterator["Subject"]:
         """This call with up to 32 other random keys, and fewer the larger it is."""

@@ -1,6 +1,6 @@
 """A layer and its oracle, run on one point and one `dy`, and where they differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,10 @@ _NOISE = 32  # How many times its measured rounding an oracle may be off by.
 
 @dataclass(frozen=True)
 class Trial:
-    """`found` by hand and `expected` by autodiff. `noise` is the oracle's relative rounding, by array."""
+    """`found` by hand and `expected` by autodiff. `noise` is the oracle's relative rounding, by array.
+
+    `slack` is an error that any entry may have.
+    """
 
     subject: Subject
     point: Arrays
@@ -20,18 +23,13 @@ class Trial:
     found: Arrays
     expected: Arrays
     noise: dict[str, float]
+    slack: float = 0
 
     def at(self, point: Arrays, dy: Arrays | None = None) -> "Trial":
         """The same comparison elsewhere."""
         dy = self.dy if dy is None else dy
-        return Trial(
-            self.subject,
-            point,
-            dy,
-            self.subject.by_hand(point, dy),
-            self.subject.by_autodiff(point, dy),
-            self.noise,
-        )
+        found, expected = self.subject.by_hand(point, dy), self.subject.by_autodiff(point, dy)
+        return replace(self, point=point, dy=dy, found=found, expected=expected)
 
     def allowance(self, name: str) -> np.ndarray:
         """How far each entry may be off. Nothing in it grows with the array's size."""
@@ -41,18 +39,23 @@ class Trial:
         ]
         floor = 1e-12 * max(1, *map(size_of, self.dy.values()), *map(size_of, peers))
         relative, size = max(TOLERANCE, 16 * self.subject.epsilon), size_of(expected)
-        return relative * (abs(expected) + size) + _NOISE * self.noise.get(name, 0) * size + floor
+        rounding = _NOISE * self.noise.get(name, 0) * (size or 1)
+        return relative * (abs(expected) + size) + rounding + floor + self.slack
 
     def wrong(self, name: str, found: np.ndarray | None = None) -> np.ndarray:
         """Which entries of `found`, by default the layer's own, are not as expected. NaN is always wrong."""
         found, expected = self.found[name] if found is None else found, self.expected[name]
         close = np.isfinite(expected) & (abs(found - expected) <= self.allowance(name))
-        if self.subject.epsilon > 1e-3 and self.noise.get(name, 0) < 0.2:
+        if self.subject.epsilon > 1e-3 and self.noise.get(name, 0) < 0.2 and size_of(expected) >= self.slack:
             # Coarse rounding leaves each entry much room, but averages out, as a wrong factor does not.
             factor = best_factor(found, expected)
             scatter = np.linalg.norm(found - factor * expected) / np.linalg.norm(expected)
             close &= not (expected.size > 7 and abs(factor - 1) > 4 * self.subject.epsilon + scatter)
         return ~((found == expected) | close)
+
+    def wrong_names(self) -> list[str]:
+        """The arrays with a wrong entry."""
+        return [name for name in self.expected if self.wrong(name).any()]
 
     def worst(self, name: str) -> tuple[int, ...]:
         """The wrong entry that is furthest off."""

@@ -52,19 +52,6 @@ def value_findings(
         yield from _second_opinion(subject, point, dy, rng)
 
 
-def overflows(narrow: Subject, wide: Subject, rng: np.random.Generator) -> Iterator[Finding]:
-    """NaN or infinity that the dtypes as given make, and float64 does not."""
-    dy = narrow.random_dy(rng)
-    found = narrow.by_hand(narrow.point, dy)
-    if broken := [name for name, array in found.items() if not np.isfinite(array).all()]:
-        expected = wide.by_hand(wide.point, dy)
-        for name in broken if all(np.isfinite(a).all() for a in narrow.point.values()) else []:
-            if (lost := ~np.isfinite(found[name]) & np.isfinite(expected[name])).any():
-                cause = "it holds NaN or infinity in the dtypes as given, though not in float64"
-                yield _entry(name, "nan", cause, first_of(lost), found, expected)
-                return
-
-
 def _rounds(
     first: Trial, large_dy: Arrays, rng: np.random.Generator, redraw: bool
 ) -> Iterator[tuple[str, Trial]]:
@@ -81,9 +68,9 @@ def _rounds(
 
 def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
     """A finding for each wrong array. A wrong output makes the gradients moot."""
-    wrong = [name for name in trial.expected if trial.wrong(name).any()]
+    wrong = trial.wrong_names()
     for name in [name for name in wrong if is_output(name)] or wrong:
-        finding = _entry(name, *diagnose(trial, name), trial.worst(name), trial.found, trial.expected)
+        finding = entry(name, *diagnose(trial, name), trial.worst(name), trial.found, trial.expected)
         if is_output(name):
             yield finding
             continue
@@ -125,9 +112,7 @@ def _second_opinion(
             "autodiff agrees with it, but central differences near this input do not: look for a wrong "
             "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
         )
-        yield replace(
-            _entry(name, "numeric", cause, index, subject.by_hand(near, dy), expected), numeric=true
-        )
+        yield replace(entry(name, "numeric", cause, index, subject.by_hand(near, dy), expected), numeric=true)
 
 
 def _without_autodiff(
@@ -142,13 +127,13 @@ def _without_autodiff(
         return
     for name, array in found.items():
         if not is_finite({name: array}):
-            yield _entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
+            yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
             return
     claimed = {name: found[name] for name in near if name not in subject.constants}
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
         name, index, true = refuted
         cause = "it differs from central differences near this input"
-        yield replace(_entry(name, "numeric", cause, index, found), numeric=true)
+        yield replace(entry(name, "numeric", cause, index, found), numeric=true)
     else:
         yield Finding(
             "dx", "differences", f"central differences alone confirm it, since autodiff fails ({reason})"
@@ -157,7 +142,7 @@ def _without_autodiff(
 
 def _inexact(trial: Trial) -> Iterator[Finding]:
     """A rule that is inexact on purpose still owes the right output and finite gradients."""
-    wrong = [name for name in trial.expected if trial.wrong(name).any()]
+    wrong = trial.wrong_names()
     for name in wrong:
         found, expected = trial.found[name], trial.expected[name]
         if is_output(name) or not np.isfinite(found).all():
@@ -167,7 +152,7 @@ def _inexact(trial: Trial) -> Iterator[Finding]:
             kind, cause = "inexact", f"its cosine with the true gradient is {cosine:.3f}"
         else:
             kind, cause = "inexact", "it is zero" if expected.any() else "the true gradient is zero"
-        yield _entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
+        yield entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
     if not wrong:
         yield Finding("backward", "inexact", "it declares exact=False, but autodiff of its forward agrees")
 
@@ -184,8 +169,9 @@ def _is_precise(subject: Subject, noise: dict[str, float]) -> bool:
     return subject.epsilon < 1e-12 and max(noise.values(), default=0) < 1e-10
 
 
-def _entry(
+def entry(
     name: str, kind: str, cause: str, index: tuple[int, ...], found: Arrays, expected: Arrays | None = None
 ) -> Finding:
+    """A finding about one entry of one array."""
     value = None if expected is None else float(expected[name][index].real)
     return Finding(name, kind, cause, index, float(found[name][index].real), value)
