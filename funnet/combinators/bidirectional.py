@@ -14,11 +14,7 @@ from funnet.core.gradients import abstract
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode
-from funnet.core.state import (
-    Static,
-    Wrapped,
-    record,
-)
+from funnet.core.state import Static, Wrapped, record
 from funnet.core.types import Cache, PartKey, Tree, Weights
 from funnet.guards.inputs import arrays
 from funnet.layers.merging import concat
@@ -92,9 +88,8 @@ def _against_time(layer: Layer, original: Layer) -> Layer:
         dx, grads = part.backward(weights, cache.inner, dy)
         return _reversed(dx, cache.x_mask), grads
 
-    return locating(
-        wrapper("bidirectional", layer, forward, backward, partial(_against_time, original=original))
-    )
+    again = partial(_against_time, original=original)
+    return locating(wrapper("bidirectional", layer, again, part.init, forward, backward))
 
 
 def _reversed(x: Tree, mask: Mask) -> Tree:

@@ -22,7 +22,7 @@ from funnet.kernels.precision import wide
 from funnet.layers.through_time import swap_time
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, where_real
-from funnet.padding.padded import is_padded, padded, values_of
+from funnet.padding.padded import is_padded, values_of, with_padding
 
 
 class _StepCache(NamedTuple):
@@ -74,7 +74,7 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
             (state, latest), (row, real, mode) = carried, now
             inputs, running = where_real(real, (row, state), filler), state_of(latest)
             if jax.tree.leaves(running):
-                inputs = jax.tree.map(lambda rows: padded(rows, real), inputs)
+                inputs = jax.tree.map(lambda rows: with_padding(rows, real), inputs)
             outputs, cache = part.forward(with_state(weights, running), inputs, mode)
             y, new = _output_and_state(outputs, state)
             carried = where_real(real, new, state), after_call(latest, cache)
@@ -103,7 +103,7 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         grads = ShapeTree.of(weights).gradient(masked(total, any_real) for total in jax.tree.leaves(sums))
         return (swap_time(drows), dfirst) if carry else swap_time(drows), grads
 
-    bare = wrapper("recurrence", cell, forward, backward, lambda cell: recurrence(cell, widths, carry), init)
+    bare = wrapper("recurrence", cell, lambda cell: recurrence(cell, widths, carry), init, forward, backward)
     takes = sequence_and_state(arrays("batch", "time", "..."), carry)
     return combinator(guarded(bare, takes=takes, padding=rules.with_mask))
 

@@ -21,7 +21,7 @@ from funnet.guards.inputs import floats
 from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, moved
-from funnet.padding.padded import is_padded, mask_of, padded, values_of
+from funnet.padding.padded import is_padded, mask_of, values_of, with_padding
 
 _HALVES = "f and g each read and write half of the features"
 
@@ -54,7 +54,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
     def init(key: jax.Array, x: Tree) -> Weights:
         values = values_of(x)
         half = jax.ShapeDtypeStruct((*values.shape[:-1], values.shape[-1] // 2), values.dtype)
-        half = padded(half, x.mask) if is_padded(x) else half
+        half = with_padding(half, x.mask) if is_padded(x) else half
         each = zip(parts, jax.random.split(key), strict=True)
         return {at: stacked_init(parts[at], times, part_key, half, _HALVES) for at, part_key in each}
 
@@ -115,7 +115,7 @@ class _Half(NamedTuple):
     dtype: Any
 
     def forward(self, weights: Weights, half: jax.Array, mode: Mode) -> tuple[jax.Array, _HalfCache]:
-        x = padded(masked(half.astype(self.dtype), self.mask), self.mask)
+        x = with_padding(masked(half.astype(self.dtype), self.mask), self.mask)
         y, cache = self.part.forward(weights, x, mode)
         values, y_mask = values_of(same_as_input(x, y, _HALVES)), mask_of(y)
         return moved(masked(values, y_mask), y_mask, self.mask).astype(half.dtype), _HalfCache(cache, y_mask)

@@ -43,7 +43,7 @@ def repeat(layer: Layer, times: int) -> Layer:
 
         return jax.lax.scan(step, dy, (weights, caches), times, reverse=True)
 
-    bare = wrapper("repeat", layer, forward, backward, lambda layer: repeat(layer, times), init)
+    bare = wrapper("repeat", layer, lambda layer: repeat(layer, times), init, forward, backward)
     return combinator(conforming(bare))
 
 

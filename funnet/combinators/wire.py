@@ -11,9 +11,7 @@ from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.errors import LayerError, MissingArgument, outline
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.state import (
-    Kept,
-)
+from funnet.core.state import Kept
 from funnet.core.types import Tree, Weights
 
 

@@ -1,6 +1,7 @@
 """Combinators around one layer, whose weights and path they share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -8,7 +9,6 @@ from funnet.core.builtin import builtin
 from funnet.core.calls import Part, forward_without_cache
 from funnet.core.combinator import conforming
 from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward, Forward, Init
 from funnet.core.gradients import ShapeTree, add_gradients, zero_gradient
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
@@ -43,7 +43,7 @@ def residual(layer: Layer) -> Layer:
         dx, grads = part.backward(weights, cache.inner, cache.change.gradient(dchange))
         return add_gradients(dskipped, jax.tree.leaves(dx)), grads
 
-    return locating(conforming(wrapper("residual", layer, forward, backward, residual)))
+    return locating(conforming(wrapper("residual", layer, residual, part.init, forward, backward)))
 
 
 @builtin
@@ -61,7 +61,7 @@ def recompute(layer: Layer) -> Layer:
         _, cache = part.forward(weights, x, mode)
         return part.backward(weights, cache, dy)
 
-    return locating(wrapper("recompute", layer, forward, backward, recompute))
+    return locating(wrapper("recompute", layer, recompute, part.init, forward, backward))
 
 
 @builtin
@@ -83,27 +83,13 @@ def frozen(layer: Layer) -> Layer:
         dx, _ = part.backward(jax.lax.stop_gradient(weights), kept.rest, dy)
         return dx, zero_gradient(weights)
 
-    return locating(wrapper("frozen", layer, forward, backward, frozen))
+    return locating(wrapper("frozen", layer, frozen, part.init, forward, backward))
 
 
-def wrapper(
-    name: str,
-    layer: Layer,
-    forward: Forward,
-    backward: Backward,
-    again: Callable[[Layer], Layer],
-    init: Init | None = None,
-) -> Layer:
-    """The bare combinator around `layer` that `again` makes of another. By default it has `layer.init`."""
+def wrapper(name: str, layer: Layer, again: Callable[[Layer], Layer], *functions: Any) -> Layer:
+    """The bare combinator of these three functions around `layer`, which `again` makes of another."""
     require_layer(layer, f"what {name} is given")
-    return Layer(
-        init or layer.init,
-        forward,
-        backward,
-        name=name,
-        parts={"": layer},
-        rebuild=lambda new: again(new[""]),
-    )
+    return Layer(*functions, name=name, parts={"": layer}, rebuild=lambda parts: again(parts[""]))
 
 
 def _added(x: Tree, change: Tree) -> tuple[Tree, Cache]:

@@ -32,29 +32,12 @@ from funnet.graph.graph import Graph
 from funnet.graph.node import Node, constant, input, parameter
 from funnet.graph.tracing import trace, value_and_grad
 
-__all__ = [
-    "Graph",
-    "Node",
-    "abs",
-    "add",
-    "constant",
-    "cos",
-    "exp",
-    "floor",
-    "input",
-    "log",
-    "maximum",
-    "minimum",
-    "multiply",
-    "parameter",
-    "primitive",
-    "relu",
-    "sigmoid",
-    "sign",
-    "sin",
-    "sqrt",
-    "tanh",
-    "trace",
-    "value_and_grad",
-    "where",
+# fmt: off
+__all__ = [  # noqa: RUF022
+    # Graphs and nodes
+    "Graph", "Node", "input", "parameter", "constant", "trace", "value_and_grad", "primitive",
+    # Operators
+    "abs", "add", "cos", "exp", "floor", "log", "maximum", "minimum", "multiply", "relu", "sigmoid", "sign",
+    "sin", "sqrt", "tanh", "where",
 ]
+# fmt: on

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from funnet.core.calls import Ends
 from funnet.core.errors import LayerError, describe
 from funnet.core.functions import Backward, Forward, Plain
-from funnet.core.gradients import ShapeTree, as_gradient, has_floats
+from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, has_floats
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode, require_key
 from funnet.core.paths import differences, shapes_by_path
@@ -74,7 +74,8 @@ def guarded(
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         if not isinstance(cache, Ends):
-            x = jax.ShapeDtypeStruct(cache.shape, _float_dtype(dy) if cache.dtype == bool else cache.dtype)
+            dtype = float_dtype(dy if is_array(dy) else ()) if cache.dtype == bool else cache.dtype
+            x = jax.ShapeDtypeStruct(cache.shape, dtype)
             y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0]
             cache = Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
         dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
@@ -100,10 +101,6 @@ def weightless(forward: Forward, backward: Backward, name: str, plain: Plain | N
 
 def _values(x: Tree) -> Tree:
     return jax.tree.map(values_of, x, is_leaf=is_padded)
-
-
-def _float_dtype(dy: Tree) -> Any:
-    return jnp.result_type(dy, float) if is_array(dy) else jnp.result_type(float)
 
 
 def _require_weights(weights: Weights, needed: Shapes, x: Tree) -> None:

@@ -55,9 +55,8 @@ def ids(vocabulary: int) -> Takes:
         arrays("batch", "...")(x)
         if not jnp.issubdtype((values := values_of(x)).dtype, jnp.integer):
             raise LayerError(f"the input must be integer ids, but is {describe(values)}; use astype('int32')")
-        require_range(
-            real_values(values, x.mask if is_padded(x) else None), vocabulary, "id", "rows in the table"
-        )
+        mask = x.mask if is_padded(x) else None
+        require_range(real_values(values, mask), vocabulary, "id", "rows in the table")
 
     return takes
 

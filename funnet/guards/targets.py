@@ -1,7 +1,6 @@
 """The forms that a target may take, and how each lines up with a prediction."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,12 @@ from funnet.guards.inputs import Takes, floats, is_array, is_pair, real_values, 
 from funnet.padding.masks import Mask, common_mask
 from funnet.padding.padded import is_padded, values_of
 
+Prediction: TypeAlias = Literal["values", "yes or no", "classes", "probabilities"]
+"""What a prediction holds. For all but plain values, an integer target of its shape must be 0 or 1."""
 
-def prediction_and_target(probabilities: bool, *checks: Callable[[Any, Any], None]) -> Takes:
-    """What a loss takes. Each of `checks` is given the prediction and the mask.
 
-    If the target holds `probabilities`, an integer among them is a label too, and must be 0 or 1.
-    """
+def prediction_and_target(kind: Prediction) -> Takes:
+    """What a loss takes. Values are refused only where they are known, which is outside `jit`."""
 
     def takes(x: Tree) -> None:
         if not is_pair(x):
@@ -28,30 +27,21 @@ def prediction_and_target(probabilities: bool, *checks: Callable[[Any, Any], Non
         prediction, target, mask = values_of(x[0]), values_of(x[1]), counted_steps(*x)
         if holds_labels(target, prediction.shape):
             require_range(real_values(target, mask), prediction.shape[-1])
-        elif probabilities and not is_float(target):
+        elif kind != "values" and not is_float(target):
             require_range(real_values(target, mask), 2)
-        for check in checks:
-            check(prediction, mask)
+        has_classes = prediction.ndim > (1 if mask is None else mask.ndim) and prediction.shape[-1] > 1
+        if kind in ("classes", "probabilities") and not has_classes:
+            raise LayerError(
+                f"the prediction must have two or more classes on its last axis, after the batch and any "
+                f"steps, but has shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
+            )
+        if kind == "probabilities" and (p := real_values(prediction, mask)) is not None and (p < 0).any():
+            raise LayerError(
+                f"the prediction must be probabilities, but holds {np.nanmin(p):.3g}; "
+                "for logits use softmax_cross_entropy"
+            )
 
     return takes
-
-
-def require_classes(prediction: Any, mask: Mask) -> None:
-    """Refuse a prediction without an axis of classes."""
-    if prediction.ndim <= (1 if mask is None else mask.ndim) or prediction.shape[-1] < 2:
-        raise LayerError(
-            f"the prediction must have two or more classes on its last axis, after the batch and any "
-            f"steps, but has shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
-        )
-
-
-def require_probabilities(prediction: Any, mask: Mask) -> None:
-    """Refuse a negative prediction, if the values are known."""
-    if (values := real_values(prediction, mask)) is not None and (values < 0).any():
-        raise LayerError(
-            f"the prediction must be probabilities, but holds {np.nanmin(values):.3g}; "
-            "for logits use softmax_cross_entropy"
-        )
 
 
 def counted_steps(prediction: Tree, target: Tree) -> Mask:
@@ -88,13 +78,13 @@ def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
     )
 
 
-def as_values(target: jax.Array, like: jax.Array, probabilities: bool) -> jax.Array:
+def as_values(target: jax.Array, like: jax.Array, kind: Prediction) -> jax.Array:
     """`target` in the shape and dtype of `like`, with labels turned into one-hot rows.
 
     A label out of range, which under `jit` cannot be refused, becomes NaN and never another class.
     """
     labels = holds_labels(target, like.shape)
-    if not labels and (is_float(target) or not probabilities):
+    if not labels and (is_float(target) or kind == "values"):
         return target.astype(like.dtype).reshape(like.shape)
     classes, index = like.shape[-1] if labels else 2, target.astype(int)
     index = index[..., None] if labels else index.reshape(like.shape)

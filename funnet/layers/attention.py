@@ -91,7 +91,8 @@ def attention(
         return forward(weights, given, mode, attend_at_once, **masks)[0]
 
     def backward(weights: Weights, cache: _AttentionCache, dy: jax.Array) -> tuple[Tree, Weights]:
-        x, memory, mixed = cache.x, cache.x if cache.memory is None else cache.memory, cache.mixed
+        x, mixed = cache.x, cache.mixed
+        memory = x if cache.memory is None else cache.memory
         dmixed, out_grads = _output_back(weights, mixed.out, dy)
         dq, dk, dv = attend_back(cache.q, cache.k, cache.v, cache.visible, mixed.top, mixed.total, dmixed)
         dx, dmemory, grads = _project_back(weights, x, memory, dq, dk, dv)

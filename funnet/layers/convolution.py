@@ -68,14 +68,9 @@ def conv2d(
 
 
 def _convolution(
-    name: str,
-    features: int,
-    place: Sliding,
-    groups: int,
-    bias: bool,
-    kernel_init: Initializer,
-    bias_init: Initializer,
+    name: str, features: int, place: Sliding, groups: int, bias: bool, *initializers: Initializer
 ) -> Layer:
+    kernel_init, bias_init = initializers
     features = whole_number(features, f"{name}'s features")
     groups = whole_number(groups, f"{name}'s groups")
     if features % groups:

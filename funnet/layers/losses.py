@@ -17,13 +17,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.targets import (
-    as_values,
-    holds_labels,
-    prediction_and_target,
-    require_classes,
-    require_probabilities,
-)
+from funnet.guards.targets import Prediction, as_values, holds_labels, prediction_and_target
 from funnet.kernels.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.kernels.precision import wide
 from funnet.padding import rules
@@ -46,20 +40,20 @@ def softmax_cross_entropy() -> Layer:
     `softmax(z) − t` for a target that sums to 1.
     """
 
-    def terms(z: jax.Array, t: jax.Array) -> jax.Array:
+    def terms(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> jax.Array:
+        if labels is not None:
+            return loss_and_softmax(z, labels)[0]
         log_p = jax.nn.log_softmax(z)
         return -t * jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)  # A masked class costs nothing.
 
-    def slopes(z: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def slopes(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> tuple[jax.Array, Any]:
+        if labels is not None:
+            return loss_and_softmax(z, labels)[1] - t, None
         log_p = jax.nn.log_softmax(z)
         dz = jnp.exp(log_p) * jnp.sum(t, axis=-1, keepdims=True) - t
         return dz, -jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)
 
-    def tuned(z: jax.Array, t: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        loss, softmax = loss_and_softmax(z, labels)
-        return loss, softmax - t
-
-    return _loss("softmax_cross_entropy", terms, slopes, require_classes, for_many_classes=tuned)
+    return _loss("softmax_cross_entropy", terms, slopes, "classes", takes_labels=True)
 
 
 @builtin
@@ -75,7 +69,7 @@ def sigmoid_cross_entropy() -> Layer:
     def slopes(z: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.nn.sigmoid(z) - t, -z
 
-    return _loss("sigmoid_cross_entropy", terms, slopes)
+    return _loss("sigmoid_cross_entropy", terms, slopes, "yes or no")
 
 
 @builtin
@@ -96,7 +90,7 @@ def categorical_cross_entropy() -> Layer:
     def slopes(p: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -t * jnp.where(p < floor, 0.0, 1.0) / floored(p), -jnp.log(floored(p))
 
-    return _loss("categorical_cross_entropy", terms, slopes, require_classes, require_probabilities)
+    return _loss("categorical_cross_entropy", terms, slopes, "probabilities")
 
 
 @builtin
@@ -109,51 +103,32 @@ def sum_of_squares() -> Layer:
     def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return y - t, t - y
 
-    return _loss("sum_of_squares", terms, slopes, probabilities=False)
+    return _loss("sum_of_squares", terms, slopes, "values")
 
 
-def _loss(
-    name: str,
-    terms: Formula,
-    slopes: Formula,
-    *checks: Any,
-    probabilities: bool = True,
-    for_many_classes: Formula | None = None,
-) -> Layer:
+def _loss(name: str, terms: Formula, slopes: Formula, kind: Prediction, takes_labels: bool = False) -> Layer:
     """The layer that sums `terms` over each example.
 
     `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
-    multiplies them by the example's `dy`. `for_many_classes` is given the labels too, and returns the
-    terms and the first slope in less memory.
+    multiplies them by the example's `dy`. Formulas that take labels are given them where there are so
+    many classes that memory counts.
     """
 
-    def operands(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-        prediction = prediction.astype(wide(prediction.dtype))
-        return prediction, as_values(target, prediction, probabilities)
-
-    def tuned(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array] | None:
-        if (
-            for_many_classes
-            and prediction.shape[-1] >= MANY_CLASSES
-            and holds_labels(target, prediction.shape)
-        ):
-            return for_many_classes(*operands(prediction, target), target)
-        return None
+    def operands(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
+        z = prediction.astype(wide(prediction.dtype))
+        t = as_values(target, z, kind)
+        is_large = takes_labels and z.shape[-1] >= MANY_CLASSES and holds_labels(target, z.shape)
+        return (z, t, target) if is_large else (z, t)
 
     def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
-        each = found[0] if (found := tuned(*x)) else terms(*operands(*x))
-        return jnp.sum(masked(each, mask), axis=range(1, each.ndim)), _LossCache(*x)
+        each = masked(terms(*operands(*x)), mask)
+        return jnp.sum(each, axis=range(1, each.ndim)), _LossCache(*x)
 
     def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
         dy = jnp.expand_dims(dy, range(1, cache.prediction.ndim))
-        if found := tuned(*cache):
-            return (dy * found[1], None), ()
         by_prediction, by_target = slopes(*operands(*cache))
         dtarget = (dy * by_target).reshape(cache.target.shape) if is_float(cache.target) else None
         return (dy * by_prediction, dtarget), ()
 
-    bare, takes = (
-        Layer(no_weights, forward, backward, name=name),
-        prediction_and_target(probabilities, *checks),
-    )
-    return guarded(bare, takes=takes, padding=rules.real_in_both, precision="given")
+    bare = Layer(no_weights, forward, backward, name=name)
+    return guarded(bare, takes=prediction_and_target(kind), padding=rules.real_in_both, precision="given")

@@ -59,9 +59,8 @@ def layer_norm(epsilon: float = 1e-5) -> Layer:
 
     def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         x_hat, scale = (cache.x - cache.mean) * cache.inverse, weights["scale"]
-        dx = (
-            dy * scale - weighted_mean(dy, scale) - x_hat * weighted_mean(dy * x_hat, scale)
-        ) * cache.inverse
+        g, mean_g, mean_g_x_hat = dy * scale, weighted_mean(dy, scale), weighted_mean(dy * x_hat, scale)
+        dx = (g - mean_g - x_hat * mean_g_x_hat) * cache.inverse
         return dx, {"scale": summed_rows(dy * x_hat), "bias": summed_rows(dy)}
 
     bare = Layer(_scale_and_bias, forward, backward, name="layer_norm")
@@ -120,10 +119,8 @@ def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
     def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         x_hat, g = (in_blocks(cache.x) - cache.mean) * cache.inverse, in_blocks(dy * weights["scale"])
         dx = (g - block_mean(g, cache.mask) - x_hat * block_mean(g * x_hat, cache.mask)) * cache.inverse
-        return dx.reshape(dy.shape), {
-            "scale": summed_rows(dy * x_hat.reshape(dy.shape)),
-            "bias": summed_rows(dy),
-        }
+        grads = {"scale": summed_rows(dy * x_hat.reshape(dy.shape)), "bias": summed_rows(dy)}
+        return dx.reshape(dy.shape), grads
 
     bare = Layer(_scale_and_bias, forward, backward, name="group_norm")
     return guarded(bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide")
@@ -178,10 +175,8 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
         dx = dy * (weights["scale"] * cache.inverse)
         return dx, {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
 
-    bare, shapes = (
-        Layer(init, forward, backward, name="batch_norm"),
-        _per_channel("scale", "bias", "mean", "var"),
-    )
+    bare = Layer(init, forward, backward, name="batch_norm")
+    shapes = _per_channel("scale", "bias", "mean", "var")
     return guarded(
         bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide", needs=_state
     )

@@ -12,10 +12,7 @@ from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Cache, Weights
 from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.inputs import (
-    arrays,
-    floats,
-)
+from funnet.guards.inputs import arrays, floats
 from funnet.padding import rules
 from funnet.padding.masks import Mask, count_real
 

@@ -14,9 +14,7 @@ from funnet.core.mode import Mode
 from funnet.core.state import Static
 from funnet.core.types import Weights
 from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.inputs import (
-    whole_examples,
-)
+from funnet.guards.inputs import whole_examples
 
 
 @builtin

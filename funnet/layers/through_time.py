@@ -84,19 +84,17 @@ def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, m
 def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
     """The gradients of `x`, of the first state and of the weights."""
     dtype = cache.x.dtype
+    hidden_kernel = weights["hidden_kernel"].astype(dtype)
 
     def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
         state, step_cache, dy, real = now
         dnew = (dnew[0] + dy, *dnew[1:])
         da, db, (dh, *others) = cell.step_back(state, step_cache, dnew)
-        dh += times_transposed(
-            (da if db is None else db).astype(dtype), weights["hidden_kernel"].astype(dtype)
-        )
+        dh += times_transposed((da if db is None else db).astype(dtype), hidden_kernel)
         return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
 
-    dfirst, (da, db) = jax.lax.scan(
-        step_back, dlast, (cache.states, cache.steps, dy, cache.mask), reverse=True
-    )
+    each = cache.states, cache.steps, dy, cache.mask
+    dfirst, (da, db) = jax.lax.scan(step_back, dlast, each, reverse=True)
     db = da if db is None else db
     grads = {
         "input_kernel": summed_outer(cache.x, da.astype(dtype)),
@@ -126,18 +124,11 @@ def _step(cell: Cell, weights: Weights, a: jax.Array, b: jax.Array, state: Array
     return cell.step(a + weights["bias"].astype(a.dtype), b, state)
 
 
-def recurrent_layer(
-    name: str,
-    cell: Cell,
-    features: int,
-    carry: bool,
-    kernel_init: Initializer,
-    hidden_init: Initializer,
-    bias_init: Initializer,
-) -> Layer:
+def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initializers: Initializer) -> Layer:
     """The layer that runs `cell` along `(batch, time, features)`."""
     features = whole_number(features, f"{name}'s features")
     require_flag(carry, f"{name}'s carry")
+    kernel_init, hidden_init, bias_init = initializers
     require_options(name, kernel_init=kernel_init, hidden_init=hidden_init, bias_init=bias_init)
     width = cell.gates * features
 

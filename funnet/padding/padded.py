@@ -83,7 +83,7 @@ def mask_of(x: Any) -> jax.Array | None:
     return jnp.asarray(x.mask) if isinstance(x, Padded) else None
 
 
-def padded(values: Any, mask: Any) -> Any:
+def with_padding(values: Any, mask: Any) -> Any:
     """`values` with this mask, or as they are if it is `None`."""
     return values if mask is None else Padded(values, mask)
 

@@ -34,10 +34,9 @@ class Steps(NamedTuple):
         """An output, or an input's gradient, as the caller gets it."""
         if self.outside is None:
             return values
-        placed = (
-            masked(values, self.outside) if self.inside is None else moved(values, self.inside, self.outside)
-        )
-        return Padded(placed, None if is_gradient else self.outside)
+        mask = self.outside
+        placed = masked(values, mask) if self.inside is None else moved(values, self.inside, mask)
+        return Padded(placed, None if is_gradient else mask)
 
 
 class Plan(NamedTuple):

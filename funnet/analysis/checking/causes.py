@@ -25,10 +25,7 @@ def diagnose(trial: Trial, name: str) -> Cause:
             return "nan", f"it holds {value}, as does the plain definition's; is the input in its domain?"
         return "nan", f"it holds {value}"
     if not np.isfinite(expected[wrong]).all():
-        return (
-            "nan",
-            "the oracle gives NaN or infinity here; give the layer a plain= that stays finite",
-        )
+        return ("nan", "the oracle gives NaN or infinity here; give the layer a plain= that stays finite")
     explanations = (
         [_constant, _rearranged] if is_output(name) else [_absent, _constant, _rearranged, _misused]
     )
