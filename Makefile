@@ -4,16 +4,19 @@ VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint docs pictures wheel bench gpu pretrained
+.PHONY: train test test-slow test-long lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not long' $(ARGS)
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+test-long: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -38,7 +41,7 @@ bench: $(VENV)/.bench
 gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu" and "JAX sees no GPU")'
 	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k 'training-jitted_apart or test_train'
+		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k '(test_backward_is_the_vjp and not other) or test_train'
 	$(BIN)/python bench/speed.py --paper --rounds 3 --out build/gpu
 
 pretrained: $(VENV)/.pretrained

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,11 +15,22 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get("XLA_FLAGS", "")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def compile_each_program_once(tmp_path_factory):
-    """A cache that starts empty. Most layers lower to one program in both modes, and in many tests."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+def pytest_configure(config):
+    """Compiled programs are shared by the workers and kept for the next run. `--cache-clear` drops them."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir(f"jax-{jax.__version__}")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Under pytest, tracebacks are long.
+
+
+def pytest_collection_finish():
+    """What has been imported lives for good, so the garbage collector need not walk it again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_runtest_setup(item):
+    """Most tests compile much and run little, so their machine code is left unoptimised."""
+    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("long"))
 
 
 @pytest.fixture(autouse=True)
@@ -32,14 +44,6 @@ def offline(monkeypatch, tmp_path):
 def float64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture
-def quick_compiles():
-    """For tests that compile much and run little: XLA's code is left unoptimised."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 
 import funnet as fn
 import oracles
+from support import centre, fan, held, skip, stack
 from table_combined import around, of_two, wired
 
 ELEMENTWISE = [
@@ -25,6 +26,13 @@ ELEMENTWISE = [
     (fn.leaky_relu(0.1), oracles.leaky_relu(0.1)),
 ]
 IDENTITY, DROPOUT = (fn.identity(), oracles.of(lambda x: x)), (fn.dropout(0.25), oracles.dropout(0.25))
+USERS = [
+    fn.relu(),
+    centre(),
+    fn.lift(jax.nn.gelu),
+    fn.activation(lambda x: jnp.maximum(x, 0), lambda x: x > 0, name="half_at_zero_by_autodiff"),
+    fn.activation(jnp.abs, jnp.sign, name="abs"),
+]
 
 
 def same(name, *args):
@@ -58,10 +66,13 @@ def cell(x, read, step):
 
 
 class Networks:
-    """With `separable`, only layers under which an example's result does not depend on its batch."""
+    """With `separable`, only layers under which an example's result does not depend on its batch.
 
-    def __init__(self, seed, separable=False):
-        self.rng, self.separable = np.random.default_rng(seed), separable
+    With `for_check`, also users' own layers and combinators, and more kinks. Those have no definition.
+    """
+
+    def __init__(self, seed, separable=False, for_check=False):
+        self.rng, self.separable, self.for_check = np.random.default_rng(seed), separable, for_check
 
     def some(self, least, most):
         return int(self.rng.integers(least, most + 1))
@@ -108,8 +119,18 @@ class Networks:
                 lambda: around("repeat", inner(), self.some(1, 2)),
                 lambda: wired(shared, f=inner(), g=inner()),
                 lambda: nested("connect", [nested("branch", [inner(), inner()]), bare("add")]),
-            ] + [lambda: of_two("reversible", self.smooth(half), self.smooth(half), 2)] * (features % 2 == 0)
+            ]
+            if features % 2 == 0:
+                makers.append(lambda: of_two("reversible", self.smooth(half), self.smooth(half), 2))
+        if self.for_check and self.rng.random() < 0.5:
+            return self.users_own(shape, depth), None
         return self.one_of(*makers)()
+
+    def users_own(self, shape, depth):
+        if not depth or self.rng.random() < 0.5:
+            return self.one_of(*USERS)
+        first, second = (self.keeping(shape, depth - 1)[0] for _ in range(2))
+        return self.one_of(skip(first), stack(first, 2), held(first), fan(a=first, b=second))
 
     def smooth(self, shape):
         """Rebuilt activations are rounded, so at an exact kink a reversible stack may take either side."""
@@ -131,7 +152,9 @@ class Networks:
         padding = self.one_of("valid", "same", each(lambda n: (self.some(0, most), self.some(0, most))))
         if self.separable:  # A strided "same" is refused, and a sequence alone must be as long as its window.
             stride, padding = self.one_of((1, "same"), (stride, (most, 0)), (stride, (0, most)))
-        groups, dilation = self.divisor(channels), self.some(1, 1 + (not self.separable and min(space) > 4))
+        groups, dilation = self.divisor(channels), 1
+        if min(space) > 4 and not self.separable:
+            dilation = self.some(1, 2)
         convolution = (
             groups * self.some(1, 3),
             window,
@@ -141,17 +164,15 @@ class Networks:
             groups,
             self.one_of(True, False),
         )
-        return self.one_of(
+        layers = [
             same(f"conv{rank}d", *convolution),
             same(f"max_pool{rank}d", window, stride, padding),
             same(f"avg_pool{rank}d", window, stride, padding),
-            *[
-                same(
-                    "conv_transpose2d", self.some(1, 3), window, self.some(1, 2), self.one_of("valid", "same")
-                )
-            ]
-            * (rank == 2),
-        )
+        ]
+        if rank == 2:
+            transposed = self.some(1, 3), window, self.some(1, 2), self.one_of("valid", "same")
+            layers.append(same("conv_transpose2d", *transposed))
+        return self.one_of(*layers)
 
     def part(self, shape, depth):
         makers = [lambda: self.keeping(shape, depth)] * 3 + [lambda: self.dense(self.some(1, 6))]

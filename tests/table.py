@@ -138,6 +138,7 @@ LAYERS = {
     ),
     "softmax loss, labels": loss("softmax_cross_entropy", normal(5, 3), labels(3, 5)),
     "softmax loss, pixel labels": loss("softmax_cross_entropy", normal(2, 3, 5, 4), labels(4, 2, 3, 5)),
+    "softmax loss, many classes": loss("softmax_cross_entropy", normal(3, 2, 1024), labels(1024, 3, 2)),
     "softmax loss, one-hot": loss("softmax_cross_entropy", normal(5, 3), one_hot(3, 5, float)),
     "softmax loss, integer one-hot": loss("softmax_cross_entropy", normal(3, 3), one_hot(3, 3, np.int32)),
     "softmax loss, soft": loss("softmax_cross_entropy", normal(5, 3), unit(5, 3)),
@@ -156,3 +157,21 @@ LAYERS = {
 }
 
 CASES = WINDOWED | LAYERS | COMBINED | PADDED
+
+# These rows take no code path of their own: they vary the geometry or the target of another row. All are held
+# against autodiff in float64. The other transformations and dtypes run on the rest, and so on any new row.
+VARIATIONS = {
+    *("conv", "conv non-square, no bias", "conv same, even window", "conv padding past the window"),
+    *("conv of the whole image", "conv with many taps", "conv1d causal", "transposed cropped"),
+    *("pool with a remainder", "pool stride past the window", "pool gaps and overlaps"),
+    *("pool same, below zero", "pool uneven padding", "pool with many taps", "average, gaps and overlaps"),
+    *("dense square", "dense on one image", "relu", "flatten", "batch_norm of one row"),
+    *("lstm", "attention across", "connect", "residual of a pair", "branch", "repeat"),
+    *("softmax loss, pixel labels", "softmax loss, one-hot", "softmax loss, integer one-hot"),
+    *("sigmoid loss, flat logits", "sigmoid loss, labels", "sigmoid loss, booleans"),
+    *("categorical loss, labels", "categorical loss, soft"),
+    *("squares, a column against a vector", "squares, counts", "squares, labels"),
+    *("padded merges", "padded layer_norm", "padded conv, same", "padded bidirectional", "padded reversible"),
+    *("padded sigmoid loss, target alone", "padded squares, prediction alone"),
+}
+CODE_PATHS = [name for name in CASES if name not in VARIATIONS]

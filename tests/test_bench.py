@@ -16,7 +16,6 @@ def bench(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("name", ["cnn", "residual", "sequence"])
 def test_funnet_flax_and_equinox_reach_the_same_loss(bench, name):
     w = bench("workloads")

@@ -55,7 +55,7 @@ def interrupt(monkeypatch):
     return at
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     for _ in range(20):

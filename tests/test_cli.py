@@ -17,7 +17,7 @@ def final_accuracy(output):
     return float(re.fullmatch(r"Test accuracy: (\d+\.\d\d)%", output.splitlines()[-1])[1])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_installed_command_trains_on_the_sample_and_saves_a_usable_model(tmp_path):
     command = [Path(sys.executable).with_name("funnet"), "train", "--save", "model.safetensors"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -33,7 +33,7 @@ def test_the_installed_command_trains_on_the_sample_and_saves_a_usable_model(tmp
     assert 100 * again == pytest.approx(final_accuracy(result.stdout))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "least"), [("cnn", 99.2), ("paper-mlp", 89.5), ("paper-cnn", 97)])
 def test_accuracy_on_the_full_set(full_mnist, capsys, model, least):
     assert main(["train", "--data", "mnist", "--model", model]) == 0

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import funnet as fn
-from support import KEY, MODES, assert_identical, assert_same, by_hand, counter
+from support import KEY, MODES, arguments, assert_identical, assert_same, by_hand, counter
 
 TRAINING = MODES["training"]
 X = 3 + 2 * np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32)
@@ -234,3 +234,49 @@ def test_weights_of_another_depth_are_refused():
 def test_a_layer_s_maker_is_not_a_layer(make):
     with pytest.raises(TypeError, match=r"did you mean relu\(\)"):
         make(fn.relu)
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+@pytest.mark.parametrize(
+    ("end", "has_time"),
+    [(fn.last_step() >> fn.reshape((2, 2)), False), (fn.conv1d(2, 2, padding=(1, 1)), True)],
+    ids=["features", "more steps"],
+)
+def test_bidirectional_reverses_time_and_no_other_axis(end, has_time, steps):
+    layer, x = fn.dense(4) >> end, X[:, :steps]
+    net = fn.bidirectional(layer)
+    weights, _, _ = arguments(net, lambda rng: x)
+
+    def apart(weights, x):
+        against = layer(weights["backward"], x[:, ::-1])
+        return jnp.concatenate([layer(weights["forward"], x), against[:, ::-1] if has_time else against], -1)
+
+    assert_same(*jax.jit(lambda weights, x: (net(weights, x), apart(weights, x)))(weights, x), 1e-6)
+    paths = [row.path for row in fn.summary(net, x).rows]
+    assert len(paths) == len(set(paths))  # Finding out makes no call that a report could see.
+
+
+def test_a_rewrite_may_take_time_away_from_bidirectional():
+    net = fn.bidirectional(fn.identity())
+    net = fn.rewrite(net, lambda path, layer: fn.flatten() >> fn.reshape((3, 4)) if path else layer)
+    fixed = fn.bidirectional(fn.identity(), fn.identity())
+    fixed = fn.rewrite(fixed, lambda path, layer: fn.last_step() >> fn.reshape((2, 2)) if path else layer)
+    assert_identical(fixed(fixed.init(KEY, X), X)[..., 2:], jnp.asarray(X[:, 0].reshape(6, 2, 2)))
+    assert_identical(net(net.init(KEY, X), X)[..., 4:], jnp.asarray(X))
+
+
+def test_a_rule_on_a_tied_embedding_governs_the_lookup_and_one_on_tied_both_uses():
+    def no_learning(weights, seen, dy):
+        dx, grads = seen.backward(weights, dy)
+        return dx, jax.tree.map(jnp.zeros_like, grads)
+
+    net, ids = fn.tied(fn.embedding(5, 4), fn.identity()), np.array([[0, 3]])
+    weights, _, dy = arguments(net, lambda rng: ids)
+
+    def table_gradient(path):
+        rule = fn.swap_backward(net, no_learning, path=path)
+        return jax.jit(by_hand(rule, TRAINING))(weights, ids, dy)[2]["embedding"]["table"]
+
+    by_scores = np.asarray(dy[0]).T @ np.asarray(weights["embedding"]["table"])[ids[0]]
+    np.testing.assert_allclose(table_gradient("embedding"), by_scores, atol=1e-6)
+    assert not np.any(table_gradient(""))

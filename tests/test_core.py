@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
 
@@ -174,3 +175,10 @@ def test_the_work_of_a_chain_is_linear_in_its_length():
 
     python_calls(100), python_calls(1000)  # Whatever is compiled once is compiled here.
     assert python_calls(1000) < 11 * python_calls(100)
+
+
+def test_a_cache_of_one_array_is_the_formula_s_own():
+    doubled = fn.tanh().replace(backward=lambda weights, y, dy: (2 * dy * (1 - y * y), ()))
+    dx, _ = doubled.backward((), doubled.forward((), X, fn.INFERENCE)[1], X)
+    np.testing.assert_allclose(dx, 2 * X / np.cosh(X) ** 2, rtol=1e-5)
+    assert "dy * (1 - y) * (1 + y)" in inspect.getsource(fn.tanh().backward)

@@ -1,6 +1,8 @@
 """The shape of the source: which way imports point, what they load, and where autodiff may appear."""
 
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 
 import funnet as fn
 from support import MODES, arguments, by_hand
-from table import CASES
+from table import CASES, CODE_PATHS
 
 SOURCE = Path(fn.__file__).parent
 MODULES = {path.relative_to(SOURCE).with_suffix("").as_posix(): path for path in SOURCE.rglob("*.py")}
@@ -38,8 +40,9 @@ AUTODIFF = {
 }
 
 
+@functools.cache
 def nodes(module):
-    return ast.walk(ast.parse(MODULES[module].read_text("utf-8")))
+    return list(ast.walk(ast.parse(MODULES[module].read_text("utf-8"))))
 
 
 def imports(module):
@@ -69,6 +72,35 @@ def test_imports_point_toward_the_core():
     assert wrong == []
 
 
+def test_no_import_leads_in_a_circle_but_that_of_the_chain_operator():
+    def modules_used(module):
+        for name in imports(module):
+            path = name.removeprefix("funnet.").replace(".", "/")
+            if name.startswith("funnet.") and (found := {path, path.rpartition("/")[0]} & MODULES.keys()):
+                yield max(found)
+
+    graph = {module: set(modules_used(module)) for module in MODULES}
+    graph["core/layer"].remove("core/chain")
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a circle.
+    assert order.index("core/layer") < order.index("core/chain")
+
+
+@pytest.mark.parametrize(
+    ("name", "owner"), [("Run", "learning/run"), ("platform_dependent", "kernels/backend")]
+)
+def test_one_module_calls(name, owner):
+    def calls_it(module):
+        called = (ast.unparse(node.func) for node in nodes(module) if isinstance(node, ast.Call))
+        return name in {function.rpartition(".")[2] for function in called}
+
+    assert [module for module in MODULES if calls_it(module)] == [owner]
+
+
+def test_no_layer_s_file_knows_padded():
+    known = {name.rpartition(".")[2] for m in MODULES if m.startswith("layers/") for name in imports(m)}
+    assert "guarded" in known and known.isdisjoint({"Padded", "is_padded", "with_padding"})
+
+
 def test_only_the_public_api_of_jax_is_imported():
     names = (name for module in MODULES for name in imports(module) if name.startswith(("jax", "optax")))
     assert [name for name in names if "._" in name or name.startswith("jax.interpreters")] == []
@@ -92,7 +124,7 @@ def test_one_module_names_autodiff():
     assert [module for module in MODULES if names_it(module)] == ["analysis/automatic"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CODE_PATHS)
 def test_no_operation_of_a_backward_comes_from_autodiff(name, float64):
     """JAX labels each operation with the transformations that made it, however they were reached."""
     layer, _, draw, _ = CASES[name]

@@ -64,6 +64,8 @@ def fails(path, *fragments):
         (lambda: fn.update_state(fn.State(jnp.zeros((), int)), jnp.ones(())), "must be a float array"),
         (lambda: fn.load("weights", fn.relu()), "weights must be arrays, as from net.init, not a Layer"),
         (lambda: fn.connect(fn.relu()).backward(((),), (X,), X), "that this network's forward made"),
+        (lambda: fn.dense(1)(X), "call layer(weights, x)"),
+        (lambda: fn.Layer(*scale(), settings=[1]), "settings must be a dict of values by name"),
         (lambda: fn.training(0), "jax.random.key(0)"),
         (lambda: fn.dense(1).init(0, X), "jax.random.key(0)"),
         (lambda: fn.connect(fn.dense(1)).init(KEY, (4, 3)), "jax.ShapeDtypeStruct"),

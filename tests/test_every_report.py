@@ -10,8 +10,6 @@ import funnet as fn
 from support import KEY, MODES, assert_identical, assert_same, by_hand, is_float, random_like
 from table import CASES, COMBINED, LAYERS, PADDED, WINDOWED
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # The last case of each kind of layer, and some that take Padded.
 KINDS = {case.layer.name: name for name, case in (WINDOWED | LAYERS | COMBINED).items()}
 NAMES = [*KINDS.values(), *(name for name in PADDED if name.split()[1] in ("wire", "recurrence", "conv,"))]

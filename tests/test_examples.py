@@ -60,7 +60,7 @@ def test_an_example_names_a_line_that_it_cannot_read(name, file, run, tmp_path):
         run(name, tmp_path / "data")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/[a-z]*.py")), ids=lambda path: path.name)
 def test_an_example_learns(script, run, tmp_path):
     if script.stem in DATA and not Path(os.environ.get("FUNNET_DATA", tmp_path), DATA[script.stem]).exists():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from support import KEY
+from support import KEY, by_hand
 
 LOSSES = [
     fn.softmax_cross_entropy(),
@@ -101,3 +101,12 @@ def test_a_loss_gives_one_value_an_example():
     loss = fn.sum_of_squares().replace(forward=lambda w, x, mode: (x[0].sum(), ()))
     with pytest.raises(ValueError, match="one value an example"):
         fn.backprop(fn.identity(), loss)((), THIRDS, THIRDS, fn.INFERENCE)
+
+
+def test_many_classes_keep_the_rules_for_extremes_and_bad_labels():
+    logits = np.zeros((4, 2000), np.float32)
+    logits[0, :2], logits[1, 2:] = (1e4, -1e4), -np.inf
+    found = jax.jit(by_hand(fn.softmax_cross_entropy(), fn.INFERENCE))
+    losses, (dz, _), _ = jax.device_get(found((), (logits, np.array([1, 0, 2000, -1])), np.ones(4)))
+    np.testing.assert_allclose(losses, [2e4, np.log(2), np.nan, np.nan], rtol=1e-6)
+    assert dz[:2, :3].tolist() == [[1, -1, 0], [-0.5, 0.5, 0]] and np.isnan(dz[2:]).all()

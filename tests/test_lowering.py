@@ -11,9 +11,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
+import oracles
 from funnet.kernels.backend import backend
 from funnet.learning.training.steps import Carry, Recipe, step, steps
-from support import KEY, assert_same
+from support import KEY, arguments, assert_same, by_autodiff, by_hand
 
 NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()
 X, LABELS = jax.ShapeDtypeStruct((128, 28, 28, 1), jnp.float32), jax.ShapeDtypeStruct((128,), jnp.int32)
@@ -118,3 +119,35 @@ def test_the_tuned_convolutions_gather_nothing_from_other_devices():
     compiled = grads.lower(jax.eval_shape(net.init, KEY, X), *batch).compile().as_text()
     assert "all-reduce" in compiled
     assert "all-gather" not in compiled
+
+
+@pytest.mark.parametrize(("batch", "devices"), [(8, 4), pytest.param(6, 3, marks=pytest.mark.slow)])
+def test_attention_gathers_nothing_from_other_devices(batch, devices):
+    net, x = fn.attention(2), np.random.default_rng(0).normal(size=(batch, 256, 4)).astype(np.float32)
+    weights, _, dy = arguments(net, lambda rng: x, gain=0.3)
+    sharded = jax.device_put(
+        (x, dy), NamedSharding(Mesh(jax.devices("cpu")[:devices], "data"), jax.P("data"))
+    )
+    compiled = jax.jit(by_hand(net, fn.INFERENCE)).lower(weights, *sharded).compile()
+    assert "all-gather" not in compiled.as_text() and "all-to-all" not in compiled.as_text()
+    expected = jax.jit(by_autodiff(oracles.attention(2), fn.INFERENCE))(weights, x, dy)
+    assert_same(compiled(weights, *sharded), expected, 1e-4)
+
+
+def test_a_loss_over_many_classes_needs_less_scratch_than_autodiff():
+    net, x = fn.dense(50_000), jax.ShapeDtypeStruct((2000, 64), jnp.float32)
+    args = jax.eval_shape(net.init, KEY, x), x, jax.ShapeDtypeStruct((2000,), jnp.int32)
+
+    def hand(weights, x, labels):
+        found = fn.backprop(net, LOSS)(weights, x, labels, fn.INFERENCE)
+        return found.loss, found.grads
+
+    def mean_loss(weights, x, labels):
+        logits = x @ weights["kernel"] + weights["bias"][None]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    ours, theirs = (
+        jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+        for f in (hand, jax.value_and_grad(mean_loss))
+    )
+    assert ours < 0.6 * theirs

@@ -8,6 +8,7 @@ import pytest
 
 import funnet as fn
 from cases import normal
+from funnet.padding.rules import stepwise
 from support import KEY, MODES, arguments, assert_identical, assert_same
 from table_padded import MASK, padded
 
@@ -21,7 +22,7 @@ TAGGER = fn.connect(
 )
 
 
-@pytest.mark.usefixtures("float64", "quick_compiles")
+@pytest.mark.usefixtures("float64")
 def test_a_batch_gives_what_its_sequences_give_alone():
     net = TAGGER >> fn.max_pool1d(2, 1) >> fn.global_avg_pool()
     weights, x, _ = arguments(net, padded(normal, classes=7))
@@ -160,3 +161,17 @@ def test_a_cell_may_embed_and_reshape_its_own_step():
     assert_same(net(weights, ids).values[2:, :2], net(weights, ids.values[2:, :2]), 1e-6)
     assert fn.check(net, ids).ok
     assert fn.last_step()((), ids).tolist() == [5, 6, 2]
+
+
+def test_a_rule_for_padding_keeps_the_plain_definition_and_the_exact_flag():
+    doubled = fn.Layer(
+        lambda key, x: (),
+        lambda weights, x, mode: (x + x, ()),
+        lambda weights, cache, dy: (dy, ()),
+        plain=lambda weights, x, mode: 2 * x + 1,
+        exact=False,
+    )
+    layer = stepwise(doubled)
+    assert not layer.exact
+    expected = np.where(MASK[..., None], 2 * X.values + 1, 0)
+    np.testing.assert_allclose(layer.plain((), X, fn.INFERENCE).values, expected, atol=1e-6)

@@ -95,7 +95,7 @@ def test_the_order_of_rows_does_not_matter_and_labels_are_plotted_as_text(tmp_pa
     assert KINDS[0] in (tmp_path / "plot.svg").read_text("utf-8")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ionosphere(capsys):
     path = Path(os.environ.get("FUNNET_DATA", ""), "ionosphere/ionosphere.data")
     if not path.exists():
@@ -124,7 +124,7 @@ def photographed(digit):
     return Image.fromarray(light.clip(0, 255).astype(np.uint8)).convert("RGB")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_pictures_of_any_size_and_shade_are_classified(digit_model, tmp_path, capsys):
     forms = {
         "dark.png": drawn,
@@ -151,7 +151,7 @@ def test_pictures_of_any_size_and_shade_are_classified(digit_model, tmp_path, ca
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_real_digits_are_classified_as_pictures_and_as_rows(digit_model, tmp_path, capsys):
     x, labels = (array[:100] for array in fn.datasets.mnist_sample()[1])
     pixels, files = np.rint(x[..., 0] * 255).astype(np.uint8), [tmp_path / f"{n}.png" for n in range(200)]
@@ -168,7 +168,7 @@ def test_real_digits_are_classified_as_pictures_and_as_rows(digit_model, tmp_pat
     assert (found[:200].reshape(2, 100) == labels).sum(axis=1).min() >= 95
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_bad_picture_is_named(digit_model, tmp_path, capsys):
     Image.new("RGB", (50, 50), "white").save(tmp_path / "blank.png")
     drawn(3).save(tmp_path / "other.gif")
@@ -178,7 +178,7 @@ def test_a_bad_picture_is_named(digit_model, tmp_path, capsys):
     assert all(cause in line for cause, line in zip(causes, err, strict=True))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ctrl_c_keeps_the_work_and_the_model_that_was_there(tmp_path, capsys):
     (tmp_path / "model.safetensors").write_text("finished")
     options = [

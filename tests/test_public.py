@@ -11,6 +11,10 @@ import io
 import re
 from pathlib import Path
 
+import jax
+import numpy as np
+import pytest
+
 import funnet as fn
 from funnet.analysis import comparison, editing, readings, summary
 from funnet.analysis.checking import report
@@ -96,6 +100,23 @@ def test_no_function_or_class_is_exported_by_accident():
             name for name, value in vars(module).items() if name[0] != "_" and not inspect.ismodule(value)
         }
         assert visible <= set(module.__all__)
+
+
+@pytest.mark.slow
+def test_a_key_gives_the_weights_and_masks_that_it_gave_in_the_first_release():
+    net = fn.connect(
+        *(fn.embedding(5, 4), fn.position_embedding(6), fn.repeat(fn.attention(2), 2), fn.conv1d(4, 2)),
+        *(fn.bidirectional(fn.gru(2), fn.lstm(2)), fn.reversible(fn.dense(2), fn.rnn(2), 1)),
+        fn.wire(lambda x, f: f(x), f=fn.dense(3)),
+    )
+    weights = jax.device_get(jax.jit(net.init)(jax.random.key(0), np.zeros((1, 3), np.int32)))
+    last_entries = [
+        *(0.180602, 0.406118, -0.540303, 0.087758, -0.299272, 0.053396, -0.099539, -0.096407),
+        *(0.664923, -0.693302, -0.739413, -0.923916, -0.752897, -1.127092, -0.587321),
+    ]
+    assert [w.flat[-1] for w in jax.tree.leaves(weights) if w.any()] == pytest.approx(last_entries, abs=2e-6)
+    dropped = (fn.relu() >> fn.dropout(0.5))(((), ()), np.ones((1, 16)), fn.training(jax.random.key(1)))
+    assert np.flatnonzero(dropped).tolist() == [0, 2, 3, 6, 7, 8, 13]
 
 
 if __name__ == "__main__":

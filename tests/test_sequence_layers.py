@@ -216,7 +216,7 @@ def test_numpy_s_float64_gives_float32_weights_without_a_warning(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("float64", "quick_compiles")
+@pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(
     ("causal", "steps", "keys", "padded"),
     [(True, 1301, None, True), (False, 300, 70, True), (True, 600, 400, False), (True, 520, 700, True)],

@@ -24,9 +24,9 @@ from support import (
     random_like,
     zero_tangent,
 )
-from table import CASES, WINDOWED, conv
+from table import CASES, CODE_PATHS, VARIATIONS, WINDOWED, conv
 
-pytestmark = pytest.mark.usefixtures("float64", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 @functools.cache
@@ -34,6 +34,7 @@ def reference(case, mode_name):
     return jax.jit(by_autodiff(case.oracle, MODES[mode_name]))
 
 
+@functools.cache
 def drawn(case, seed=0):
     return arguments(case.layer, case.draw, seed, case.gain)
 
@@ -80,43 +81,53 @@ def largest(tree):
     return max(np.abs(leaf).max() for leaf in jax.tree.leaves(tree))
 
 
-WAYS = [eagerly, jitted_apart, under_vmap, under_jvp, through_its_own_forward]
+OTHER_WAYS = [eagerly, under_vmap, under_jvp, through_its_own_forward]
 
 
-@pytest.mark.parametrize(
-    "way", [pytest.param(w, marks=[pytest.mark.slow] * (w != jitted_apart)) for w in WAYS]
-)
-@pytest.mark.parametrize("mode", MODES)
+@functools.cache
+def modes_of(case):
+    """Training, and inference too unless the layer and its oracle lower to the same program in both."""
+
+    def program(mode):
+        def both(*args):
+            return by_hand(case.layer, mode)(*args), case.oracle(*args[:2], mode)
+
+        return jax.jit(both).lower(*drawn(case)).as_text()
+
+    return ["training"] if program(MODES["training"]) == program(MODES["inference"]) else list(MODES)
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_backward_is_the_vjp(name, mode, way):
-    assert_same(*way(CASES[name], mode))
+def test_backward_is_the_vjp(name):
+    for mode in MODES:
+        assert_same(*jitted_apart(CASES[name], mode))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WINDOWED)
-def test_gpu_path_is_the_vjp(name):
-    with backend("gpu"):
-        for way in WAYS:
-            assert_same(*way(CASES[name], "training"))
-
-
-@pytest.fixture
-def no_input_is_small():
-    """Small convolutions take the plain path, so without this the table would miss the CPU's own."""
-    with backend("cpu"):
-        yield
+@pytest.mark.parametrize("name", CODE_PATHS)
+def test_backward_is_the_vjp_under_other_transformations(name):
+    for mode in modes_of(CASES[name]):
+        for way in OTHER_WAYS:
+            assert_same(*way(CASES[name], mode))
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_input_is_small")
-@pytest.mark.parametrize("name", [name for name in WINDOWED if name.startswith(("conv", "transposed"))])
-def test_cpu_path_of_large_convolutions_is_the_vjp(name):
-    for way in WAYS[1:]:
-        assert_same(*way(CASES[name], "training"))
-    test_narrow_floats_keep_their_dtypes_and_stay_close(name, "bfloat16", "float32")
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("gpu", name) for name in WINDOWED]
+    + [("cpu", name) for name in WINDOWED if name.startswith(("conv", "transposed"))],
+)
+def test_the_kernels_of_each_back_end_are_the_vjp(form, name):
+    """Left to choose, the table's convolutions are so small that they would miss the CPU's own kernels."""
+    with backend(form):
+        assert_same(*jitted_apart(CASES[name], "training"))
+        if name in CODE_PATHS:
+            for way in OTHER_WAYS[1:]:
+                assert_same(*way(CASES[name], "training"))
+            assert_close_in(CASES[name], "bfloat16", "float32")
 
 
-@pytest.mark.usefixtures("no_input_is_small")
+@pytest.mark.slow
 def test_cpu_path_of_large_convolutions_on_random_windows():
     rng = np.random.default_rng(0)
 
@@ -128,33 +139,33 @@ def test_cpu_path_of_large_convolutions_on_random_windows():
         stride, dilation = (pair(1, 4), 1) if rng.random() < 0.7 else (1, pair(1, 2))
         draw = normal(2, *pair(7, 10), groups * inputs)
         case = conv(draw, groups * outputs, size, stride, (pair(0, 4), pair(0, 4)), dilation, groups)
-        assert_same(
-            *(
-                jax.jit(f)(*drawn(case))
-                for f in (by_hand(case.layer, fn.INFERENCE), reference(case, "inference"))
-            )
-        )
-
-
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layer.plain])
-def test_plain_definition_is_the_oracle(name):
-    layer, oracle, *_ = CASES[name]
-    args = drawn(CASES[name])
-    assert_same(*(jax.jit(by_autodiff(plain, fn.INFERENCE))(*args) for plain in (layer.plain, oracle)))
+        with backend("cpu"):
+            found = jax.jit(by_hand(case.layer, fn.INFERENCE))(*drawn(case))
+        assert_same(found, reference(case, "inference")(*drawn(case)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    ("dtype", "weight_dtype"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]
-)
-def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtype):
-    layer = CASES[name].layer
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.layer.plain])
+def test_plain_definition_is_the_oracle(name):
+    case, args = CASES[name], drawn(CASES[name])
+    found = jax.jit(by_autodiff(case.layer.plain, MODES["training"]))(*args)
+    assert_same(found, reference(case, "training")(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CODE_PATHS)
+def test_narrow_floats_keep_their_dtypes_and_stay_close(name):
+    for dtype, weight_dtype in ("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "float32"):
+        assert_close_in(CASES[name], dtype, weight_dtype)
+
+
+def assert_close_in(case, dtype, weight_dtype):
+    layer = case.layer
 
     def cast(tree, dtype):
         return jax.tree.map(lambda a: np.asarray(a).astype(dtype) if is_float(a) else a, tree)
 
-    weights, x, dy = cast(drawn(CASES[name]), jnp.dtype(dtype))
+    weights, x, dy = cast(drawn(case), jnp.dtype(dtype))
     output_dtype = "float32" if layer.name.endswith(("entropy", "squares")) else dtype
     if any(map(is_float, jax.tree.leaves(x))):
         for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x), is_leaf=is_state):
@@ -164,7 +175,7 @@ def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtyp
     actual = jax.jit(by_hand(layer, MODES["training"]))(
         cast(weights, weight_dtype), x, cast(dy, output_dtype)
     )
-    expected = reference(CASES[name], "training")(*cast((weights, x, dy), "float64"))
+    expected = reference(case, "training")(*cast((weights, x, dy), "float64"))
     for ours, exact, kind in zip(actual, expected, (output_dtype, dtype, weight_dtype), strict=True):
         for a, e in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
             assert a.dtype == (kind if is_float(e) else e.dtype)
@@ -177,4 +188,5 @@ def test_narrow_floats_keep_their_dtypes_and_stay_close(name, dtype, weight_dtyp
 def test_every_layer_is_in_the_table():
     functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
     layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
+    assert CASES.keys() >= VARIATIONS
     assert layers - {"rewrite"} | {"graph", "multiply"} == {case.layer.name for case in CASES.values()}

@@ -133,7 +133,7 @@ def test_resuming_equals_an_unbroken_run_and_consumes_nothing():
 
 @pytest.mark.parametrize("form", ["pair", "batches"])
 def test_calling_again_compiles_nothing(compilations, form):
-    net = fn.dense(6) >> fn.dropout(0.1) >> fn.dense(3)
+    net = fn.dense(6) >> fn.dropout(0.1) >> fn.dense(3)  # It is new, so no earlier test has compiled it.
     weights, data = net.init(KEY, X), (X, LABELS) if form == "pair" else in_batches(X, LABELS)
 
     def everything(weights, **options):
@@ -146,7 +146,6 @@ def test_calling_again_compiles_nothing(compilations, form):
         return weights
 
     other_key = jax.random.key(5)  # Making a key compiles too.
-    jax.clear_caches()  # What earlier tests compiled must not decide the outcome.
     compilations.clear()
     trained = everything(weights)
     assert compilations

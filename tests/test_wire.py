@@ -80,7 +80,7 @@ def test_a_mask_may_be_made_in_the_function():
     assert fn.check(net, ids).ok
 
 
-@pytest.mark.usefixtures("float64", "quick_compiles")
+@pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(
     "function",
     [
