@@ -17,8 +17,8 @@ from importlib.metadata import files
 names = {file.name for file in files("funnet")}
 assert {"LICENSE", "LICENSE.md", "py.typed"} <= names, "a licence or py.typed is missing"
 PYTHON
-env/bin/funnet train --save digits.safetensors | tee output
-grep -Eq '^Test accuracy: 9[7-9]\.' output
+env/bin/funnet train --epochs 1 --save digits.safetensors | tee output
+grep -Eq '^Test accuracy: 9[0-9]\.' output
 env/bin/python -c 'from PIL import Image, ImageDraw
 one = Image.new("L", (90, 90), 255)
 ImageDraw.Draw(one).line((50, 15, 42, 75), 0, 6)

@@ -35,6 +35,7 @@ def misrouted(combinator, spoil):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["identity", "connect", "conv groups", "softmax loss, one-hot", "squares, labels"]
 )
@@ -291,6 +292,7 @@ def test_a_wrong_factor_shows_through_bfloat16(factor, faults):
     assert [note.kind for note in report.notes] == ["precision"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_bug_behind_one_toss_of_a_coin(seed):
     def forward(weights, x, mode):

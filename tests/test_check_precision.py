@@ -100,7 +100,8 @@ ROUNDED = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ROUNDED)
 def test_rounding_is_no_fault(name, dtype):
     layer, x = ROUNDED[name]

@@ -58,6 +58,7 @@ def test_options_decide_the_run(tmp_path, capsys):
     assert fn.load_metadata(file).items() >= expected.items()
 
 
+@pytest.mark.slow
 def test_a_run_of_one_step(tmp_path, capsys):
     assert main(["train", "--data", str(write_digits(tmp_path)), "--epochs", "1"]) == 0
     assert 0 <= final_accuracy(capsys.readouterr().out) <= 100
@@ -103,12 +104,14 @@ def test_bad_input_is_one_line_before_any_training(tmp_path, monkeypatch, capsys
     assert cause in line
 
 
+@pytest.mark.slow
 def test_the_process_exits_non_zero_without_a_traceback(tmp_path):
     command = [sys.executable, "-m", "funnet", "train", "--data", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
 
 
+@pytest.mark.slow
 def test_the_automatic_twin_trains_to_the_same_weights(tmp_path, capsys, monkeypatch):
     twins, automatic = [], fn.automatic
     monkeypatch.setattr(fn, "automatic", lambda net: twins.append(net) or automatic(net))

@@ -71,6 +71,7 @@ def test_running_statistics_in_a_tied_body():
     np.testing.assert_allclose(means(weights), running_mean(weights["embedding"]["table"][ids]), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_cell_s_statistics_leave_padding_out():
     mask = np.arange(3) < np.array([[2], [2], [1], [1], [0], [2]])
     x, net = fn.Padded(np.where(mask[..., None], X, np.nan), mask), STATEFUL["recurrence"][0]

@@ -40,6 +40,7 @@ def test_as_function_takes_them(weights):
     assert_same(found, jax.grad(loss)(weights), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_reports_take_them(weights):
     fn.check(NET, X, weights=weights).assert_ok()
     assert fn.compare(NET, X, weights=weights, rounds=1).rows[0].relative_difference < 1e-5

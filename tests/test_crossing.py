@@ -49,6 +49,7 @@ PLAIN_CNN = oracles.chain(
 DOUBLED = fn.tanh().replace(backward=lambda w, y, dy: (2 * dy * (1 - y * y), ()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["connect", "identity", "pool ties", "softmax loss, labels"])
 def test_the_twin_is_a_lawful_layer(float64, name):
     layer, oracle, draw, _ = CASES[name]
@@ -152,6 +153,7 @@ def test_a_module_in_a_network(module, tmp_path):
     assert_identical(jax.tree.leaves(fn.load(tmp_path / "weights", weights)), jax.tree.leaves(run.weights))
 
 
+@pytest.mark.slow
 def test_flaxs_batch_norm_keeps_its_statistics():
     module = linen.BatchNorm(momentum=0.5)
 

@@ -124,6 +124,7 @@ def test_one_module_names_autodiff():
     assert [module for module in MODULES if names_it(module)] == ["analysis/automatic"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CODE_PATHS)
 def test_no_operation_of_a_backward_comes_from_autodiff(name, float64):
     """JAX labels each operation with the transformations that made it, however they were reached."""

@@ -39,6 +39,7 @@ def test_a_mesh_reaches_the_weights_of_one_device(name, is_set):
     )
 
 
+@pytest.mark.slow
 def test_each_device_computes_only_its_share(monkeypatch):
     steps, calls = stepper.steps, []
     monkeypatch.setattr(stepper, "steps", lambda *args: calls.append(args) or steps(*args))
@@ -62,6 +63,7 @@ def test_padded_sequences_in_microbatches_on_a_mesh():
     )
 
 
+@pytest.mark.slow
 def test_a_batch_size_that_never_divides_is_right_with_a_warning():
     net = fn.flatten() >> fn.dense(5) >> fn.lift(lambda x: jax.numpy.sort(x, axis=1)) >> fn.dense(3)
     with pytest.warns(UserWarning, match="10 examples do not divide among 4 devices"):
@@ -69,6 +71,7 @@ def test_a_batch_size_that_never_divides_is_right_with_a_warning():
     assert_same(run.weights, train(net=net, batch_size=10).weights, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_meshes(tmp_path):
     train(epochs=1, mesh=MESHES["explicit"], checkpoints=tmp_path)
     assert_same(train(checkpoints=tmp_path).weights, train().weights, 1e-5)

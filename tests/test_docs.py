@@ -26,7 +26,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+QUICK = "README.md", "contract.md", "derivations.md"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=() if p in QUICK else pytest.mark.slow) for p in PAGES if blocks(p, "python")],
+)
 def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     """A block that needs NNX runs last, so that the others run even if it is skipped."""
     monkeypatch.chdir(tmp_path)

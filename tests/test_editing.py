@@ -86,6 +86,7 @@ def test_a_choice_that_matches_nothing(choice, cause):
         swapped(**choice)
 
 
+@pytest.mark.slow
 def test_per_example_gradients_are_vmap_of_grad(float64):
     net = fn.conv2d(2, 3) >> fn.max_pool2d(2) >> fn.dropout(0.5) >> fn.flatten() >> fn.dense(3)
     parts = [

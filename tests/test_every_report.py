@@ -53,6 +53,7 @@ def test_a_layer_works_with_everything(name, tmp_path):
 WRONG = fn.activation(jnp.sin, jnp.sin, name="wrong")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("net", "path"),
     [

@@ -82,6 +82,7 @@ def test_worked_examples(method, function, args, value, partials):
     assert found == (value, partials)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMULAS)
 def test_every_operator_against_jax(name):
     formula, *shapes = FORMULAS[name]

@@ -37,8 +37,12 @@ def test_a_bug_alone(name):
     assert first.modes == ONLY_IN.get(name, ("training", "inference"))
 
 
+# Finding the layer does not depend on the bug, so one of each kind, in each result, is buried.
+BURIED = {(where.partition("/")[0], kind): name for name, (_, _, where, kind) in MUTANTS.items()}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MUTANTS)
+@pytest.mark.parametrize("name", BURIED.values())
 def test_a_bug_three_deep(name):
     layer, shape, where, _ = MUTANTS[name]
     report = fn.check(nested(layer, halves(shape)), halves(shape))

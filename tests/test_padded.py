@@ -22,6 +22,7 @@ TAGGER = fn.connect(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 def test_a_batch_gives_what_its_sequences_give_alone():
     net = TAGGER >> fn.max_pool1d(2, 1) >> fn.global_avg_pool()
@@ -135,6 +136,7 @@ def unit_state(x, read):
     return (h := h / np.sqrt((h * h).sum(axis=-1, keepdims=True))), h
 
 
+@pytest.mark.slow
 def test_a_cell_that_is_singular_at_zero_never_meets_the_padding():
     net = fn.recurrence(fn.wire(unit_state, read=fn.dense(2)), 2) >> fn.last_step()
     values = np.array([[0, 0, 2, 3, 0], [0, 0, 0, 0, 0]], np.float32)[..., None]

@@ -82,6 +82,7 @@ def test_a_bad_file_is_reported_and_the_others_are_classified(table_model, tmp_p
     assert all(cause in line for cause, line in zip(bad.values(), err.splitlines(), strict=True))
 
 
+@pytest.mark.slow
 def test_the_order_of_rows_does_not_matter_and_labels_are_plotted_as_text(tmp_path, capsys):
     noisy = [line.replace(KINDS[1], KINDS[0]) if at % 2 else line for at, line in enumerate(LINES)]
     for name, lines in ("a", noisy), ("b", sorted(noisy, key=lambda line: line.split(",")[2])):

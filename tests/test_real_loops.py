@@ -32,6 +32,7 @@ def test_a_grain_loader_trains_as_its_batches_do_and_resumes(tmp_path):
     assert run.history[-1].metrics == {"accuracy": fn.accuracy(NET, run.weights, (X, LABELS))}
 
 
+@pytest.mark.slow
 def test_a_stream_is_never_held_whole():
     net, x = fn.dense(3), np.zeros((256, 1024), np.float32)
     stream, weights = ((x + 0, np.zeros(256, np.int32)) for _ in range(400)), net.init(KEY, x)
@@ -59,6 +60,7 @@ def test_metrics_are_recorded_and_a_callback_stops_the_run(capsys):
     assert len(re.findall(r"validation loss [\d.]+  right [\d.]+", capsys.readouterr().err)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 4, 100])
 def test_microbatches_add_up_to_the_batch(float64, size):
     net, x = fn.dense(4) >> fn.tanh() >> fn.dense(3), ROWS.astype(float)

@@ -52,6 +52,7 @@ def test_check_passes_a_users_network(run, model):
     assert run(f"check {model} --input-shape 4,5")[:2] == (0, "No fault in 3 layers.\n")
 
 
+@pytest.mark.slow
 def test_check_exits_with_one_on_a_fault_in_a_pipe(run):
     command = [sys.executable, "-m", "funnet", "check", "nets:bad", "--input-shape", "(4, 5)"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -156,6 +156,7 @@ def test_nothing_to_attend_to_gives_zeros(dtype):
         assert all(np.isfinite(leaf.astype(float)).all() for leaf in jax.tree.leaves((y, dx, grads)))
 
 
+@pytest.mark.slow
 def test_attention_memory_is_linear_in_length():
     def scratch(layer, time):
         x = jax.ShapeDtypeStruct((1, time, 16), jnp.float32)

@@ -46,9 +46,8 @@ def eagerly(case, mode):
 
 def jitted_apart(case, mode):
     weights, x, dy = drawn(case)
-    y, cache = jax.jit(case.layer.forward)(weights, x, MODES[mode])
-    actual = y, *jax.jit(case.layer.backward)(weights, cache, dy)
-    return actual, reference(case, mode)(weights, x, dy)
+    y, cache = jax.jit(case.layer.forward)(weights, x, mode)
+    return y, *jax.jit(case.layer.backward)(weights, cache, dy)
 
 
 def under_vmap(case, mode):
@@ -84,23 +83,31 @@ def largest(tree):
 OTHER_WAYS = [eagerly, under_vmap, under_jvp, through_its_own_forward]
 
 
-@functools.cache
+class Watched:
+    """Stands for `True` as a mode's flag, and notes whether anything has read it."""
+
+    was_read = False
+
+    def __bool__(self):
+        self.was_read = True
+        return True
+
+
 def modes_of(case):
-    """Training, and inference too unless the layer and its oracle lower to the same program in both."""
-
-    def program(mode):
-        def both(*args):
-            return by_hand(case.layer, mode)(*args), case.oracle(*args[:2], mode)
-
-        return jax.jit(both).lower(*drawn(case)).as_text()
-
-    return ["training"] if program(MODES["training"]) == program(MODES["inference"]) else list(MODES)
+    """Training, and inference too if the layer or its oracle tells the two apart."""
+    mode = fn.Mode(flag := Watched(), MODES["training"].key)
+    jax.eval_shape(
+        lambda *args: (by_hand(case.layer, mode)(*args), case.oracle(*args[:2], mode)), *drawn(case)
+    )
+    return list(MODES) if flag.was_read else ["training"]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_backward_is_the_vjp(name):
-    for mode in MODES:
-        assert_same(*jitted_apart(CASES[name], mode))
+    case, mode = CASES[name], fn.Mode(flag := Watched(), MODES["training"].key)
+    assert_same(jitted_apart(case, mode), jax.jit(by_autodiff(case.oracle, mode))(*drawn(case)))
+    if flag.was_read:
+        assert_same(jitted_apart(case, fn.INFERENCE), reference(case, "inference")(*drawn(case)))
 
 
 @pytest.mark.slow
@@ -120,7 +127,8 @@ def test_backward_is_the_vjp_under_other_transformations(name):
 def test_the_kernels_of_each_back_end_are_the_vjp(form, name):
     """Left to choose, the table's convolutions are so small that they would miss the CPU's own kernels."""
     with backend(form):
-        assert_same(*jitted_apart(CASES[name], "training"))
+        found = jitted_apart(CASES[name], MODES["training"])
+        assert_same(found, reference(CASES[name], "training")(*drawn(CASES[name])))
         if name in CODE_PATHS:
             for way in OTHER_WAYS[1:]:
                 assert_same(*way(CASES[name], "training"))

@@ -99,6 +99,7 @@ def test_every_step_has_its_own_key():
     assert len({tuple(key) for key in seen}) == len(seen) == 10
 
 
+@pytest.mark.slow
 def test_the_key_alone_decides_the_result(monkeypatch):
     run = train()
     assert not np.array_equal(train(key=jax.random.key(1)).weights[0]["kernel"], run.weights[0]["kernel"])
@@ -154,6 +155,7 @@ def test_calling_again_compiles_nothing(compilations, form):
     assert not compilations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -274,6 +276,7 @@ def test_progress_is_silent_in_a_pipe_unless_asked_for(capsys):
     assert re.fullmatch(r"(epoch [12]/2  loss \d\.\d{4}  [\d.]+ s\n){2}", err)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     ours, theirs = pytest.importorskip("pty").openpty()
     script = (

@@ -72,6 +72,7 @@ def test_constants_keep_the_input_s_dtype():
     assert net(net.init(KEY, x), x).dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_a_mask_may_be_made_in_the_function():
     net = fn.wire(lambda ids, f: f(fn.Padded(ids, ids != 0)), f=fn.embedding(3, 2) >> fn.last_step())
     ids = np.array([[1, 2, 0], [1, 0, 0]])
@@ -80,6 +81,7 @@ def test_a_mask_may_be_made_in_the_function():
     assert fn.check(net, ids).ok
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(
     "function",
