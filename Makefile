@@ -3,6 +3,8 @@ VENV ?= .venv
 # Versions to hold pip to, such as jax==0.10.2.
 PINS ?=
 BIN := $(VENV)/bin
+# The C library keeps the memory that XLA frees, which spares the tests many page faults.
+PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: train test test-slow test-long lint docs pictures wheel bench gpu pretrained
 
@@ -10,13 +12,13 @@ train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not long' $(ARGS)
+	$(PYTEST) -m 'not slow and not long' $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-long: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -172,6 +172,7 @@ VARIATIONS = {
     *("categorical loss, labels", "categorical loss, soft"),
     *("squares, a column against a vector", "squares, counts", "squares, labels"),
     *("padded merges", "padded layer_norm", "padded conv, same", "padded bidirectional", "padded reversible"),
+    *("padded lstm", "residual"),
     *("padded sigmoid loss, target alone", "padded squares, prediction alone"),
 }
 CODE_PATHS = [name for name in CASES if name not in VARIATIONS]

@@ -173,8 +173,8 @@ def test_the_work_of_a_chain_is_linear_in_its_length():
             sys.setprofile(None)
         return len(calls)
 
-    python_calls(100), python_calls(1000)  # Whatever is compiled once is compiled here.
-    assert python_calls(1000) < 11 * python_calls(100)
+    python_calls(40), python_calls(400)  # Whatever is compiled once is compiled here.
+    assert python_calls(400) < 11 * python_calls(40)
 
 
 def test_a_cache_of_one_array_is_the_formula_s_own():

@@ -1,4 +1,4 @@
-"""Each architecture's layer and combinator works with `check`, `probe`, `summary`, `save` and `train`."""
+"""Each form of layer and combinator works with `check`, `probe`, `summary`, `save` and `train`."""
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,15 @@ import pytest
 
 import funnet as fn
 from support import KEY, MODES, assert_identical, assert_same, by_hand, is_float, random_like
-from table import CASES, COMBINED, LAYERS, PADDED, WINDOWED
+from table import CASES
 
-# The last case of each kind of layer, and some that take Padded.
-KINDS = {case.layer.name: name for name, case in (WINDOWED | LAYERS | COMBINED).items()}
-NAMES = [*KINDS.values(), *(name for name in PADDED if name.split()[1] in ("wire", "recurrence", "conv,"))]
+# The layers share their guards, so these are the combinators and one of each form of input and cache.
+NAMES = [
+    *("conv", "pool ties", "gelu", "concat", "batch_norm", "embedding", "lstm carried", "attention across"),
+    *("dropout", "automatic", "lift", "swap_backward", "graph", "graph operator", "softmax loss, soft"),
+    *("residual of a pair", "recompute", "frozen", "parallel", "repeat with state", "reversible"),
+    *("tied and frozen", "wire with a parameter", "padded conv, strided", "padded recurrence"),
+]
 
 
 def squares():

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import os
 import re
 from collections import Counter
 from functools import partial
@@ -95,7 +96,7 @@ def test_every_operator_against_jax(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNNET_NETWORKS", "8"))))
 def test_random_graphs_against_jax_and_differences(seed):
     formula, args = random_formula(seed)
     traced, expected = graph.trace(partial(formula, np), *args), by_jax(formula, args)

@@ -37,12 +37,15 @@ def test_a_bug_alone(name):
     assert first.modes == ONLY_IN.get(name, ("training", "inference"))
 
 
-# Finding the layer does not depend on the bug, so one of each kind, in each result, is buried.
-BURIED = {(where.partition("/")[0], kind): name for name, (_, _, where, kind) in MUTANTS.items()}
+# Finding the layer does not depend on the bug, so these are one for each way of finding a fault.
+BURIED = [
+    *("dense: descends", "dense: no dx", "dense: results swapped", "dropout: scaled at inference"),
+    *("flatten: closure", "pool: every tie wins", "pool: starts from zero", "relu_divides_by_x"),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BURIED.values())
+@pytest.mark.parametrize("name", BURIED)
 def test_a_bug_three_deep(name):
     layer, shape, where, _ = MUTANTS[name]
     report = fn.check(nested(layer, halves(shape)), halves(shape))

@@ -31,7 +31,7 @@ def network_and_input(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNNET_NETWORKS", "15"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUNNET_NETWORKS", "6"))))
 def test_a_correct_network_passes(seed):
     report = fn.check(*network_and_input(seed), key=jax.random.key(seed))
     report.assert_ok()

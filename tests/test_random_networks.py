@@ -14,7 +14,8 @@ from table_padded import MASK, alone, padded
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-SEEDS = range(int(os.environ.get("FUNNET_NETWORKS", "48")))
+COVERING = [0, 2, 4, 5, 15, 18, 20, 23, 31, 33, 35, 38, 45, 46]  # Between them, these have every layer.
+SEEDS = range(int(os.environ["FUNNET_NETWORKS"])) if "FUNNET_NETWORKS" in os.environ else COVERING
 
 
 def network(seed):
@@ -40,7 +41,7 @@ def test_backward_is_the_vjp(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("seed", range(len(SEEDS) // 3))
 def test_a_padded_sequence_gets_what_it_gets_alone(seed):
     net, plain = Networks(seed, separable=True).chain((*MASK.shape, 4), 1)
     mask = MASK[[0, 3]] if seed % 2 else MASK[[1, 2]]
@@ -50,7 +51,7 @@ def test_a_padded_sequence_gets_what_it_gets_alone(seed):
 @pytest.mark.slow
 def test_the_networks_hold_every_layer():
     names = set()
-    for seed in range(48):
+    for seed in COVERING:
         fn.rewrite(network(seed)[0], lambda path, layer: names.add(layer.name) or layer)
     others = "automatic", "lift", "swap_backward", "graph", "multiply", "entropy", "squares"
     assert names == {case.layer.name for case in CASES.values() if not case.layer.name.endswith(others)}

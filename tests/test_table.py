@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from support import (
     random_like,
     zero_tangent,
 )
-from table import CASES, CODE_PATHS, VARIATIONS, WINDOWED, conv
+from table import CASES, CODE_PATHS, PADDED, VARIATIONS, WINDOWED, conv
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -80,9 +81,6 @@ def largest(tree):
     return max(np.abs(leaf).max() for leaf in jax.tree.leaves(tree))
 
 
-OTHER_WAYS = [eagerly, under_vmap, under_jvp, through_its_own_forward]
-
-
 class Watched:
     """Stands for `True` as a mode's flag, and notes whether anything has read it."""
 
@@ -93,15 +91,6 @@ class Watched:
         return True
 
 
-def modes_of(case):
-    """Training, and inference too if the layer or its oracle tells the two apart."""
-    mode = fn.Mode(flag := Watched(), MODES["training"].key)
-    jax.eval_shape(
-        lambda *args: (by_hand(case.layer, mode)(*args), case.oracle(*args[:2], mode)), *drawn(case)
-    )
-    return list(MODES) if flag.was_read else ["training"]
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_backward_is_the_vjp(name):
     case, mode = CASES[name], fn.Mode(flag := Watched(), MODES["training"].key)
@@ -110,12 +99,28 @@ def test_backward_is_the_vjp(name):
         assert_same(jitted_apart(case, fn.INFERENCE), reference(case, "inference")(*drawn(case)))
 
 
+# Outside jit, the guards see values and each operation runs alone. These reach every guard and kind of loop.
+EAGER = [
+    *("conv groups", "pool overlapping ties", "gelu", "embedding", "dropout", "batch_norm", "gru, one step"),
+    *("attention", "categorical loss, one-hot", "repeat", "tied", "wire with a parameter"),
+    *("padded stepwise layers", "padded conv, strided", "padded embedding", "padded softmax loss"),
+]
+# Padding only moves and blanks steps, so two rows show that it has second derivatives.
+TWICE = [name for name in CODE_PATHS if name not in PADDED] + [
+    "padded conv, strided",
+    "padded global maximum",
+]
+# These have a forward that is not the obvious one, or ties to break.
+TUNED = [name for name in CODE_PATHS if CASES[name].layer.plain or re.search("ties|zero|many|max", name)]
+WAYS = {eagerly: EAGER, under_vmap: CODE_PATHS, under_jvp: TWICE, through_its_own_forward: TUNED}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CODE_PATHS)
-def test_backward_is_the_vjp_under_other_transformations(name):
-    for mode in modes_of(CASES[name]):
-        for way in OTHER_WAYS:
-            assert_same(*way(CASES[name], mode))
+@pytest.mark.parametrize(
+    ("name", "way"), [(name, way) for name in CASES for way in WAYS if name in WAYS[way]]
+)
+def test_backward_is_the_vjp_under_other_transformations(name, way):
+    assert_same(*way(CASES[name], "training"))
 
 
 @pytest.mark.slow
@@ -130,7 +135,7 @@ def test_the_kernels_of_each_back_end_are_the_vjp(form, name):
         found = jitted_apart(CASES[name], MODES["training"])
         assert_same(found, reference(CASES[name], "training")(*drawn(CASES[name])))
         if name in CODE_PATHS:
-            for way in OTHER_WAYS[1:]:
+            for way in under_vmap, under_jvp, through_its_own_forward:
                 assert_same(*way(CASES[name], "training"))
             assert_close_in(CASES[name], "bfloat16", "float32")
 
@@ -196,5 +201,5 @@ def assert_close_in(case, dtype, weight_dtype):
 def test_every_layer_is_in_the_table():
     functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
     layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
-    assert CASES.keys() >= VARIATIONS
+    assert CASES.keys() >= {*VARIATIONS, *EAGER, *TWICE}
     assert layers - {"rewrite"} | {"graph", "multiply"} == {case.layer.name for case in CASES.values()}

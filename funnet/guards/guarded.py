@@ -68,7 +68,7 @@ def guarded(
         needs(weights, mode)
         x = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf), x)
         y, cache = forward(weights, x, mode)
-        if is_array(x) and is_array(cache) and cache.shape == x.shape:
+        if is_array(x) and is_array(cache) and cache.shape == x.shape and (shapes or y.shape == x.shape):
             return y, cache  # It tells the shapes by itself, so it stays just as the formula made it.
         return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
 
@@ -76,7 +76,7 @@ def guarded(
         if not isinstance(cache, Ends):
             dtype = float_dtype(dy if is_array(dy) else ()) if cache.dtype == bool else cache.dtype
             x = jax.ShapeDtypeStruct(cache.shape, dtype)
-            y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0]
+            y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0] if shapes else x
             cache = Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
         dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
         return cache.x.gradient(jax.tree.leaves(dx)), grads

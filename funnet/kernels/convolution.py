@@ -138,7 +138,8 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
     )
     gaps = (pair for r, s in zip(phases, window.stride, strict=True) for pair in ((0, 0), (0, s - r)))
     whole = (m * s for m, s in zip(inner.output, window.stride, strict=True))
-    return pad_space(jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)]).reshape(len(dy), *whole, -1), crops)
+    dx = jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)])
+    return pad_space(dx.reshape(len(dy), *whole, groups * inputs), crops)
 
 
 def flip_kernel(kernel: jax.Array, groups: int = 1) -> jax.Array:

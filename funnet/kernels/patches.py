@@ -27,7 +27,7 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     def write(y: jax.Array, row: jax.Array, patches: jax.Array) -> jax.Array:
         band = product(patches.reshape(-1, len(matrix)), matrix, x.dtype)
         return lax.dynamic_update_slice_in_dim(
-            y, band.astype(y.dtype).reshape(*patches.shape[:-1], -1), row, 1
+            y, band.astype(y.dtype).reshape(*patches.shape[:-1], y.shape[-1]), row, 1
         )
 
     # Every element is overwritten. Zeros would depend on nothing, so XLA would make them far too early.

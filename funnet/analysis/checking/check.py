@@ -19,6 +19,7 @@ from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, rewrite_places
 from funnet.analysis.recording import Call, jit_quickly, record
 from funnet.analysis.samples import arguments, generator
+from funnet.core.builtin import unedited
 from funnet.core.calls import round_trip
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import INFERENCE, training
@@ -132,5 +133,9 @@ def _values(
         )
     findings = list(value_findings(wide, rng, repaired, redraw))
     yield from findings
-    if narrow.epsilon > 1e-12 and all(finding.kind in (*_NOTES, "inexact") for finding in findings):
+    # A built-in combinator only routes its parts' results. `wire` also runs the user's own operators.
+    only_routes = bool(passes.layer.parts) and unedited(passes.layer) not in (None, "wire")
+    if only_routes or narrow.epsilon < 1e-12:
+        return
+    if all(finding.kind in (*_NOTES, "inexact") for finding in findings):
         yield from precision_findings(narrow, wide, rng)
