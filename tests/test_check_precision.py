@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from support import skip
+from support import scale, skip
 
 X = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32)
 
@@ -69,20 +69,41 @@ def test_a_combinator_s_own_bug_in_float32_is_found():
     assert {fault.name for fault in fn.check(doubled(fn.tanh()), X).faults} == {"doubled"}
 
 
+def test_a_gain_of_one_and_a_small_dy_hide_no_such_bug():
+    def forgetful(weights, x, dy):
+        dx, grads = scale().backward(weights, x, dy)
+        return dy if x.dtype == "float32" else dx, grads
+
+    clipped = only_in("float32", fn.identity(), lambda dx, x: jnp.clip(dx, -9, 9))
+    for layer in scale().replace(backward=forgetful), clipped:
+        assert [fault.where for fault in fn.check(layer, X).faults] == ["dx"]
+
+
+def test_a_gross_error_is_a_fault_even_where_it_changes_quickly():
+    layer = only_in("float32", fn.activation(jnp.sin, jnp.cos), lambda dx, x: -dx)
+    assert [fault.kind for fault in fn.check(layer, 100 * X).faults] == ["sign"]
+
+
+def test_an_output_that_depends_on_the_dtype_gets_a_note():
+    report = fn.check(fn.activation(lambda x: x + 5 if x.dtype == "float32" else x, jnp.ones_like), X)
+    assert report.ok and [(note.kind, note.where) for note in report.notes] == [("precision", "y")]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("plain", "where"), [(lambda w, x, mode: x, "y"), (None, "dx")])
-def test_a_forward_that_is_wrong_in_float32_alone(plain, where):
+def test_a_forward_that_is_wrong_in_one_dtype_alone(plain, where, dtype):
     def forward(weights, x, mode):
-        return 2 * x if x.dtype == "float32" else x, ()
+        return 2 * x if x.dtype == dtype else x, ()
 
     layer = fn.identity().replace(forward=forward, plain=plain)
-    assert [fault.where for fault in fn.check(layer, X).faults] == [where]
+    assert [fault.where for fault in fn.check(layer, X.astype(jnp.dtype(dtype))).faults] == [where]
 
 
 def bernoulli_dropout():
     """Its mask is another in float64, since the draw follows JAX's default dtype."""
 
     def forward(weights, x, mode):
-        mask = jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
+        mask = jax.random.bernoulli(mode.key, 0.5, x.shape) if mode.training else x == x
         return jnp.where(mask, x, 0), mask
 
     return fn.Layer(lambda key, x: (), forward, lambda w, mask, dy: (jnp.where(mask, dy, 0), ()))

@@ -237,11 +237,19 @@ def test_a_layer_s_maker_is_not_a_layer(make):
         make(fn.relu)
 
 
-@pytest.mark.parametrize("steps", [2, 3])
+ONE_LENGTH = fn.lift(lambda w, x, mode: x + w.reshape(1, *x.shape[1:]), lambda key, x: x[0])
+
+
+@pytest.mark.parametrize("steps", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("end", "has_time"),
-    [(fn.last_step() >> fn.reshape((2, 2)), False), (fn.conv1d(2, 2, padding=(1, 1)), True)],
-    ids=["features", "more steps"],
+    [
+        (fn.last_step() >> fn.reshape((2, 2)), False),
+        (fn.conv1d(2, 2, padding=(1, 1)), True),
+        (fn.flatten() >> fn.dense(8) >> fn.reshape((4, 2)), False),
+        (ONE_LENGTH >> fn.conv1d(2, 2, padding=(1, 1)), True),
+    ],
+    ids=["features", "more steps", "features, from one length", "more steps, from one length"],
 )
 def test_bidirectional_reverses_time_and_no_other_axis(end, has_time, steps):
     layer, x = fn.dense(4) >> end, X[:, :steps]

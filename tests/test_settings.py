@@ -32,6 +32,8 @@ def test_settings_are_read_only():
     assert layer.settings["window"] == (2, 3)
     with pytest.raises(TypeError):
         layer.settings["window"] = 4
+    with pytest.raises(TypeError):
+        fn.connect(pool=layer).settings["named"]["pool"] = None
 
 
 def test_a_user_s_layer_has_only_the_settings_that_it_is_given_and_no_mark():

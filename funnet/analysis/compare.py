@@ -17,7 +17,7 @@ from funnet.analysis.samples import arguments, generator, random_gradient
 from funnet.core.arguments import whole_number
 from funnet.core.calls import Part, output_like, round_trip
 from funnet.core.errors import LayerError
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode, training
 from funnet.core.paths import by_path, differences, shapes_by_path
@@ -47,15 +47,15 @@ def compare(
         mode: By default, training.
         rounds: How many times the two sides take turns at being timed.
     """
-    require_layer(net, "the network")
+    located = locating(net)
     rounds = whole_number(rounds, "rounds")
     weights, x, key = arguments(net, x, weights, key)
     mode_key, draw_key = jax.random.split(key)
     mode = training(mode_key) if mode is None else mode
     require_mode(mode)
     rng = generator(draw_key)
-    dy = random_gradient(output_like(locating(net), weights, x, mode), rng)
-    jax.eval_shape(partial(round_trip, locating(net)), weights, x, mode, dy)  # A failure names its path here.
+    dy = random_gradient(output_like(located, weights, x, mode), rng)
+    jax.eval_shape(partial(round_trip, located), weights, x, mode, dy)  # A failure names its path here.
     calls, alike = record(net, weights, x, mode), dict[Any, list[Call]]()
     for index in outermost_first([call.place for call in calls]):
         alike.setdefault((calls[index].place.number, calls[index].signature), []).append(calls[index])

@@ -13,9 +13,9 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from funnet.analysis.places import Place, places, rewrite_places
-from funnet.core.calls import call, input_like, output_like
-from funnet.core.layer import Layer, require_layer
-from funnet.core.locate import locating
+from funnet.core.calls import call, input_like
+from funnet.core.layer import Layer
+from funnet.core.locate import weights_like
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.display.picture import Arrow, Box, Group, Picture, draw
@@ -36,7 +36,6 @@ def diagram(net: Layer, x: Tree) -> Picture:
 
     A combinator is a frame around its parts. If it computes its output itself, it has a box too.
     """
-    require_layer(net, "the network")
     calls: list[tuple[Place, int]] = []  # Call i has the box i + 2.
 
     def marked(place: Place, layer: Layer) -> Layer:
@@ -50,9 +49,7 @@ def diagram(net: Layer, x: Tree) -> Picture:
 
         return layer.replace(forward=forward)
 
-    x = input_like(x)
-    weights = jax.eval_shape(lambda: call(locating(net), "init", jax.random.key(0), x))
-    output_like(locating(net), weights, x)  # Marking hides the parts, so a mismatch is located here.
+    weights, x = weights_like(net, x), input_like(x)
     program = jax.make_jaxpr(lambda w, x: rewrite_places(net, marked)(w, x, INFERENCE))(weights, x).jaxpr
     flow = _Flow()
     given = [_Origin(((_INPUT, leaf.shape),), True) for leaf in jax.tree.leaves(x)]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import jax
 
-from funnet.core.calls import call, input_like, output_like
+from funnet.core.calls import input_like, output_like
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer, rewrite
-from funnet.core.locate import locating
+from funnet.core.locate import weights_like
 from funnet.core.mode import Mode
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
@@ -77,10 +77,8 @@ def summary(net: Layer, x: Tree) -> Summary:
 
         return layer.replace(forward=forward)
 
-    recorded, net, x = rewrite(net, recording), locating(net), input_like(x)
-    weights = jax.eval_shape(lambda: call(net, "init", jax.random.key(0), x))
-    output_like(net, weights, x)  # Recording hides the parts, so a mismatch is located here.
-    output_like(recorded, weights, x)
+    weights = weights_like(net, x)
+    output_like(rewrite(net, recording), weights, input_like(x))
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
     return Summary(tuple(row for place in calls for row in place), *_counts(weights), size)
 

@@ -8,7 +8,7 @@ import jax
 
 from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
-from funnet.core.builtin import builtin, marked
+from funnet.core.builtin import builtin, marked, unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer, require_layer
@@ -122,4 +122,10 @@ def _has_time(y: Tree, layers: Sequence[Layer], weights: Weights, x: Tree) -> bo
             if shape[1:2] != y.shape[1:2]:
                 return True
             takes_others = True
-    return not takes_others and y.shape[1] == time
+    return not takes_others and (y.shape[1] == time or not _ends_time(layer))
+
+
+def _ends_time(layer: Layer) -> bool:
+    """For a layer that takes only one length: whether a built-in inside it leaves no time axis."""
+    enders = "last_step", "global_avg_pool", "global_max_pool", "flatten"
+    return unedited(layer) in enders or any(map(_ends_time, layer.parts.values()))

@@ -7,12 +7,12 @@ outputs, from which other nodes pick. So the walk that differentiates a formula 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from funnet.core.calls import Part, call
+from funnet.core.calls import Part, PartCache, call
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import (
     ShapeTree,
@@ -51,6 +51,13 @@ class _Plan:
     inputs: Tree = field(compare=False)
     outputs: Tree = field(compare=False)
     weights: list[Node] = field(compare=False)
+
+
+class _CallCache(NamedTuple):
+    """The running statistics that one call was given, and its layer's cache."""
+
+    running: Tree
+    part: PartCache
 
 
 class Wiring:
@@ -92,7 +99,7 @@ class Wiring:
 
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         node = Node("call", name, None, None, (self._leaf("parameter", name, None), *arguments))
-        self._record(node, _called(part, structure, nesting), outputs, (running, cache))
+        self._record(node, _called(part, structure, nesting), outputs, _CallCache(running, cache))
         picks = [Node("operator", name, jnp.shape(values_of(output)), None, (node,)) for output in outputs]
         for index, pick in enumerate(picks):
             self._run(pick, _picker(index), (outputs,))
@@ -168,7 +175,7 @@ def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
     """The backward pass of the run that left `rest`."""
     caches, plan = rest
     given = {
-        node: (with_state(weights[node.name], cache[0]), cache[1]) if node.kind == "call" else cache
+        node: (with_state(weights[node.name], cache.running), cache.part) if node.kind == "call" else cache
         for node, cache in zip(plan.layers, caches, strict=True)
     }
     nesting: Any = jax.tree.structure(plan.outputs)
@@ -192,7 +199,8 @@ def _called(part: Part, arguments: Any, outputs: Any) -> Layer:
     """`part` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
 
     def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
-        dx, grads = part.backward(cache[0], cache[1], jax.tree.unflatten(outputs, dy))
+        weights, own = cache
+        dx, grads = part.backward(weights, own, jax.tree.unflatten(outputs, dy))
         return (grads, *arguments.flatten_up_to(dx)), ()
 
     return Layer(part.init, part.forward, backward, name=part.layer.name)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, ParamSpec
 
 from funnet.core.layer import Layer
@@ -41,7 +42,7 @@ def unedited(layer: Layer) -> str | None:
 
 
 def _immutable(value: Any) -> Any:
-    """`value` with tuples for lists and copies of dicts, so that the caller's later changes miss it."""
-    if type(value) in (list, tuple):
-        return tuple(map(_immutable, value))
-    return {key: _immutable(item) for key, item in value.items()} if type(value) is dict else value
+    """`value` with tuples for lists and read-only copies of dicts, so that no later change reaches it."""
+    if type(value) is dict:
+        return MappingProxyType({key: _immutable(item) for key, item in value.items()})
+    return tuple(map(_immutable, value)) if type(value) in (list, tuple) else value

@@ -19,7 +19,7 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
     The backward pass is the chain rule: the gradient of a layer's input is the gradient of the
     output of the layer before it, so the same layers run in reverse, each on its own cache.
     """
-    parts = Parts(connect, layers, named, conform=False)
+    parts = Parts(connect, layers, named, conform=False)  # Each dx goes on as it is, with no cast.
 
     def init(key: jax.Array, x: Tree) -> Weights:
         weights = {}
@@ -40,7 +40,7 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
             dy, grads[at] = parts[at].backward(weights[at], cache[at], dy)
         return dy, grads
 
-    return parts.combine(init, forward, backward)
+    return parts.combine(init, forward, backward)  # For numbered parts, it turns the dicts into tuples.
 
 
 def splice(left: Layer, right: Layer) -> Layer:

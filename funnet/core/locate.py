@@ -11,11 +11,14 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from funnet.core.calls import call
+import jax
+
+from funnet.core.calls import call, input_like, output_like
 from funnet.core.errors import LayerError, describe
 from funnet.core.functions import ARGUMENTS
 from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.paths import join
+from funnet.core.types import Tree, Weights
 
 # What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
 MISMATCHES = (ValueError, TypeError, LookupError)
@@ -78,3 +81,11 @@ def locating(net: Layer, what: str = "the network") -> Layer:
         return located
 
     return dataclasses.replace(net, **{role: wrap(role) for role in ARGUMENTS})
+
+
+def weights_like(net: Layer, x: Tree) -> Weights:
+    """The shapes of the weights for inputs like `x`. A layer that cannot take its input is named."""
+    net, x = locating(net), input_like(x)
+    weights = jax.eval_shape(lambda: net.init(jax.random.key(0), x))
+    output_like(net, weights, x)
+    return weights

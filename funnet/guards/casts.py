@@ -28,17 +28,17 @@ def casting(bare: Layer, precision: Precision) -> Layer:
     Its backward may return a gradient for an optional weight that is absent, which is dropped.
     """
 
-    def dtype_for(array: Any) -> Any:
-        return None if precision == "given" else wide(array.dtype) if precision == "wide" else array.dtype
+    def dtype_for(arrays: Tree) -> Any:
+        first = jax.tree.leaves(arrays)[0].dtype
+        return {"input": first, "wide": wide(first), "given": None}[precision]
 
     def around(forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any) -> tuple[Tree, Cache]:
-        first = jax.tree.leaves(x)[0]
-        weights, cast_x = cast_floats((weights, x), dtype_for(first))
+        weights, cast_x = cast_floats((weights, x), dtype_for(x))
         with jax.numpy_rank_promotion("allow"):
             y, cache = forward(weights, cast_x, mode, **masks)
         if precision == "given":
             return y, cache
-        rounded = y.astype(first.dtype)
+        rounded = cast_floats(y, jax.tree.leaves(x)[0].dtype)
         narrow = {id(cast_x): x, id(y): rounded}  # A cache that keeps either of them keeps the small one.
         return rounded, jax.tree.map(lambda leaf: narrow.get(id(leaf), leaf), cache)
 
@@ -47,7 +47,7 @@ def casting(bare: Layer, precision: Precision) -> Layer:
             if precision == "wide":
                 cache, dy = cast_floats((cache, dy), dtype_for(dy))
             dx, grads = bare.backward(cast_floats(weights, dtype_for(dy)), cache, dy)
-        return dx, _like(weights, grads) if jax.tree.leaves(weights) else ()
+        return dx, _like(weights, grads) if grads else ()
 
     return wrap(bare, around, backward)
 

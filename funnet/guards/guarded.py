@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from funnet.core.calls import Ends
 from funnet.core.errors import LayerError, describe
 from funnet.core.functions import Backward, Forward, Plain
-from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, has_floats
+from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, has_floats, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode, require_key
 from funnet.core.paths import differences, shapes_by_path
@@ -50,6 +50,8 @@ def guarded(
         precision: The dtype that the formula computes in. See `casts.py`.
         needs: Refuses anything else about the weights or the mode.
     """
+    if not (shapes or bare.parts or bare.init is no_weights):
+        raise TypeError(f"{bare.name} has an init of its own, so guarded needs the shapes of its weights")
     layer = padding(bare if bare.parts else casting(bare, precision))  # Parts have guards of their own.
 
     def init(key: jax.Array, x: Tree) -> Weights:
@@ -68,16 +70,27 @@ def guarded(
         needs(weights, mode)
         x = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf), x)
         y, cache = forward(weights, x, mode)
-        if is_array(x) and is_array(cache) and cache.shape == x.shape and (shapes or y.shape == x.shape):
-            return y, cache  # It tells the shapes by itself, so it stays just as the formula made it.
+        is_like_x = (
+            is_array(x) and is_array(cache) and cache.shape == x.shape and cache.dtype in (x.dtype, bool)
+        )
+        if is_like_x and (shapes or getattr(y, "shape", None) == x.shape):
+            return (
+                y,
+                cache,
+            )  # It stays just as the formula made it, since `ends_of` can read the shapes off it.
         return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
 
+    def ends_of(weights: Weights, like_x: jax.Array, dy: Tree) -> Ends:
+        """A boolean cache has lost the input's dtype, which `dy` has. Only weights change the shape."""
+        dtype = float_dtype(dy if is_array(dy) else ()) if like_x.dtype == bool else like_x.dtype
+        x = jax.ShapeDtypeStruct(like_x.shape, dtype)
+        y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0] if shapes else x
+        return Ends(like_x, ShapeTree.of(x), ShapeTree.of(y))
+
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        if not isinstance(cache, Ends):
-            dtype = float_dtype(dy if is_array(dy) else ()) if cache.dtype == bool else cache.dtype
-            x = jax.ShapeDtypeStruct(cache.shape, dtype)
-            y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0] if shapes else x
-            cache = Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
+        cache = cache if isinstance(cache, Ends) else ends_of(weights, cache, dy)
+        if not has_floats(cache.y.tree):
+            return zero_gradient((cache.x.tree, weights))
         dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
         return cache.x.gradient(jax.tree.leaves(dx)), grads
 
@@ -118,13 +131,13 @@ def _require_weights(weights: Weights, needed: Shapes, x: Tree) -> None:
 
 def checked_dy(dy: Tree, y: Tree) -> Tree:
     """`dy` in the dtypes of `y`. One of another shape is refused, and never broadcast."""
-    if is_padded(y) and has_floats(y):
+    if is_padded(y):
         if not (is_padded(dy) and getattr(dy.values, "shape", ())[: y.mask.ndim] == y.mask.shape):
             raise LayerError(
                 f"the output is Padded with a mask of shape {y.mask.shape}, so dy must be Padded(d, None) "
                 f"with d like its values, but is {describe(dy)}"
             )
         checked_dy(dy.values, y.values)
-    if is_array(y) and has_floats(y) and getattr(dy, "shape", None) != y.shape:
+    if is_array(y) and getattr(dy, "shape", None) != y.shape:
         raise LayerError(f"dy must have the output's shape {y.shape}, but is {describe(dy)}")
     return as_gradient(dy, y)

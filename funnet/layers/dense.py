@@ -49,4 +49,5 @@ def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.
 
 
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+    # For a layer without a bias, the guards drop that gradient.
     return times_transposed(dy, weights["kernel"]), {"kernel": summed_outer(x, dy), "bias": summed_rows(dy)}

@@ -1,6 +1,8 @@
 """Recurrent layers. Each is one step, forward and back, which `through_time.py` runs along a sequence.
 
 A step sees the state before it and two products, `a = x @ input_kernel + bias` and `b = h @ hidden_kernel`.
+Going back, it gives their gradients, and `db=None` says that `db` equals `da`. The loop sends `db` on to
+the old `h`, so `dstate` has only what reaches the old state directly, which may be zeros.
 """
 
 from typing import NamedTuple

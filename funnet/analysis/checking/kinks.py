@@ -21,7 +21,7 @@ def at_a_kink(trial: Trial, name: str, rng: np.random.Generator) -> Cause | None
         if (near := trial.at(point)).wrong(name).any():
             return None
         nearby.append(near.expected)
-    wrong, gaps = trial.wrong(name), abs(trial.found[name] - trial.expected[name])
+    wrong, gaps = trial.wrong(name), abs(trial.error(name))
     if not any((wrong & (abs(near[name] - trial.expected[name]) > 0.01 * gaps)).any() for near in nearby):
         return "special", "it is wrong at these exact inputs, such as zeros, and right at any nearby"
     inputs = [other for other in trial.point if other.startswith("dx")]

@@ -7,6 +7,7 @@ fault gives the same error again when the inputs grow by a hundredth, which roun
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.report import Finding
 from funnet.analysis.checking.subject import Arrays, Subject, direction, is_output, moved, size_of
 from funnet.analysis.checking.trial import Trial, first_of
-from funnet.analysis.checking.values import entry, value_findings
+from funnet.analysis.checking.values import entry, value_findings, with_noise
 
 _ONLY = " in the dtypes as given, though not in float64"
 
 
 def precision_findings(narrow: Subject, wide: Subject, rng: np.random.Generator) -> Iterator[Finding]:
-    """Judge one call of a layer that is right in float64."""
+    """Judge one call of a layer that is right in float64: as it was, and then with noise and a large `dy`."""
     layer, dy = narrow.passes.layer, narrow.random_dy(rng)
     found, expected = narrow.by_hand(narrow.point, dy), wide.by_hand(narrow.point, dy)
     if not layer.parts and all(np.isfinite(array).all() for array in narrow.point.values()):
@@ -29,55 +30,69 @@ def precision_findings(narrow: Subject, wide: Subject, rng: np.random.Generator)
             if (lost := ~np.isfinite(found[name]) & np.isfinite(expected[name])).any():
                 yield entry(name, "nan", f"it holds NaN or infinity{_ONLY}", first_of(lost), found, expected)
                 return
-    if not (layer.exact and _trial(narrow, narrow.point, dy, found, expected).wrong_names()):
-        return
+    if layer.exact:
+        noisy, large_dy = narrow.rounded(with_noise(narrow.point, rng)), {at: -64 * d for at, d in dy.items()}
+        first = list(_differences(narrow, wide, narrow.point, dy, rng))
+        yield from first or _differences(narrow, wide, noisy, large_dy, rng)
 
-    can_differentiate = narrow.obstacle(narrow.passes.by_autodiff) is None
-    near = narrow.rounded(moved(narrow.point, direction(narrow.point, rng), max(1e-3, 4 * narrow.epsilon)))
-    points = narrow.point, near, narrow.rounded(moved(near, near, max(0.01, 3 * narrow.epsilon)))
-    trials = [_beside_autodiff(narrow, wide, point, dy, can_differentiate) for point in points]
-    here, *nearby = trials
-    is_fine_leaf = can_differentiate and not layer.parts and narrow.epsilon < 1e-3
-    if is_fine_leaf and any(here.noise[at] > 0.01 and _repeats(nearby, at) for at in found if is_output(at)):
-        yield from value_findings(narrow, rng, repaired=False, redraw=False)  # It is another function here.
+
+def _differences(
+    narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator
+) -> Iterator[Finding]:
+    if not (suspects := _trial(narrow, wide, point, dy).wrong_names()):
         return
+    has_autodiff = narrow.obstacle(narrow.passes.by_autodiff) is None
+    near = narrow.rounded(moved(point, direction(point, rng), max(1e-3, 4 * narrow.epsilon)))
+    grown = narrow.rounded(moved(near, near, max(0.01, 3 * narrow.epsilon)))
+    here, *nearby = (_with_rounding(narrow, wide, at, dy, has_autodiff) for at in (point, near, grown))
+    is_leaf = has_autodiff and not narrow.passes.layer.parts
+    for name in filter(is_output, suspects):
+        if is_leaf and here.noise[name] > max(1e-3, 16 * narrow.epsilon) and _is_systematic(nearby, name):
+            # Its definition is another function here, as a random one may be. Autodiff of that must judge.
+            for finding in value_findings(narrow, rng, repaired=False, redraw=False):
+                yield replace(finding, cause=f"{finding.cause},{_ONLY}")
+            if narrow.call.mode.key is None:
+                cause = "it has other values in the dtypes as given than in float64"
+                yield entry(
+                    name, "precision", cause, first_of(abs(here.error(name))), here.found, here.expected
+                )
+            return
     wrong = here.wrong_names()
     for name in [name for name in wrong if is_output(name)] or wrong:
         if not all(trial.wrong(name).any() for trial in nearby):
-            verdict = at_a_kink(here, name, rng) if is_fine_leaf and not is_output(name) else None
+            can_see_kinks = is_leaf and narrow.epsilon < 1e-3 and not is_output(name)
+            verdict = at_a_kink(here, name, rng) if can_see_kinks else None
             if verdict is None or verdict[0] != "ties":
                 continue
             kind, cause = verdict
-        elif _repeats(nearby, name):
-            kind, cause = diagnose(here, name) if can_differentiate else ("value", "it is wrong")
+        elif _is_systematic(nearby, name):
+            kind, cause = diagnose(here, name) if has_autodiff else ("value", "it is wrong")
         else:
             kind, cause = "precision", "it loses far more digits to rounding than autodiff does"
         yield entry(name, kind, f"{cause},{_ONLY}", here.worst(name), here.found, here.expected)
 
 
-def _trial(narrow: Subject, point: Arrays, dy: Arrays, found: Arrays, expected: Arrays) -> Trial:
-    """The comparison of the finite entries, with room for a result that cancels to nearly nothing."""
+def _trial(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, way: Any = Subject.by_hand) -> Trial:
+    """The two dtypes' finite entries, with room for a result that cancels to nearly nothing."""
+    found, expected = way(narrow, point, dy), way(wide, point, dy)
     finite = {name: np.isfinite(found[name]) & np.isfinite(expected[name]) for name in expected}
     found, expected = ({at: np.where(finite[at], side[at], 0) for at in finite} for side in (found, expected))
-    largest_dy, largest = (max(map(size_of, side.values()), default=0) for side in (dy, expected))
-    return Trial(
-        narrow, point, dy, found, expected, {}, slack=2 * narrow.epsilon * largest_dy + 1e-6 * largest
-    )
+    typical_dy, largest = (max(map(size_of, side.values()), default=0) for side in (dy, expected))
+    return Trial(narrow, point, dy, found, expected, {}, 2 * narrow.epsilon * typical_dy + 1e-6 * largest)
 
 
-def _beside_autodiff(
-    narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, can_differentiate: bool
-) -> Trial:
-    """The trial at `point`, in which the layer may round as much as autodiff does, or else by about 1%."""
-    trial = _trial(narrow, point, dy, narrow.by_hand(point, dy), wide.by_hand(point, dy))
-    if not can_differentiate:
+def _with_rounding(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, has_autodiff: bool) -> Trial:
+    """The trial in which the layer may round as much as autodiff does, or else by about 1%."""
+    trial = _trial(narrow, wide, point, dy)
+    if not has_autodiff:
         return replace(trial, noise=dict.fromkeys(trial.expected, max(3e-4, narrow.epsilon)))
-    peer = _trial(narrow, point, dy, narrow.by_autodiff(point, dy), wide.by_autodiff(point, dy))
-    gaps = {name: abs(peer.found[name] - peer.expected[name]).max(initial=0) for name in peer.expected}
-    return replace(trial, noise={name: gaps[name] / (size_of(a) or 1) for name, a in trial.expected.items()})
+    peer = _trial(narrow, wide, point, dy, Subject.by_autodiff)
+    noise = {at: abs(peer.error(at)).max(initial=0) / (size_of(a) or 1) for at, a in trial.expected.items()}
+    return replace(trial, noise=noise)
 
 
-def _repeats(trials: list[Trial], name: str) -> bool:
-    """Whether two trials have nearly the same error."""
-    first, second = (trial.found[name] - trial.expected[name] for trial in trials)
-    return bool(4 * np.linalg.norm(first - second) < np.linalg.norm(first + second))
+def _is_systematic(trials: list[Trial], name: str) -> bool:
+    """Whether both have nearly the same error, or one as large as the values where autodiff is accurate."""
+    (first, second), norm = (trial.error(name) for trial in trials), np.linalg.norm
+    is_gross = all(2 * norm(t.error(name)) > norm(t.expected[name]) and t.noise[name] < 0.05 for t in trials)
+    return is_gross or bool(4 * norm(first - second) < norm(first + second))

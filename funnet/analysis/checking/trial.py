@@ -53,13 +53,17 @@ class Trial:
             close &= not (expected.size > 7 and abs(factor - 1) > 4 * self.subject.epsilon + scatter)
         return ~((found == expected) | close)
 
+    def error(self, name: str) -> np.ndarray:
+        """How far each entry is off."""
+        return self.found[name] - self.expected[name]
+
     def wrong_names(self) -> list[str]:
         """The arrays with a wrong entry."""
         return [name for name in self.expected if self.wrong(name).any()]
 
     def worst(self, name: str) -> tuple[int, ...]:
         """The wrong entry that is furthest off."""
-        gaps = np.nan_to_num(abs(self.found[name] - self.expected[name]), nan=np.inf)
+        gaps = np.nan_to_num(abs(self.error(name)), nan=np.inf)
         return first_of(np.where(self.wrong(name), gaps, -1))
 
 

@@ -60,7 +60,7 @@ def _rounds(
     for other in first.subject.with_other_keys() if redraw else ():
         if is_finite((redrawn := replace(first, subject=other).at(first.point)).expected):
             yield "", redrawn
-    varied = _varied(first.point, rng)
+    varied = with_noise(first.point, rng)
     if is_finite((last := first.at(varied, large_dy)).expected):
         noise = "" if varied is first.point else ", and random values for constant arrays"
         yield f" (found with a large dy{noise})", last
@@ -157,7 +157,7 @@ def _inexact(trial: Trial) -> Iterator[Finding]:
         yield Finding("backward", "inexact", "it declares exact=False, but autodiff of its forward agrees")
 
 
-def _varied(point: Arrays, rng: np.random.Generator) -> Arrays:
+def with_noise(point: Arrays, rng: np.random.Generator) -> Arrays:
     """`point`, with noise on each constant array: gains of one and biases of zero hide mistakes."""
     flat = {name: a for name, a in point.items() if a.size and (a == a.flat[0]).all()}
     noise = {name: rng.uniform(0.1, 0.5, a.shape) * (size_of(a) or 1) for name, a in flat.items()}
