@@ -60,6 +60,7 @@ def test_a_combinator_and_its_part_are_both_named_when_both_are_wrong():
     assert blamed(net) == {("a", "flipped", "sign"), ("", "misrouted", "factor")}
 
 
+@pytest.mark.slow
 def test_a_scan_that_runs_backward_in_the_wrong_order():
     def unreversed(layer):
         def backward(weights, cache, dy):
@@ -77,6 +78,7 @@ def test_two_bugs_that_cancel_are_both_found():
     assert blamed(FLIPPED >> FLIPPED) == {("0", "flipped", "sign"), ("1", "flipped", "sign")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", [lambda layer: stack(layer, 6), rows], ids=["scan", "vmap"])
 def test_every_call_is_checked_on_its_real_input(around):
     wrong_past_five = fn.activation(lambda x: x + 1, lambda x: 1.0 + (x > 5), name="late")
@@ -90,6 +92,7 @@ def test_a_gain_of_one_hides_nothing():
     assert blamed(forgetful, weights=forgetful.init(KEY, X)) == {("", "scale", "unchanged")}
 
 
+@pytest.mark.slow
 def test_the_layer_that_makes_a_nan_is_named_and_not_those_it_reaches():
     log = fn.activation(jnp.log, lambda x: 1 / x, name="log")
     assert blamed(log >> fn.connect(fn.dense(2), fn.tanh())) == {("0", "log", "nan")}
@@ -126,6 +129,7 @@ def test_a_bug_at_zero_alone_is_no_kink():
     assert blamed(guarded, np.maximum(X, 0)) == {("", "copy", "special")}
 
 
+@pytest.mark.slow
 def test_an_inexact_rule_is_reported_as_such():
     through = fn.activation(jnp.sign, jnp.ones_like, name="sign")
     assert blamed(through) == {("", "sign", "nonzero")}
@@ -139,6 +143,7 @@ def test_an_inexact_rule_must_still_have_the_right_shapes():
     assert blamed(mutants.dense("bias not summed").replace(exact=False)) == {("", "copy", "sum")}
 
 
+@pytest.mark.slow
 def test_state_and_frozen_weights_are_constants():
     assert blamed(centre() >> held(fn.dense(6)) >> counter()) == set()
     learning = centre().replace(
@@ -195,6 +200,7 @@ def test_differences_alone_judge_a_while_loop(slope, faults):
     assert blamed(fn.sigmoid() >> fn.activation(root, lambda x: slope / jnp.sqrt(x), name="root")) == faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_layer_that_drops_precision_inside_passes(dtype):
     assert blamed(fn.lift(lambda x: x + jnp.tanh(x.astype(dtype)).astype(x.dtype)) >> fn.dense(2)) == set()

@@ -39,6 +39,7 @@ def test_a_bug_in_one_dtype_is_a_fault_of_its_layer_alone(name):
     assert "in the dtypes as given, though not in float64" in fault.cause
 
 
+@pytest.mark.slow
 def test_kinks_hide_no_such_bug():
     x = np.maximum(np.round(X), 0).reshape(3, 8, 2)
     for layer in fn.relu(), fn.max_pool1d(2):
@@ -47,6 +48,7 @@ def test_kinks_hide_no_such_bug():
         ]
 
 
+@pytest.mark.slow
 def test_every_tied_input_taking_the_whole_gradient_in_float32_is_a_fault():
     def to_every_winner(dx, x):
         return jnp.where(x == x.max(1, keepdims=True), dx.sum(1, keepdims=True), 0)
@@ -55,6 +57,7 @@ def test_every_tied_input_taking_the_whole_gradient_in_float32_is_a_fault():
     assert [fault.kind for fault in fn.check(layer, np.round(X).reshape(2, 12, 2)).faults] == ["ties"]
 
 
+@pytest.mark.slow
 def test_a_combinator_s_own_bug_in_float32_is_found():
     def doubled(part):
         sound = skip(part)
@@ -69,6 +72,7 @@ def test_a_combinator_s_own_bug_in_float32_is_found():
     assert {fault.name for fault in fn.check(doubled(fn.tanh()), X).faults} == {"doubled"}
 
 
+@pytest.mark.slow
 def test_a_gain_of_one_and_a_small_dy_hide_no_such_bug():
     def forgetful(weights, x, dy):
         dx, grads = scale().backward(weights, x, dy)
@@ -89,6 +93,7 @@ def test_an_output_that_depends_on_the_dtype_gets_a_note():
     assert report.ok and [(note.kind, note.where) for note in report.notes] == [("precision", "y")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("plain", "where"), [(lambda w, x, mode: x, "y"), (None, "dx")])
 def test_a_forward_that_is_wrong_in_one_dtype_alone(plain, where, dtype):

@@ -80,6 +80,7 @@ def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path)
     assert len(list(folder.iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [(X, LABELS), BATCHES], ids=["pair", "batches"])
 @pytest.mark.parametrize("step", [1, 4, 6, 7, 9])
 def test_ctrl_c_keeps_the_work_done(tmp_path, interrupt, data, step):

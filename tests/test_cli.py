@@ -42,6 +42,7 @@ def test_accuracy_on_the_full_set(full_mnist, capsys, model, least):
     assert final_accuracy(output) >= least
 
 
+@pytest.mark.slow
 def test_options_decide_the_run(tmp_path, capsys):
     folder, file = write_digits(tmp_path / "digits", size=(9, 7)), tmp_path / "model"
 

@@ -14,6 +14,7 @@ X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 IMAGES = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_every_layer_has_a_row_through_a_fan_and_a_scan():
     rows = fn.compare(fan(a=stack(fn.dense(6) >> fn.dropout(0.5), 3), b=fn.tanh()), X, rounds=1).rows
     assert [(row.path, row.name, row.calls) for row in rows] == [

@@ -29,6 +29,7 @@ def loss(w):
     return ((y - X) ** 2).sum(-1).mean() / 2
 
 
+@pytest.mark.slow
 def test_train_keeps_them(weights):
     recipe = dict(loss=fn.sum_of_squares(), optimizer=optax.sgd(0.5), batch_size=6, epochs=1, key=KEY)
     expected = jax.tree.map(lambda w, grad: w - 0.5 * grad, weights, jax.grad(loss)(weights))

@@ -26,7 +26,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
 
 
-QUICK = "README.md", "contract.md", "derivations.md"
+QUICK = "contract.md", "derivations.md"
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,7 @@ def test_check_finds_a_fault_through_each_combinator(net, path):
     assert {(fault.path, fault.name) for fault in faults} == {(path, "wrong")}
 
 
+@pytest.mark.slow
 def test_probe_has_a_reading_for_each_call_under_jit():
     net = fn.repeat(fn.wire(lambda x, f: f(f(x)), f=fn.recompute(fn.dense(4))), 2) >> fn.reversible(
         fn.dense(2), fn.tanh(), 3

@@ -61,6 +61,7 @@ def test_check_names_the_operator_and_a_swap_reaches_it():
     fn.check(mended, X).assert_ok()
 
 
+@pytest.mark.slow
 def test_it_trains_saves_and_probes_like_any_layer(tmp_path):
     net = fn.connect(formula=affine(), head=fn.dense(1) >> graph.exp)
     loss = graph.trace(lambda y, t: np.sum((y - t) ** 2, -1) / 2, X[:, :1], X[:, :1]).layer()

@@ -54,6 +54,7 @@ def test_a_bug_three_deep(name):
     assert [note for note in report.notes if note.kind == "unchecked"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOUND)
 def test_the_copies_are_right_without_their_bugs(name):
     layer, shape = SOUND[name]

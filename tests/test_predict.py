@@ -51,6 +51,7 @@ def digit_model(tmp_path_factory):
     return model
 
 
+@pytest.mark.slow
 def test_rows_are_classified_by_name_or_in_order(table_model, tmp_path, capsys):
     for lines, first in [
         (["a,b,kind,c,d", *LINES], 2),
@@ -66,6 +67,7 @@ def test_rows_are_classified_by_name_or_in_order(table_model, tmp_path, capsys):
     assert answers(capsys, table_model, write(tmp_path / "one.csv", ["0,500,100000,1"]))[0][1] == "007"
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_reported_and_the_others_are_classified(table_model, tmp_path, capsys):
     Image.new("L", (9, 9)).save(tmp_path / "p.png")
     bad = {

@@ -44,6 +44,7 @@ def test_a_stream_is_never_held_whole():
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_metrics_are_recorded_and_a_callback_stops_the_run(capsys):
     seen, held = [], (X[:10], LABELS[:10])
     run = train(
@@ -129,6 +130,7 @@ POSITIVE = 1 + np.abs(ROWS)
 LATE_INFINITY = optax.scale_by_schedule(lambda step: jnp.where(step == 3, jnp.inf, -0.01))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0, 1e9])
 @pytest.mark.parametrize(
     ("middle", "row", "options", "path", "cause"),

@@ -132,6 +132,7 @@ def test_resuming_equals_an_unbroken_run_and_consumes_nothing():
         train(resume=first, optimizer=optax.sgd(0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["pair", "batches"])
 def test_calling_again_compiles_nothing(compilations, form):
     net = fn.dense(6) >> fn.dropout(0.1) >> fn.dense(3)  # It is new, so no earlier test has compiled it.
@@ -185,6 +186,7 @@ def test_a_network_learns_through_softmax():
     assert fn.accuracy(net, run.weights, (X, LABELS)) > 0.95
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_bfloat16():
     x = X.astype(jnp.bfloat16)
     run = train((x, LABELS), weights=NET.init(KEY, x), epochs=10)

@@ -41,6 +41,7 @@ def test_the_function_sees_each_input_s_own_shape():
         assert_same(net((), x), x.mean(0).reshape(2, -1), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_long_graph_runs_each_layer_once_a_call():
     calls = []
     counted = fn.identity().replace(forward=lambda w, x, mode: (calls.append(1) or x, ()))

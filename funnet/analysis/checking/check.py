@@ -133,9 +133,11 @@ def _values(
         )
     findings = list(value_findings(wide, rng, repaired, redraw))
     yield from findings
+    [own_rng] = rng.spawn(1)  # How far this step goes must not change the values that other layers get.
+    dy = narrow.random_dy(own_rng if passes.layer.parts else rng)
     # A built-in combinator only routes its parts' results. `wire` also runs the user's own operators.
     only_routes = bool(passes.layer.parts) and unedited(passes.layer) not in (None, "wire")
     if only_routes or narrow.epsilon < 1e-12:
         return
     if all(finding.kind in (*_NOTES, "inexact") for finding in findings):
-        yield from precision_findings(narrow, wide, rng)
+        yield from precision_findings(narrow, wide, dy, own_rng)

@@ -21,9 +21,11 @@ from funnet.analysis.checking.values import entry, value_findings, with_noise
 _ONLY = " in the dtypes as given, though not in float64"
 
 
-def precision_findings(narrow: Subject, wide: Subject, rng: np.random.Generator) -> Iterator[Finding]:
+def precision_findings(
+    narrow: Subject, wide: Subject, dy: Arrays, rng: np.random.Generator
+) -> Iterator[Finding]:
     """Judge one call of a layer that is right in float64: as it was, and then with noise and a large `dy`."""
-    layer, dy = narrow.passes.layer, narrow.random_dy(rng)
+    layer = narrow.passes.layer
     found, expected = narrow.by_hand(narrow.point, dy), wide.by_hand(narrow.point, dy)
     if not layer.parts and all(np.isfinite(array).all() for array in narrow.point.values()):
         for name in found:
