@@ -22,7 +22,7 @@ def as_function(net: Layer, with_cache: bool = False) -> Function:
     """`f(weights, x, mode) -> y`, whose reverse-mode derivative is `net.backward`.
 
     `with_cache` makes it return `(y, cache)`, for `update_state`. No gradient flows through the cache.
-    ShapeTree any `jax.custom_vjp`, `f` has no forward-mode derivative.
+    Like any `jax.custom_vjp`, `f` has no forward-mode derivative.
 
     Examples:
         >>> import funnet as fn
