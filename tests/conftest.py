@@ -12,13 +12,20 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 # Compiling is most of the suite's time, and JAX 0.10 still has a code generator that takes half as long.
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false " + os.environ.get("XLA_FLAGS", "")
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+
+
+def configure(option, value):
+    """Set one of JAX's options here, and in the processes that a test starts."""
+    jax.config.update(option, value)
+    os.environ[option.upper()] = str(value)
 
 
 def pytest_configure(config):
     """Compiled programs are shared by the workers and kept for the next run. `--cache-clear` drops them."""
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir(f"jax-{jax.__version__}")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    configure("jax_compilation_cache_dir", str(config.cache.mkdir(f"jax-{jax.__version__}")))
+    configure("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Under pytest, tracebacks are long.
 
 
@@ -30,7 +37,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     """Most tests compile much and run little, so their machine code is left unoptimised."""
-    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("long"))
+    configure("jax_disable_most_optimizations", not item.get_closest_marker("long"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
-"""One small run of training, for tests and for the processes that they start: `python runs.py ROLE ...`."""
+"""One small run of training, for tests and for the processes that they start."""
 
+import signal
 import sys
 
 import jax
@@ -27,13 +28,12 @@ def train(data=(X, LABELS), net=NET, weights=None, **options):
     return fn.train(net, weights, data, **recipe | options)
 
 
-def _to_be_killed(folder, epochs):
+def until_killed(folder):
     """It writes a checkpoint after every step, and does not end by itself."""
-    jax.config.update("jax_compilation_cache_dir", f"{folder}.compiled")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_dir", f"{folder}.compiled")  # A kill may cut an entry short.
     stepper._SECONDS_A_CALL = 0
-    train(epochs=int(epochs), checkpoints=folder, checkpoint_seconds=0)
-    sys.stdin.read()
+    train(epochs=500, checkpoints=folder, checkpoint_seconds=0)
+    signal.pause()
 
 
 def _one_of_two(folder, port, process):
@@ -52,4 +52,4 @@ def _one_of_two(folder, port, process):
 
 
 if __name__ == "__main__":
-    {"killed": _to_be_killed, "distributed": _one_of_two}[sys.argv[1]](*sys.argv[2:])
+    _one_of_two(*sys.argv[1:])

@@ -1,12 +1,11 @@
 """Nothing is lost to a kill, Ctrl-C, a full disk or a damaged file."""
 
 import itertools
+import multiprocessing
 import random
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -58,20 +57,18 @@ def interrupt(monkeypatch):
 @pytest.mark.long
 def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["funnet"])  # Importing takes longer than the rest of a child's life.
     for _ in range(20):
         goal, deadline = reached[-1] + rng.randint(1, 9), time.monotonic() + 300
-        with subprocess.Popen(
-            [sys.executable, runs.__file__, "killed", folder, "500"], stdin=subprocess.PIPE
-        ) as child:
-            while (
-                max(steps_in(folder), default=0) < goal
-                and child.poll() is None
-                and time.monotonic() < deadline
-            ):
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.01))
-            child.kill()
-        assert child.returncode == -signal.SIGKILL
+        child = processes.Process(target=runs.until_killed, args=[folder], daemon=True)
+        child.start()
+        while max(steps_in(folder), default=0) < goal and child.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.01))
+        child.kill()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
         reached.append(steps_in(folder)[-1])
         assert reached[-1] >= goal
     assert len({step % 6 for step in reached}) > 2  # Not only between epochs.

@@ -34,9 +34,11 @@ def test_the_installed_command_trains_on_the_sample_and_saves_a_usable_model(tmp
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("model", "least"), [("cnn", 99.2), ("paper-mlp", 89.5), ("paper-cnn", 97)])
-def test_accuracy_on_the_full_set(full_mnist, capsys, model, least):
-    assert main(["train", "--data", "mnist", "--model", model]) == 0
+@pytest.mark.parametrize(
+    ("options", "least"), [("cnn --epochs 2", 99.2), ("paper-mlp", 89.5), ("paper-cnn", 97)]
+)
+def test_accuracy_on_the_full_set(full_mnist, capsys, options, least):
+    assert main(["train", "--data", "mnist", "--model", *options.split()]) == 0
     output = capsys.readouterr().out
     assert "60,000 training and 10,000 test" in output
     assert final_accuracy(output) >= least

@@ -84,7 +84,7 @@ def test_two_processes_reach_the_weights_of_one_device_and_one_writes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    command = [sys.executable, runs.__file__, "distributed", tmp_path, port]
+    command = [sys.executable, runs.__file__, tmp_path, port]
     options = dict(env=environment | {"JAX_PLATFORMS": "cpu"}, stdout=subprocess.PIPE, text=True)
     processes = [subprocess.Popen([*command, number], **options) for number in "01"]
     try:

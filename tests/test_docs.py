@@ -26,12 +26,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
 
 
-QUICK = "contract.md", "derivations.md"
+MARKS = {"contract.md": (), "derivations.md": (), "README.md": pytest.mark.long, "index.md": pytest.mark.long}
 
 
 @pytest.mark.parametrize(
-    "page",
-    [pytest.param(p, marks=() if p in QUICK else pytest.mark.slow) for p in PAGES if blocks(p, "python")],
+    "page", [pytest.param(p, marks=MARKS.get(p, pytest.mark.slow)) for p in PAGES if blocks(p, "python")]
 )
 def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     """A block that needs NNX runs last, so that the others run even if it is skipped."""

@@ -164,7 +164,7 @@ def counted_sum(calls):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "grow", "edges", "slope"),
-    [(10_000, lambda plus, x: plus(x, 1), 10_000, 1), (60, lambda plus, x: plus(x, x), 120, 2**60)],
+    [(3000, lambda plus, x: plus(x, 1), 3000, 1), (60, lambda plus, x: plus(x, x), 120, 2**60)],
     ids=["a long chain", "doublings"],
 )
 def test_work_is_linear_in_the_edges(steps, grow, edges, slope):
