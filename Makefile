@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train test test-slow test-long lint docs pictures wheel bench gpu pretrained
+.PHONY: train test test-slow test-long test-all lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -19,6 +19,9 @@ test-slow: $(VENV)/.test
 
 test-long: $(VENV)/.test
 	$(PYTEST) -m long $(ARGS)
+
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
