@@ -74,10 +74,7 @@ def guarded(
             is_array(x) and is_array(cache) and cache.shape == x.shape and cache.dtype in (x.dtype, bool)
         )
         if is_like_x and (shapes or getattr(y, "shape", None) == x.shape):
-            return (
-                y,
-                cache,
-            )  # It stays just as the formula made it, since `ends_of` can read the shapes off it.
+            return y, cache  # It needs no addition, since `ends_of` can read the shapes off it.
         return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
 
     def ends_of(weights: Weights, like_x: jax.Array, dy: Tree) -> Ends:
