@@ -93,9 +93,8 @@ def rows_like(
             raise ValueError(
                 f"{path} has a column more than the model takes, and no column of its labels; remove it"
             )
-        used.remove(
-            max(known, key=lambda at: held[at] != {"0"})
-        )  # An image's corners are 0, as a label may be.
+        # An image's corners are 0, as a label may be.
+        used.remove(max(known, key=lambda at: held[at] != {"0"}))
     elif len(used) != len(columns):
         raise ValueError(
             f"{path} has {len(used)} columns, but the model takes {len(columns)}, and a label or none"
