@@ -1,6 +1,6 @@
 """One small run of training, for tests and for the processes that they start."""
 
-import signal
+import multiprocessing
 import sys
 
 import jax
@@ -29,11 +29,11 @@ def train(data=(X, LABELS), net=NET, weights=None, **options):
 
 
 def until_killed(folder):
-    """It writes a checkpoint after every step, and does not end by itself."""
+    """It writes a checkpoint after every step, and does not end before its parent does."""
     jax.config.update("jax_compilation_cache_dir", f"{folder}.compiled")  # A kill may cut an entry short.
     stepper._SECONDS_A_CALL = 0
     train(epochs=500, checkpoints=folder, checkpoint_seconds=0)
-    signal.pause()
+    multiprocessing.parent_process().join()
 
 
 def _one_of_two(folder, port, process):
