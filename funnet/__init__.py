@@ -22,6 +22,7 @@ from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.state import Kept, State, Static, next_state, update_state
+from funnet.cpu.rewrite import native
 from funnet.layers.activations import (
     activation,
     elu,
@@ -83,7 +84,7 @@ __all__ = [  # noqa: RUF022
     "automatic", "lift", "as_function", "swap_backward", "check", "compare", "probe", "summary", "diagram",
     # Learning
     "backprop", "train", "Diverged", "Interrupted", "predict", "accuracy", "mean_loss", "save", "load",
-    "load_metadata",
+    "load_metadata", "native",
     # Modules
     "datasets", "graph", "models",
 ]

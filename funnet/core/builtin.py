@@ -25,11 +25,11 @@ def builtin(constructor: Callable[P, Layer]) -> Callable[P, Layer]:
     return make
 
 
-def marked(layer: Layer, constructor: str, settings: Mapping[str, Any]) -> Layer:
-    """`layer`, as the unedited result of a constructor."""
+def marked(layer: Layer, constructor: str, settings: Mapping[str, Any], like: Layer | None = None) -> Layer:
+    """`layer`, as the unedited result of a constructor. It has its own guards, or those of `like`."""
     copy = dataclasses.replace(layer, settings={name: _immutable(value) for name, value in settings.items()})
     object.__setattr__(copy, "_unedited", constructor)
-    return copy
+    return remembering_guards(copy, (like or layer)._guard_again)
 
 
 def unedited(layer: Layer) -> str | None:
@@ -39,6 +39,18 @@ def unedited(layer: Layer) -> str | None:
     which anyone may choose. Every way of copying a layer clears the mark, except a new `name` or `exact`.
     """
     return layer._unedited
+
+
+def remembering_guards(new: Layer, guard_again: Callable[..., Layer] | None) -> Layer:
+    """A layer that has just been made, with the function that `with_formula` calls."""
+    object.__setattr__(new, "_guard_again", guard_again)
+    return new
+
+
+def with_formula(layer: Layer, change: Callable[[Layer], Layer]) -> Layer:
+    """The guards of an unedited built-in, around `change(bare)` in place of its `bare` formula."""
+    assert layer._guard_again is not None
+    return layer._guard_again(change)
 
 
 def _immutable(value: Any) -> Any:

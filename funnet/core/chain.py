@@ -5,6 +5,7 @@ import jax
 from funnet.core.builtin import builtin
 from funnet.core.calls import output_like
 from funnet.core.combinator import Parts, Rebuild
+from funnet.core.functions import Init
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -21,13 +22,6 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
     """
     parts = Parts(connect, layers, named, conform=False)  # Each dx goes on as it is, with no cast.
 
-    def init(key: jax.Array, x: Tree) -> Weights:
-        weights = {}
-        for at, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
-            weights[at] = parts[at].init(part_key, x)
-            x = output_like(parts[at].layer, weights[at], x)
-        return weights
-
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         cache = {}
         for at, part_mode in zip(parts, mode.split(len(parts)), strict=True):
@@ -40,7 +34,21 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
             dy, grads[at] = parts[at].backward(weights[at], cache[at], dy)
         return dy, grads
 
-    return parts.combine(init, forward, backward)  # For numbered parts, it turns the dicts into tuples.
+    # For numbered parts, it turns the dicts into tuples.
+    return parts.combine(chained_init(parts), forward, backward)
+
+
+def chained_init(parts: Parts) -> Init:
+    """A chain's `init`. Each part's example has the shapes of the output before it."""
+
+    def init(key: jax.Array, x: Tree) -> Weights:
+        weights = {}
+        for at, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
+            weights[at] = parts[at].init(part_key, x)
+            x = output_like(parts[at].layer, weights[at], x)
+        return weights
+
+    return init
 
 
 def splice(left: Layer, right: Layer) -> Layer:
@@ -48,5 +56,7 @@ def splice(left: Layer, right: Layer) -> Layer:
     require_layer(right, "the right side of >>")
     layers: list[Layer] = []
     for side in left, right:
-        layers += side.parts.values() if side.rebuild == Rebuild(connect, by_name=False) else [side]
+        again = side.rebuild  # It goes by name, since `native` has a `connect` of its own.
+        is_open = isinstance(again, Rebuild) and again.constructor.__name__ == "connect" and not again.by_name
+        layers += side.parts.values() if is_open else [side]
     return connect(*layers)

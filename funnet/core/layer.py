@@ -57,7 +57,8 @@ class Layer:
     parts: Mapping[PartKey, "Layer"] = field(default_factory=dict)
     rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    _unedited: str | None = field(default=None, init=False)  # See `builtin.py`.
+    _unedited: str | None = field(default=None, init=False)  # See `builtin.py` for these two.
+    _guard_again: Callable[..., "Layer"] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         for role, function in zip(ARGUMENTS, self, strict=True):
@@ -133,6 +134,7 @@ class Layer:
         copy = dataclasses.replace(self, **implied | changes)
         if changes.keys() <= {"name", "exact"}:
             object.__setattr__(copy, "_unedited", self._unedited)
+            object.__setattr__(copy, "_guard_again", self._guard_again)
         return copy
 
 

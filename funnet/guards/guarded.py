@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core.builtin import remembering_guards
 from funnet.core.calls import Ends
 from funnet.core.errors import LayerError, describe
 from funnet.core.functions import Backward, Forward, Plain
@@ -91,7 +92,11 @@ def guarded(
         dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
         return cache.x.gradient(jax.tree.leaves(dx)), grads
 
-    return wrap(layer, around, backward, init=init)
+    def guard_again(change: Callable[[Layer], Layer]) -> Layer:
+        guards: Any = dict(takes=takes, shapes=shapes, padding=padding, precision=precision, needs=needs)
+        return guarded(change(bare), **guards)
+
+    return remembering_guards(wrap(layer, around, backward, init=init), guard_again)
 
 
 def no_weights(key: jax.Array, x: Tree) -> Weights:

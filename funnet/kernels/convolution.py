@@ -57,7 +57,7 @@ def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
     """`dkernel[t, i, o] = Σ x[n, p * stride + t * dilation, i] * dy[n, p, o]`, in float32 or wider."""
     is_depthwise = groups == x.shape[-1] > 1
     on_cpu = _by_taps if is_depthwise else patches.kernel_gradient
-    return _by_backend(on_cpu, _by_convolution, x, dy, window, groups, is_small=False)
+    return _by_backend(on_cpu, by_convolution, x, dy, window, groups, is_small=False)
 
 
 def _is_small(x: jax.Array, kernel: jax.Array, window: Window) -> bool:
@@ -162,7 +162,7 @@ def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Ar
     return lax.map(tap, jnp.asarray(window.offsets)).reshape(*window.size, 1, -1)
 
 
-def _by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
+def by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
     """Slide `dy` over `x`. Batch and channels trade places, as do stride and dilation."""
     last, space = x.ndim - 1, tuple(range(1, x.ndim - 1))
     padding = [

@@ -83,7 +83,7 @@ def attention(
     ) -> tuple[jax.Array, Cache]:
         x, memory = given if is_pair(given) else (given, None)
         q, k, v = _project(weights, x, x if memory is None else memory, heads)
-        visible = _visible(x, memory, causal, **masks)
+        visible = visible_keys(x, memory, causal, **masks)
         mixed = mix(q, k, v, visible)
         return _output(weights, mixed.out), _AttentionCache(x, memory, q, k, v, visible, mixed)
 
@@ -104,9 +104,9 @@ def attention(
 
 def _project(weights: Weights, x: jax.Array, memory: jax.Array, heads: int) -> tuple[jax.Array, ...]:
     """The queries, keys and values of every head."""
-    q = _split(dense.forward(weights["query"], x, INFERENCE)[0], heads)
-    k = _split(dense.forward(weights["key"], memory, INFERENCE)[0], heads)
-    v = _split(dense.forward(weights["value"], memory, INFERENCE)[0], heads)
+    q = split_heads(dense.forward(weights["query"], x, INFERENCE)[0], heads)
+    k = split_heads(dense.forward(weights["key"], memory, INFERENCE)[0], heads)
+    v = split_heads(dense.forward(weights["value"], memory, INFERENCE)[0], heads)
     return q * q.shape[-1] ** -0.5, k, v
 
 
@@ -115,33 +115,33 @@ def _project_back(
 ) -> tuple[jax.Array, jax.Array, Weights]:
     """The gradients of `x`, of `memory`, which made both the keys and the values, and of the weights."""
     grads = {}
-    dx, grads["query"] = dense.backward(weights["query"], x, _merge(dq * dq.shape[-1] ** -0.5))
-    by_keys, grads["key"] = dense.backward(weights["key"], memory, _merge(dk))
-    by_values, grads["value"] = dense.backward(weights["value"], memory, _merge(dv))
+    dx, grads["query"] = dense.backward(weights["query"], x, merge_heads(dq * dq.shape[-1] ** -0.5))
+    by_keys, grads["key"] = dense.backward(weights["key"], memory, merge_heads(dk))
+    by_values, grads["value"] = dense.backward(weights["value"], memory, merge_heads(dv))
     return dx, by_keys + by_values, grads
 
 
 def _output(weights: Weights, mixed: jax.Array) -> jax.Array:
     """What all the heads read, as one vector a step."""
-    return dense.forward(weights["out"], _merge(mixed), INFERENCE)[0]
+    return dense.forward(weights["out"], merge_heads(mixed), INFERENCE)[0]
 
 
 def _output_back(weights: Weights, mixed: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-    dmerged, grads = dense.backward(weights["out"], _merge(mixed), dy)
-    return _split(dmerged, mixed.shape[1]), {"out": grads}
+    dmerged, grads = dense.backward(weights["out"], merge_heads(mixed), dy)
+    return split_heads(dmerged, mixed.shape[1]), {"out": grads}
 
 
-def _split(x: jax.Array, heads: int) -> jax.Array:
+def split_heads(x: jax.Array, heads: int) -> jax.Array:
     """From `(batch, time, features)` to `(batch, heads, time, width)`."""
     return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads).swapaxes(1, 2)
 
 
-def _merge(x: jax.Array) -> jax.Array:
+def merge_heads(x: jax.Array) -> jax.Array:
     batch, heads, time, width = x.shape
     return x.swapaxes(1, 2).reshape(batch, time, heads * width)
 
 
-def _visible(
+def visible_keys(
     x: jax.Array, memory: jax.Array | None, causal: bool, mask: Mask = None, memory_mask: Mask = None
 ) -> AttentionMask | None:
     """Steps go by their numbers in their sequence alone. A key on padding gets one past every limit."""

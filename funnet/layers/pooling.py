@@ -86,22 +86,22 @@ def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
     place = sliding(name, rank, window, window if stride is None else stride, padding, pooled=True)
 
     def plain(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> jax.Array:
-        return window_sum(x, place(x.shape)) / _counts(place(x.shape), mask)
+        return window_sum(x, place(x.shape)) / counts(place(x.shape), mask)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
         window = place(x.shape)
-        return add_up(x, window) / _counts(window, mask), _MeanCache(mask, Static(window))
+        return add_up(x, window) / counts(window, mask), _MeanCache(mask, Static(window))
 
     def backward(weights: Weights, cache: _MeanCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         window = cache.window.value
-        return share_out(dy / _counts(window, cache.mask), window), ()
+        return share_out(dy / counts(window, cache.mask), window), ()
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
     rule = rules.windowed(place, takes_mask=True)
     return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule, precision="wide")
 
 
-def _counts(window: Window, mask: Mask) -> jax.Array | int:
+def counts(window: Window, mask: Mask) -> jax.Array | int:
     """How many elements of each window are data, or 1 for a window that lies wholly in the padding."""
     if mask is None and window.padded == window.space:
         return window.area

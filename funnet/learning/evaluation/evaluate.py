@@ -13,6 +13,8 @@ from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
 from funnet.core.types import Tree, Weights
+from funnet.cpu.library import choice
+from funnet.cpu.rewrite import native
 from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import real_hits
@@ -57,7 +59,7 @@ def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_si
     require_layer(loss, "the loss")
     summed, total = 0.0, 0
     for x, target in _pieces(data, batch_size):
-        losses = np.asarray(_losses(net, loss, weights, x, target), np.float64)
+        losses = np.asarray(_losses(net, choice().instruction_set, loss, weights, x, target), np.float64)
         if np.isnan(losses).any():
             explain_nan(net, loss, weights, (x, target))
         summed, total = summed + float(losses.sum()), total + losses.size
@@ -75,7 +77,7 @@ def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
         target = jax.tree.map(lambda known, leaf: leaf if is_float(leaf) else known, batch[1], traced)
         return example_losses(locating(loss), output, target, INFERENCE)[0]
 
-    jax.eval_shape(trace, _outputs.eval_shape(net, weights, batch[0]), batch[1])
+    jax.eval_shape(trace, _outputs.eval_shape(net, None, weights, batch[0]), batch[1])
 
 
 def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
@@ -85,14 +87,15 @@ def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
         example_losses(locating(loss), _outputs_on_host(net, weights, x), target, INFERENCE)
 
 
-@partial(jax.jit, static_argnums=0)
-def _outputs(net: Layer, weights: Weights, x: Tree) -> Tree:
-    return locating(net)(weights, x)
-
-
 @partial(jax.jit, static_argnums=(0, 1))
-def _losses(net: Layer, loss: Layer, weights: Weights, x: Tree, target: Tree) -> jax.Array:
-    return example_losses(locating(loss), _outputs(net, weights, x), target, INFERENCE)[0]
+def _outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree:
+    """`kernels` is the instruction set of the native kernels, or `None` to stay on XLA."""
+    return locating(net if kernels is None else native(net))(weights, x)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _losses(net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: Tree, target: Tree) -> jax.Array:
+    return example_losses(locating(loss), _outputs(net, kernels, weights, x), target, INFERENCE)[0]
 
 
 def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:
@@ -106,7 +109,7 @@ def _pieces(data: Data, size: int) -> Iterator[Batch]:
 
 
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y = jax.device_get(_outputs(net, weights, x))
+    y = jax.device_get(_outputs(net, choice().instruction_set, weights, x))
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
         raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
     has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))

@@ -14,6 +14,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
+from funnet.cpu.rewrite import native
 from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
 from funnet.learning.backprop import backprop
@@ -30,6 +31,8 @@ class Recipe(NamedTuple):
     compute_dtype: Any = None
     sharding: NamedSharding | None = None
     """How a batch is spread over devices."""
+    kernels: str | None = None
+    """The instruction set of the native kernels, or `None` to stay on XLA."""
 
 
 class Carry(NamedTuple):
@@ -142,7 +145,8 @@ def _pass(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
         batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
     x, target = batch
     narrow, x = cast_floats((weights, x), recipe.compute_dtype)
-    found = backprop(recipe.net, recipe.loss)(narrow, x, target, mode)
+    net = recipe.net if recipe.kernels is None else native(recipe.net)
+    found = backprop(net, recipe.loss)(narrow, x, target, mode)
     next_values = next_state(narrow, found.cache)
     if recipe.compute_dtype is None:
         return Pass(found.loss, found.grads, next_values)

@@ -21,6 +21,7 @@ from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
+from funnet.cpu import library
 from funnet.learning.data import Data, batches, is_pair, require_repeatable
 from funnet.learning.evaluation.evaluate import mean_loss, require_fit
 from funnet.learning.run import Interrupted, Run, map_arrays, new_run
@@ -82,7 +83,9 @@ def train(
         Diverged: When a loss or a weight turns NaN or infinite. Its `run` has the last good weights.
     """
     devices, metrics = Devices(mesh), _metrics(metrics, validation)
-    recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)._replace(sharding=devices.sharding)
+    recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
+    kernels = library.choice().instruction_set if mesh is None or mesh.size == 1 else None
+    recipe = recipe._replace(sharding=devices.sharding, kernels=kernels)
     require_key(key)
     epochs, seconds = whole_number(epochs, "epochs"), real_number(checkpoint_seconds, "checkpoint_seconds", 0)
     if not (callback is None or callable(callback)):

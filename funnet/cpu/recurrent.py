@@ -1,0 +1,77 @@
+"""`rnn`, `lstm` and `gru` on the kernels of `native/recurrent.cc`. Time is the first axis."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.layer import Layer
+from funnet.core.types import Cache, Tree, Weights
+from funnet.cpu import dense
+from funnet.cpu.kernel import kernel
+from funnet.cpu.shapes import as_rows
+from funnet.layers.through_time import Arrays, Cell
+from funnet.padding.masks import Mask, masked, where_real
+
+
+@kernel
+def time_loop(
+    hidden_kernel: jax.Array, real: jax.Array, hidden_bias: jax.Array, a: jax.Array, first: Arrays, *, cell: Cell
+) -> tuple[Arrays, tuple[Arrays, Cache]]:
+    """The last state, the state before each step, and each step's cache."""
+
+    def step(state: Arrays, now: Tree) -> tuple[Arrays, Tree]:
+        a, real = now
+        new, cache = cell.step(a, state[0] @ hidden_kernel + hidden_bias[None], state)
+        return where_real(real, new, state), (state, cache)
+
+    return jax.lax.scan(step, first, (a, real))
+
+
+@kernel
+def time_loop_gradients(
+    hidden_kernel: jax.Array, real: jax.Array, steps: Tree, dy: jax.Array, dlast: Arrays, *, cell: Cell
+) -> tuple[Arrays, tuple[jax.Array, jax.Array | None]]:
+    """The gradients of the first state, of `a`, and of `b` unless it is the same."""
+
+    def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
+        (state, cache), dy, real = now
+        dnew = (dnew[0] + dy, *dnew[1:])
+        da, db, (dh, *others) = cell.step_back(state, cache, dnew)
+        dh += (da if db is None else db) @ hidden_kernel.T
+        return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
+
+    return jax.lax.scan(step_back, dlast, (steps, dy, real), reverse=True)
+
+
+class _Cache(NamedTuple):
+    x: jax.Array
+    real: jax.Array
+    states: Arrays
+    steps: Cache
+
+
+def _forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
+    real = jnp.ones(x.shape[:2], bool) if mask is None else mask
+    a = dense.forward({"kernel": weights["input_kernel"], "bias": weights["bias"]}, x)
+    own_bias = weights["hidden_bias"] if cell.hidden_bias else jnp.zeros(0, x.dtype)
+    hidden_bias = jnp.pad(own_bias, (a.shape[-1] - len(own_bias), 0))
+    last, (states, steps) = time_loop(weights["hidden_kernel"], real, hidden_bias, a, first, cell=cell)
+    return jnp.concatenate([states[0], last[0][None]])[1:], last, _Cache(x, real, states, steps)
+
+
+def _back_in_time(cell: Cell, weights: Weights, cache: _Cache, dy: jax.Array, dlast: Arrays) -> Tree:
+    steps = cache.states, cache.steps
+    dfirst, (da, db) = time_loop_gradients(weights["hidden_kernel"], cache.real, steps, dy, dlast, cell=cell)
+    dx, of_input = dense.backward({"kernel": weights["input_kernel"]}, cache.x, da)
+    dhidden, db_sum = dense.dense_weight_gradients(as_rows(cache.states[0]), as_rows(da if db is None else db))
+    grads = {"input_kernel": of_input["kernel"], "hidden_kernel": dhidden, "bias": of_input["bias"]}
+    return dx, dfirst, grads | {"hidden_bias": db_sum[-dy.shape[-1] :]}
+
+
+def formula(bare: Layer) -> Layer:
+    """A recurrent layer, whose own functions take the loops to run."""
+    forward = partial(bare.forward, loop=_forward_in_time)  # type: ignore[call-arg]
+    backward = partial(bare.backward, loop=_back_in_time)  # type: ignore[call-arg]
+    return bare.replace(forward=forward, backward=backward)

@@ -1,0 +1,225 @@
+// softmax(q @ transpose(k) / sqrt(width)) @ v and its gradients, one head at a time, in blocks that stay in
+// the cache. Arrays are (batch, time, heads * width), as the projections leave them.
+//
+// A block's scores are (keys, queries), so that vectors run across the queries, and the softmax needs no sum
+// across lanes. Query i sees key j if `numbers[j] <= limits[i]`. A block in which none does is skipped,
+// which for causal attention is half of them.
+#include <cfloat>
+#include <cmath>
+
+#include "call.h"
+#include "functions.h"
+#include "multiply.h"
+#include "scratch.h"
+
+namespace funnet {
+namespace {
+
+constexpr Index kQueries = 64, kKeys = 48;  // In a block.
+
+struct Attention {
+  Index batch = kAny, queries = kAny, keys = kAny, features = kAny;
+  const float *q, *k, *v;
+  const std::int32_t *limits, *numbers;
+  const Index heads;
+  Index width = 0, step = 0;  // A head's features, and that rounded up to whole vectors.
+  float scale = 0;
+  Offsets in_order, by_step, by_queries;
+
+  explicit Attention(Call& call)
+      : q(call.input(batch, queries, features)),
+        k(call.input(batch, keys, features)),
+        v(call.input(batch, keys, features)),
+        limits(call.input<std::int32_t>(batch, queries)),
+        numbers(call.input<std::int32_t>(batch, keys)),
+        heads(call.setting("heads")) {
+    require(heads > 0 && features > 0 && features % heads == 0, "the heads must divide the features");
+    width = features / heads;
+    step = round_up(width, kLanes);
+    scale = 1 / std::sqrt(float(width));
+    in_order = evenly(std::max(kQueries, width), 1);
+    by_step = evenly(kKeys, step);
+    by_queries = evenly(std::max(kKeys, width), kQueries);
+  }
+
+  // Where a head's columns of this row start, in an array with `time` rows for each example.
+  Index offset(Index head, Index time, Index row = 0) const {
+    return (head / heads * time + row) * features + head % heads * width;
+  }
+
+  void for_heads(Call& call, const std::function<void(Index)>& task) const {
+    call.share(batch * heads, queries * keys * (width + kCostOfMemory), [&](Range own) {
+      for (Index head = own.start; head < own.stop; ++head) task(head);
+    });
+  }
+
+  // (keys, queries) = rows @ columns, for rows that are (keys, step) and columns that are (width, queries).
+  void key_by_query(const float* rows, Range block, const float* columns, Index count, float* result) const {
+    multiply(block.size(), width, round_up(count, kLanes),
+             {rows + block.start * step, by_step.data(), in_order.data()}, {columns, kQueries},
+             {result, by_queries.data()});
+  }
+
+  // (width, queries) += transpose(rows) @ weights, for weights that are (keys, queries).
+  void add_over_keys(const float* rows, Range block, const float* weights, Index count, float* result) const {
+    multiply(width, block.size(), round_up(count, kLanes),
+             {rows + block.start * step, in_order.data(), by_step.data()}, {weights, kQueries},
+             {result, by_queries.data(), true});
+  }
+
+  // (keys, step) += weights @ rows, for rows that are (queries, step).
+  void add_over_queries(const float* weights, Range block, const float* rows, Index count, float* result) const {
+    multiply(block.size(), count, step, {weights, by_queries.data(), in_order.data()}, {rows, step},
+             {result + block.start * step, by_step.data(), true});
+  }
+};
+
+// One head's rows of an array, side by side.
+struct Rows : Scratch<float> {
+  bool is_finite;
+
+  Rows(const Attention& a, const float* from, Index count, float factor = 1) : Scratch(count * a.step) {
+    for (Index i = 0; i < count; ++i) {
+      for_vectors(a.width, [&](Index j, Index lanes) {
+        store(*this + i * a.step + j, factor * load(from + i * a.features + j, lanes));
+      });
+    }
+    is_finite = all_finite(*this, count * a.step);
+  }
+};
+
+// A block of queries' rows, transposed to (width, queries).
+struct Columns : Scratch<float> {
+  explicit Columns(const Attention& a) : Scratch(a.width * kQueries) { clear(); }
+  Columns(const Attention& a, const float* rows, Index step, Index count) : Columns(a) {
+    copy(a.width, count, {rows, 1, step}, *this, kQueries);
+  }
+};
+
+// Calls `f(block, scores)` for each block of keys, with minus infinity for a score that is hidden.
+// Zero times infinity is NaN, so a hidden block `may_be_skipped` only if what it would multiply is finite.
+template <class F>
+void for_scores(const Attention& a, Index head, Range queries, const float* q_columns, const float* k,
+                bool may_be_skipped, F f) {
+  const std::int32_t* limits = a.limits + head / a.heads * a.queries + queries.start;
+  const std::int32_t* numbers = a.numbers + head / a.heads * a.keys;
+  auto [lowest_limit, highest_limit] = std::minmax_element(limits, limits + queries.size());
+  alignas(64) float scores[kKeys * kQueries];
+  for (Index start = 0; start < a.keys; start += kKeys) {
+    Range block{start, std::min(start + kKeys, a.keys)};
+    auto [lowest, highest] = std::minmax_element(numbers + block.start, numbers + block.stop);
+    if (*lowest > *highest_limit && may_be_skipped) continue;
+    a.key_by_query(k, block, q_columns, queries.size(), scores);
+    if (*highest > *lowest_limit) {
+      for_vectors(queries.size(), [&](Index i, Index lanes) {
+        Integers limit = load_as<Integers>(limits + i, lanes);
+        for (Index j = 0; j < block.size(); ++j) {
+          float* score = scores + j * kQueries + i;
+          store(score, numbers[start + j] <= limit ? load(score) : splat(-INFINITY));
+        }
+      });
+    }
+    f(block, scores);
+  }
+}
+
+}  // namespace
+
+// It also returns each query's top score, and the total of exp(score - top). Both are updated from block to
+// block, and what has been summed so far shrinks whenever the top rises.
+FUNNET_KERNEL(attention) {
+  const Attention a(call);
+  float* out = call.output(a.batch, a.queries, a.features);
+  float* tops = call.output(a.batch, a.heads, a.queries);
+  float* totals = call.output(a.batch, a.heads, a.queries);
+  a.for_heads(call, [&](Index head) {
+    Rows q(a, a.q + a.offset(head, a.queries), a.queries, a.scale);
+    Rows k(a, a.k + a.offset(head, a.keys), a.keys), v(a, a.v + a.offset(head, a.keys), a.keys);
+    for (Index start = 0; start < a.queries; start += kQueries) {
+      Index count = std::min(kQueries, a.queries - start);
+      Columns q_columns(a, q + start * a.step, a.step, count), sums(a);
+      Vector top[kQueries / kLanes], total[kQueries / kLanes] = {};
+      std::fill_n(top, kQueries / kLanes, splat(-FLT_MAX));
+      for_scores(a, head, {start, start + count}, q_columns, k, v.is_finite, [&](Range block, float* scores) {
+        for (Index i = 0; i < count; i += kLanes) {
+          Vector highest = top[i / kLanes], sum{};
+          for (Index j = 0; j < block.size(); ++j) {
+            Vector score = load(scores + j * kQueries + i);
+            highest = score > highest ? score : highest;
+          }
+          for (Index j = 0; j < block.size(); ++j) {
+            Vector power = exp(load(scores + j * kQueries + i) - highest);
+            store(scores + j * kQueries + i, power);
+            sum += power;
+          }
+          Vector shrink = exp(top[i / kLanes] - highest);
+          top[i / kLanes] = highest;
+          total[i / kLanes] = total[i / kLanes] * shrink + sum;
+          for (Index w = 0; w < a.width; ++w) store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
+        }
+        a.add_over_keys(v, block, scores, count, sums);
+      });
+      for_vectors(count, [&](Index i, Index lanes) {
+        Vector divisor = total[i / kLanes] == 0 ? splat(1) : total[i / kLanes];  // It saw no key.
+        store(tops + head * a.queries + start + i, top[i / kLanes], lanes);
+        store(totals + head * a.queries + start + i, divisor, lanes);
+        for (Index w = 0; w < a.width; ++w) store(sums + w * kQueries + i, load(sums + w * kQueries + i) / divisor);
+      });
+      copy(count, a.width, {sums, 1, kQueries}, out + a.offset(head, a.queries, start), a.features);
+    }
+  });
+}
+
+// With p computed again: dp = dout @ transpose(v), and dscores = p * (dp - sum(p * dp)). That sum is also
+// the product of a query's dout with its out, which is known before any block.
+FUNNET_KERNEL(attention_gradients) {
+  const Attention a(call);
+  const float* out = call.input(a.batch, a.queries, a.features);
+  const float* tops = call.input(a.batch, a.heads, a.queries);
+  const float* totals = call.input(a.batch, a.heads, a.queries);
+  const float* all_dout = call.input(a.batch, a.queries, a.features);
+  float* all_dq = call.output(a.batch, a.queries, a.features);
+  float* all_dk = call.output(a.batch, a.keys, a.features);
+  float* all_dv = call.output(a.batch, a.keys, a.features);
+  a.for_heads(call, [&](Index head) {
+    Index of_queries = a.offset(head, a.queries), of_keys = a.offset(head, a.keys);
+    Rows q(a, a.q + of_queries, a.queries, a.scale), dout(a, all_dout + of_queries, a.queries);
+    Rows k(a, a.k + of_keys, a.keys), v(a, a.v + of_keys, a.keys);
+    bool is_finite = q.is_finite && k.is_finite && v.is_finite && dout.is_finite;
+    Scratch dk(a.keys * a.step), dv(a.keys * a.step), dscores(kKeys * kQueries);
+    dk.clear();
+    dv.clear();
+    for (Index start = 0; start < a.queries; start += kQueries) {
+      Index count = std::min(kQueries, a.queries - start), row = a.offset(head, a.queries, start);
+      Columns q_columns(a, q + start * a.step, a.step, count), dq(a);
+      Columns dout_columns(a, dout + start * a.step, a.step, count), out_columns(a, out + row, a.features, count);
+      Vector top[kQueries / kLanes], share[kQueries / kLanes], mean_dp[kQueries / kLanes] = {};
+      for_vectors(count, [&](Index i, Index lanes) {
+        top[i / kLanes] = load(tops + head * a.queries + start + i, lanes);
+        share[i / kLanes] = 1 / load(totals + head * a.queries + start + i, lanes);
+        for (Index at = i; at < a.width * kQueries; at += kQueries) {
+          mean_dp[i / kLanes] += load(dout_columns + at) * load(out_columns + at);
+        }
+      });
+      for_scores(a, head, {start, start + count}, q_columns, k, is_finite, [&](Range block, float* scores) {
+        a.key_by_query(v, block, dout_columns, count, dscores);
+        for (Index i = 0; i < count; i += kLanes) {
+          for (Index at = i; at < block.size() * kQueries; at += kQueries) {
+            Vector p = exp(load(scores + at) - top[i / kLanes]) * share[i / kLanes];
+            store(scores + at, p);
+            store(dscores + at, p * (load(dscores + at) - mean_dp[i / kLanes]));
+          }
+        }
+        a.add_over_queries(scores, block, dout + start * a.step, count, dv);
+        a.add_over_queries(dscores, block, q + start * a.step, count, dk);
+        a.add_over_keys(k, block, dscores, count, dq);
+      });
+      for (Index at = 0; at < a.width * kQueries; ++at) dq[at] *= a.scale;
+      copy(count, a.width, {dq, 1, kQueries}, all_dq + row, a.features);
+    }
+    copy(a.keys, a.width, {dk, a.step, 1}, all_dk + of_keys, a.features);
+    copy(a.keys, a.width, {dv, a.step, 1}, all_dv + of_keys, a.features);
+  });
+}
+
+}  // namespace funnet

@@ -1,0 +1,116 @@
+// What a kernel is given: its arrays, its settings and the threads. Only xla.cc knows where they come from.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+namespace funnet {
+
+using Index = std::int64_t;
+
+// A size that is not known yet. The first array that has it decides it.
+constexpr Index kAny = -1;
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+enum class Type { kFloat32, kInt32, kInt8, kBool, kOther };
+
+template <class T>
+constexpr Type kTypeOf = std::is_same_v<T, float>          ? Type::kFloat32
+                         : std::is_same_v<T, std::int32_t> ? Type::kInt32
+                         : std::is_same_v<T, std::int8_t>  ? Type::kInt8
+                                                           : Type::kBool;
+
+struct Array {
+  void* data;
+  Type type;
+  const Index* shape;
+  Index rank;
+};
+
+// The indices from `start` up to `stop`.
+struct Range {
+  Index start, stop;
+  Index size() const { return stop - start; }
+};
+
+// One of `parts` nearly equal parts of `count` indices, cut at multiples of `unit`.
+inline Range part_of(Index count, Index part, Index parts, Index unit = 1) {
+  Index units = (count + unit - 1) / unit;
+  return {std::min(count, units * part / parts * unit), std::min(count, units * (part + 1) / parts * unit)};
+}
+
+class Call {
+ public:
+  // The next input or output. It is refused unless it has this type and these sizes.
+  template <class T = float, class... Sizes>
+  const T* input(Sizes&&... sizes) {
+    return checked<T>(array(false, inputs_), "input", inputs_, sizes...);
+  }
+
+  template <class T = float, class... Sizes>
+  T* output(Sizes&&... sizes) {
+    return checked<T>(array(true, outputs_), "output", outputs_, sizes...);
+  }
+
+  // Every setting is a list of whole numbers, none of them negative.
+  virtual Index setting(const char* name, Index at = 0) = 0;
+
+  // Runs `task(0)` to `task(count - 1)` in any order, on any threads. Whatever is summed must therefore be
+  // summed in parts that the shapes alone decide, or the bits would depend on the number of threads.
+  virtual void parallel(Index count, const std::function<void(Index)>& task) = 0;
+  virtual Index threads() = 0;
+
+  // How many tasks are worth making of work that costs about this many multiplications.
+  Index tasks_for(Index cost) {
+    return threads() == 1 ? 1 : std::clamp<Index>(cost / 400'000, 1, 4 * threads());
+  }
+
+  // Shares `count` items that cost this much each among the threads, a range at a time.
+  void share(Index count, Index cost, const std::function<void(Range)>& task) {
+    Index tasks = std::min(count, tasks_for(count * cost));
+    parallel(tasks, [&](Index at) { task(part_of(count, at, tasks)); });
+  }
+
+ protected:
+  ~Call() = default;
+  virtual Array array(bool is_output, Index at) = 0;
+
+ private:
+  static bool fits(const Index& size, Index given) { return size == given; }
+  static bool fits(Index& size, Index given) { return (size = size == kAny ? given : size) == given; }
+
+  template <class T, class... Sizes>
+  static T* checked(Array given, const char* role, Index& number, Sizes&... sizes) {
+    const Index* shape = given.shape;
+    if (given.type != kTypeOf<T> || given.rank != sizeof...(sizes) || !(fits(sizes, *shape++) && ...)) {
+      refuse(given, role, number, {sizes...});
+    }
+    ++number;
+    return static_cast<T*>(given.data);
+  }
+
+  [[noreturn]] static void refuse(Array given, const char* role, Index number,
+                                  std::initializer_list<Index> needed);
+
+  Index inputs_ = 0, outputs_ = 0;
+};
+
+// Reading or writing one float in memory takes about as long as this many multiplications.
+constexpr Index kCostOfMemory = 16;
+
+// A kernel makes itself known by name with `FUNNET_KERNEL(name) { ... }`.
+bool add_kernel(const char* name, void (*kernel)(Call&));
+
+#define FUNNET_KERNEL(name)                                \
+  void name(Call& call);                                   \
+  const bool name##_is_added = add_kernel(#name, &(name)); \
+  void name(Call& call)
+
+}  // namespace funnet

@@ -1,0 +1,113 @@
+// A convolution's blocks, and its forward pass.
+#include "convolution.h"
+
+namespace funnet {
+namespace {
+
+Index pool_size(Call& call, Index axis) {
+  Index size = call.setting("pool", axis);
+  require(size > 0 && size <= 11, "a fused pool must be 1 to 11 pixels a side");
+  return size;
+}
+
+}  // namespace
+
+Convolution::Convolution(Call& call)
+    : window(window_of(call)),
+      height(window.down.input),
+      width(window.across.input),
+      rows(window.down.output()),
+      columns(window.across.output()),
+      pool_height(pool_size(call, 0)),
+      pool_width(pool_size(call, 1)),
+      pooled_rows(rows / pool_height),
+      pooled_columns(columns / pool_width),
+      is_rectified(call.setting("relu")),
+      is_fused(is_rectified || pool_height * pool_width > 1) {
+  require(pooled_rows && pooled_columns, "the pool must fit the convolution's output");
+}
+
+void Convolution::plan() {
+  const auto& [down, across] = window;
+  // A block should be small enough for the cache, and have enough pixels to repay reading the kernel.
+  Index most_pixels = std::max<Index>(16384 / std::max<Index>({channels, features, 16}), 128);
+  images_a_block = std::max<Index>(std::min(batch, 128 / (rows * columns)), 1);
+  rows_a_block = round_up(divide_up(rows, divide_up(rows * columns, most_pixels)), pool_height);
+  rows_a_block = std::min(rows_a_block, rows);
+  bands = divide_up(rows, rows_a_block);
+  blocks = divide_up(batch, images_a_block) * bands;
+
+  row_step = across.padded() * channels;
+  image_step = down.padded() * row_step;
+  pixels = nested(nested(evenly(images_a_block, image_step), evenly(rows_a_block, down.stride * row_step)),
+                  evenly(columns, across.stride * channels));
+  runs = evenly(down.size, down.dilation * row_step);
+  run_length = across.size * channels;
+  if (across.dilation > 1) {
+    runs = nested(runs, evenly(across.size, across.dilation * channels));
+    run_length = channels;
+  } else if (run_length == row_step && down.dilation == 1) {  // As in a sequence, the whole patch is one run.
+    runs = {0};
+    run_length = patch_size();
+  }
+  taps = nested(runs, evenly(run_length, 1));
+}
+
+Block Convolution::block(Index at) const {
+  Index image = at / bands * images_a_block, row = at % bands * rows_a_block;
+  return {{image, std::min(image + images_a_block, batch)}, {row, std::min(row + rows_a_block, rows)}};
+}
+
+void Convolution::pad(Block block, const float* x, float* padded) const {
+  Index before = window.across.before * channels, length = width * channels;
+  Index first = window.down.start(block.rows.start), count = window.down.span(block.rows.size());
+  for (Index n = 0; n < block.images.size(); ++n) {
+    const float* image = x + (block.images.start + n) * height * length;
+    for (Index i = 0; i < count; ++i) {
+      float* row = padded + n * image_step + i * row_step;
+      if (first + i < 0 || first + i >= height) {
+        std::fill_n(row, row_step, 0.f);
+      } else {
+        std::fill_n(row, before, 0.f);
+        std::copy_n(image + (first + i) * length, length, row + before);
+        std::fill(row + before + length, row + row_step, 0.f);
+      }
+    }
+  }
+}
+
+FUNNET_KERNEL(convolution) {
+  Convolution c(call);
+  const float* x = call.input(c.batch, c.height, c.width, c.channels);
+  const float* kernel = call.input(c.window.down.size, c.window.across.size, c.channels, c.features);
+  const float* bias = call.input(c.features);
+  float* y = call.output(c.batch, c.pooled_rows, c.pooled_columns, c.features);
+  std::int8_t* winners = nullptr;
+  if (c.is_fused) winners = call.output<std::int8_t>(c.batch, c.pooled_rows, c.pooled_columns, c.features);
+  c.plan();
+
+  Scratch room(packed_size(c.patch_size(), c.features));
+  Right packed = pack(c.patch_size(), c.features, {kernel, c.features, 1}, room);
+  Offsets result_rows = evenly(c.pixels.size(), c.features);
+  call.share(c.blocks, c.cost_of_block(), [&](Range blocks) {
+    Scratch padded(c.padded_size()), unpooled(c.is_fused ? c.pixels.size() * c.features : 0);
+    for (Index at = blocks.start; at < blocks.stop; ++at) {
+      Block block = c.block(at);
+      Range pooled = c.pooled_rows_in(block);
+      if (!pooled.size()) continue;
+      c.pad(block, x, padded);
+      float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
+      multiply(c.pixels_in(block), c.patch_size(), c.features, {padded, c.pixels.data(), c.taps.data()},
+               packed, {result, result_rows.data(), false, bias});
+      if (!c.is_fused) continue;
+      Window pool{{block.rows.size(), c.pool_height, c.pool_height}, {c.columns, c.pool_width, c.pool_width}};
+      for (Index n = 0; n < block.images.size(); ++n) {
+        Index offset = c.y_offset(block.images.start + n, pooled.start);
+        max_pool_rows(pool, {0, pooled.size()}, c.features, c.is_rectified,
+                      unpooled + n * c.rows * c.columns * c.features, y + offset, winners + offset);
+      }
+    }
+  });
+}
+
+}  // namespace funnet

@@ -1,0 +1,74 @@
+// What a convolution and its gradients share.
+//
+// A convolution is `patches @ kernel`, but the patches are never built. Element (pixel, tap) of them is at
+// the pixel's offset plus the tap's in a padded image, which is just how `multiply` reads its left factor.
+// Images are padded a block at a time, in scratch that stays in the cache.
+//
+// ReLU and a max pool whose windows tile the output may be fused with it. Then `y` and `dy` have the pool's
+// shape, and come with the winners. ReLU alone is a pool of one pixel.
+#pragma once
+
+#include "multiply.h"
+#include "scratch.h"
+#include "window.h"
+
+namespace funnet {
+
+// Several whole images, or some rows of one image's output.
+struct Block {
+  Range images, rows;
+};
+
+struct Convolution {
+  const Window window;
+  const Index height, width;                // Of the input.
+  const Index rows, columns;                // Of the output, before any pool.
+  const Index pool_height, pool_width;      // Both are 1 with no pool.
+  const Index pooled_rows, pooled_columns;  // Of y.
+  const bool is_rectified, is_fused;
+  Index batch = kAny, channels = kAny, features = kAny;
+
+  // The rest is set by `plan`, once the arrays have given those three sizes.
+  Index images_a_block = 0, rows_a_block = 0, bands = 0, blocks = 0;
+  Index row_step = 0, image_step = 0;  // In the padded images.
+  Offsets pixels, taps;                // A "tap" is one channel of one place in the window.
+  Offsets runs;                        // Taps that are next to each other in memory form a run.
+  Index run_length = 0;
+
+  explicit Convolution(Call& call);
+  void plan();
+
+  Index patch_size() const { return window.area() * channels; }
+  Index cost_of_block() const { return pixels.size() * (patch_size() + kCostOfMemory) * features; }
+  Block block(Index at) const;
+  Index pixels_in(Block block) const { return block.images.size() * block.rows.size() * columns; }
+  Range pooled_rows_in(Block block) const {
+    return {block.rows.start / pool_height, block.rows.stop / pool_height};
+  }
+  // Where a row of y starts.
+  Index y_offset(Index image, Index row) const {
+    return (image * pooled_rows + row) * pooled_columns * features;
+  }
+
+  // Copies what a block sees of x, with its padding. There is room for one more vector to be read.
+  Index padded_size() const {
+    return (images_a_block - 1) * image_step + window.down.span(rows_a_block) * row_step + kLanes;
+  }
+  void pad(Block block, const float* x, float* padded) const;
+};
+
+// The gradient of y, with the winners if anything was fused.
+struct Upstream {
+  const float* dy;
+  const std::int8_t* winners;
+};
+
+// Behind a pool, most of the convolution's own dy is zero, and these two visit the winners only. In both,
+// the kernel or its gradient is transposed, to (features, patch).
+bool suits_winners(const Convolution& conv);
+void add_input_gradient_of_winners(const Convolution& conv, Block block, Upstream upstream,
+                                   const float* kernel, float* padded_dx);
+void add_weight_gradients_of_winners(const Convolution& conv, Block block, Upstream upstream,
+                                     const float* padded_x, float* dkernel, float* dbias);
+
+}  // namespace funnet

@@ -1,0 +1,87 @@
+// A dense layer's three products. Threads share the result in blocks, so no sum is ever split among them.
+#include "call.h"
+#include "multiply.h"
+#include "scratch.h"
+
+namespace funnet {
+namespace {
+
+// A block's share of both factors stays in the second-level cache.
+constexpr Index kBlockRows = 512, kBlockColumns = 256;
+
+struct Product {
+  Index rows, depth, columns;
+  Matrix left, right;
+  float* result;
+  const float* bias = nullptr;
+  float* right_sums = nullptr;  // If given, it gets the sum of the right factor's rows.
+};
+
+void multiply_block(const Product& p, Range rows, Range columns) {
+  Index most = std::min(p.depth, kDepth), width = columns.size();
+  Offsets left_rows = evenly(rows.size(), p.left.row_step), left_columns = evenly(most, p.left.column_step);
+  Offsets result_rows = evenly(rows.size(), p.columns);
+  Result result{p.result + rows.start * p.columns + columns.start, result_rows.data()};
+  result.bias = p.bias ? p.bias + columns.start : nullptr;
+  float* sums = p.right_sums && rows.start == 0 ? p.right_sums + columns.start : nullptr;
+  if (sums) std::fill_n(sums, width, 0.f);
+
+  // With few rows, packing the right factor would cost more than it saves.
+  bool is_packed = rows.size() > 16 || p.right.column_step != 1 || width % kLanes;
+  Scratch room(is_packed ? packed_size(most, width) : 0);
+  Index blocks = std::max<Index>(divide_up(p.depth, kDepth), 1);
+  for (Index block = 0; block < blocks; ++block) {
+    Range terms = part_of(p.depth, block, blocks);
+    Matrix given = p.right.from(terms.start, columns.start);
+    Right right = is_packed ? pack(terms.size(), width, given, room) : Right{given.data, given.row_step};
+    Left left{p.left.from(rows.start, terms.start).data, left_rows.data(), left_columns.data()};
+    multiply(rows.size(), terms.size(), width, left, right, result);
+    if (sums) add_rows(terms.size(), width, right, sums);
+    result.is_added_to = true;
+  }
+}
+
+void multiply_in_parallel(Call& call, const Product& p) {
+  if (p.columns == 0) return;
+  // Columns are cut first, since blocks that share their columns each pack the same panels.
+  Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
+  Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
+  Index down = std::min(divide_up(tasks, across), p.rows / 64);
+  down = std::max({down, divide_up(p.rows, kBlockRows), Index(1)});
+  call.parallel(down * across, [&](Index at) {
+    multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
+  });
+}
+
+}  // namespace
+
+// y = x @ kernel + bias
+FUNNET_KERNEL(dense) {
+  Index rows = kAny, inputs = kAny, outputs = kAny;
+  const float* x = call.input(rows, inputs);
+  const float* kernel = call.input(inputs, outputs);
+  const float* bias = call.input(outputs);
+  float* y = call.output(rows, outputs);
+  multiply_in_parallel(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
+}
+
+// dx = dy @ transpose(kernel)
+FUNNET_KERNEL(dense_input_gradient) {
+  Index rows = kAny, inputs = kAny, outputs = kAny;
+  const float* dy = call.input(rows, outputs);
+  const float* kernel = call.input(inputs, outputs);
+  float* dx = call.output(rows, inputs);
+  multiply_in_parallel(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
+}
+
+// dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.
+FUNNET_KERNEL(dense_weight_gradients) {
+  Index rows = kAny, inputs = kAny, outputs = kAny;
+  const float* x = call.input(rows, inputs);
+  const float* dy = call.input(rows, outputs);
+  float* dkernel = call.output(inputs, outputs);
+  float* dbias = call.output(outputs);
+  multiply_in_parallel(call, {inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias});
+}
+
+}  // namespace funnet

@@ -1,0 +1,48 @@
+// Elementwise functions on vectors. Each turns NaN into NaN.
+#pragma once
+
+#include "simd.h"
+
+namespace funnet {
+
+// exp(x) is `scale * (1 + rest)`. The scale is the nearest power of two, and the rest a Taylor series.
+struct Exponential {
+  Vector scale, rest;
+
+  FUNNET_INLINE explicit Exponential(Vector x) {
+    x = splat(-88) > x ? splat(-88) : x;  // Here the scale is zero.
+    x = splat(88) < x ? splat(88) : x;
+    // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. 127 is the exponent's bias.
+    constexpr float kRounder = 0x1.8p23f + 127;
+    Vector rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+    using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+    scale = Vector(Bits(rounded) << 23);
+    Vector r = x - n * 0.693145752f - n * 1.42860682e-6f;  // ln 2 in two parts, so that no digit is lost.
+    Vector series = 1.f / 720 + r * (1.f / 5040);
+    series = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * series)));
+    rest = r + r * r * series;
+  }
+};
+
+FUNNET_INLINE inline Vector exp(Vector x) {
+  Exponential e(x);
+  return e.scale * e.rest + e.scale;
+}
+
+FUNNET_INLINE inline Vector sigmoid(Vector x) { return 1 / (1 + exp(-x)); }
+
+FUNNET_INLINE inline Vector tanh(Vector x) {
+  Exponential e(splat(20) < x ? splat(40) : 2 * x);
+  Vector less_one = e.scale * e.rest + (e.scale - 1);  // This keeps its digits near zero.
+  return less_one / (less_one + 2);
+}
+
+inline Vector relu(Vector x) { return x < 0 ? Vector{} : x; }
+
+inline bool all_finite(const float* values, Index count) {
+  Integers spoiled{};
+  for_vectors(count, [&](Index at, Index lanes) { spoiled |= load(values + at, lanes) * 0 != 0; });
+  return sum_of_lanes(__builtin_convertvector(spoiled, Vector)) == 0;
+}
+
+}  // namespace funnet

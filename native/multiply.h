@@ -1,0 +1,73 @@
+// The matrix product on one thread, on which every other product is built.
+//
+// The left factor is read one number at a time, through two tables of offsets. So it can be a matrix, its
+// transpose, or the patches of an image, and it is never copied. The right factor is read in vectors.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+
+namespace funnet {
+
+using Offsets = std::vector<Index>;
+
+// 0, step, 2 * step and so on.
+Offsets evenly(Index count, Index step);
+
+// Every sum of an outer and an inner offset, with the inner ones changing fastest.
+Offsets nested(const Offsets& outer, const Offsets& inner);
+
+// The most vectors across a tile of the result, which is held in registers.
+constexpr Index kTileVectors = kRegisters / 8;
+constexpr Index kPanel = kTileVectors * kLanes;
+
+// The most terms that are summed in registers, before their sum is added to the result.
+constexpr Index kDepth = 256;
+
+// Element (i, k) is `data[rows[i] + columns[k]]`.
+struct Left {
+  const float* data;
+  const Index* rows;
+  const Index* columns;
+};
+
+// Columns come in panels of `kPanel`. Each row must be readable to the end of its last vector.
+struct Right {
+  const float* data;
+  Index row_step;
+  Index panel_step = kPanel;
+};
+
+// Row i starts at `data + rows[i]`. The product is added to it, or else replaces it, with any bias.
+struct Result {
+  float* data;
+  const Index* rows;
+  bool is_added_to = false;
+  const float* bias = nullptr;
+};
+
+void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result);
+
+// A matrix in memory, or the transpose of one.
+struct Matrix {
+  const float* data;
+  Index row_step, column_step;
+
+  Matrix from(Index row, Index column) const {
+    return {data + row * row_step + column * column_step, row_step, column_step};
+  }
+};
+
+constexpr Index packed_size(Index rows, Index columns) { return rows * round_up(columns, kPanel); }
+
+// Copies a matrix into panels, each of which is then one run of memory.
+Right pack(Index rows, Index columns, Matrix matrix, float* room);
+
+// Copies a matrix to rows that are `step` apart.
+void copy(Index rows, Index columns, Matrix matrix, float* to, Index step);
+
+// Adds every row of `right` to `sums`.
+void add_rows(Index rows, Index columns, Right right, float* sums);
+
+}  // namespace funnet

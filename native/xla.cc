@@ -1,0 +1,140 @@
+// The one handler that XLA calls. It finds a kernel by name, and lends it XLA's arrays and threads.
+#include <atomic>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <thread>
+
+#include "call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace funnet {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::map<std::string_view, void (*)(Call&)>& kernels() {
+  static std::map<std::string_view, void (*)(Call&)> by_name;
+  return by_name;
+}
+
+// Tasks that threads take one at a time. The caller takes them too, so it never waits for a busy pool.
+// A helper may arrive after the call has returned. It then finds no task, and never touches `task`.
+struct Job {
+  const std::function<void(Index)>* task;
+  Index count;
+  std::atomic<Index> taken{0}, finished{0};
+  std::atomic<bool> is_out_of_memory{false};
+
+  void work() {
+    for (Index at; (at = taken++) < count; ++finished) {
+      try {
+        (*task)(at);
+      } catch (const std::bad_alloc&) {
+        is_out_of_memory = true;
+      }
+    }
+  }
+};
+
+class XlaCall final : public Call {
+ public:
+  XlaCall(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+          ffi::Dictionary settings)
+      : pool_(pool), inputs_(inputs), outputs_(outputs), settings_(settings) {}
+
+  Index setting(const char* name, Index at) override {
+    auto values = settings_.get<ffi::Span<const Index>>(name);
+    if (!values || at >= Index(values->size()) || (*values)[at] < 0 || (*values)[at] > INT32_MAX) {
+      throw std::invalid_argument(std::string("the setting ") + name + " is missing or out of range");
+    }
+    return (*values)[at];
+  }
+
+  Index threads() override { return std::max<Index>(pool_.num_threads(), 1); }
+
+  void parallel(Index count, const std::function<void(Index)>& task) override {
+    if (count == 1) return task(0);
+    auto job = std::make_shared<Job>();
+    job->task = &task;
+    job->count = count;
+    for (Index helpers = std::min(count, threads()) - 1; helpers > 0; --helpers) {
+      pool_.Schedule([job] { job->work(); });
+    }
+    job->work();
+    while (job->finished < count) std::this_thread::yield();
+    if (job->is_out_of_memory) throw std::bad_alloc();
+  }
+
+ private:
+  Array array(bool is_output, Index at) override {
+    require(at < Index(is_output ? outputs_.size() : inputs_.size()), "an array is missing");
+    ffi::AnyBuffer buffer =
+        is_output ? *outputs_.get<ffi::AnyBuffer>(at).value() : inputs_.get<ffi::AnyBuffer>(at).value();
+    ffi::DataType given = buffer.element_type();
+    Type type = given == ffi::F32    ? Type::kFloat32
+                : given == ffi::S32  ? Type::kInt32
+                : given == ffi::S8   ? Type::kInt8
+                : given == ffi::PRED ? Type::kBool
+                                     : Type::kOther;
+    return {buffer.untyped_data(), type, buffer.dimensions().begin(), Index(buffer.dimensions().size())};
+  }
+
+  ffi::ThreadPool pool_;
+  ffi::RemainingArgs inputs_;
+  ffi::RemainingRets outputs_;
+  ffi::Dictionary settings_;
+};
+
+ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+               ffi::Dictionary settings) {
+  auto given = settings.get<std::string_view>("kernel");
+  std::string_view name = given ? *given : "";
+  try {
+    auto found = kernels().find(name);
+    require(found != kernels().end(), "there is no such kernel; install funnet again to rebuild them");
+    XlaCall call(pool, inputs, outputs, settings);
+    found->second(call);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument("funnet's kernel " + std::string(name) + ": " + error.what());
+  }
+}
+
+std::string shown(const Index* shape, Index rank) {
+  std::string text;
+  for (Index axis = 0; axis < rank; ++axis) {
+    text += (axis ? ", " : "") + (shape[axis] == kAny ? "any" : std::to_string(shape[axis]));
+  }
+  return "(" + text + ")";
+}
+
+}  // namespace
+
+bool add_kernel(const char* name, void (*kernel)(Call&)) { return kernels().emplace(name, kernel).second; }
+
+void Call::refuse(Array given, const char* role, Index number, std::initializer_list<Index> needed) {
+  std::string wanted = shown(needed.begin(), needed.size()), found = shown(given.shape, given.rank);
+  std::string fault = wanted == found ? " has the wrong dtype" : " must have shape " + wanted + ", not " + found;
+  throw std::invalid_argument(role + (" " + std::to_string(number)) + fault);
+}
+
+}  // namespace funnet
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    funnet_handler, funnet::run,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+// How many of the instruction sets portable, avx2 and avx512 this processor has.
+extern "C" int funnet_instruction_sets() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  return __builtin_cpu_supports("avx512f") ? 3 : 2;
+#else
+  return 1;
+#endif
+}
+
+#pragma GCC visibility pop
