@@ -28,7 +28,7 @@ add_library(handler OBJECT xla.cc)
 target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 
 function(add_kernels name)
-  add_library(${name} MODULE $<TARGET_OBJECTS:handler> attention.cc batch_norm.cc convolution.cc
+  add_library(${name} MODULE $<TARGET_OBJECTS:handler> attention.cc barrier.cc batch_norm.cc convolution.cc
               convolution_gradients.cc dense.cc layer_norm.cc multiply.cc pooling.cc recurrent.cc winners.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so")

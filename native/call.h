@@ -27,6 +27,8 @@ constexpr Type kTypeOf = std::is_same_v<T, float>          ? Type::kFloat32
                          : std::is_same_v<T, std::int8_t>  ? Type::kInt8
                                                            : Type::kBool;
 
+enum class Role { kInput, kOutput };
+
 struct Array {
   void* data;
   Type type;
@@ -51,13 +53,16 @@ class Call {
   // The next input or output. It is refused unless it has this type and these sizes.
   template <class T = float, class... Sizes>
   const T* input(Sizes&&... sizes) {
-    return checked<T>(array(false, inputs_), "input", inputs_, sizes...);
+    return checked<T>(Role::kInput, inputs_, sizes...);
   }
 
   template <class T = float, class... Sizes>
   T* output(Sizes&&... sizes) {
-    return checked<T>(array(true, outputs_), "output", outputs_, sizes...);
+    return checked<T>(Role::kOutput, outputs_, sizes...);
   }
+
+  // An array as it is, with no check.
+  virtual Array array(Role role, Index number) = 0;
 
   // Every setting is a list of whole numbers, none of them negative.
   virtual Index setting(const char* name, Index at = 0) = 0;
@@ -80,14 +85,14 @@ class Call {
 
  protected:
   ~Call() = default;
-  virtual Array array(bool is_output, Index at) = 0;
 
  private:
   static bool fits(const Index& size, Index given) { return size == given; }
   static bool fits(Index& size, Index given) { return (size = size == kAny ? given : size) == given; }
 
   template <class T, class... Sizes>
-  static T* checked(Array given, const char* role, Index& number, Sizes&... sizes) {
+  T* checked(Role role, Index& number, Sizes&... sizes) {
+    Array given = array(role, number);
     const Index* shape = given.shape;
     if (given.type != kTypeOf<T> || given.rank != sizeof...(sizes) || !(fits(sizes, *shape++) && ...)) {
       refuse(given, role, number, {sizes...});
@@ -96,7 +101,7 @@ class Call {
     return static_cast<T*>(given.data);
   }
 
-  [[noreturn]] static void refuse(Array given, const char* role, Index number,
+  [[noreturn]] static void refuse(Array given, Role role, Index number,
                                   std::initializer_list<Index> needed);
 
   Index inputs_ = 0, outputs_ = 0;

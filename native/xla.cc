@@ -66,8 +66,8 @@ class XlaCall final : public Call {
     if (job->is_out_of_memory) throw std::bad_alloc();
   }
 
- private:
-  Array array(bool is_output, Index at) override {
+  Array array(Role role, Index at) override {
+    bool is_output = role == Role::kOutput;
     require(at < Index(is_output ? outputs_.size() : inputs_.size()), "an array is missing");
     ffi::AnyBuffer buffer =
         is_output ? *outputs_.get<ffi::AnyBuffer>(at).value() : inputs_.get<ffi::AnyBuffer>(at).value();
@@ -80,6 +80,7 @@ class XlaCall final : public Call {
     return {buffer.untyped_data(), type, buffer.dimensions().begin(), Index(buffer.dimensions().size())};
   }
 
+ private:
   ffi::ThreadPool pool_;
   ffi::RemainingArgs inputs_;
   ffi::RemainingRets outputs_;
@@ -113,10 +114,10 @@ std::string shown(const Index* shape, Index rank) {
 
 bool add_kernel(const char* name, void (*kernel)(Call&)) { return kernels().emplace(name, kernel).second; }
 
-void Call::refuse(Array given, const char* role, Index number, std::initializer_list<Index> needed) {
+void Call::refuse(Array given, Role role, Index number, std::initializer_list<Index> needed) {
   std::string wanted = shown(needed.begin(), needed.size()), found = shown(given.shape, given.rank);
   std::string fault = wanted == found ? " has the wrong dtype" : " must have shape " + wanted + ", not " + found;
-  throw std::invalid_argument(role + (" " + std::to_string(number)) + fault);
+  throw std::invalid_argument((role == Role::kInput ? "input " : "output ") + std::to_string(number) + fault);
 }
 
 }  // namespace funnet

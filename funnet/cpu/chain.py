@@ -4,6 +4,8 @@ The backward pass goes by the cache, and not by the parts. So a copy whose parts
 error is being located, can still go back from a fused forward pass.
 """
 
+from dataclasses import replace
+
 import jax
 
 from funnet.core import chain
@@ -17,7 +19,8 @@ from funnet.core.paths import join
 from funnet.core.state import Static, Wrapped, record
 from funnet.core.types import Cache, PartKey, Tree, Weights
 from funnet.cpu.fusion import fusion_of
-from funnet.cpu.swapping import suit_the_kernels
+from funnet.cpu.recomputing import batch_cache_in, with_input, without_input
+from funnet.cpu.swapping import kind_of, suit_the_kernels
 from funnet.guards.guarded import checked_dy
 from funnet.guards.inputs import is_array
 
@@ -37,38 +40,44 @@ class _Absorbed:
 
 
 def connect(*layers: Layer, **named: Layer) -> Layer:
-    """`fn.connect`, with fusion."""
+    """`fn.connect`, with fusion, and with batch norms' outputs left out of the cache."""
     parts = Parts(connect, layers, named, conform=False)
     keys, ordered = list(parts), list(parts.layers.values())
     fusions = {at: fusion_of(ordered[number : number + 3]) for number, at in enumerate(keys)}
 
+    def run_from(number: int, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, dict[PartKey, PartCache]]:
+        """Run this part, and any that are fused with it."""
+        first = keys[number]
+        if (fusion := fusions[first]) is None or not (is_array(x) and suit_the_kernels(weights[first], x)):
+            y, cache = parts[first].forward(weights[first], x, mode)
+            return y, {first: cache}
+        run, like = keys[number : number + fusion.length], x
+        for at in run:  # Each part refuses here what it would refuse alone.
+            like = output_like(parts[at].layer, weights[at], like, mode)
+        y, cache = Part(fusion.layer).forward(weights[first], x, mode)
+        caches = dict.fromkeys(run, replace(cache, inner=_Absorbed(ShapeTree.of(y))))
+        return y, caches | {first: replace(cache, inner=_Fused(cache.inner, Static(fusion.layer)))}
+
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        cache: dict[PartKey, PartCache] = {}
-        for number, (at, part_mode) in enumerate(zip(keys, mode.split(len(keys)), strict=True)):
-            if at in cache:
-                continue
-            if (fusion := fusions[at]) is None or not (is_array(x) and suit_the_kernels(weights[at], x)):
-                x, cache[at] = parts[at].forward(weights[at], x, part_mode)
-                continue
-            run, like = keys[number : number + fusion.length], x
-            for key in run:  # Each part refuses here what it would refuse alone.
-                like = output_like(parts[key].layer, weights[key], like, part_mode)
-            x, own = Part(fusion.layer).forward(weights[at], x, part_mode)
-            absorbed = PartCache(_Absorbed(ShapeTree.of(x)), own.x, own.has_gradient)
-            cache |= dict.fromkeys(run, absorbed)
-            cache[at] = PartCache(_Fused(own.inner, Static(fusion.layer)), own.x, own.has_gradient)
+        modes, cache, norm = mode.split(len(keys)), dict[PartKey, PartCache](), None
+        while (number := len(cache)) < len(keys):
+            at, (y, caches) = keys[number], run_from(number, weights, x, modes[number])
+            cache |= caches
+            if norm is not None:
+                cache[at] = replace(cache[at], inner=without_input(cache[at].inner, x, norm))
+            x, norm = y, batch_cache_in(caches[at]) if kind_of(ordered[number]) == "batch_norm" else None
         return x, cache
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         grads = {}
         for at in reversed(keys):
-            own = cache[at].inner
+            own = with_input(cache[at].inner, dy)
             if isinstance(own, _Absorbed):
                 dy, grads[at] = _checked(dy, own.y.tree, parts[at]), ()
             elif isinstance(own, _Fused):
                 dy, grads[at] = own.layer.value.backward(weights[at], own.inner, dy)
             else:
-                dy, grads[at] = parts[at].backward(weights[at], cache[at], dy)
+                dy, grads[at] = parts[at].backward(weights[at], replace(cache[at], inner=own), dy)
         return dy, grads
 
     return parts.combine(chain.chained_init(parts), forward, backward)

@@ -16,18 +16,24 @@ from funnet.layers.through_time import Cell
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def kernel(plain: F) -> F:
+def kernel(plain: F, in_place: bool = False) -> F:
     """The C++ kernel that has the name of `plain`, and computes the same.
 
     Arrays go by position, and static settings by name. The plain definition gives the results' shapes, and
-    is what JAX differentiates if it is asked to. It stays at hand as `__wrapped__`.
+    is what JAX differentiates if it is asked to. It stays at hand as `__wrapped__`. A kernel that works
+    `in_place` writes its first result over its first array.
     """
 
     @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
     def run(instruction_set: str, settings: tuple[tuple[str, Any], ...], *arrays: Tree) -> Tree:
         definition = functools.partial(plain, **dict(settings))
         shapes, structure = jax.tree.flatten(jax.eval_shape(definition, *arrays))
-        call = jax.ffi.ffi_call(library.target(instruction_set), shapes, vmap_method="sequential")
+        call = jax.ffi.ffi_call(
+            library.target(instruction_set),
+            shapes,
+            vmap_method="sequential",
+            input_output_aliases={0: 0} if in_place else {},
+        )
 
         @jax.custom_jvp
         def compiled(*arrays: Tree) -> Tree:

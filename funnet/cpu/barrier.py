@@ -1,0 +1,34 @@
+"""Two things that XLA does on the CPU cost memory, and `lax.optimization_barrier` stops neither.
+
+It computes a cheap value again wherever it is used, and so keeps that value's inputs in place of it. And it
+starts work as early as it can. The kernel of `native/barrier.cc` prevents both, and moves no data.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.types import Tree, Weights
+from funnet.cpu.kernel import kernel
+
+
+@partial(kernel, in_place=True)
+def barrier(x: jax.Array, after: Tree = ()) -> jax.Array:
+    """`x`, computed once, and not available until the arrays of `after` are."""
+    return x
+
+
+def relu_formula(bare: Layer) -> Layer:
+    """`relu`, which keeps its output. The next layer usually keeps that too, so it costs nothing."""
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        y = barrier(jax.nn.relu(x))
+        return y, y
+
+    def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return jnp.where(y > 0, dy, 0), ()
+
+    return bare.replace(forward=forward, backward=backward)
