@@ -27,7 +27,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   if (sums) std::fill_n(sums, width, 0.f);
 
   // With few rows, packing the right factor would cost more than it saves.
-  bool is_packed = rows.size() > 16 || p.right.column_step != 1 || width % kLanes;
+  bool is_packed = rows.size() > 8 || p.right.column_step != 1 || width % kLanes;
   Scratch room(is_packed ? packed_size(most, width) : 0);
   Index blocks = std::max<Index>(divide_up(p.depth, kDepth), 1);
   for (Index block = 0; block < blocks; ++block) {

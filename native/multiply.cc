@@ -149,7 +149,11 @@ Right pack(Index rows, Index columns, Matrix matrix, float* room) {
   if (matrix.column_step == 1) {
     for (Index i = 0; i < rows; ++i) {
       const float* from = matrix.from(i, 0).data;
-      for_vectors(columns, [&](Index j, Index lanes) { store(place(i, j), load(from + j, lanes)); });
+      const float* ahead = matrix.from(std::min(i + 8, rows - 1), 0).data;
+      for_vectors(columns, [&](Index j, Index lanes) {
+        __builtin_prefetch(ahead + j);  // The processor does not foresee so long a stride.
+        store(place(i, j), load(from + j, lanes));
+      });
     }
   } else {
     for (Index j = 0; j < columns; j += kPanel) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
@@ -20,18 +21,35 @@ std::map<std::string_view, void (*)(Call&)>& kernels() {
 
 // Tasks that threads take one at a time. The caller takes them too, so it never waits for a busy pool.
 // A helper may arrive after the call has returned. It then finds no task, and never touches `task`.
+//
+// Each thread starts on a stretch of its own, and only then helps with the others. So from one kernel to the
+// next, it tends to meet the part of an array that is already in its cache.
 struct Job {
-  const std::function<void(Index)>* task;
-  Index count;
-  std::atomic<Index> taken{0}, finished{0};
+  struct alignas(64) Stretch {
+    std::atomic<Index> taken{0};
+  };
+
+  const std::function<void(Index)>& task;
+  const Index count, threads;
+  std::vector<Stretch> stretches;
+  std::atomic<Index> finished{0};
   std::atomic<bool> is_out_of_memory{false};
 
+  Job(const std::function<void(Index)>& task, Index count, Index threads)
+      : task(task), count(count), threads(threads), stretches(threads) {}
+
   void work() {
-    for (Index at; (at = taken++) < count; ++finished) {
-      try {
-        (*task)(at);
-      } catch (const std::bad_alloc&) {
-        is_out_of_memory = true;
+    static std::atomic<Index> threads_seen{0};
+    thread_local const Index own_number = threads_seen++;
+    for (Index turn = 0; turn < threads; ++turn) {
+      Index number = (own_number + turn) % threads;
+      Range stretch = part_of(count, number, threads);
+      for (Index at; (at = stretch.start + stretches[number].taken++) < stretch.stop; ++finished) {
+        try {
+          task(at);
+        } catch (const std::bad_alloc&) {
+          is_out_of_memory = true;
+        }
       }
     }
   }
@@ -55,12 +73,8 @@ class XlaCall final : public Call {
 
   void parallel(Index count, const std::function<void(Index)>& task) override {
     if (count == 1) return task(0);
-    auto job = std::make_shared<Job>();
-    job->task = &task;
-    job->count = count;
-    for (Index helpers = std::min(count, threads()) - 1; helpers > 0; --helpers) {
-      pool_.Schedule([job] { job->work(); });
-    }
+    auto job = std::make_shared<Job>(task, count, std::min(count, threads()));
+    for (Index helper = 1; helper < job->threads; ++helper) pool_.Schedule([job] { job->work(); });
     job->work();
     while (job->finished < count) std::this_thread::yield();
     if (job->is_out_of_memory) throw std::bad_alloc();

@@ -13,12 +13,24 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import kernel
+from funnet.cpu.swapping import suit_the_kernels
 
 
 @partial(kernel, in_place=True)
 def barrier(x: jax.Array, after: Tree = ()) -> jax.Array:
     """`x`, computed once, and not available until the arrays of `after` are."""
     return x
+
+
+def all_at_once(grads: Weights) -> Weights:
+    """`grads`, none of which is available before the last.
+
+    An update then follows every use of its weight, so XLA can write it in place. Otherwise it copies the weight.
+    """
+    if not suit_the_kernels(grads, ()):
+        return grads
+    one = barrier(jnp.float32(1), grads)
+    return jax.tree.map(lambda grad: grad * one, grads)
 
 
 def relu_formula(bare: Layer) -> Layer:

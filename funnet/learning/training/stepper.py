@@ -40,20 +40,22 @@ class Stepper:
 
     def calls(self, chunks: Iterator[Chunk]) -> Iterator[Position]:
         """Take every step in `chunks`, and yield the position after each call."""
-        following, key = next(chunks, None), self._devices.replicated(self._key)
-        while (chunk := following) is not None:
-            stacked, start, suspect = self._devices.sharded(chunk), 0, 0
+        placed = ((chunk, self._devices.sharded(chunk)) for chunk in chunks)
+        following = next(placed, None)
+        key, number = self._devices.replicated((self._key, np.int32(self._run.steps)))
+        while (current := following) is not None:
+            (chunk, stacked), start, suspect = current, 0, 0
             while start < chunk.steps:
                 run, began = self._run, time.perf_counter()
-                carry = Carry(run.weights, run.optimizer_state, self._devices.replicated(np.int32(run.steps)))
+                carry = Carry(run.weights, run.optimizer_state, number)
                 if self._looped is None:
                     self._looped = suits_a_loop(self._recipe, carry, stacked, key)
                 stop = min(
                     start + (self._steps_a_call if self._looped and start >= suspect else 1), chunk.steps
                 )
                 carry, *results = steps(self._recipe, carry, stacked, start, stop, key, self._looped)
-                if stop == chunk.steps and following is chunk:
-                    following = next(chunks, None)  # The host gathers it while the device works.
+                if stop == chunk.steps and following is current:
+                    following = next(placed, None)  # The host gathers it while the device works.
                 losses, nonfinite = jax.device_get(results)
                 if not np.isfinite(losses).all() or any(jax.tree.leaves(nonfinite)):
                     if stop == start + 1:
@@ -65,5 +67,5 @@ class Stepper:
                 # Processes must make the same calls, so they cannot go by their clocks.
                 pace = (stop - start) * _SECONDS_A_CALL / (time.perf_counter() - began)
                 self._steps_a_call = chunk.steps if self._devices.processes.are_several else max(1, int(pace))
-                start = stop
+                start, number = stop, carry.step
                 yield self._run.position

@@ -14,6 +14,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
+from funnet.cpu.barrier import all_at_once
 from funnet.cpu.rewrite import native
 from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
@@ -55,6 +56,8 @@ def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Ca
     """Learn from one batch, and return its mean loss. `key` and the step's number fix its randomness."""
     run = partial(_accumulated, recipe, batch=batch, mode=mode_of(key, carry.step))
     found = run(carry.weights)
+    if recipe.kernels is not None:
+        found = found._replace(grads=all_at_once(found.grads))
     # Line searches and plateau schedules ask for the loss. Other optimisers ignore these arguments.
     extras = {"value": found.loss, "grad": found.grads, "value_fn": lambda weights: run(weights).loss}
     update = optax.with_extra_args_support(recipe.optimizer).update
