@@ -74,7 +74,7 @@ class Call {
 
   // How many tasks are worth making of work that costs about this many multiplications.
   Index tasks_for(Index cost) {
-    return threads() == 1 ? 1 : std::clamp<Index>(cost / 400'000, 1, 4 * threads());
+    return threads() == 1 ? 1 : std::clamp<Index>(cost / 150'000, 1, 4 * threads());
   }
 
   // Shares `count` items that cost this much each among the threads, a range at a time.

@@ -1,4 +1,4 @@
-// A dense layer's three products. Threads share the result in blocks, so no sum is ever split among them.
+// A dense layer's three products. Each sum is taken in the same blocks of terms, whichever thread takes it.
 #include "call.h"
 #include "multiply.h"
 #include "scratch.h"
@@ -46,11 +46,26 @@ void multiply_in_parallel(Call& call, const Product& p) {
   // Columns are cut first, since blocks that share their columns each pack the same panels.
   Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
   Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
-  Index down = std::min(divide_up(tasks, across), p.rows / 64);
+  Index down = std::min(divide_up(tasks, across), p.rows / 32);
   down = std::max({down, divide_up(p.rows, kBlockRows), Index(1)});
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
   });
+}
+
+// With few rows, the time goes to reading the right factor, which is fastest in whole rows. So the threads
+// share its blocks of rows, and their products are added in the order in which one thread would add them.
+void multiply_few_rows(Call& call, const Product& p) {
+  Index blocks = divide_up(p.depth, kDepth), size = p.rows * p.columns, step = round_up(size, kLanes);
+  Scratch products(blocks * step);
+  call.parallel(blocks, [&](Index block) {
+    Range terms = part_of(p.depth, block, blocks);
+    Product own{p.rows, terms.size(), p.columns, p.left.from(0, terms.start), p.right.from(terms.start, 0),
+                block ? products + block * step : p.result, block ? nullptr : p.bias};
+    Index across = divide_up(p.columns, kBlockColumns);
+    for (Index at = 0; at < across; ++at) multiply_block(own, {0, p.rows}, part_of(p.columns, at, across, kPanel));
+  });
+  for (Index block = 1; block < blocks; ++block) add_rows(1, size, {products + block * step, step}, p.result);
 }
 
 }  // namespace
@@ -62,7 +77,9 @@ FUNNET_KERNEL(dense) {
   const float* kernel = call.input(inputs, outputs);
   const float* bias = call.input(outputs);
   float* y = call.output(rows, outputs);
-  multiply_in_parallel(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
+  Product product{rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias};
+  if (rows <= 32 && inputs > kDepth * call.threads()) return multiply_few_rows(call, product);
+  multiply_in_parallel(call, product);
 }
 
 // dx = dy @ transpose(kernel)

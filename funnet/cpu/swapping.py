@@ -62,7 +62,13 @@ def suit_the_kernels(weights: Weights, x: Tree) -> bool:
             return False
         if not all(isinstance(size, int) and size > 0 for size in leaf.shape):
             return False
-        is_sharded = isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.size > 1
-        return not is_sharded and (leaf.dtype == bool or (is_float(leaf) and jnp.result_type(leaf) == "float32"))
+        return leaf.dtype == bool or (is_float(leaf) and jnp.result_type(leaf) == jnp.float32)
 
-    return all(map(suits, jax.tree.leaves((weights, x))))
+    return all(map(suits, jax.tree.leaves((weights, x)))) and on_one_device((weights, x))
+
+
+def on_one_device(tree: Tree) -> bool:
+    """Whether no mesh is in force, and no array of `tree` is on one. A kernel cannot be divided among devices."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)
+    return all(mesh.empty for mesh in meshes)

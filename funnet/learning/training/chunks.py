@@ -12,12 +12,14 @@ import numpy as np
 
 from funnet.core.arguments import whole_number
 from funnet.core.gradients import abstract
+from funnet.core.types import Tree
+from funnet.cpu.rows import ALIGNMENT, Rows, is_rows
 from funnet.learning.data import Batch, Data, batches, count, is_pair, take
 from funnet.learning.run import Position
 
 _MOST_STEPS = 256
+_MOST_STEPS_IN_PLACE = 4096
 _MOST_BYTES = 2**23
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Chunk:
         return jax.tree.leaves(self.stacked)[0].shape[1]
 
     def batch(self, step: int) -> Batch:
-        return jax.tree.map(lambda leaf: leaf[step], self.stacked)
+        return jax.tree.map(lambda leaf: np.asarray(leaf[step]), self.stacked, is_leaf=is_rows)
 
 
 class Feed:
@@ -77,13 +79,13 @@ class Feed:
         )
         return reduce(lambda sofar, leaf: zlib.crc32(leaf.data, sofar), leaves, 0) if self._is_pair else None
 
-    def chunks(self, epoch: int, after: Position) -> Iterator[Chunk]:
+    def chunks(self, epoch: int, after: Position, has_kernels: bool = False) -> Iterator[Chunk]:
         """What is left of an epoch."""
         if self._is_pair:
             order = np.arange(count(self.first))
             if self._seed is not None:
                 np.random.default_rng([*self._seed, epoch]).shuffle(order)
-            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size)
+            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size, has_kernels)
         source, self._begun = self._begun or batches(self._data, epoch), None
         if (skipped := sum(map(count, itertools.islice(source, after.steps)))) != after.examples:
             raise ValueError(
@@ -93,24 +95,30 @@ class Feed:
         return _chunks_of_batches(source)
 
 
-def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int) -> Iterator[Chunk]:
+def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, has_kernels: bool) -> Iterator[Chunk]:
     """The rows of `data` in this order. A short last batch is a chunk of its own.
 
-    Two buffers take turns, so a chunk is good until the second one after it is asked for.
+    Two buffers take turns, so a chunk is good until the second one after it is asked for. With the native
+    kernels, a large array is not copied at all, and a chunk can hold many more steps.
     """
     full, most = len(order) // batch_size, max(1, count(data) // batch_size)
-    rows = order[: full * batch_size].reshape(full, batch_size)
-    capacity = min(most, _capacity(take(data, slice(batch_size))))
-    needed = 2 if full > capacity else 1
-    buffers = itertools.cycle([_buffer(take(data, slice(batch_size)), capacity) for _ in range(needed)])
+    rows, (leaves, structure) = order[: full * batch_size].reshape(full, batch_size), jax.tree.flatten(data)
+    stays = [has_kernels and leaf.nbytes > _MOST_BYTES and Rows.suits(leaf) for leaf in leaves]
+    numbers = np.zeros(batch_size, np.int32)
+    one_step = [numbers if stay else leaf[:batch_size] for leaf, stay in zip(leaves, stays, strict=True)]
+    capacity = min(most, _capacity(one_step, _MOST_STEPS_IN_PLACE if any(stays) else _MOST_STEPS))
+    buffers = itertools.cycle([_buffer(one_step, capacity) for _ in range(2 if full > capacity else 1)])
     for start, buffer in zip(range(0, full, capacity), buffers, strict=False):
-        used = rows[start : start + capacity]
-        for leaf, out in zip(jax.tree.leaves(data), jax.tree.leaves(buffer), strict=True):
-            if leaf.flags.c_contiguous:  # `take` would first copy the whole of any other array.
+        used, stacked = rows[start : start + capacity], []
+        for leaf, out, stay in zip(leaves, buffer, stays, strict=True):
+            if stay:
+                out[: len(used)] = used
+            elif leaf.flags.c_contiguous:  # `take` would first copy the whole of any other array.
                 np.take(leaf, used, axis=0, out=out[: len(used)], mode="clip")
             else:
                 out[: len(used)] = leaf[used]
-        yield Chunk(buffer, len(used))
+            stacked.append(Rows.of(leaf, out) if stay else out)
+        yield Chunk(jax.tree.unflatten(structure, stacked), len(used))
     if len(order) % batch_size:
         yield Chunk(take(data, order[None, full * batch_size :]), 1)
 
@@ -131,17 +139,17 @@ def _chunks_of_batches(source: Iterable[Batch]) -> Iterator[Chunk]:
         yield Chunk(stacked, steps)
 
 
-def _capacity(batch: Batch) -> int:
+def _capacity(batch: Tree, most_steps: int = _MOST_STEPS) -> int:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
-    return max(1, min(_MOST_STEPS, _MOST_BYTES // max(size, 1)))
+    return max(1, min(most_steps, _MOST_BYTES // max(size, 1)))
 
 
-def _buffer(batch: Batch, capacity: int) -> Batch:
-    """Zeros for that many batches. JAX on the CPU uses an array without copying it, if it is aligned."""
+def _buffer(batch: Tree, capacity: int) -> Tree:
+    """Zeros for that many batches, aligned so that JAX on the CPU does not copy them."""
 
     def zeros(leaf: np.ndarray) -> np.ndarray:
-        raw = np.zeros(capacity * leaf.nbytes + _ALIGNMENT, np.uint8)
-        aligned = raw[-raw.ctypes.data % _ALIGNMENT :][: capacity * leaf.nbytes]
+        raw = np.zeros(capacity * leaf.nbytes + ALIGNMENT, np.uint8)
+        aligned = raw[-raw.ctypes.data % ALIGNMENT :][: capacity * leaf.nbytes]
         return aligned.view(leaf.dtype).reshape(capacity, *leaf.shape)
 
     return jax.tree.map(zeros, batch)

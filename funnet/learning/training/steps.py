@@ -16,6 +16,7 @@ from funnet.core.state import Kept, is_state, next_state, update_state
 from funnet.core.types import Tree, Weights
 from funnet.cpu.barrier import all_at_once
 from funnet.cpu.rewrite import native
+from funnet.cpu.rows import Rows, is_rows
 from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
 from funnet.learning.backprop import backprop
@@ -79,7 +80,7 @@ def steps(
 
     def one(index: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
         carry, losses = state
-        batch = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False), stacked)
+        batch = jax.tree.map(partial(_at, index), stacked, is_leaf=is_rows)
         carry, loss = step(recipe, carry, batch, key)
         return carry, losses.at[index].set(loss.astype(losses.dtype))
 
@@ -110,6 +111,10 @@ def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -
 def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
     """The mode of the step, or of the microbatch, with this number."""
     return training(jax.random.fold_in(key, number))
+
+
+def _at(index: jax.Array, stack: jax.Array | Rows) -> jax.Array:
+    return stack[index] if isinstance(stack, Rows) else lax.dynamic_index_in_dim(stack, index, keepdims=False)
 
 
 def _accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:

@@ -22,6 +22,7 @@ from funnet.core.paths import differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
 from funnet.cpu import library
+from funnet.cpu.swapping import on_one_device
 from funnet.learning.data import Data, batches, is_pair, require_repeatable
 from funnet.learning.evaluation.evaluate import mean_loss, require_fit
 from funnet.learning.run import Interrupted, Run, map_arrays, new_run
@@ -84,7 +85,7 @@ def train(
     """
     devices, metrics = Devices(mesh), _metrics(metrics, validation)
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
-    kernels = library.choice().instruction_set if mesh is None or mesh.size == 1 else None
+    kernels = library.choice().instruction_set if mesh is None and on_one_device(weights) else None
     recipe = recipe._replace(sharding=devices.sharding, kernels=kernels)
     require_key(key)
     epochs, seconds = whole_number(epochs, "epochs"), real_number(checkpoint_seconds, "checkpoint_seconds", 0)
@@ -126,7 +127,7 @@ def train(
             for number in range(len(run.history) + 1, epochs + 1):
                 title, began = f"epoch {number}/{epochs}", time.perf_counter()
                 with progress_bar(shown, title, feed.steps) as report:
-                    for position in stepper.calls(feed.chunks(number, run.position)):
+                    for position in stepper.calls(feed.chunks(number, run.position, kernels is not None)):
                         report(position.steps, position.summed_loss / position.examples)
                         if store.due:
                             store.keep(stepper.run)

@@ -1,0 +1,52 @@
+"""Batches that a compiled step takes straight from the caller's array, with the kernel of `native/gather.cc`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.cpu.kernel import kernel
+
+ALIGNMENT = 64
+"""JAX on the CPU uses an array without copying it, if it starts at a multiple of this many bytes."""
+
+
+@kernel
+def gather_rows(numbers: jax.Array, head: jax.Array, body: jax.Array, *, width: int) -> jax.Array:
+    return jnp.concatenate([head, body]).reshape(-1, width)[numbers]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows:
+    """Stands for `array[numbers]`, a stack of batches, with no copy of the array.
+
+    NumPy's arrays are seldom aligned, so the `body` starts at the first value that is, after a short `head`.
+    """
+
+    numbers: jax.Array | np.ndarray
+    head: jax.Array
+    body: jax.Array
+    example_shape: tuple[int, ...] = field(metadata={"static": True})
+
+    @staticmethod
+    def suits(array: np.ndarray) -> bool:
+        return array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned
+
+    @classmethod
+    def of(cls, array: np.ndarray, numbers: np.ndarray) -> Self:
+        pieces = np.split(array.reshape(-1), [-array.ctypes.data % ALIGNMENT // array.itemsize])
+        head, body = jax.device_put(pieces)
+        return cls(numbers, head, body, array.shape[1:])
+
+    def __getitem__(self, step: jax.Array | int) -> jax.Array:
+        rows = gather_rows(self.numbers[step], self.head, self.body, width=math.prod(self.example_shape))
+        return rows.reshape(len(rows), *self.example_shape)
+
+
+def is_rows(node: object) -> bool:
+    """For use as `is_leaf`."""
+    return isinstance(node, Rows)
