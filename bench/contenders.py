@@ -39,7 +39,8 @@ def contenders(work, x, torch_forms):
         return lambda: fn.train(net, weights, (x, labels), **recipe, progress=False).history[0].loss
 
     yield Contender("funnet", "train", train)
-    for library, twin in ("funnet", net), ("automatic twin", fn.automatic(net)):
+    twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
+    for library, twin in twins.items():
         yield _jitted(library, partial(_funnet_step, twin, work.rate), weights, work.batch)
     for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
         params, state, apply = build(work.layers, weights)
@@ -104,10 +105,9 @@ def _scanned(library, step, start, size):
 def _pytorch(form, work, weights):
     import torch
 
-    from torch_layers import in_pytorch
+    from torch_layers import on_the_device
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    model = in_pytorch(work.layers, weights).to(device, memory_format=torch.channels_last)
+    model, device = on_the_device(work.layers, weights)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
 

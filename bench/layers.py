@@ -1,4 +1,4 @@
-"""Every built-in layer against its automatic twin, forward and back, on ordinary shapes.
+"""Every built-in layer against its automatic twin, on XLA and on the native kernels, forward and back, on ordinary shapes.
 
 Give words, such as `conv pool`, to run only the rows that have one of them.
 """
@@ -61,10 +61,15 @@ if __name__ == "__main__":
     chosen = [name for name in SWEEP if any(word in name for word in sys.argv[1:] or [""])]
     if not chosen:
         sys.exit(f"no row has any of those words; the rows are: {'; '.join(SWEEP)}")
-    print(f"{'layer':38}{'input':20}{'ms':>8}{'twin':>8}{'speed-up':>10}")
+    print(f"{'layer':38}{'input':20}{'ms':>8}{'twin':>8}{'native':>8}{'speed-up':>10}{'native':>9}{'over XLA':>10}")
     for name in chosen:
         layer, x = SWEEP[name]
         x = jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x
         row = fn.compare(layer, x, rounds=15).rows[0]
         times = f"{row.hand.seconds * 1000:8.2f}{row.automatic.seconds * 1000:8.2f}"
-        print(f"{name:38}{x.shape!s:20}{times}{row.speedup:9.2f}×", flush=True)
+        if row.native is None:
+            ratios = f"{'':8}{row.speedup:9.2f}×"
+        else:
+            ratios = f"{row.native.seconds * 1000:8.2f}{row.speedup:9.2f}×{row.native_speedup:8.2f}×"
+            ratios += f"{row.native_speedup / row.speedup:9.2f}×"
+        print(f"{name:38}{x.shape!s:20}{times}{ratios}", flush=True)

@@ -20,7 +20,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # On a GPU, PyT
 import jax
 import numpy as np
 
+from chart import chart
 from contenders import contenders
+from funnet.cpu.library import choice
+from predictors import predictors
 from workloads import EPOCH, WORKLOADS, operations
 
 QUICK = ["mlp-128", "cnn-128", "lstm"]
@@ -43,7 +46,7 @@ def product_rate():
 def race(work, torch_forms, rounds, whole, peak):
     few = work.data(FEW)
     batch = [array[: work.batch] for array in few]
-    field, rows, runs = list(contenders(work, batch[0], torch_forms)), [], []
+    field, rows, runs = list((predictors if work.predicts else contenders)(work, batch[0], torch_forms)), [], []
     for contender in field:
         runs.append(run := contender.prepare(*few))
         (first, loss), (again, _) = timed(run), timed(run)
@@ -55,21 +58,28 @@ def race(work, torch_forms, rounds, whole, peak):
     if not np.allclose(losses, losses[0], rtol=tolerance, atol=0):
         raise SystemExit(f"{work.name}: the losses disagree: {[(who(row), row['loss']) for row in rows]}")
 
-    # A form that XLA makes many times slower than the others would take most of the time. It gets few steps.
-    slow = max(4 * median(row["trial"] for row in rows), 0.1)
-    steps = EPOCH // work.batch if whole and work.shape is None else work.steps
+    # A form that is far behind its library's best cannot count, and would take most of the time. One that is
+    # hopeless keeps its few steps, and any other is left out after the first round.
+    def is_behind(row, cost, factor):
+        best = min(cost(other) for other in rows if other["library"] == row["library"])
+        return row is not rows[0] and cost(row) > factor * best
+
+    steps = EPOCH // work.batch if whole and work.is_the_paper_s else work.steps
     for at, (contender, row) in enumerate(zip(field, rows, strict=True)):
-        if row.pop("trial") < slow and steps != FEW:
+        is_hopeless = row["trial"] > 0.1 and is_behind(row, lambda row: row["trial"], 3)
+        if not is_hopeless and steps != FEW:
             runs[at], row["steps"] = contender.prepare(*work.data(steps)), steps
             runs[at]()
-    for _ in range(rounds):
+    for turn in range(rounds):
         for row, run in zip(rows, runs, strict=True):
-            row["ms"].append(timed(run)[0] / row["steps"] * 1000)
-    floor = operations(work.layers, batch[0]) / peak * 1000
+            if turn == 0 or not is_behind(row, lambda row: row["ms"][0], 1.6):
+                row["ms"].append(timed(run)[0] / row["steps"] * 1000)
+    floor = operations(work.layers, batch[0], work.predicts) / peak * 1000
     for row in rows:
-        row["speedup"] = [theirs / ours for theirs, ours in zip(row["ms"], rows[0]["ms"], strict=True)]
+        row["speedup"] = [theirs / ours for theirs, ours in zip(row["ms"], rows[0]["ms"], strict=False)]
         row["share"] = floor / median(row["ms"])
-        row["epoch_ms"] = median(row["ms"]) * EPOCH / work.batch if work.shape is None else None
+        row["epoch_ms"] = median(row["ms"]) * EPOCH / work.batch if work.is_the_paper_s else None
+        del row["trial"]
     return rows
 
 
@@ -82,29 +92,12 @@ def show(name, rows):
         return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
 
     line = "{:28}{:>26}{:>24}{:>9}{:>10}{:>9}{:>9}".format
-    print("\n" + line(name, "ms a step", "funnet.train's speed", "compile", "scratch", "of peak", "epoch"))
+    print("\n" + line(name, "ms a step", "funnet's speed", "compile", "scratch", "of peak", "epoch"))
     for row in rows:
         scratch = "" if row["scratch_bytes"] is None else f"{row['scratch_bytes'] / 1e6:.1f} MB"
         epoch = "" if row["epoch_ms"] is None else f"{row['epoch_ms'] / 1000:.1f} s"
         costs = f"{row['compile_s']:.1f} s", scratch, f"{row['share']:.0%}", epoch
         print(line(who(row), spread(row["ms"]), spread(row["speedup"], "×"), *costs), flush=True)
-
-
-def chart(results, path):
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
-    peers = list(dict.fromkeys(row["library"] for rows in results.values() for row in rows))[1:]
-    for at, peer in enumerate(peers):
-        forms = ([row["speedup"] for row in rows if row["library"] == peer] for rows in results.values())
-        low, best, high = np.quantile([min(each, key=median) for each in forms], [0, 0.5, 1], axis=1)
-        places = np.arange(len(results)) + (at + 0.5 - len(peers) / 2) * 0.2
-        axes.bar(places, best, 0.2, label=peer, yerr=(best - low, high - best), error_kw={"linewidth": 0.6})
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(results)), results)
-    axes.set_ylabel(f"speed of fn.train over each peer's\nbest form, on the {jax.default_backend().upper()}")
-    figure.legend(loc="outside upper center", ncols=len(peers), frameon=False)
-    figure.savefig(path)
 
 
 def main():
@@ -140,13 +133,14 @@ def main():
     machine = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
+        "kernels": choice().instruction_set,
         "python": platform.python_version(),
     }
     machine |= {name: importlib.metadata.version(name) for name in packages}
     peak, results = product_rate(), {}
     print(*(f"{name} {value}" for name, value in machine.items()), f"peak {peak / 1e9:.0f} GFLOP/s", sep=", ")
     print("" if has_torch else "PyTorch is not installed, so it is left out.\n", end="")
-    usual = [work.name for work in WORKLOADS if work.shape is None or not options.paper]
+    usual = [work.name for work in WORKLOADS if work.is_the_paper_s or not options.paper]
     for work in WORKLOADS:
         if work.name in (options.only or (QUICK if options.quick else usual)):
             results[work.name] = race(work, torch_forms, options.rounds, options.paper, peak)

@@ -1,5 +1,6 @@
 """The benchmark's layers in PyTorch, with funnet's weights."""
 
+import jax
 import numpy as np
 import torch
 from torch import nn
@@ -14,6 +15,15 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.parts)
+
+
+def on_the_device(layers, weights):
+    """The model in its best form, and JAX's device. On a GPU, products have the precision that JAX's have."""
+    is_tf32 = jax.config.jax_default_matmul_precision not in ("highest", "float32")
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_tf32
+    torch.backends.cudnn.benchmark = True  # XLA tries cuDNN's algorithms too.
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    return in_pytorch(layers, weights).to(device, memory_format=torch.channels_last), device
 
 
 def in_pytorch(layers, weights):

@@ -22,6 +22,13 @@ class Workload:
     steps: int
     shape: tuple | None = None
     rate: float = 0.1
+    predicts: bool = False
+    """Whether a step is one call for a batch's outputs, and not a step of training."""
+
+    @property
+    def is_the_paper_s(self):
+        """Whether the paper's tables have this workload."""
+        return self.shape is None and not self.predicts
 
     def data(self, steps):
         """That many batches, as one pair of arrays."""
@@ -48,12 +55,21 @@ BLOCK = [
     ("sum", [("layer_norm",), ("attention", 4)], []),
     ("sum", [("layer_norm",), ("dense", 512), ("gelu",), ("dense", 128)], []),
 ]
+# No width in these two is a multiple of a vector's.
+ODD_CNN = [conv(13, 3, 1, 1), RELU, POOL, conv(27, 5, 1, 2, False), NORM, RELU, conv(50, 3, 2, 1), RELU]
+ODD_CNN += [FLATTEN, ("dense", 77), RELU, ("dense", 10)]
+ODD_SEQUENCE = [("lstm", 75), ("sum", [("layer_norm",), ("attention", 3)], [])]
+ODD_SEQUENCE += [("sum", [("layer_norm",), ("dense", 203), ("gelu",), ("dense", 75)], []), MEAN, ("dense", 10)]
 WORKLOADS = [
     *(Workload(f"mlp-{n}", MLP, n, EPOCH // n) for n in (16, 32, 64, 128)),
     *(Workload(f"cnn-{n}", CNN, n, 1024 // n) for n in (16, 32, 64, 128)),
     Workload("resnet-8", RESNET, 64, 3, (32, 32, 3), 0.01),
     Workload("lstm", [("lstm", 256), ("last",), ("dense", 10)], 32, 5, (64, 128), 0.01),
     Workload("transformer", [*BLOCK * 4, MEAN, ("dense", 10)], 2, 2, (1024, 128), 0.01),
+    Workload("odd-cnn", ODD_CNN, 50, 10, (30, 30, 3), 0.01),
+    Workload("odd-sequence", ODD_SEQUENCE, 21, 10, (99, 37), 0.01),
+    Workload("predict-1", CNN, 1, 400, predicts=True),
+    Workload("predict-256", CNN, 256, 8, predicts=True),
 ]
 
 MAKERS = {
@@ -73,7 +89,7 @@ def network(layers):
     return fn.connect(*((MAKERS.get(kind) or getattr(fn, kind))(*args) for kind, *args in layers))
 
 
-def operations(layers, x):
+def operations(layers, x, predicts=False):
     """The multiplications and additions in one step's matrix products and convolutions.
 
     Each product is done once forward and twice back, but the input needs no gradient. Causal attention
@@ -90,5 +106,6 @@ def operations(layers, x):
             *places, features = row.output.shape
             scores = 3 * places[1] * features if row.name == "attention" else 0
             unneeded = own.get("kernel", own.get("input_kernel")).size if first and not scores else 0
-            total, first = total + 2 * math.prod(places) * (3 * sum(kernels) + scores - unneeded), False
+            each = sum(kernels) + scores // 3 if predicts else 3 * sum(kernels) + scores - unneeded
+            total, first = total + 2 * math.prod(places) * each, False
     return total

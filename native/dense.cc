@@ -46,7 +46,7 @@ void multiply_in_parallel(Call& call, const Product& p) {
   // Columns are cut first, since blocks that share their columns each pack the same panels.
   Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
   Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
-  Index down = std::min(divide_up(tasks, across), p.rows / 32);
+  Index down = std::min(divide_up(tasks, across), p.rows / (across < 2 * call.threads() ? 32 : 128));
   down = std::max({down, divide_up(p.rows, kBlockRows), Index(1)});
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from funnet.core.mode import Mode, require_mode, training
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
+from funnet.cpu.rewrite import native
 from funnet.kernels.precision import wide
 
 _SECONDS_A_ROUND = 0.005  # A quicker pass is repeated, so that the clock's own noise does not count.
@@ -40,12 +42,14 @@ def compare(
 ) -> Comparison:
     """Measure every layer of `net`, and the whole, against autodiff of its plain definition.
 
+    Where `native` has kernels for a layer, they are measured too, as a third side.
+
     Args:
         x: A batch of the size that you train on, or `ShapeDtypeStruct`s to fill with random values.
         weights: By default, those of `init`.
         key: The source of every random choice.
         mode: By default, training.
-        rounds: How many times the two sides take turns at being timed.
+        rounds: How many times the sides take turns at being timed.
     """
     located = locating(net)
     rounds = whole_number(rounds, "rounds")
@@ -64,16 +68,18 @@ def compare(
 
 def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> ComparisonRow:
     place, first = calls[0].place, (calls[0].weights, calls[0].x, calls[0].mode)
-    sides = place.layer, automatic(place.layer)
+    sides = [place.layer, automatic(place.layer)]
+    if _runs_on_kernels(rewritten := native(place.layer), *first):
+        sides.append(rewritten)
     dy = random_gradient(output_like(place.layer, *first), rng)
     args = jax.device_put((*first, dy))
     passes = [jax.jit(partial(round_trip, side)).lower(*args).compile() for side in sides]
     gaps = np.array(
-        [gap for c in calls for gap in _gaps(*(run(c.weights, c.x, c.mode, dy) for run in passes))]
+        [gap for c in calls for gap in _gaps(*(run(c.weights, c.x, c.mode, dy) for run in passes[:2]))]
         or [(0, 0)]
     )
     seconds = _times([partial(run, *args) for run in passes], rounds)
-    hand, auto = (
+    hand, auto, *on_kernels = (
         Cost(
             float(np.median(times)),
             _kept(side, *first),
@@ -90,9 +96,15 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Comparison
     largest, size = gaps.max(axis=0).tolist()
     relative = largest / size if size else 0.0
     won = tuple(what for what, wins_it in wins.items() if wins_it)
-    return ComparisonRow(
-        place.path, place.name, len(calls), largest, relative, hand, auto, float(np.median(speedups)), won
-    )
+    measured = largest, relative, hand, auto, float(np.median(speedups)), won
+    row = ComparisonRow(place.path, place.name, len(calls), *measured)
+    if not on_kernels:
+        return row
+    return replace(row, native=on_kernels[0], native_speedup=float(np.median(seconds[1] / seconds[2])))
+
+
+def _runs_on_kernels(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:
+    return "ffi_call" in str(jax.make_jaxpr(layer)(weights, x, mode))
 
 
 def _gaps(hand: Tree, auto: Tree) -> list[tuple[float, float]]:
@@ -112,7 +124,7 @@ def _gaps(hand: Tree, auto: Tree) -> list[tuple[float, float]]:
 
 
 def _times(passes: list[Callable[[], Tree]], rounds: int) -> np.ndarray:
-    """Seconds a pass, by side and round. The sides alternate, and so does the one that goes first."""
+    """Seconds a pass, by side and round. The sides take turns, and so does the place of first."""
 
     def timed(run: Callable[[], Tree], repeats: int) -> float:
         began = time.perf_counter()
@@ -121,9 +133,9 @@ def _times(passes: list[Callable[[], Tree]], rounds: int) -> np.ndarray:
         return (time.perf_counter() - began) / repeats
 
     repeats = math.ceil(_SECONDS_A_ROUND / max(timed(run, 2) for run in passes))
-    seconds = np.zeros((2, rounds))
+    seconds = np.zeros((len(passes), rounds))
     for turn in range(rounds):
-        for side in (0, 1) if turn % 2 else (1, 0):
+        for side in np.roll(range(len(passes)), turn + 1):
             seconds[side, turn] = timed(passes[side], repeats)
     return seconds
 

@@ -34,6 +34,8 @@ class ComparisonRow:
         automatic: That of autodiff on its plain definition.
         speedup: The median over the rounds of autodiff's time divided by the hand-written.
         autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
+        native: The cost of its own backward on the native kernels, or `None` if it has none.
+        native_speedup: As `speedup`, for the native kernels.
     """
 
     path: str
@@ -45,6 +47,12 @@ class ComparisonRow:
     automatic: Cost
     speedup: float
     autodiff_wins: tuple[str, ...]
+    native: Cost | None = None
+    native_speedup: float | None = None
+
+    @property
+    def _costs(self) -> list[Cost]:
+        return [self.hand, self.automatic, *([self.native] if self.native else [])]
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,19 +68,19 @@ class Comparison(Printed):
                 row.path,
                 f"{row.name} ×{row.calls}" if row.calls > 1 else row.name,
                 f"{row.relative_difference:.0e}" if row.relative_difference else "0",
-                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in (row.hand, row.automatic)),
-                f"{row.speedup:.2f}×",
-                " / ".join(_bytes(cost.kept_bytes) for cost in (row.hand, row.automatic)),
-                " / ".join(_bytes(cost.scratch_bytes) for cost in (row.hand, row.automatic)),
+                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in row._costs),
+                " / ".join(f"{ratio:.2f}×" for ratio in (row.speedup, row.native_speedup) if ratio),
+                " / ".join(_bytes(cost.kept_bytes) for cost in row._costs),
+                " / ".join(_bytes(cost.scratch_bytes) for cost in row._costs),
                 ", ".join(row.autodiff_wins),
             ]
             for row in self.rows
         ]
         table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
-        return (
-            f"{table}\nPairs are hand-written / automatic, for one pass forward and back. "
-            "Differences are relative."
-        )
+        legend = "Pairs are hand-written / automatic, for one pass forward and back. Differences are relative."
+        if any(row.native for row in self.rows):
+            legend += "\nA third cost, and a second speed-up, is that of the native kernels."
+        return f"{table}\n{legend}"
 
 
 def _bytes(count: int | None) -> str:

@@ -14,6 +14,7 @@ import optax
 import funnet as fn
 from funnet.cli import plot, sources
 from funnet.cli.options import add_decimal, whole
+from funnet.cpu import library
 from funnet.display.table import printable
 from funnet.learning.run import Run
 from funnet.learning.storage.saving import require_destination
@@ -93,6 +94,7 @@ def run(options: argparse.Namespace) -> int:
     epochs, is_twin = options.epochs or min(defaults.epochs, enough), options.backward == "auto"
     twin = "; backward by autodiff" if is_twin else ""
     print(f"Model: {model}; epochs {epochs}, batch size {batch_size}, seed {options.seed}{twin}")
+    print(printable(f"Kernels: {_kernels(is_twin)}"))
     print(f"\n{fn.summary(net, x[:batch_size])}\n", flush=True)
 
     metadata = {"model": model, "input_shape": x.shape[1:], "input_dtype": "float32", **source.facts}
@@ -133,6 +135,16 @@ def run(options: argparse.Namespace) -> int:
         print(printable(f"Plotted in {options.plot}"))
     print(f"Test accuracy: {accuracy:.2%}", flush=True)
     return 0
+
+
+def _kernels(is_twin: bool) -> str:
+    """Which path training takes, and why if it is the slower one."""
+    instruction_set, reason = library.choice()
+    if is_twin:
+        return "XLA's, since autodiff works on the plain definitions"
+    if instruction_set is None:
+        return f"XLA's, and not funnet's faster ones, since {reason}" if jax.default_backend() == "cpu" else "XLA's"
+    return f"native ({instruction_set})"
 
 
 def _require_outputs(options: argparse.Namespace) -> None:
