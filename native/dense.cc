@@ -53,19 +53,21 @@ void multiply_in_parallel(Call& call, const Product& p) {
   });
 }
 
-// With few rows, the time goes to reading the right factor, which is fastest in whole rows. So the threads
-// share its blocks of rows, and their products are added in the order in which one thread would add them.
+// With few rows, the time goes to reading the right factor, which is fastest in the order that it lies in
+// memory. So it is read a strip of whole rows at a time, and the threads share the sum in a few parts.
 void multiply_few_rows(Call& call, const Product& p) {
-  Index blocks = divide_up(p.depth, kDepth), size = p.rows * p.columns, step = round_up(size, kLanes);
-  Scratch products(blocks * step);
-  call.parallel(blocks, [&](Index block) {
-    Range terms = part_of(p.depth, block, blocks);
-    Product own{p.rows, terms.size(), p.columns, p.left.from(0, terms.start), p.right.from(terms.start, 0),
-                block ? products + block * step : p.result, block ? nullptr : p.bias};
-    Index across = divide_up(p.columns, kBlockColumns);
-    for (Index at = 0; at < across; ++at) multiply_block(own, {0, p.rows}, part_of(p.columns, at, across, kPanel));
+  Index parts = std::min<Index>(p.depth / 96, 8), size = p.rows * p.columns, strip = p.rows <= 4 ? 8 : 48;
+  Scratch sums(parts * size);
+  Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(strip, 1), result_rows = evenly(p.rows, p.columns);
+  call.parallel(parts, [&](Index part) {
+    Range terms = part_of(p.depth, part, parts);
+    Result result{part ? sums + part * size : p.result, result_rows.data(), false, part ? nullptr : p.bias};
+    for (Index k = terms.start; k < terms.stop; k += strip, result.is_added_to = true) {
+      multiply(p.rows, std::min(strip, terms.stop - k), p.columns, {p.left.data + k, left_rows.data(), in_order.data()},
+               {p.right.from(k, 0).data, p.columns}, result);
+    }
   });
-  for (Index block = 1; block < blocks; ++block) add_rows(1, size, {products + block * step, step}, p.result);
+  add_rows(parts - 1, size, {sums + size, size}, p.result);
 }
 
 }  // namespace
@@ -78,7 +80,7 @@ FUNNET_KERNEL(dense) {
   const float* bias = call.input(outputs);
   float* y = call.output(rows, outputs);
   Product product{rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias};
-  if (rows <= 32 && inputs > kDepth * call.threads()) return multiply_few_rows(call, product);
+  if (rows <= 32 && inputs >= 256 && outputs >= 128 && outputs % kLanes == 0) return multiply_few_rows(call, product);
   multiply_in_parallel(call, product);
 }
 

@@ -1,5 +1,6 @@
 """Pools on the kernels of `native/pooling.cc`."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from funnet.cpu.shapes import as_images, like_images_of, over_images
 from funnet.cpu.swapping import kind_of
 from funnet.guards.sliding import Sliding, sliding
 from funnet.kernels import pooling as on_xla
-from funnet.kernels.window import Window
+from funnet.kernels.window import MOST_SLICES, Window
 from funnet.layers.pooling import counts
 from funnet.padding.masks import Mask
 
@@ -51,6 +52,16 @@ def place_of(pool: Layer) -> Sliding:
     size, stride, padding = (pool.settings[name] for name in ("window", "stride", "padding"))
     rank = 1 if (kind_of(pool) or pool.name).endswith("1d") else 2  # A bare layer has only its name.
     return sliding(pool.name, rank, size, size if stride is None else stride, padding)
+
+
+def max_gains(pool: Layer) -> bool:
+    """XLA is as fast on a window of 2 × 2."""
+    return 4 < math.prod(place_of(pool).size) <= MOST_TAPS
+
+
+def average_gains(pool: Layer) -> bool:
+    """XLA is faster on any window that it takes as a sum of slices, since it divides in the same pass."""
+    return math.prod(place_of(pool).size) > MOST_SLICES
 
 
 def max_formula(bare: Layer) -> Layer:

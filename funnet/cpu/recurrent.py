@@ -11,8 +11,13 @@ from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows
-from funnet.layers.through_time import Arrays, Cell
+from funnet.layers.through_time import Arrays, Cell, back_in_time, forward_in_time
 from funnet.padding.masks import Mask, masked, where_real
+
+# Each thread reads the whole hidden kernel at every step. If that is too large for the cache, it takes many
+# sequences to repay the reading. With fewer, XLA is faster, since its threads share the kernel.
+_CACHED_WEIGHTS = 2**19
+_WEIGHTS_A_SEQUENCE = 2**15
 
 
 @kernel
@@ -53,6 +58,8 @@ class _Cache(NamedTuple):
 
 
 def _forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
+    if weights["hidden_kernel"].size > max(_CACHED_WEIGHTS, _WEIGHTS_A_SEQUENCE * x.shape[1]):
+        return forward_in_time(cell, weights, x, first, mask)
     real = jnp.ones(x.shape[:2], bool) if mask is None else mask
     a = dense.forward({"kernel": weights["input_kernel"], "bias": weights["bias"]}, x)
     own_bias = weights["hidden_bias"] if cell.hidden_bias else jnp.zeros(0, x.dtype)
@@ -61,7 +68,9 @@ def _forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, 
     return jnp.concatenate([states[0], last[0][None]])[1:], last, _Cache(x, real, states, steps)
 
 
-def _back_in_time(cell: Cell, weights: Weights, cache: _Cache, dy: jax.Array, dlast: Arrays) -> Tree:
+def _back_in_time(cell: Cell, weights: Weights, cache: Cache, dy: jax.Array, dlast: Arrays) -> Tree:
+    if not isinstance(cache, _Cache):
+        return back_in_time(cell, weights, cache, dy, dlast)
     steps = cache.states, cache.steps
     dfirst, (da, db) = time_loop_gradients(weights["hidden_kernel"], cache.real, steps, dy, dlast, cell=cell)
     dx, of_input = dense.backward({"kernel": weights["input_kernel"]}, cache.x, da)

@@ -1,7 +1,5 @@
 """`native`: which layers of a network move onto the kernels."""
 
-import math
-
 from funnet.core.builtin import unedited
 from funnet.core.layer import Layer, require_layer
 from funnet.cpu import attention, barrier, chain, convolution, dense, library, norms, pooling, recurrent
@@ -43,13 +41,13 @@ def _rewritten(layer: Layer) -> Layer:
 
 def _formula_for(layer: Layer) -> Formula | None:
     match unedited(layer):
-        case "dense":
+        case "dense" if layer.settings["features"] > 1:  # One column would leave a vector nearly empty.
             return dense.formula
         case "conv1d" | "conv2d" if layer.settings["groups"] == 1:
             return convolution.formula
-        case "max_pool1d" | "max_pool2d" if math.prod(pooling.place_of(layer).size) <= pooling.MOST_TAPS:
+        case "max_pool1d" | "max_pool2d" if pooling.max_gains(layer):
             return pooling.max_formula
-        case "avg_pool1d" | "avg_pool2d":
+        case "avg_pool1d" | "avg_pool2d" if pooling.average_gains(layer):
             return pooling.average_formula
         case "relu":
             return barrier.relu_formula

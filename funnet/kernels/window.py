@@ -11,6 +11,8 @@ from jax import lax
 Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 
+MOST_SLICES = 49
+
 
 @dataclass(frozen=True)
 class Window:
@@ -50,7 +52,7 @@ class Window:
     @property
     def has_few_taps(self) -> bool:
         """Whether a slice for each tap is worth compiling. Past 7×7 it takes seconds, and gains nothing."""
-        return self.area <= 49
+        return self.area <= MOST_SLICES
 
     @property
     def offsets(self) -> list[Sizes]:

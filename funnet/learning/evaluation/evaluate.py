@@ -26,6 +26,8 @@ def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> 
     x = on_host(x, "x")
     if not count(x):
         raise ValueError("x is empty: it has no examples")
+    if count(x) <= batch_size:
+        return jax.tree.map(np.array, _outputs_on_host(net, weights, x))
     outputs, start = None, 0
     for batch in slices(x, batch_size):
         y = _outputs_on_host(net, weights, batch)
@@ -100,8 +102,10 @@ def _losses(net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: T
 
 def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:
     require_layer(net, "the network")
-    require_arrays(weights)
-    return jax.device_put(weights), whole_number(batch_size, "batch_size")
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(weights)):
+        require_arrays(weights)
+        weights = jax.device_put(weights)
+    return weights, whole_number(batch_size, "batch_size")
 
 
 def _pieces(data: Data, size: int) -> Iterator[Batch]:
@@ -109,7 +113,7 @@ def _pieces(data: Data, size: int) -> Iterator[Batch]:
 
 
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y = jax.device_get(_outputs(net, choice().instruction_set, weights, x))
+    y = jax.tree.map(np.asarray, _outputs(net, choice().instruction_set, weights, x))
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
         raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
     has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))

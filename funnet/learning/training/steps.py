@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,9 @@ from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
 from funnet.learning.backprop import backprop
 from funnet.learning.data import Batch, count, take
+
+# Reading a program's text takes as long as many steps, so the answer lasts as long as the program does.
+_SUITS_A_LOOP = WeakKeyDictionary[Any, bool]()
 
 
 class Recipe(NamedTuple):
@@ -101,11 +105,12 @@ def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -
     """
     if jax.default_backend() != "cpu":
         return True
-    layouts = re.findall(
-        r"dim_numbers = (\[.*?\]x\[.*?\]->\[.*?\])",
-        steps.lower(recipe, carry, stacked, 0, 1, key, True).as_text(),
-    )
-    return all(re.fullmatch(r"\[b, ([\d, ]*)f\]x\[\1i, o\]->\[b, \1f\]", layout) for layout in layouts)
+    traced = steps.trace(recipe, carry, stacked, 0, 1, key, True)
+    if traced.jaxpr not in _SUITS_A_LOOP:
+        layouts = re.findall(r"dim_numbers = (\[.*?\]x\[.*?\]->\[.*?\])", traced.lower().as_text())
+        channels_last = r"\[b, ([\d, ]*)f\]x\[\1i, o\]->\[b, \1f\]"
+        _SUITS_A_LOOP[traced.jaxpr] = all(re.fullmatch(channels_last, layout) for layout in layouts)
+    return _SUITS_A_LOOP[traced.jaxpr]
 
 
 def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
