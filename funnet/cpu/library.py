@@ -20,17 +20,7 @@ class Choice(NamedTuple):
 
 def choice() -> Choice:
     """The best kernels that the machine has and `FUNNET_NATIVE` allows."""
-    allowed = os.environ.get("FUNNET_NATIVE", "").strip().lower() or "1"
-    if allowed not in ("0", "1", *INSTRUCTION_SETS):
-        raise ValueError(
-            f"FUNNET_NATIVE must be 0, 1 or one of {', '.join(INSTRUCTION_SETS)}, "
-            f"not {os.environ['FUNNET_NATIVE']!r}"
-        )
-    if allowed == "0":
-        return Choice(None, "FUNNET_NATIVE is 0")
-    if jax.default_backend() != "cpu":
-        return Choice(None, f"they are for the CPU, and JAX runs on the {jax.default_backend().upper()}")
-    return _best_up_to(INSTRUCTION_SETS[-1] if allowed == "1" else allowed)
+    return _choice(os.environ.get("FUNNET_NATIVE", ""))
 
 
 def target(instruction_set: str) -> str:
@@ -39,10 +29,17 @@ def target(instruction_set: str) -> str:
 
 
 @functools.cache
-def _best_up_to(cap: str) -> Choice:
+def _choice(variable: str) -> Choice:
+    allowed = variable.strip().lower() or "1"
+    if allowed not in ("0", "1", *INSTRUCTION_SETS):
+        raise ValueError(f"FUNNET_NATIVE must be 0, 1 or one of {', '.join(INSTRUCTION_SETS)}, not {variable!r}")
+    if allowed == "0":
+        return Choice(None, "FUNNET_NATIVE is 0")
+    if jax.default_backend() != "cpu":
+        return Choice(None, f"they are for the CPU, and JAX runs on the {jax.default_backend().upper()}")
     try:
         supported = INSTRUCTION_SETS[: _library("portable").funnet_instruction_sets()]
-        best = cap if cap in supported else supported[-1]
+        best = allowed if allowed in supported else supported[-1]
         _register(best)
     except FileNotFoundError:
         return Choice(None, "they were not built; install a C++ compiler, and then funnet again")

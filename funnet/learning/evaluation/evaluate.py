@@ -12,6 +12,7 @@ from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
+from funnet.core.state import Static
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
@@ -24,15 +25,15 @@ def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> 
     """The network's outputs as NumPy arrays. Only `batch_size` examples are on the device at a time."""
     weights, batch_size = _prepare(net, weights, batch_size)
     x = on_host(x, "x")
-    if not count(x):
+    if not (total := count(x)):
         raise ValueError("x is empty: it has no examples")
-    if count(x) <= batch_size:
-        return jax.tree.map(np.array, _outputs_on_host(net, weights, x))
+    if total <= batch_size:
+        return _outputs_on_host(net, weights, x)
     outputs, start = None, 0
     for batch in slices(x, batch_size):
         y = _outputs_on_host(net, weights, batch)
         if outputs is None:
-            outputs = jax.tree.map(lambda leaf: np.empty((count(x), *leaf.shape[1:]), leaf.dtype), y)
+            outputs = jax.tree.map(lambda leaf: np.empty((total, *leaf.shape[1:]), leaf.dtype), y)
         for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(y), strict=True):
             whole[start : start + batch_size] = part
         start += batch_size
@@ -113,10 +114,17 @@ def _pieces(data: Data, size: int) -> Iterator[Batch]:
 
 
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y = jax.tree.map(np.asarray, _outputs(net, choice().instruction_set, weights, x))
-    if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
-        raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
-    has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))
-    if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
+    y, has_ids = _batch_of_outputs(net, choice().instruction_set, weights, x)
+    y = jax.tree.map(np.array, y)
+    if has_ids.value and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
         locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.
     return y
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _batch_of_outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> tuple[Tree, Static[bool]]:
+    """What shapes can tell is found here, once, and not at every call."""
+    y = _outputs(net, kernels, weights, x)
+    if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
+        raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
+    return y, Static(any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x)))
