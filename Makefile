@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train test test-slow test-long test-all lint docs pictures wheel bench gpu pretrained
+.PHONY: train test test-slow test-long test-all test-sanitized lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -23,7 +23,17 @@ test-long: $(VENV)/.test
 test-all: $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
+# The kernels' tests, on a build with AddressSanitizer in which a warning is an error.
+test-sanitized: $(VENV)/.test $(VENV)/.sanitized
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S native -B $(VENV)/sanitized -G Ninja --log-level WARNING \
+		-DFUNNET_SANITIZE=ON -DFUNNET_STRICT=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(BIN)/cmake --build $(VENV)/sanitized
+	FUNNET_TEST_BUILD=$(abspath $(VENV))/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --capture=sys -m 'not slow' tests/test_kernels.py $(ARGS)
+
 lint: $(VENV)/.lint
+	$(BIN)/clang-format --dry-run --Werror native/*.cc native/*.h
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -37,28 +47,27 @@ pictures: $(VENV)/.plots
 wheel: $(VENV)/.wheel
 	rm -rf dist
 	$(BIN)/python -m build --quiet
-	PYTHON=$(abspath $(BIN))/python scripts/try_install.sh "$(CURDIR)"/dist/*.whl
+	PYTHON=$(abspath $(BIN))/python scripts/try_install.sh "$(CURDIR)"/dist/*.whl "$(CURDIR)"/dist/*.tar.gz
 
 bench: $(VENV)/.bench
 	$(BIN)/python bench/speed.py $(ARGS)
 
-# The layers' tests and the paper's two tables, on an NVIDIA card. The tests need float32 products, not TF32.
-gpu: $(VENV)/.test $(VENV)/.bench $(VENV)/.cuda
-	$(BIN)/python -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu" and "JAX sees no GPU")'
-	JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest -n 4 tests/test_table.py tests/test_train.py -k '(test_backward_is_the_vjp and not other) or test_train'
-	$(BIN)/python bench/speed.py --paper --rounds 3 --out build/gpu
+gpu: $(VENV)/.bench $(VENV)/.cuda
+	$(BIN)/python bench/gpu.py $(ARGS)
 
 pretrained: $(VENV)/.pretrained
 	$(BIN)/python examples/pretrained/against_pytorch.py
 
-# Each stamp in the environment records one install, which a change to pyproject.toml repeats.
-$(VENV)/.runtime: pyproject.toml
+# Each stamp in the environment records one install, which a change to pyproject.toml or the kernels repeats.
+$(VENV)/.runtime: pyproject.toml $(wildcard native/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "funnet needs Python 3.11 or later: set PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -e . $(PINS)
 	@touch $@
 
-$(addprefix $(VENV)/.,test lint docs plots wheel bench cuda pretrained): $(VENV)/.%: $(VENV)/.runtime
-	$(BIN)/pip install --quiet -e '.[$*]' $(PINS)
+# An extra's packages are named one by one, since installing '.[extra]' would build the kernels again.
+EXTRA := import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"][sys.argv[1]], sep="\n")
+$(addprefix $(VENV)/.,test sanitized lint docs plots wheel bench cuda pretrained): $(VENV)/.%: $(VENV)/.runtime
+	$(BIN)/python -c '$(EXTRA)' $* <pyproject.toml >$@.txt
+	$(BIN)/pip install --quiet -r $@.txt $(PINS)
 	@touch $@

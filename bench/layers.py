@@ -1,4 +1,4 @@
-"""Every built-in layer against its automatic twin, on XLA and on the native kernels, forward and back, on ordinary shapes.
+"""Every built-in layer, on XLA and on the native kernels, against its automatic twin, forward and back.
 
 Give words, such as `conv pool`, to run only the rows that have one of them.
 """
@@ -61,7 +61,8 @@ if __name__ == "__main__":
     chosen = [name for name in SWEEP if any(word in name for word in sys.argv[1:] or [""])]
     if not chosen:
         sys.exit(f"no row has any of those words; the rows are: {'; '.join(SWEEP)}")
-    print(f"{'layer':38}{'input':20}{'ms':>8}{'twin':>8}{'native':>8}{'speed-up':>10}{'native':>9}{'over XLA':>10}")
+    headings = f"{'ms':>8}{'twin':>8}{'native':>8}{'speed-up':>10}{'native':>9}{'over XLA':>10}"
+    print(f"{'layer':38}{'input':20}{headings}")
     for name in chosen:
         layer, x = SWEEP[name]
         x = jax.ShapeDtypeStruct(x, jnp.float32) if isinstance(x, tuple) else x

@@ -43,10 +43,15 @@ def product_rate():
     return 2 * size**3 / min(timed(lambda: product(matrix, matrix).block_until_ready())[0] for _ in range(20))
 
 
-def race(work, torch_forms, rounds, whole, peak):
+def race(work, torch_forms, rounds, whole, peak, left_out=()):
     few = work.data(FEW)
     batch = [array[: work.batch] for array in few]
-    field, rows, runs = list((predictors if work.predicts else contenders)(work, batch[0], torch_forms)), [], []
+    field, rows, runs = (
+        list((predictors if work.predicts else contenders)(work, batch[0], torch_forms)),
+        [],
+        [],
+    )
+    field = [contender for contender in field if contender.library not in left_out]
     for contender in field:
         runs.append(run := contender.prepare(*few))
         (first, loss), (again, _) = timed(run), timed(run)

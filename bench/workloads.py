@@ -59,7 +59,11 @@ BLOCK = [
 ODD_CNN = [conv(13, 3, 1, 1), RELU, POOL, conv(27, 5, 1, 2, False), NORM, RELU, conv(50, 3, 2, 1), RELU]
 ODD_CNN += [FLATTEN, ("dense", 77), RELU, ("dense", 10)]
 ODD_SEQUENCE = [("lstm", 75), ("sum", [("layer_norm",), ("attention", 3)], [])]
-ODD_SEQUENCE += [("sum", [("layer_norm",), ("dense", 203), ("gelu",), ("dense", 75)], []), MEAN, ("dense", 10)]
+ODD_SEQUENCE += [
+    ("sum", [("layer_norm",), ("dense", 203), ("gelu",), ("dense", 75)], []),
+    MEAN,
+    ("dense", 10),
+]
 WORKLOADS = [
     *(Workload(f"mlp-{n}", MLP, n, EPOCH // n) for n in (16, 32, 64, 128)),
     *(Workload(f"cnn-{n}", CNN, n, 1024 // n) for n in (16, 32, 64, 128)),

@@ -32,7 +32,7 @@ function(add_kernels name)
               convolution_gradients.cc dense.cc gather.cc
               layer_norm.cc multiply.cc pooling.cc recurrent.cc winners.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
-  set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so")
+  set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS ${name} DESTINATION funnet/cpu)
 endfunction()
 

@@ -68,7 +68,8 @@ struct Attention {
   }
 
   // (keys, step) += weights @ rows, for rows that are (queries, step).
-  void add_over_queries(const float* weights, Range block, const float* rows, Index count, float* result) const {
+  void add_over_queries(const float* weights, Range block, const float* rows, Index count,
+                        float* result) const {
     multiply(block.size(), count, step, {weights, by_queries.data(), in_order.data()}, {rows, step},
              {result + block.start * step, by_step.data(), true});
   }
@@ -155,7 +156,8 @@ FUNNET_KERNEL(attention) {
           Vector shrink = exp(top[i / kLanes] - highest);
           top[i / kLanes] = highest;
           total[i / kLanes] = total[i / kLanes] * shrink + sum;
-          for (Index w = 0; w < a.width; ++w) store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
+          for (Index w = 0; w < a.width; ++w)
+            store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
         }
         a.add_over_keys(v, block, scores, count, sums);
       });
@@ -163,7 +165,8 @@ FUNNET_KERNEL(attention) {
         Vector divisor = total[i / kLanes] == 0 ? splat(1) : total[i / kLanes];  // It saw no key.
         store(tops + head * a.queries + start + i, top[i / kLanes], lanes);
         store(totals + head * a.queries + start + i, divisor, lanes);
-        for (Index w = 0; w < a.width; ++w) store(sums + w * kQueries + i, load(sums + w * kQueries + i) / divisor);
+        for (Index w = 0; w < a.width; ++w)
+          store(sums + w * kQueries + i, load(sums + w * kQueries + i) / divisor);
       });
       copy(count, a.width, {sums, 1, kQueries}, out + a.offset(head, a.queries, start), a.features);
     }
@@ -192,7 +195,8 @@ FUNNET_KERNEL(attention_gradients) {
     for (Index start = 0; start < a.queries; start += kQueries) {
       Index count = std::min(kQueries, a.queries - start), row = a.offset(head, a.queries, start);
       Columns q_columns(a, q + start * a.step, a.step, count), dq(a);
-      Columns dout_columns(a, dout + start * a.step, a.step, count), out_columns(a, out + row, a.features, count);
+      Columns dout_columns(a, dout + start * a.step, a.step, count),
+          out_columns(a, out + row, a.features, count);
       Vector top[kQueries / kLanes], share[kQueries / kLanes], mean_dp[kQueries / kLanes] = {};
       for_vectors(count, [&](Index i, Index lanes) {
         top[i / kLanes] = load(tops + head * a.queries + start + i, lanes);

@@ -101,8 +101,7 @@ class Call {
     return static_cast<T*>(given.data);
   }
 
-  [[noreturn]] static void refuse(Array given, Role role, Index number,
-                                  std::initializer_list<Index> needed);
+  [[noreturn]] static void refuse(Array given, Role role, Index number, std::initializer_list<Index> needed);
 
   Index inputs_ = 0, outputs_ = 0;
 };

@@ -17,7 +17,8 @@ struct Rnn {
     state[0] = cache[0] = tanh(a[0] + b[0]);
   }
 
-  FUNNET_INLINE static void step_back(const Vector*, const Vector* cache, Vector* dstate, Vector* da, Vector*) {
+  FUNNET_INLINE static void step_back(const Vector*, const Vector* cache, Vector* dstate, Vector* da,
+                                      Vector*) {
     da[0] = dstate[0] * (1 - cache[0] * cache[0]);
     dstate[0] = Vector{};
   }

@@ -118,7 +118,8 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   Index step = round_up(c.features, kLanes);
   Offsets result_rows = evenly(c.patch_size(), c.features);
   call.parallel(parts * slices, [&](Index task) {
-    Range blocks = part_of(c.blocks, task / slices, parts), taps = part_of(c.patch_size(), task % slices, slices);
+    Range blocks = part_of(c.blocks, task / slices, parts),
+          taps = part_of(c.patch_size(), task % slices, slices);
     float *kernel_sum = sums + task / slices * part_size, *bias_sum = kernel_sum + size;
     std::fill_n(kernel_sum + taps.start * c.features, taps.size() * c.features, 0.f);
     if (taps.start == 0) std::fill_n(bias_sum, c.features, 0.f);
@@ -131,8 +132,9 @@ FUNNET_KERNEL(convolution_weight_gradients) {
         continue;
       }
       Right dy{unpooled(c, block, upstream, room), step};
-      multiply(taps.size(), c.pixels_in(block), c.features, {padded, c.taps.data() + taps.start, c.pixels.data()},
-               dy, {kernel_sum, result_rows.data() + taps.start, true});
+      multiply(taps.size(), c.pixels_in(block), c.features,
+               {padded, c.taps.data() + taps.start, c.pixels.data()}, dy,
+               {kernel_sum, result_rows.data() + taps.start, true});
       if (taps.start == 0) add_rows(c.pixels_in(block), c.features, dy, bias_sum);
     }
   });

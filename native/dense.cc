@@ -58,13 +58,15 @@ void multiply_in_parallel(Call& call, const Product& p) {
 void multiply_few_rows(Call& call, const Product& p) {
   Index parts = std::min<Index>(p.depth / 96, 8), size = p.rows * p.columns, strip = p.rows <= 4 ? 8 : 48;
   Scratch sums(parts * size);
-  Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(strip, 1), result_rows = evenly(p.rows, p.columns);
+  Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(strip, 1),
+          result_rows = evenly(p.rows, p.columns);
   call.parallel(parts, [&](Index part) {
     Range terms = part_of(p.depth, part, parts);
     Result result{part ? sums + part * size : p.result, result_rows.data(), false, part ? nullptr : p.bias};
     for (Index k = terms.start; k < terms.stop; k += strip, result.is_added_to = true) {
-      multiply(p.rows, std::min(strip, terms.stop - k), p.columns, {p.left.data + k, left_rows.data(), in_order.data()},
-               {p.right.from(k, 0).data, p.columns}, result);
+      multiply(p.rows, std::min(strip, terms.stop - k), p.columns,
+               {p.left.data + k, left_rows.data(), in_order.data()}, {p.right.from(k, 0).data, p.columns},
+               result);
     }
   });
   add_rows(parts - 1, size, {sums + size, size}, p.result);
@@ -80,7 +82,8 @@ FUNNET_KERNEL(dense) {
   const float* bias = call.input(outputs);
   float* y = call.output(rows, outputs);
   Product product{rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias};
-  if (rows <= 32 && inputs >= 256 && outputs >= 128 && outputs % kLanes == 0) return multiply_few_rows(call, product);
+  if (rows <= 32 && inputs >= 256 && outputs >= 128 && outputs % kLanes == 0)
+    return multiply_few_rows(call, product);
   multiply_in_parallel(call, product);
 }
 
@@ -100,7 +103,8 @@ FUNNET_KERNEL(dense_weight_gradients) {
   const float* dy = call.input(rows, outputs);
   float* dkernel = call.output(inputs, outputs);
   float* dbias = call.output(outputs);
-  multiply_in_parallel(call, {inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias});
+  multiply_in_parallel(call,
+                       {inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias});
 }
 
 }  // namespace funnet

@@ -11,13 +11,15 @@ FUNNET_KERNEL(gather_rows) {
   const float* body = call.input(body_size);
   float* rows = call.output(count, width);
   for (Index i = 0; i < count; ++i) {
-    require(numbers[i] >= 0 && (numbers[i] + Index(1)) * width <= head_size + body_size, "a row is out of range");
+    require(numbers[i] >= 0 && (numbers[i] + Index(1)) * width <= head_size + body_size,
+            "a row is out of range");
   }
   call.share(count, width * kCostOfMemory, [&](Range own) {
     for (Index i = own.start; i < own.stop; ++i) {
       Index start = numbers[i] * width, in_head = std::clamp<Index>(head_size - start, 0, width);
       if (in_head > 0) std::copy_n(head + start, in_head, rows + i * width);
-      if (in_head < width) std::copy_n(body + (start + in_head - head_size), width - in_head, rows + i * width + in_head);
+      if (in_head < width)
+        std::copy_n(body + (start + in_head - head_size), width - in_head, rows + i * width + in_head);
     }
   });
 }

@@ -40,7 +40,8 @@ FUNNET_KERNEL(layer_norm) {
       auto square = [&](Index j, Index n) { return (value(j, n) - mean) * (value(j, n) - mean); };
       float inverse = inverses[i] = 1 / std::sqrt(mean_of(features, square) + epsilon);
       for_vectors(features, [&](Index j, Index n) {
-        store(y + i * features + j, (value(j, n) - mean) * inverse * load(scale + j, n) + load(bias + j, n), n);
+        store(y + i * features + j, (value(j, n) - mean) * inverse * load(scale + j, n) + load(bias + j, n),
+              n);
       });
     }
   });

@@ -12,7 +12,8 @@ constexpr Index tile_rows(Index vectors) { return std::min<Index>(8, (kRegisters
 
 // The micro-kernel. The last vector of each row has `last_lanes` columns.
 template <Index kRows, Index kVectors>
-void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right, const Result& result) {
+void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right,
+                   const Result& result) {
   const float* rows[kRows];
   Vector sums[kRows][kVectors];
 #pragma GCC unroll 8

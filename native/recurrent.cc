@@ -16,7 +16,8 @@ struct Loop {
   const float* hidden_kernel;
   const bool* real;
 
-  explicit Loop(Call& call) : hidden_kernel(call.input(features, width)), real(call.input<bool>(time, batch)) {
+  explicit Loop(Call& call)
+      : hidden_kernel(call.input(features, width)), real(call.input<bool>(time, batch)) {
     require(width == Cell::kGates * features, "the hidden kernel must have a block of columns for each gate");
   }
 

@@ -17,7 +17,9 @@ struct Axis {
   // Where in the input a stop's first tap lies.
   Index start(Index stop) const { return stop * stride - before; }
   // With no dilation, the taps of a stop that lie on the input, and not on its padding.
-  Range taps(Index stop) const { return {std::max<Index>(0, -start(stop)), std::min(size, input - start(stop))}; }
+  Range taps(Index stop) const {
+    return {std::max<Index>(0, -start(stop)), std::min(size, input - start(stop))};
+  }
 };
 
 struct Window {
@@ -29,8 +31,9 @@ struct Window {
 // The window that a call's settings describe.
 inline Window window_of(Call& call) {
   auto axis = [&](Index at) {
-    Axis own{call.setting("space", at),    call.setting("size", at),        call.setting("stride", at),
-             call.setting("dilation", at), call.setting("padding", 2 * at), call.setting("padding", 2 * at + 1)};
+    Axis own{call.setting("space", at),       call.setting("size", at),
+             call.setting("stride", at),      call.setting("dilation", at),
+             call.setting("padding", 2 * at), call.setting("padding", 2 * at + 1)};
     require(own.size && own.stride && own.dilation, "a window's size, stride and dilation must be positive");
     require(own.span(1) <= own.padded(), "the window must fit the padded input");
     return own;

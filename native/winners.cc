@@ -25,7 +25,8 @@ void add_terms(const Term* terms, Index count, const float* rows, float* to, Ind
     for (Index j = 0; j < kVectors; ++j) sums[j] += term->factor * load(row + j * kLanes);
   }
 #pragma GCC unroll 12
-  for (Index j = 0; j < kVectors; ++j) add_to(to + j * kLanes, sums[j], j + 1 < kVectors ? kLanes : last_lanes);
+  for (Index j = 0; j < kVectors; ++j)
+    add_to(to + j * kLanes, sums[j], j + 1 < kVectors ? kLanes : last_lanes);
 }
 
 template <Index... kAt>

@@ -130,7 +130,8 @@ bool add_kernel(const char* name, void (*kernel)(Call&)) { return kernels().empl
 
 void Call::refuse(Array given, Role role, Index number, std::initializer_list<Index> needed) {
   std::string wanted = shown(needed.begin(), needed.size()), found = shown(given.shape, given.rank);
-  std::string fault = wanted == found ? " has the wrong dtype" : " must have shape " + wanted + ", not " + found;
+  std::string fault =
+      wanted == found ? " has the wrong dtype" : " must have shape " + wanted + ", not " + found;
   throw std::invalid_argument((role == Role::kInput ? "input " : "output ") + std::to_string(number) + fault);
 }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install funnet in a clean environment outside the checkout, and train there.
 # Usage: scripts/try_install.sh /path/to/funnet.whl, or scripts/try_install.sh "git+file://$PWD"
+# A second argument is a source to install after that, with no compiler.
 set -euo pipefail
 source=${1:?give the absolute path of a wheel, or a git URL}
 room=$(mktemp -d)
@@ -18,6 +19,7 @@ names = {file.name for file in files("funnet")}
 assert {"LICENSE", "LICENSE.md", "py.typed"} <= names, "a licence or py.typed is missing"
 PYTHON
 env/bin/funnet train --epochs 1 --save digits.safetensors | tee output
+grep -q '^Kernels: native' output
 grep -Eq '^Test accuracy: 9[0-9]\.' output
 env/bin/python -c 'from PIL import Image, ImageDraw
 one = Image.new("L", (90, 90), 255)
@@ -25,3 +27,10 @@ ImageDraw.Draw(one).line((50, 15, 42, 75), 0, 6)
 one.save("one.png")'
 env/bin/funnet predict digits.safetensors one.png | tee output
 grep -q $'^one.png\t1\t' output
+
+if [ -n "${2:-}" ]; then
+  CXX=/no/compiler env/bin/pip install --quiet --no-compile --no-cache-dir --force-reinstall --no-deps "$2"
+  env/bin/funnet train --model paper-mlp | tee output
+  grep -q '^Kernels: XLA.* were not built' output
+  grep -q '^Test accuracy: ' output
+fi

@@ -26,12 +26,13 @@ MAY_IMPORT = {
     "layers": "core kernels padding guards",
     "graph": "core kernels display padding guards",
     "combinators": "core kernels padding guards layers graph",
-    "analysis": "core kernels display padding guards",
-    "learning": "core kernels display padding guards analysis",
+    "cpu": "core kernels padding guards layers",
+    "analysis": "core kernels display padding guards cpu",
+    "learning": "core kernels display padding guards cpu analysis",
     "datasets": "core",
     "models": "core layers combinators learning",
-    "__init__": "core padding layers graph combinators analysis learning datasets models",
-    "cli": "__init__ core display guards analysis learning datasets models",
+    "__init__": "core padding layers graph combinators cpu analysis learning datasets models",
+    "cli": "__init__ core display guards cpu analysis learning datasets models",
     "__main__": "cli",
 }
 AUTODIFF = {
@@ -112,16 +113,18 @@ def test_importing_funnet_loads_no_library_that_jax_and_optax_do_not():
         "print(*{m if m == 'funnet.cli' else m.split('.')[0] for m in set(sys.modules) - before})"
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert set(loaded.split()) - sys.stdlib_module_names <= {"funnet", "jax", "numpy", "safetensors"}
+    assert set(loaded.split()) - sys.stdlib_module_names <= {"funnet", "jax", "numpy"}
 
 
-def test_one_module_names_autodiff():
+def test_two_modules_name_autodiff():
+    """The second only tells JAX how to differentiate a kernel, should a user ask it to."""
+
     def names_it(module):
         attributes = (node.attr for node in nodes(module) if isinstance(node, ast.Attribute))
         imported = (name.split(".")[-1] for name in imports(module) if name.startswith("jax"))
         return not AUTODIFF.isdisjoint([*attributes, *imported])
 
-    assert [module for module in MODULES if names_it(module)] == ["analysis/automatic"]
+    assert sorted(filter(names_it, MODULES)) == ["analysis/automatic", "cpu/kernel"]
 
 
 @pytest.mark.slow

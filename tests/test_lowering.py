@@ -40,13 +40,36 @@ def training_step(platform):
     return lowered(functools.partial(step, RECIPE), platform, first_carry(), (X, LABELS), KEY)
 
 
-def test_cuda_gets_convolutions_and_window_reductions():
+def test_cuda_gets_convolutions_and_selections():
     text = training_step("cuda")
     # Two outputs, two kernel gradients, and one input gradient: the first layer's is not needed.
     assert calls("convolution", text) == 5
     assert calls("dot_general", text) == 6
-    assert calls("reduce_window", text) == 4
-    assert calls("select_and_scatter", text) == 0
+    assert calls("reduce_window", text) == calls("select_and_scatter", text) == 0
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_no_window_reduction_has_several_operands(size):
+    text = lowered(lambda x: fn.max_pool2d(size, 2).forward((), x, fn.INFERENCE), "cuda", X)
+    assert "xi8>" in text and not re.search(r':\d+ = "stablehlo.reduce_window', text)
+
+
+def test_the_gpu_s_kernel_gradient_is_not_rounded_to_bfloat16():
+    conv, x = fn.conv1d(1, 1, bias=False), jnp.ones((1, 257, 1), jnp.bfloat16)
+    with backend("gpu"):
+        grads = by_hand(conv, fn.INFERENCE)({"kernel": jnp.ones((1, 1, 1))}, x, x)[2]
+    assert grads["kernel"].item() == 257  # The nearest in bfloat16 is 256.
+
+
+def test_check_asks_for_full_precision_in_products():
+    precisions = set()
+
+    def backward(weights, cache, dy):
+        precisions.add(jax.config.jax_default_matmul_precision)
+        return dy, ()
+
+    assert fn.check(fn.identity().replace(backward=backward), jnp.ones((1, 2))).faults == ()
+    assert precisions == {"highest"}
 
 
 def test_the_cpu_gets_products_with_patches_and_selections():
@@ -57,7 +80,7 @@ def test_the_cpu_gets_products_with_patches_and_selections():
 
 
 def test_a_back_end_that_is_asked_for_holds_on_any_platform_and_at_any_size():
-    net, x = fn.conv2d(4, 3) >> fn.max_pool2d(2), jnp.ones((1, 6, 6, 1))
+    net, x = fn.conv2d(4, 3) >> fn.avg_pool2d(2), jnp.ones((1, 6, 6, 1))
     weights = jax.eval_shape(net.init, KEY, x)
 
     def counts():
@@ -75,7 +98,7 @@ def test_a_back_end_that_is_asked_for_holds_on_any_platform_and_at_any_size():
 def test_the_loop_lowers_for_both_without_the_first_input_gradient():
     stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
     traced = steps.trace(RECIPE, first_carry(), stacked, 0, 1, KEY)
-    assert calls("reduce_window", traced.lower(lowering_platforms=("cuda",)).as_text()) == 4
+    assert calls("convolution", traced.lower(lowering_platforms=("cuda",)).as_text()) == 5
     assert calls("dot_general", traced.lower(lowering_platforms=("cpu",)).as_text()) == 6 + 5
 
 

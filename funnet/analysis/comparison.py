@@ -77,7 +77,9 @@ class Comparison(Printed):
             for row in self.rows
         ]
         table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
-        legend = "Pairs are hand-written / automatic, for one pass forward and back. Differences are relative."
+        legend = (
+            "Pairs are hand-written / automatic, for one pass forward and back. Differences are relative."
+        )
         if any(row.native for row in self.rows):
             legend += "\nA third cost, and a second speed-up, is that of the native kernels."
         return f"{table}\n{legend}"

@@ -143,7 +143,11 @@ def _kernels(is_twin: bool) -> str:
     if is_twin:
         return "XLA's, since autodiff works on the plain definitions"
     if instruction_set is None:
-        return f"XLA's, and not funnet's faster ones, since {reason}" if jax.default_backend() == "cpu" else "XLA's"
+        return (
+            f"XLA's, and not funnet's faster ones, since {reason}"
+            if jax.default_backend() == "cpu"
+            else "XLA's"
+        )
     return f"native ({instruction_set})"
 
 

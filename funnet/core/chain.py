@@ -56,7 +56,12 @@ def splice(left: Layer, right: Layer) -> Layer:
     require_layer(right, "the right side of >>")
     layers: list[Layer] = []
     for side in left, right:
-        again = side.rebuild  # It goes by name, since `native` has a `connect` of its own.
-        is_open = isinstance(again, Rebuild) and again.constructor.__name__ == "connect" and not again.by_name
-        layers += side.parts.values() if is_open else [side]
+        layers += side.parts.values() if _is_open(side.rebuild) else [side]
     return connect(*layers)
+
+
+def _is_open(rebuild: object) -> bool:
+    """It goes by the constructor's name, since `native` has a `connect` of its own."""
+    if not isinstance(rebuild, Rebuild) or rebuild.by_name:
+        return False
+    return getattr(rebuild.constructor, "__name__", None) == "connect"

@@ -25,7 +25,7 @@ def barrier(x: jax.Array, after: Tree = ()) -> jax.Array:
 def all_at_once(grads: Weights) -> Weights:
     """`grads`, none of which is available before the last.
 
-    An update then follows every use of its weight, so XLA can write it in place. Otherwise it copies the weight.
+    An update then follows every use of its weight, so XLA can write it in place, with no copy.
     """
     if not suit_the_kernels(grads, ()):
         return grads

@@ -32,7 +32,9 @@ def target(instruction_set: str) -> str:
 def _choice(variable: str) -> Choice:
     allowed = variable.strip().lower() or "1"
     if allowed not in ("0", "1", *INSTRUCTION_SETS):
-        raise ValueError(f"FUNNET_NATIVE must be 0, 1 or one of {', '.join(INSTRUCTION_SETS)}, not {variable!r}")
+        raise ValueError(
+            f"FUNNET_NATIVE must be 0, 1 or one of {', '.join(INSTRUCTION_SETS)}, not {variable!r}"
+        )
     if allowed == "0":
         return Choice(None, "FUNNET_NATIVE is 0")
     if jax.default_backend() != "cpu":

@@ -52,7 +52,9 @@ def batch_norm_gradients(
 
 
 @kernel
-def layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: jax.Array, *, centered: bool) -> Arrays:
+def layer_norm(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: jax.Array, *, centered: bool
+) -> Arrays:
     """The output, and each row's mean and inverse."""
     mean = x.mean(axis=1) if centered else jnp.zeros(len(x), x.dtype)
     inverse = jax.lax.rsqrt(((x - mean[:, None]) ** 2).mean(axis=1) + epsilon)

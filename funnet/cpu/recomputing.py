@@ -38,7 +38,7 @@ def without_input(cache: Cache, x: jax.Array, norm: BatchCache) -> Cache:
 def with_input(cache: Cache, dy: Tree) -> Cache:
     """Undo `without_input`.
 
-    The input is made once `dy` exists. Otherwise XLA would see the same work twice, and keep the first result.
+    The input is made once `dy` exists. Otherwise XLA would see the same work twice, and keep the first.
     """
     if not isinstance(cache, _WithoutInput):
         return cache

@@ -22,7 +22,13 @@ _WEIGHTS_A_SEQUENCE = 2**15
 
 @kernel
 def time_loop(
-    hidden_kernel: jax.Array, real: jax.Array, hidden_bias: jax.Array, a: jax.Array, first: Arrays, *, cell: Cell
+    hidden_kernel: jax.Array,
+    real: jax.Array,
+    hidden_bias: jax.Array,
+    a: jax.Array,
+    first: Arrays,
+    *,
+    cell: Cell,
 ) -> tuple[Arrays, tuple[Arrays, Cache]]:
     """The last state, the state before each step, and each step's cache."""
 
@@ -74,7 +80,9 @@ def _back_in_time(cell: Cell, weights: Weights, cache: Cache, dy: jax.Array, dla
     steps = cache.states, cache.steps
     dfirst, (da, db) = time_loop_gradients(weights["hidden_kernel"], cache.real, steps, dy, dlast, cell=cell)
     dx, of_input = dense.backward({"kernel": weights["input_kernel"]}, cache.x, da)
-    dhidden, db_sum = dense.dense_weight_gradients(as_rows(cache.states[0]), as_rows(da if db is None else db))
+    dhidden, db_sum = dense.dense_weight_gradients(
+        as_rows(cache.states[0]), as_rows(da if db is None else db)
+    )
     grads = {"input_kernel": of_input["kernel"], "hidden_kernel": dhidden, "bias": of_input["bias"]}
     return dx, dfirst, grads | {"hidden_bias": db_sum[-dy.shape[-1] :]}
 

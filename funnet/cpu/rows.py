@@ -1,4 +1,7 @@
-"""Batches that a compiled step takes straight from the caller's array, with the kernel of `native/gather.cc`."""
+"""Batches that a compiled step takes straight from the caller's array, so that the host copies none.
+
+On the CPU that is the kernel of `native/gather.cc`. On a GPU it is its plain definition.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ ALIGNMENT = 64
 
 @kernel
 def gather_rows(numbers: jax.Array, head: jax.Array, body: jax.Array, *, width: int) -> jax.Array:
-    return jnp.concatenate([head, body]).reshape(-1, width)[numbers]
+    return (jnp.concatenate([head, body]) if len(head) else body).reshape(-1, width)[numbers]
 
 
 @jax.tree_util.register_dataclass
@@ -37,10 +40,11 @@ class Rows:
         return array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned
 
     @classmethod
-    def of(cls, array: np.ndarray, numbers: np.ndarray) -> Self:
-        pieces = np.split(array.reshape(-1), [-array.ctypes.data % ALIGNMENT // array.itemsize])
-        head, body = jax.device_put(pieces)
-        return cls(numbers, head, body, array.shape[1:])
+    def of(cls, array: np.ndarray) -> Self:
+        """All of `array` on the device, with no batch chosen yet. A GPU gets a copy, so it needs no head."""
+        skipped = -array.ctypes.data % ALIGNMENT // array.itemsize if jax.default_backend() == "cpu" else 0
+        head, body = jax.device_put(np.split(array.reshape(-1), [skipped]))
+        return cls(np.zeros((0, 0), np.int32), head, body, array.shape[1:])
 
     def __getitem__(self, step: jax.Array | int) -> jax.Array:
         rows = gather_rows(self.numbers[step], self.head, self.body, width=math.prod(self.example_shape))

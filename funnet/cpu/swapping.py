@@ -68,7 +68,7 @@ def suit_the_kernels(weights: Weights, x: Tree) -> bool:
 
 
 def on_one_device(tree: Tree) -> bool:
-    """Whether no mesh is in force, and no array of `tree` is on one. A kernel cannot be divided among devices."""
+    """Whether no mesh is in force, and no array of `tree` is on one. XLA cannot divide a kernel."""
     arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)
     return all(mesh.empty for mesh in meshes)

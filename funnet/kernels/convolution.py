@@ -181,7 +181,8 @@ def by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> 
             (last, 0, *space), (last, 0, *space), (last - 1, last, *range(last - 1))
         ),
         batch_group_count=groups,
-    ).astype(wide(x.dtype))
+        preferred_element_type=wide(x.dtype),
+    )
 
 
 def _channels_last(ndim: int) -> lax.ConvDimensionNumbers:

@@ -1,12 +1,11 @@
 """Max pooling that records which tap won, sums over windows, and their gradients, for any number of axes.
 
 On the CPU, where `reduce_window` and `scatter` are slow, the work is elementwise selections among
-strided slices. A GPU uses those two operations, and so does a window with so many taps that a slice
-for each would take long to compile. In both paths the first of equal maxima wins, and NaN beats any
-number.
+strided slices. A GPU uses those two operations for sums and gradients, and so does a window with so many
+taps that a slice for each would take long to compile. No path finds winners with `reduce_window`, which
+GPUs do not reliably run on several operands. The first of equal maxima wins, and NaN beats any number.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -29,7 +28,7 @@ def window_max(x: jax.Array, window: Window) -> jax.Array:
 @partial(jax.jit, static_argnames="window")
 def max_and_winner(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
     """The largest element of each window, and the number of the tap that saw it."""
-    return _by_backend(window, _max_by_slices, _max_by_reduction, x)
+    return _max_by_slices(x, window) if window.has_few_taps else _max_by_axes(x, window)
 
 
 @partial(jax.jit, static_argnames="window")
@@ -93,21 +92,18 @@ def _max_by_slices(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
     return best, winner
 
 
-def _max_by_reduction(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
-    def better(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
-        # A reduction may combine elements in any order, so position has to settle a tie.
-        tie = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
-        stays = jnp.where(tie, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
-        return tuple(jnp.where(stays, old, new) for old, new in zip(a, b, strict=True))
-
-    positions = jnp.arange(math.prod(window.space), dtype=jnp.int32).reshape(1, *window.space, 1)
-    operands = lax.stop_gradient(x), jnp.broadcast_to(positions, x.shape)
-    nothing = np.array(-np.inf, x.dtype), np.array(positions.size, np.int32)
-    _, position = _reduce_window(operands, nothing, better, window)
-    winner = jnp.zeros_like(position)
-    for axis, place in enumerate(jnp.unravel_index(position, window.space)):
-        tap = place + window.padding[axis][0] - _corners(position.shape, window, axis)
-        winner = winner * window.size[axis] + tap
+def _max_by_axes(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    """The winner along the last spatial axis, then among those along the one before, and so on."""
+    best, taps = window.pad(lax.stop_gradient(x), -np.inf), 1
+    winner = jnp.zeros(best.shape, jnp.int32)
+    for at in reversed(range(len(window.size))):
+        seen = np.arange(window.output[at])[:, None] * window.stride[at] + np.arange(window.size[at])
+        values, winners = (jnp.take(array, seen, axis=at + 1, mode="clip") for array in (best, winner))
+        first = jnp.argmax(values, axis=at + 2)
+        is_first = lax.broadcasted_iota(first.dtype, values.shape, at + 2) == jnp.expand_dims(first, at + 2)
+        best = values.max(axis=at + 2)
+        winner = first * taps + jnp.where(is_first, winners, 0).sum(axis=at + 2)
+        taps *= window.size[at]
     return window_max(x, window), winner.astype(_tap_dtype(window))
 
 

@@ -157,7 +157,9 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
     def plain(weights: Weights, given: Tree, mode: Mode, mask: Mask = None) -> Tree:
         return forward(weights, given, mode, mask, _plainly_in_time)[0]
 
-    def backward(weights: Weights, cache: Cache, given: Tree, loop: Any = back_in_time) -> tuple[Tree, Weights]:
+    def backward(
+        weights: Weights, cache: Cache, given: Tree, loop: Any = back_in_time
+    ) -> tuple[Tree, Weights]:
         dy, dlast = given if carry else (given, None)
         dx, dfirst, grads = loop(cell, weights, cache, swap_time(dy), start(dlast, dy))
         return (swap_time(dx), dfirst) if carry else swap_time(dx), grads

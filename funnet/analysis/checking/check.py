@@ -60,7 +60,8 @@ def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | No
     findings: list[list[Finding]] = []
 
     def examine(place: Place, layer: Layer) -> Layer:
-        with np.errstate(all="ignore"):
+        # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
+        with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
             found = _findings(place, Passes(layer, jit), calls.pop(place.number, []), rng)
         findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
         return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)

@@ -97,7 +97,9 @@ def _outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _losses(net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: Tree, target: Tree) -> jax.Array:
+def _losses(
+    net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: Tree, target: Tree
+) -> jax.Array:
     return example_losses(locating(loss), _outputs(net, kernels, weights, x), target, INFERENCE)[0]
 
 
@@ -122,7 +124,9 @@ def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _batch_of_outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> tuple[Tree, Static[bool]]:
+def _batch_of_outputs(
+    net: Layer, kernels: str | None, weights: Weights, x: Tree
+) -> tuple[Tree, Static[bool]]:
     """What shapes can tell is found here, once, and not at every call."""
     y = _outputs(net, kernels, weights, x)
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):

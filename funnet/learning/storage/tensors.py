@@ -11,8 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from funnet.core.errors import describe
 from funnet.core.tracers import is_key, unwrap_key
@@ -77,6 +75,8 @@ def write(
     path: str | os.PathLike[str], tensors: dict[str, np.ndarray], header: dict[str, str], draft: str = ""
 ) -> None:
     """Write a file named `draft` beside `path`, and rename it once it is on the disk."""
+    import safetensors.numpy  # Here, so that a machine without it can still train.
+
     content, target = safetensors.numpy.save(tensors, header), Path(path).resolve()
     partial = target.with_name(draft or f".{uuid.uuid4().hex}.part")
     try:
@@ -100,6 +100,8 @@ def write(
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Tensors]:
     """The file at `path`, for reading."""
+    import safetensors
+
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder; name the file of weights")
     if not Path(path).is_file():

@@ -4,7 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import jax
@@ -79,13 +79,13 @@ class Feed:
         )
         return reduce(lambda sofar, leaf: zlib.crc32(leaf.data, sofar), leaves, 0) if self._is_pair else None
 
-    def chunks(self, epoch: int, after: Position, has_kernels: bool = False) -> Iterator[Chunk]:
-        """What is left of an epoch."""
+    def chunks(self, epoch: int, after: Position, room: float = 0) -> Iterator[Chunk]:
+        """What is left of an epoch. Up to `room` bytes of data may be read where they are, as `Rows`."""
         if self._is_pair:
             order = np.arange(count(self.first))
             if self._seed is not None:
                 np.random.default_rng([*self._seed, epoch]).shuffle(order)
-            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size, has_kernels)
+            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size, room)
         source, self._begun = self._begun or batches(self._data, epoch), None
         if (skipped := sum(map(count, itertools.islice(source, after.steps)))) != after.examples:
             raise ValueError(
@@ -95,15 +95,18 @@ class Feed:
         return _chunks_of_batches(source)
 
 
-def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, has_kernels: bool) -> Iterator[Chunk]:
+def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, room: float) -> Iterator[Chunk]:
     """The rows of `data` in this order. A short last batch is a chunk of its own.
 
-    Two buffers take turns, so a chunk is good until the second one after it is asked for. With the native
-    kernels, a large array is not copied at all, and a chunk can hold many more steps.
+    Two buffers take turns, so a chunk is good until the second one after it is asked for. A large array
+    for which the device has `room` needs no buffer, and then a chunk can hold many more steps.
     """
     full, most = len(order) // batch_size, max(1, count(data) // batch_size)
     rows, (leaves, structure) = order[: full * batch_size].reshape(full, batch_size), jax.tree.flatten(data)
-    stays = [has_kernels and leaf.nbytes > _MOST_BYTES and Rows.suits(leaf) for leaf in leaves]
+    fits = sum(leaf.nbytes for leaf in leaves) <= room
+    stays = [
+        Rows.of(leaf) if fits and leaf.nbytes > _MOST_BYTES and Rows.suits(leaf) else None for leaf in leaves
+    ]
     numbers = np.zeros(batch_size, np.int32)
     one_step = [numbers if stay else leaf[:batch_size] for leaf, stay in zip(leaves, stays, strict=True)]
     capacity = min(most, _capacity(one_step, _MOST_STEPS_IN_PLACE if any(stays) else _MOST_STEPS))
@@ -117,7 +120,7 @@ def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, has_kernels
                 np.take(leaf, used, axis=0, out=out[: len(used)], mode="clip")
             else:
                 out[: len(used)] = leaf[used]
-            stacked.append(Rows.of(leaf, out) if stay else out)
+            stacked.append(replace(stay, numbers=out) if stay else out)
         yield Chunk(jax.tree.unflatten(structure, stacked), len(used))
     if len(order) % batch_size:
         yield Chunk(take(data, order[None, full * batch_size :]), 1)

@@ -4,6 +4,7 @@ Every device has all the weights and a share of each batch. The step is written 
 XLA divides it, so batch statistics and random masks are what one device would compute.
 """
 
+import math
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -58,6 +59,17 @@ class Devices:
         if self.sharding is None or chunk.batch_size % self.sharding.mesh.size:
             return self.replicated(chunk.stacked)
         return self._placed(chunk.stacked, jax.P(None, "batch"))
+
+    def room(self, kernels: str | None) -> float:
+        """How many bytes of data may stay on the device for a whole epoch.
+
+        The CPU's native kernels read any amount where it is. A GPU gives an eighth of its memory.
+        """
+        if kernels is not None:
+            return math.inf
+        if self.sharding is not None or jax.default_backend() == "cpu":
+            return 0
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 8
 
     def warn_if_uneven(self, size: int) -> None:
         """Say so if the usual batch gains nothing from the mesh."""

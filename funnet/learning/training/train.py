@@ -127,7 +127,7 @@ def train(
             for number in range(len(run.history) + 1, epochs + 1):
                 title, began = f"epoch {number}/{epochs}", time.perf_counter()
                 with progress_bar(shown, title, feed.steps) as report:
-                    for position in stepper.calls(feed.chunks(number, run.position, kernels is not None)):
+                    for position in stepper.calls(feed.chunks(number, run.position, devices.room(kernels))):
                         report(position.steps, position.summed_loss / position.examples)
                         if store.due:
                             store.keep(stepper.run)

@@ -1,0 +1,276 @@
+"""Random calls of each native kernel, with what they must give by its definition in NumPy's float64.
+
+A case takes a `Draw`, and yields `(kernel, arrays, settings, expected)`. The definitions use nothing of
+funnet's. A gradient kernel gets the forward kernel's expected results, not its computed ones.
+"""
+
+import itertools
+import math
+from unittest import mock
+
+import numpy as np
+
+import funnet as fn
+from funnet.cpu import attention, convolution, dense, norms, pooling, recurrent, rows
+from funnet.kernels.attention import Attended
+from funnet.kernels.window import Window
+
+with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
+    CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}
+
+# Around each width of a vector and of a panel.
+SIZES = [1, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 65]
+
+
+class Draw:
+    """Seeds take turns: normal values, whole numbers that tie, a NaN or infinity, and a size of zero."""
+
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.kind = ["normal", "ties", "spoiled", "ties", "spoiled", "empty"][seed % 6]
+
+    def one_of(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def size(self, *larger):
+        is_zero = self.kind == "empty" and self.rng.random() < 0.4
+        return 0 if is_zero else self.one_of(*self.one_of(SIZES, larger or SIZES))
+
+    def batch(self):
+        return self.one_of(0, 0, 1) if self.kind == "empty" else self.one_of(1, 2, 3, 9)
+
+    def values(self, *shape, whole=False, spoilers=(np.nan, np.inf, -np.inf)):
+        is_whole = whole or self.kind == "ties"
+        values = self.rng.integers(-2, 3, shape) if is_whole else self.rng.normal(size=shape)
+        values = values.astype(np.float32).astype(np.float64)
+        if self.kind == "spoiled" and values.size and self.rng.random() < 0.4:
+            values.flat[self.rng.integers(values.size)] = self.one_of(*spoilers)
+        return values
+
+    def window(self, pooled=False):
+        axes = []
+        for _ in range(2):
+            size, stride = self.one_of(1, 2, 3, 3, 5), self.one_of(1, 1, 1, 2, 3)
+            dilation = 1 if pooled else self.one_of(1, 1, 1, 2)
+            pads = tuple(int(n) for n in self.rng.integers(size if pooled else size + 1, size=2))
+            space = max((size - 1) * dilation + 1 - sum(pads), 1) + self.one_of(0, 1, 4, 7, 12, 26)
+            axes.append((space, size, stride, dilation, pads))
+        return Window(*zip(*axes, strict=True))
+
+
+def summed(axes, *factors):
+    """`einsum` by NumPy's own loops, which never skip a zero."""
+    return np.einsum(axes, *factors, optimize=False)
+
+
+def padded(x, window, fill):
+    return np.pad(x, [(0, 0), *window.padding, (0, 0)], constant_values=fill)
+
+
+def cropped(x, window):
+    (top, _), (left, _) = window.padding
+    return x[:, top : top + window.space[0], left : left + window.space[1]]
+
+
+def taps(window):
+    """For each tap in order, the index of what it sees in the padded input."""
+    axes = []
+    for n, k, s, d, pads in zip(*vars(window).values(), strict=True):
+        axes.append([slice(t * d, n + sum(pads) - (k - 1 - t) * d, s) for t in range(k)])
+    return [(slice(None), *place) for place in itertools.product(*axes)]
+
+
+def pooled(x, window):
+    seen = np.stack([padded(x, window, -np.inf)[tap] for tap in taps(window)])
+    return seen.max(axis=0), seen.argmax(axis=0).astype(np.int8)
+
+
+def sent_back(shares, window):
+    """The sum of each tap's share, at the place that the tap saw."""
+    dx = padded(np.zeros((len(shares[0]), *window.space, shares[0].shape[-1])), window, 0)
+    for tap, share in zip(taps(window), shares, strict=True):
+        dx[tap] += share
+    return cropped(dx, window)
+
+
+def unpooled(winners, dy, window):
+    return sent_back([np.where(winners == tap, dy, 0) for tap in range(math.prod(window.size))], window)
+
+
+def dense_case(draw):
+    n, i, o = draw.size(4, 32, 130, 530), draw.size(257, 300, 800), draw.size(128, 144, 270)
+    x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
+    yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
+    yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
+    yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
+
+
+def convolution_case(draw):
+    window, n, c, f = draw.window(), draw.batch(), max(draw.size(), 1), max(draw.size(), 1)
+    pool = tuple(map(min, draw.one_of((1, 1), (1, 1), (2, 2), (2, 2), (3, 2), (4, 1)), window.output))
+    settings = dict(window=window, pool=pool, relu=draw.one_of(False, True))
+    is_fused = settings["relu"] or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
+    shapes = (n, *window.space, c), (*window.size, c, f), (f,)
+    x, kernel, bias = (draw.values(*shape, whole=is_fused) for shape in shapes)
+    seen, matrices = [padded(x, window, 0)[tap] for tap in taps(window)], kernel.reshape(-1, c, f)
+    y = sum(summed("nhwc,cf->nhwf", *pair) for pair in zip(seen, matrices, strict=True)) + bias
+    tiles, winners = Window(y.shape[1:3], pool, pool, (1, 1), ((0, 0), (0, 0))), None
+    if is_fused:
+        y, winners = pooled(y, tiles)
+    if settings["relu"]:
+        y, winners = np.maximum(y, 0), np.where(y > 0, winners, np.int8(-1))
+    yield convolution.convolution, (x, kernel, bias), settings, (y, winners)
+    dy = draw.values(*y.shape)
+    full = unpooled(winners, dy, tiles) if is_fused else dy
+    dx = sent_back([summed("nhwf,cf->nhwc", full, matrix) for matrix in matrices], window)
+    yield convolution.convolution_input_gradient, (kernel, dy, winners), settings, dx
+    dkernel = np.reshape([summed("nhwc,nhwf->cf", each, full) for each in seen], kernel.shape)
+    grads = dkernel, full.sum(axis=(0, 1, 2))
+    yield convolution.convolution_weight_gradients, (x, dy, winners), settings, grads
+
+
+def pooling_case(draw):
+    window = draw.window(pooled=True)
+    x, settings = draw.values(draw.batch(), *window.space, draw.size()), dict(window=window)
+    y, winners = pooled(x, window)
+    dy = draw.values(*y.shape)
+    yield pooling.max_pool, (x,), settings, (y, winners)
+    yield pooling.max_pool_gradient, (winners, dy), settings, unpooled(winners, dy, window)
+    yield pooling.sum_pool, (x,), settings, sum(padded(x, window, 0)[tap] for tap in taps(window))
+    yield pooling.sum_pool_gradient, (dy,), settings, sent_back([dy] * len(taps(window)), window)
+
+
+def batch_norm_case(draw):
+    n, c = draw.size(700, 4099), draw.size(100, 259)
+    x, dy, relu, measured = draw.values(n, c), draw.values(n, c), *(draw.rng.random(2) < 0.5)
+    far = (x + 100).astype(np.float32).astype(np.float64)
+    mean = far.sum(axis=0) / n
+    yield norms.moments, (far,), {}, (mean, ((far - mean) ** 2).sum(axis=0) / n)
+    mean, inverse, scale, bias = channels = norms.Channels(*draw.values(4, c, whole=True))
+    x = np.round(x * 8) / 8  # So rounding cannot move a value across ReLU's kink.
+    x_hat = (x - mean) * inverse
+    y = x_hat * scale + bias
+    yield norms.batch_norm, (x, channels), dict(relu=bool(relu)), np.maximum(y, 0) if relu else y
+    g = np.where(y > 0, dy, 0) if relu else dy
+    dscale, dbias = (g * x_hat).sum(axis=0), g.sum(axis=0)
+    dx = (g - (dbias + x_hat * dscale) / n if measured else g) * (scale * inverse)
+    settings = dict(relu=bool(relu), measured=bool(measured))
+    yield norms.batch_norm_gradients, (x, channels, dy), settings, (dx, dscale, dbias)
+
+
+def layer_norm_case(draw):
+    n, f, centered = draw.size(300, 1100), draw.size(100, 259), draw.one_of(False, True)
+    x, dy, scale, bias = draw.values(n, f), draw.values(n, f), draw.values(f), draw.values(f)
+    mean = x.sum(axis=1) / f if centered else np.zeros(n)
+    inverse = (((x.T - mean) ** 2).sum(axis=0) / f + 0.125) ** -0.5
+    x_hat, settings = ((x.T - mean) * inverse).T, dict(centered=centered)
+    yield (
+        norms.layer_norm,
+        (x, scale, bias, np.float64(0.125)),
+        settings,
+        (x_hat * scale + bias, mean, inverse),
+    )
+    g = (dy * scale).T
+    dx = (g - (g.sum(axis=0) / f if centered else 0) - x_hat.T * ((g * x_hat.T).sum(axis=0) / f)) * inverse
+    expected = dx.T, (dy * x_hat).sum(axis=0), dy.sum(axis=0)
+    yield norms.layer_norm_gradients, (x, mean, inverse, scale, dy), settings, expected
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def step(name, a, b, state):
+    """The new state, and the cell's cache."""
+    if name == "rnn":
+        return (np.tanh(a + b),), [np.tanh(a + b)]
+    if name == "lstm":
+        i, f, g, o = np.split(a + b, 4, axis=1)
+        c = sigmoid(f) * state[1] + sigmoid(i) * np.tanh(g)
+        return (sigmoid(o) * np.tanh(c), c), [sigmoid(i), sigmoid(f), np.tanh(g), sigmoid(o), np.tanh(c)]
+    (r, z, _), a_n, b_n = np.split(sigmoid(a + b), 3, axis=1), np.split(a, 3, 1)[2], np.split(b, 3, 1)[2]
+    n = np.tanh(a_n + r * b_n)
+    return ((1 - z) * n + z * state[0],), [r, z, n, b_n]
+
+
+def step_back(name, a, b, state, dnew):
+    """The gradients of `a`, `b` and the state, by complex steps: each feature depends on its own alone."""
+    features = state[0].shape[1]
+
+    def slope(a, b, state):
+        return sum(d * new.imag / 1e-30 for d, new in zip(dnew, step(name, a, b, state)[0], strict=True))
+
+    nudges = 1e-30j * np.repeat(np.eye(CELLS[name].gates), features, axis=1)
+    da = np.hstack([slope(a + nudge, b, state) for nudge in nudges])
+    db = np.hstack([slope(a, b + nudge, state) for nudge in nudges])
+    moved = ([s + 1e-30j * (at == own) for at, s in enumerate(state)] for own in range(len(state)))
+    return da, db, [slope(a, b, each) for each in moved]
+
+
+def recurrent_case(draw):
+    name, time, n, f = draw.one_of(*CELLS), draw.batch(), draw.batch(), draw.size()
+    cell, finite = CELLS[name], Draw(0)
+    width, real, finite.rng = cell.gates * f, draw.rng.random((time, n)) < 0.8, draw.rng
+    kernel, bias = finite.values(f, width) / 8, finite.values(width)
+    a = draw.values(time, n, width, spoilers=[np.nan]) * draw.one_of(1, 1, 32)
+    first, dlast = (tuple(finite.values(cell.states, n, f)) for _ in range(2))
+    states, caches, state = np.zeros((cell.states, time, n, f)), [], first
+    for t in range(time):
+        states[:, t] = state
+        new, cache = step(name, a[t], summed("nf,fw->nw", state[0], kernel) + bias, state)
+        state = tuple(np.where(real[t, :, None], *pair) for pair in zip(new, state, strict=True))
+        caches.append(cache)
+    caches = np.reshape(caches, (time, {"rnn": 1, "lstm": 5, "gru": 4}[name], n, f)).swapaxes(0, 1)
+    yield recurrent.time_loop, (kernel, real, bias, a, first), dict(cell=cell), (state, states, caches)
+    if np.isnan(a).any():
+        return  # A complex step spreads NaN further than the derivative does.
+    dy, dstate, (da, db) = finite.values(time, n, f), dlast, np.zeros((2, time, n, width))
+    for t in reversed(range(time)):
+        dnew, b = (dstate[0] + dy[t], *dstate[1:]), states[0, t] @ kernel + bias
+        own_da, own_db, dold = step_back(name, a[t], b, states[:, t], dnew)
+        da[t], db[t], dold[0] = (
+            own_da * real[t, :, None],
+            own_db * real[t, :, None],
+            dold[0] + own_db @ kernel.T,
+        )
+        dstate = [np.where(real[t, :, None], *pair) for pair in zip(dold, dnew, strict=True)]
+    steps = tuple(states), caches[0] if name == "rnn" else tuple(caches)
+    expected = dstate, da, db if name == "gru" else None
+    yield recurrent.time_loop_gradients, (kernel, real, steps, dy, dlast), dict(cell=cell), expected
+
+
+def attention_case(draw):
+    n, heads, width = min(draw.batch(), 2), draw.one_of(1, 2, 3), max(draw.size(), 1)
+    time = draw.size(64, 130, 200)
+    keys = draw.one_of(time, time, draw.size(48, 97))
+    limits, numbers = np.tile(np.arange(time), (n, 1)), np.tile(np.arange(keys), (n, 1))
+    limits += draw.one_of(0, 0, -3, 999)  # Causal, with queries that see nothing, or with no mask.
+    numbers += 9999 * (draw.rng.random(numbers.shape) < draw.one_of(0, 0.3))
+    shapes = ((n, length, heads, width) for length in (time, keys, keys, time))
+    q, k, v, dout = (draw.values(*shape, spoilers=[np.nan]) for shape in shapes)
+    is_seen = numbers[:, None, None] <= limits[:, None, :, None]
+    scores = np.where(is_seen, summed("nqhw,nkhw->nhqk", q, k) / width**0.5, -np.inf)
+    top = np.fmax.reduce(scores, axis=-1, initial=np.finfo(np.float32).min)
+    total = np.exp(scores - top[..., None]).sum(axis=-1)
+    total[total == 0] = 1
+    p = np.exp(scores - top[..., None]) / total[..., None]
+    out, dp = summed("nhqk,nkhw->nqhw", p, v), summed("nqhw,nkhw->nhqk", dout, v)
+    dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) / width**0.5
+    dq, dk = summed("nhqk,nkhw->nqhw", dscores, k), summed("nhqk,nqhw->nkhw", dscores, q)
+    dv = summed("nhqk,nqhw->nkhw", p, dout)
+    q, k, v, out, dout, *grads = (
+        a.reshape(*a.shape[:2], heads * width) for a in (q, k, v, out, dout, dq, dk, dv)
+    )
+    given, mixed = attention.Projected(q, k, v, limits, numbers), Attended(out, top, total)
+    yield attention.attention, (given,), dict(heads=heads), mixed
+    yield attention.attention_gradients, (given, mixed, dout), dict(heads=heads), grads
+
+
+def gather_case(draw):
+    data = draw.values(max(draw.size(), 1), max(draw.size(784), 1))
+    numbers = draw.rng.integers(len(data), size=draw.size(300))
+    head, body = np.split(data.ravel(), [draw.rng.integers(16)])
+    yield rows.gather_rows, (numbers, head, body), dict(width=data.shape[1]), data[numbers]
+
+
+CASES = {name.removesuffix("_case"): case for name, case in list(globals().items()) if name.endswith("_case")}

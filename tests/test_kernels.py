@@ -1,0 +1,148 @@
+"""Each C++ kernel against its definition, on random odd shapes. `FUNNET_SEEDS=500` tries that many."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from funnet.cpu import library
+from kernel_cases import CASES, Draw
+
+SEEDS = int(os.environ.get("FUNNET_SEEDS", 24))
+SOURCES = Path(__file__).parent.parent / "native"
+
+
+@pytest.fixture(autouse=True)
+def other_build(monkeypatch):
+    """`make test-sanitized` names the folder of a build of its own."""
+    if folder := os.environ.get("FUNNET_TEST_BUILD"):
+        monkeypatch.setattr(library, "_library", lambda name: ctypes.CDLL(f"{folder}/kernels_{name}.so"))
+
+
+@pytest.fixture
+def kernels(monkeypatch, other_build):
+    monkeypatch.delenv("FUNNET_NATIVE", raising=False)
+    if library.choice().instruction_set is None:
+        pytest.skip(f"there are no kernels, since {library.choice().reason}")
+
+
+def narrowed(tree):
+    kinds = {np.dtype("float64"): np.float32, np.dtype("int64"): np.int32}
+    return jax.tree.map(lambda leaf: np.array(leaf, kinds.get(leaf.dtype, leaf.dtype)), tree)
+
+
+def calls(name, seed):
+    with np.errstate(all="ignore"):
+        return [(kernel, narrowed(arrays), *rest) for kernel, arrays, *rest in CASES[name](Draw(seed))]
+
+
+def assert_agrees(found, expected, note):
+    """NaN and infinity in the same places, and the rest within 2e-5 of the largest entry, or of 1."""
+    found, expected = jax.tree.leaves(found), jax.tree.leaves(expected)
+    ends = np.cumsum([leaf.size for leaf in found])
+    wanted = np.concatenate([np.ravel(leaf) for leaf in expected])
+    assert len(wanted) == ends[-1], note
+    for got, want in zip(found, np.split(wanted, ends[:-1]), strict=True):
+        scale = abs(want[abs(want) < 1e30]).max(initial=1)
+        np.testing.assert_allclose(np.ravel(got), want, rtol=1e-6, atol=2e-5 * scale, err_msg=note)
+
+
+def test_a_machine_with_a_compiler_has_the_kernels(monkeypatch):
+    """A build that fails still installs, so only this shows it."""
+    monkeypatch.delenv("FUNNET_NATIVE", raising=False)
+    if not shutil.which("c++") or jax.default_backend() != "cpu":
+        pytest.skip("needs a C++ compiler, and JAX on the CPU")
+    assert library.choice().instruction_set is not None, library.choice().reason
+
+
+@pytest.mark.parametrize("instruction_set", library.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_gives_what_its_definition_does(name, instruction_set, kernels, monkeypatch):
+    monkeypatch.setenv("FUNNET_NATIVE", instruction_set)
+    if library.choice().instruction_set != instruction_set:
+        pytest.skip(f"this processor has no {instruction_set}")
+    start = SEEDS * library.INSTRUCTION_SETS.index(instruction_set)
+    for seed in range(start, start + SEEDS):
+        for kernel, arrays, settings, expected in calls(name, seed):
+            shapes = jax.tree.map(np.shape, arrays)
+            note = f"{kernel.__name__}, seed {seed}, on {shapes} with {settings}"
+            assert_agrees(kernel(*arrays, **settings), expected, note)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_form_that_jax_differentiates_gives_the_same(name):
+    for seed in 0, 1, 3:
+        for kernel, arrays, settings, expected in calls(name, seed):
+            plain = jax.jit(lambda *arrays, f=kernel.__wrapped__, settings=settings: f(*arrays, **settings))
+            assert_agrees(plain(*arrays), expected, f"{kernel.__name__}, seed {seed}")
+
+
+def test_every_kernel_has_a_case():
+    code = "".join(path.read_text("utf-8") for path in SOURCES.glob("*.cc"))
+    tested = {kernel.__name__ for name in CASES for kernel, *_ in calls(name, 0)}
+    assert tested | {"barrier"} == set(re.findall(r"FUNNET_KERNEL\((\w+)\)", code))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_refuses_any_array_of_the_wrong_shape_or_dtype(name, kernels, monkeypatch):
+    """Each call is caught on its way to JAX, and made again with one array changed."""
+    made, ffi_call = [], jax.ffi.ffi_call
+
+    def catching(target, results, **options):
+        def call(*arrays, **settings):
+            made.append((target, len(arrays), [*map(jax.typeof, arrays), *results], settings))
+            return ffi_call(target, results, **options)(*arrays, **settings)
+
+        return call
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", catching)
+    for kernel, arrays, settings, _ in calls(name, 600):
+        jax.eval_shape(lambda *arrays, f=kernel, settings=settings: f(*arrays, **settings), *arrays)
+    assert made
+    for target, inputs, likes, settings in made:
+        for at, like in enumerate(likes):
+            is_free = settings["kernel"] == "gather_rows" and at > 0  # Only their rank is fixed.
+            longer = (like.shape[0] + 1, *like.shape[1:]) if like.shape and not is_free else (*like.shape, 1)
+            wrong = (like.shape, np.float16) if at % 3 == 2 else (longer, like.dtype)
+            given = [np.zeros(*wrong) if n == at else np.zeros(a.shape, a.dtype) for n, a in enumerate(likes)]
+            with pytest.raises(Exception, match=f"funnet's kernel {settings['kernel']}: "):
+                jax.block_until_ready(ffi_call(target, given[inputs:])(*given[:inputs], **settings))
+
+
+def test_a_row_out_of_range_is_refused(kernels):
+    [(kernel, (_, head, body), settings, _)] = calls("gather", 0)
+    for number in -1, (head.size + body.size) // settings["width"]:
+        with pytest.raises(Exception, match="a row is out of range"):
+            kernel(np.int32([number]), head, body, **settings).block_until_ready()
+
+
+@pytest.mark.slow
+def test_the_bits_do_not_depend_on_the_number_of_threads(kernels):
+    """`NPROC` sets the size of XLA's pool. Tiny values show that every thread treats denormals alike."""
+    script = """
+import hashlib, os, jax, numpy as np
+from test_kernels import CASES, calls
+digest = hashlib.sha256()
+for name in CASES:
+    for seed in range(0, 48, 6):
+        for kernel, arrays, settings, _ in calls(name, seed):
+            tiny = jax.tree.map(lambda a: a * np.float32(1e-19) if a.dtype == "float32" else a, arrays)
+            for leaf in jax.tree.leaves([kernel(*arrays, **settings), kernel(*tiny, **settings)]):
+                digest.update(np.asarray(leaf).tobytes())
+print(digest.hexdigest(), len(os.listdir("/proc/self/task")))
+"""
+    options = dict(cwd=Path(__file__).parent, text=True, stdout=subprocess.PIPE, check=True)
+    runs = (
+        subprocess.run([sys.executable, "-c", script], env=os.environ | {"NPROC": count}, **options)
+        for count in ("1", "7")
+    )
+    (one, few), (seven, many) = (run.stdout.split() for run in runs)
+    assert one == seven and int(few) < int(many)
