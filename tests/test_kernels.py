@@ -110,7 +110,9 @@ def test_a_kernel_refuses_any_array_of_the_wrong_shape_or_dtype(name, kernels, m
     for target, inputs, likes, settings in made:
         for at, like in enumerate(likes):
             is_free = settings["kernel"] == "gather_rows" and at > 0  # Only their rank is fixed.
-            longer = (like.shape[0] + 1, *like.shape[1:]) if like.shape and not is_free else (*like.shape, 1)
+            longer = (
+                (*like.shape[:-1], like.shape[-1] + 1) if like.shape and not is_free else (*like.shape, 1)
+            )
             wrong = (like.shape, np.float16) if at % 3 == 2 else (longer, like.dtype)
             given = [np.zeros(*wrong) if n == at else np.zeros(a.shape, a.dtype) for n, a in enumerate(likes)]
             with pytest.raises(Exception, match=f"funnet's kernel {settings['kernel']}: "):

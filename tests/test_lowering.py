@@ -98,7 +98,7 @@ def test_a_back_end_that_is_asked_for_holds_on_any_platform_and_at_any_size():
 def test_the_loop_lowers_for_both_without_the_first_input_gradient():
     stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
     traced = steps.trace(RECIPE, first_carry(), stacked, 0, 1, KEY)
-    assert calls("convolution", traced.lower(lowering_platforms=("cuda",)).as_text()) == 5
+    assert calls("dot_general", traced.lower(lowering_platforms=("cuda",)).as_text()) == 6
     assert calls("dot_general", traced.lower(lowering_platforms=("cpu",)).as_text()) == 6 + 5
 
 

@@ -13,12 +13,15 @@ from funnet.cpu.norms import BatchCache
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Input:
-    """Stands in a cache for the layer's input."""
+    """Stands in a cache for the layer's input. The number tells it from the marks of chains inside."""
+
+    number: int
 
 
 @record
 class _WithoutInput(Wrapped):
     norm: BatchCache
+    mark: _Input
 
 
 def batch_cache_in(cache: Cache) -> BatchCache | None:
@@ -32,7 +35,8 @@ def without_input(cache: Cache, x: jax.Array, norm: BatchCache) -> Cache:
     """`cache`, with a mark wherever it holds the very array `x`, which `norm` can make again."""
     if not any(leaf is x for leaf in jax.tree.leaves(cache)):
         return cache
-    return _WithoutInput(jax.tree.map(lambda leaf: _Input() if leaf is x else leaf, cache), norm)
+    mark = _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark))))
+    return _WithoutInput(jax.tree.map(lambda leaf: mark if leaf is x else leaf, cache), norm, mark)
 
 
 def with_input(cache: Cache, dy: Tree) -> Cache:
@@ -43,5 +47,11 @@ def with_input(cache: Cache, dy: Tree) -> Cache:
     if not isinstance(cache, _WithoutInput):
         return cache
     channels = cache.norm.channels._replace(scale=barrier(cache.norm.channels.scale, dy))
-    x, is_mark = cache.norm._replace(channels=channels).output(), lambda node: isinstance(node, _Input)
-    return jax.tree.map(lambda leaf: x if is_mark(leaf) else leaf, cache.inner, is_leaf=is_mark)
+    x = cache.norm._replace(channels=channels).output()
+    return jax.tree.map(
+        lambda leaf: x if _is_mark(leaf) and leaf == cache.mark else leaf, cache.inner, is_leaf=_is_mark
+    )
+
+
+def _is_mark(node: object) -> bool:
+    return isinstance(node, _Input)
