@@ -22,6 +22,7 @@ nav:
       - Autodiff, Flax and Equinox: autodiff.md
   - Training:
       - Training: training.md
+      - Native kernels: native.md
       - Data files: data.md
       - Saving and resuming: checkpoints.md
       - The command: command.md
