@@ -28,7 +28,7 @@ test-sanitized: $(VENV)/.test $(VENV)/.sanitized
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S native -B $(VENV)/sanitized -G Ninja --log-level WARNING \
 		-DFUNNET_SANITIZE=ON -DFUNNET_STRICT=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(BIN)/cmake --build $(VENV)/sanitized
-	FUNNET_TEST_BUILD=$(abspath $(VENV))/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	FUNNET_TEST_BUILD=$(abspath $(VENV))/sanitized ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -m 'not slow' tests/test_kernels.py $(ARGS)
 

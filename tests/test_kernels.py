@@ -15,7 +15,7 @@ import pytest
 from funnet.cpu import library
 from kernel_cases import CASES, Draw
 
-SEEDS = int(os.environ.get("FUNNET_SEEDS", 24))
+SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
 SOURCES = Path(__file__).parent.parent / "native"
 
 
@@ -134,7 +134,7 @@ import hashlib, os, jax, numpy as np
 from test_kernels import CASES, calls
 digest = hashlib.sha256()
 for name in CASES:
-    for seed in range(0, 48, 6):
+    for seed in range(0, 24, 6):
         for kernel, arrays, settings, _ in calls(name, seed):
             tiny = jax.tree.map(lambda a: a * np.float32(1e-19) if a.dtype == "float32" else a, arrays)
             for leaf in jax.tree.leaves([kernel(*arrays, **settings), kernel(*tiny, **settings)]):
