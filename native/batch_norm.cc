@@ -143,6 +143,7 @@ FUNNET_KERNEL(batch_norm_gradients) {
   const float* x = call.input(rows, channels);
   const Lines lines(rows, channels);
   const Norm norm(call, lines);
+  const Line scale(lines, call.input(channels));  // A rule may give backward other weights than forward had.
   const float* dy = call.input(rows, channels);
   float* dx = call.output(rows, channels);
   float* dscale = call.output(channels);
@@ -169,7 +170,7 @@ FUNNET_KERNEL(batch_norm_gradients) {
     lines.for_chunk(chunk, [&](Index at, Index j, Index n) FUNNET_INLINE {
       Vector x_hat = norm.x_hat(load(x + at, n), j), g = norm.before_relu(load(dy + at, n), x_hat, j);
       if (is_measured) g -= share * (bias_total.at(j) + x_hat * scale_total.at(j));
-      store(dx + at, g * (norm.scale.at(j) * norm.inverse.at(j)), n);
+      store(dx + at, g * (scale.at(j) * norm.inverse.at(j)), n);
     });
   });
 }

@@ -153,9 +153,9 @@ def batch_norm_case(draw):
     yield norms.batch_norm, (x, channels), dict(relu=bool(relu)), np.maximum(y, 0) if relu else y
     g = np.where(y > 0, dy, 0) if relu else dy
     dscale, dbias = (g * x_hat).sum(axis=0), g.sum(axis=0)
-    dx = (g - (dbias + x_hat * dscale) / n if measured else g) * (scale * inverse)
+    dx = (g - (dbias + x_hat * dscale) / n if measured else g) * (3 * scale * inverse)
     settings = dict(relu=bool(relu), measured=bool(measured))
-    yield norms.batch_norm_gradients, (x, channels, dy), settings, (dx, dscale, dbias)
+    yield norms.batch_norm_gradients, (x, channels, 3 * scale, dy), settings, (dx, dscale, dbias)
 
 
 def layer_norm_case(draw):

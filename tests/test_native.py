@@ -147,6 +147,20 @@ def test_nan_reaches_the_same_places(name):
         assert_identical(found, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["conv, relu, pool", "norm before a branch", "sequences"])
+def test_backward_uses_the_weights_that_it_is_given(name):
+    net, draw = NETWORKS[name]
+    (weights, x, dy), others = arguments(net, draw, gain=0.5), arguments(net, draw, seed=1, gain=0.5)[0]
+
+    def run(net):
+        return jax.jit(lambda w, others: net.backward(others, net.forward(w, x, TRAINING)[1], dy))(
+            weights, others
+        )
+
+    assert_close(run(fn.native(net)), run(net))
+
+
 def test_neighbours_are_fused_and_the_first_input_gradient_is_dropped():
     net, x = fn.models.build("paper-cnn"), jnp.zeros((2, 28, 28, 1))
     weights, step = jax.eval_shape(net.init, KEY, x), fn.backprop(fn.native(net), LOSS)

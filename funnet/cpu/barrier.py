@@ -29,8 +29,9 @@ def all_at_once(grads: Weights) -> Weights:
     """
     if not suit_the_kernels(grads, ()):
         return grads
-    one = barrier(jnp.float32(1), grads)
-    return jax.tree.map(lambda grad: grad * one, grads)
+    # A selection, since a product with 1 could be fused into the update's sum and change how that rounds.
+    are_ready = barrier(jnp.bool_(True), grads)
+    return jax.tree.map(lambda grad: jnp.where(are_ready, grad, 0), grads)
 
 
 def relu_formula(bare: Layer) -> Layer:

@@ -40,15 +40,15 @@ def batch_norm(x: jax.Array, channels: Channels, *, relu: bool) -> jax.Array:
 
 @kernel
 def batch_norm_gradients(
-    x: jax.Array, channels: Channels, dy: jax.Array, *, relu: bool, measured: bool
+    x: jax.Array, channels: Channels, scale: jax.Array, dy: jax.Array, *, relu: bool, measured: bool
 ) -> Arrays:
     """The gradients of `x`, the scale and the bias. `measured` says that the statistics are those of `x`."""
-    mean, inverse, scale, bias = (each[None] for each in channels)
+    mean, inverse, forward_scale, bias = (each[None] for each in channels)
     x_hat = (x - mean) * inverse
-    dy = jnp.where(x_hat * scale + bias > 0, dy, 0) if relu else dy
+    dy = jnp.where(x_hat * forward_scale + bias > 0, dy, 0) if relu else dy
     dscale, dbias = (dy * x_hat).sum(axis=0), dy.sum(axis=0)
     dy = dy - (dbias[None] + x_hat * dscale[None]) / len(x) if measured else dy
-    return dy * scale * inverse, dscale, dbias
+    return dy * scale[None] * inverse, dscale, dbias
 
 
 @kernel
@@ -103,9 +103,8 @@ def batch_formula(bare: Layer, relu: bool = False) -> Layer:
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
         if not isinstance(cache := kept.rest, BatchCache):
             return bare.backward(weights, kept, dy)
-        dx, dscale, dbias = batch_norm_gradients(
-            as_rows(cache.x), cache.channels, as_rows(dy), relu=relu, measured=cache.measured.value
-        )
+        arrays = as_rows(cache.x), cache.channels, weights["scale"], as_rows(dy)
+        dx, dscale, dbias = batch_norm_gradients(*arrays, relu=relu, measured=cache.measured.value)
         return dx.reshape(dy.shape), {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
 
     return bare.replace(forward=forward, backward=backward)
