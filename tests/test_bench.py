@@ -28,8 +28,8 @@ def test_funnet_flax_and_equinox_reach_the_same_loss(bench, name):
     x, labels = work.data(2)
     field = [c for c in bench("contenders").contenders(work, x[:4], []) if c.form != "scanned"]
     losses = [contender.prepare(x, labels)() for contender in field]
-    assert len(losses) == 5
-    assert losses == pytest.approx([losses[-1]] * 5, rel=1e-4)
+    assert len(losses) == 6
+    assert losses == pytest.approx([losses[-1]] * 6, rel=1e-4)
 
 
 def test_the_count_of_operations(bench):
