@@ -2,8 +2,8 @@
 // the cache. Arrays are (batch, time, heads * width), as the projections leave them.
 //
 // A block's scores are (keys, queries), so that vectors run across the queries, and the softmax needs no sum
-// across lanes. Query i sees key j if `numbers[j] <= limits[i]`. A block in which none does is skipped,
-// which for causal attention is half of them.
+// across lanes. Query i sees key j if `numbers[j] <= limits[i]`. Keys at the end of a block that no
+// query sees are skipped, which for causal attention is half of them.
 #include <cfloat>
 #include <cmath>
 
@@ -15,7 +15,7 @@
 namespace funnet {
 namespace {
 
-constexpr Index kQueries = 64, kKeys = 48;  // In a block.
+constexpr Index kQueries = 64, kKeys = 96;  // In a block.
 
 struct Attention {
   Index batch = kAny, queries = kAny, keys = kAny, features = kAny;
@@ -98,7 +98,7 @@ struct Columns : Scratch<float> {
 };
 
 // Calls `f(block, scores)` for each block of keys, with minus infinity for a score that is hidden.
-// Zero times infinity is NaN, so a hidden block `may_be_skipped` only if what it would multiply is finite.
+// Zero times infinity is NaN, so a hidden key `may_be_skipped` only if what it would multiply is finite.
 template <class F>
 void for_scores(const Attention& a, Index head, Range queries, const float* q_columns, const float* k,
                 bool may_be_skipped, F f) {
@@ -108,10 +108,10 @@ void for_scores(const Attention& a, Index head, Range queries, const float* q_co
   alignas(64) float scores[kKeys * kQueries];
   for (Index start = 0; start < a.keys; start += kKeys) {
     Range block{start, std::min(start + kKeys, a.keys)};
-    auto [lowest, highest] = std::minmax_element(numbers + block.start, numbers + block.stop);
-    if (*lowest > *highest_limit && may_be_skipped) continue;
+    while (may_be_skipped && block.size() && numbers[block.stop - 1] > *highest_limit) --block.stop;
+    if (!block.size()) continue;
     a.key_by_query(k, block, q_columns, queries.size(), scores);
-    if (*highest > *lowest_limit) {
+    if (*std::max_element(numbers + block.start, numbers + block.stop) > *lowest_limit) {
       for_vectors(queries.size(), [&](Index i, Index lanes) {
         Integers limit = load_as<Integers>(limits + i, lanes);
         for (Index j = 0; j < block.size(); ++j) {

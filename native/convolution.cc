@@ -1,6 +1,10 @@
 // A convolution's blocks, and its forward pass.
 #include "convolution.h"
 
+#include <optional>
+
+#include "narrow.h"
+
 namespace funnet {
 namespace {
 
@@ -39,8 +43,8 @@ void Convolution::plan() {
 
   row_step = across.padded() * channels;
   image_step = down.padded() * row_step;
-  pixels = nested(nested(evenly(images_a_block, image_step), evenly(rows_a_block, down.stride * row_step)),
-                  evenly(columns, across.stride * channels));
+  row_starts = nested(evenly(images_a_block, image_step), evenly(rows_a_block, down.stride * row_step));
+  pixels = nested(row_starts, evenly(columns, across.stride * channels));
   runs = evenly(down.size, down.dilation * row_step);
   run_length = across.size * channels;
   if (across.dilation > 1) {
@@ -56,6 +60,23 @@ void Convolution::plan() {
 Block Convolution::block(Index at) const {
   Index image = at / bands * images_a_block, row = at % bands * rows_a_block;
   return {{image, std::min(image + images_a_block, batch)}, {row, std::min(row + rows_a_block, rows)}};
+}
+
+Span Convolution::in_x(Index at, const float* x) const {
+  if (at >= blocks) return {};
+  auto [images, own] = block(at);
+  Index first = window.down.start(own.start), length = width * channels;
+  Index start = images.start * height + std::clamp<Index>(first, 0, height);
+  Index stop =
+      (images.stop - 1) * height + std::clamp<Index>(first + window.down.span(own.size()), 0, height);
+  return {x + start * length, (stop - start) * length};
+}
+
+Span Convolution::in_y(Index at, const float* y) const {
+  if (at >= blocks) return {};
+  Range images = block(at).images, own = pooled_rows_in(block(at));
+  Index start = y_offset(images.start, own.start);
+  return {y + start, y_offset(images.stop - 1, own.stop) - start};
 }
 
 void Convolution::pad(Block block, const float* x, float* padded) const {
@@ -91,14 +112,22 @@ FUNNET_KERNEL(convolution) {
   Offsets result_rows = evenly(c.pixels.size(), c.features);
   call.share(c.blocks, c.cost_of_block(), [&](Range blocks) {
     Scratch padded(c.padded_size()), unpooled(c.is_fused ? c.pixels.size() * c.features : 0);
+    std::optional<Narrow> narrow;
+    // With few terms, adding the results to their neighbours' would cost more than it saves.
+    if (Narrow::suits(c) && c.window.down.size * c.channels >= 16) narrow.emplace(c).take_kernel(kernel);
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
       Range pooled = c.pooled_rows_in(block);
       if (!pooled.size()) continue;
       c.pad(block, x, padded);
       float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
-      multiply(c.pixels_in(block), c.patch_size(), c.features, {padded, c.pixels.data(), c.taps.data()},
-               packed, {result, result_rows.data(), false, bias});
+      Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, y)}};
+      if (narrow) {
+        narrow->convolve(block, padded, bias, result, &upcoming);
+      } else {
+        multiply(c.pixels_in(block), c.patch_size(), c.features, {padded, c.pixels.data(), c.taps.data()},
+                 packed, {result, result_rows.data(), false, bias}, &upcoming);
+      }
       if (!c.is_fused) continue;
       Window pool{{block.rows.size(), c.pool_height, c.pool_height}, {c.columns, c.pool_width, c.pool_width}};
       for (Index n = 0; n < block.images.size(); ++n) {

@@ -31,6 +31,7 @@ struct Convolution {
   // The rest is set by `plan`, once the arrays have given those three sizes.
   Index images_a_block = 0, rows_a_block = 0, bands = 0, blocks = 0;
   Index row_step = 0, image_step = 0;  // In the padded images.
+  Offsets row_starts;                  // Where the first patch of each row of a block lies in them.
   Offsets pixels, taps;                // A "tap" is one channel of one place in the window.
   Offsets runs;                        // Taps that are next to each other in memory form a run.
   Index run_length = 0;
@@ -49,6 +50,10 @@ struct Convolution {
   Index y_offset(Index image, Index row) const {
     return (image * pooled_rows + row) * pooled_columns * features;
   }
+
+  // What the block with this number has of x, and of y. There is nothing after the last block.
+  Span in_x(Index at, const float* x) const;
+  Span in_y(Index at, const float* y) const;
 
   // Copies what a block sees of x, with its padding. There is room for one more vector to be read.
   Index padded_size() const {

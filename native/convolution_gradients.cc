@@ -1,6 +1,9 @@
 // A convolution's two gradients. They are separate kernels, so that XLA can drop the first layer's dx.
+#include <optional>
+
 #include "convolution.h"
 #include "functions.h"
+#include "narrow.h"
 
 namespace funnet {
 namespace {
@@ -79,17 +82,18 @@ FUNNET_KERNEL(convolution_input_gradient) {
     Scratch padded(c.images_a_block * c.image_step), room(c.pixels.size() * step);
     for (Index group = groups.start; group < groups.stop; ++group) {
       padded.clear();
-      for (Index band = 0; band < c.bands; ++band) {
-        Block block = c.block(group * c.bands + band);
+      for (Index at = group * c.bands; at < (group + 1) * c.bands; ++at) {
+        Block block = c.block(at);
         float* corner = padded + block.rows.start * c.window.down.stride * c.row_step;
         if (is_sparse) {
           add_input_gradient_of_winners(c, block, upstream, transposed, corner);
           continue;
         }
         Left dy{unpooled(c, block, upstream, room), dy_rows.data(), dy_columns.data()};
+        Upcoming upcoming{{c.in_x(at, dx), c.in_y(at + 1, upstream.dy)}};
         for (Index run = 0; run < runs; ++run) {
           multiply(c.pixels_in(block), c.features, c.run_length, dy, packed[run],
-                   {corner + c.runs[run], c.pixels.data(), true});
+                   {corner + c.runs[run], c.pixels.data(), true}, &upcoming);
         }
       }
       crop(c, c.block(group * c.bands).images, padded, dx);
@@ -111,7 +115,8 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   Index size = c.patch_size() * c.features, part_size = round_up(size + c.features, kLanes);
   Index most_parts = std::clamp<Index>((1 << 18) / (size + 1), is_sparse ? 4 : 1, 16);
   Index parts = std::clamp<Index>(c.blocks / 2, 1, most_parts);
-  Index slices = is_sparse ? 1 : divide_up(call.tasks_for(c.blocks * c.cost_of_block()), parts);
+  bool is_narrow = !is_sparse && Narrow::suits(c);
+  Index slices = is_sparse || is_narrow ? 1 : divide_up(call.tasks_for(c.blocks * c.cost_of_block()), parts);
   slices = std::clamp<Index>(c.patch_size() / 48, 1, slices);
 
   Scratch sums(parts * part_size);
@@ -124,6 +129,8 @@ FUNNET_KERNEL(convolution_weight_gradients) {
     std::fill_n(kernel_sum + taps.start * c.features, taps.size() * c.features, 0.f);
     if (taps.start == 0) std::fill_n(bias_sum, c.features, 0.f);
     Scratch padded(c.padded_size()), room(c.pixels.size() * step);
+    std::optional<Narrow> narrow;
+    if (is_narrow) narrow.emplace(c);
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
       c.pad(block, x, padded);
@@ -132,10 +139,12 @@ FUNNET_KERNEL(convolution_weight_gradients) {
         continue;
       }
       Right dy{unpooled(c, block, upstream, room), step};
+      Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, upstream.dy)}};
+      if (taps.start == 0) add_rows(c.pixels_in(block), c.features, dy, bias_sum);
+      if (narrow && narrow->add_kernel_gradient(block, padded, dy, kernel_sum, &upcoming)) continue;
       multiply(taps.size(), c.pixels_in(block), c.features,
                {padded, c.taps.data() + taps.start, c.pixels.data()}, dy,
-               {kernel_sum, result_rows.data() + taps.start, true});
-      if (taps.start == 0) add_rows(c.pixels_in(block), c.features, dy, bias_sum);
+               {kernel_sum, result_rows.data() + taps.start, true}, &upcoming);
     }
   });
 

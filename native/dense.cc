@@ -8,6 +8,7 @@ namespace {
 
 // A block's share of both factors stays in the second-level cache.
 constexpr Index kBlockRows = 512, kBlockColumns = 256;
+constexpr Index kCachedFloats = kBlockRows * kBlockColumns;
 
 struct Product {
   Index rows, depth, columns;
@@ -16,6 +17,10 @@ struct Product {
   const float* bias = nullptr;
   float* right_sums = nullptr;  // If given, it gets the sum of the right factor's rows.
 };
+
+Span rows_of(const float* array, Range rows, Index width) {
+  return {array + rows.start * width, rows.size() * width};
+}
 
 void multiply_block(const Product& p, Range rows, Range columns) {
   Index most = std::min(p.depth, kDepth), width = columns.size();
@@ -41,7 +46,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   }
 }
 
-void multiply_in_parallel(Call& call, const Product& p) {
+void multiply_in_blocks(Call& call, const Product& p) {
   if (p.columns == 0) return;
   // Columns are cut first, since blocks that share their columns each pack the same panels.
   Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
@@ -51,6 +56,60 @@ void multiply_in_parallel(Call& call, const Product& p) {
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
   });
+}
+
+// For many rows, and a right factor that fits the cache. Each task packs it once, and then goes through its
+// rows a strip at a time, while the next strip is fetched. The bits are those of `multiply_in_blocks`.
+void multiply_many_rows(Call& call, const Product& p) {
+  constexpr Index kStrip = 24;
+  Offsets left_rows = evenly(kStrip, p.depth), in_order = evenly(p.depth, 1);
+  Offsets result_rows = evenly(kStrip, p.columns);
+  Index tasks = std::min(call.tasks_for(p.rows * p.depth * p.columns), p.rows / 256);
+  call.parallel(tasks, [&](Index task) {
+    Scratch room(packed_size(p.depth, p.columns));
+    Right right = pack(p.depth, p.columns, p.right, room);
+    Range rows = part_of(p.rows, task, tasks, kStrip);
+    for (Index row = rows.start; row < rows.stop; row += kStrip) {
+      Index count = std::min(kStrip, rows.stop - row);
+      Range next{row + count, std::min(row + count + kStrip, p.rows)};
+      Upcoming upcoming{{rows_of(p.left.data, next, p.depth), rows_of(p.result, next, p.columns)}};
+      multiply(count, p.depth, p.columns, {p.left.from(row, 0).data, left_rows.data(), in_order.data()},
+               right, {p.result + row * p.columns, result_rows.data(), false, p.bias}, &upcoming);
+    }
+  });
+}
+
+// For the gradient of a kernel that fits the cache, over many rows of x and dy. They are summed in a few
+// parts, so that each is read once, and in order. Any further threads share the rows of the result.
+void multiply_many_terms(Call& call, const Product& p) {
+  constexpr Index kStrip = 64;
+  Index parts = std::min<Index>(p.depth / 512, 16), size = p.rows * p.columns;
+  Index slices = std::min(divide_up(call.threads(), parts), divide_up(p.rows, 24));
+  Offsets in_order = evenly(p.rows, 1), left_columns = evenly(kStrip, p.rows);
+  Offsets result_rows = evenly(p.rows, p.columns);
+  Scratch products(parts * size + kLanes), sums(parts * p.columns + kLanes);
+  sums.clear();
+  call.parallel(parts * slices, [&](Index task) {
+    Index part = task / slices;
+    Range terms = part_of(p.depth, part, parts), rows = part_of(p.rows, task % slices, slices);
+    Result result{part ? products + part * size : p.result, &result_rows[rows.start]};
+    Scratch room(packed_size(kStrip, p.columns));
+    for (Index k = terms.start; k < terms.stop; k += kStrip, result.is_added_to = true) {
+      Index count = std::min(kStrip, terms.stop - k);
+      Range next{k + count, std::min(k + count + kStrip, p.depth)};
+      Upcoming upcoming{{rows_of(p.right.data, next, p.columns), rows_of(p.left.data, next, p.rows)}};
+      Right right = pack(count, p.columns, p.right.from(k, 0), room);
+      multiply(rows.size(), count, p.columns,
+               {p.left.from(rows.start, k).data, in_order.data(), left_columns.data()}, right, result,
+               &upcoming);
+      if (rows.start == 0) add_rows(count, p.columns, right, sums + part * p.columns);
+    }
+  });
+  call.share(size, parts * kCostOfMemory, [&](Range own) {
+    add_rows(parts - 1, own.size(), {products + size + own.start, size}, p.result + own.start);
+  });
+  std::fill_n(p.right_sums, p.columns, 0.f);
+  add_rows(parts, p.columns, {sums, p.columns}, p.right_sums);
 }
 
 // With few rows, the time goes to reading the right factor, which is fastest in the order that it lies in
@@ -72,6 +131,12 @@ void multiply_few_rows(Call& call, const Product& p) {
   add_rows(parts - 1, size, {sums + size, size}, p.result);
 }
 
+// The best way for a left factor whose rows lie in order in memory.
+void multiply_rows(Call& call, const Product& p) {
+  bool are_many = p.rows >= 512 * call.threads() && p.depth * p.columns <= kCachedFloats;
+  (are_many ? multiply_many_rows : multiply_in_blocks)(call, p);
+}
+
 }  // namespace
 
 // y = x @ kernel + bias
@@ -84,7 +149,7 @@ FUNNET_KERNEL(dense) {
   Product product{rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias};
   if (rows <= 32 && inputs >= 256 && outputs >= 128 && outputs % kLanes == 0)
     return multiply_few_rows(call, product);
-  multiply_in_parallel(call, product);
+  multiply_rows(call, product);
 }
 
 // dx = dy @ transpose(kernel)
@@ -93,7 +158,7 @@ FUNNET_KERNEL(dense_input_gradient) {
   const float* dy = call.input(rows, outputs);
   const float* kernel = call.input(inputs, outputs);
   float* dx = call.output(rows, inputs);
-  multiply_in_parallel(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
+  multiply_rows(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
 }
 
 // dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.
@@ -103,8 +168,9 @@ FUNNET_KERNEL(dense_weight_gradients) {
   const float* dy = call.input(rows, outputs);
   float* dkernel = call.output(inputs, outputs);
   float* dbias = call.output(outputs);
-  multiply_in_parallel(call,
-                       {inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias});
+  Product product{inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias};
+  bool are_many = rows >= 1024 && inputs > 0 && inputs * outputs <= kCachedFloats / 2;
+  (are_many ? multiply_many_terms : multiply_in_blocks)(call, product);
 }
 
 }  // namespace funnet

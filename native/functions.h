@@ -5,13 +5,17 @@
 
 namespace funnet {
 
+FUNNET_INLINE inline Vector clip(Vector x, float low, float high) {
+  x = splat(low) > x ? splat(low) : x;
+  return splat(high) < x ? splat(high) : x;
+}
+
 // exp(x) is `scale * (1 + rest)`. The scale is the nearest power of two, and the rest a Taylor series.
 struct Exponential {
   Vector scale, rest;
 
   FUNNET_INLINE explicit Exponential(Vector x) {
-    x = splat(-88) > x ? splat(-88) : x;  // Here the scale is zero.
-    x = splat(88) < x ? splat(88) : x;
+    x = clip(x, -88, 88);  // At the low end, the scale is zero.
     // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. 127 is the exponent's bias.
     constexpr float kRounder = 0x1.8p23f + 127;
     Vector rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;

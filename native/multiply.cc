@@ -10,10 +10,13 @@ namespace {
 // More than eight rows would not leave a register for each row's address.
 constexpr Index tile_rows(Index vectors) { return std::min<Index>(8, (kRegisters - 1) / vectors - 1); }
 
+// For each term of its sums, a tile fetches this many upcoming floats. Memory is not much faster than that.
+constexpr Index kFetched = kLanes / 2;
+
 // The micro-kernel. The last vector of each row has `last_lanes` columns.
 template <Index kRows, Index kVectors>
-void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right,
-                   const Result& result) {
+void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right, const Result& result,
+                   const float* upcoming) {
   const float* rows[kRows];
   Vector sums[kRows][kVectors];
 #pragma GCC unroll 8
@@ -26,8 +29,9 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
     }
   }
 
+  const Index *column = left.columns, *end = column + depth;
   const float* right_row = right.data;
-  for (const Index* column = left.columns; column != left.columns + depth; ++column) {
+  auto add_term = [&]() FUNNET_INLINE {
     Vector factors[kVectors];
 #pragma GCC unroll 4
     for (Index j = 0; j < kVectors; ++j) factors[j] = load(right_row + j * kLanes);
@@ -36,7 +40,16 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
 #pragma GCC unroll 4
       for (Index j = 0; j < kVectors; ++j) sums[i][j] += rows[i][*column] * factors[j];
     }
+    ++column;
     right_row += right.row_step;
+  };
+  if (upcoming) {
+    for (; column != end; upcoming += kFetched) {
+      add_term();
+      __builtin_prefetch(upcoming, 0, 2);
+    }
+  } else {
+    while (column != end) add_term();
   }
 
 #pragma GCC unroll 8
@@ -58,12 +71,14 @@ constexpr auto every_tile(std::integer_sequence<Index, kAt...>) {
 }
 constexpr auto kTiles = every_tile(std::make_integer_sequence<Index, 8 * kTileVectors>());
 
-void multiply_panel(Index rows, Index depth, Index columns, Left left, Right right, Result result) {
+void multiply_panel(Index rows, Index depth, Index columns, Left left, Right right, Result result,
+                    Upcoming* upcoming) {
   Index vectors = divide_up(columns, kLanes), most = tile_rows(vectors);
   while (rows > 0) {
     // The last two tiles share their rows, since a tile of one or two rows is slow.
     Index count = rows <= most ? rows : std::min(most, (rows + 1) / 2);
-    kTiles[8 * (vectors - 1) + count - 1](depth, columns - (vectors - 1) * kLanes, left, right, result);
+    kTiles[8 * (vectors - 1) + count - 1](depth, columns - (vectors - 1) * kLanes, left, right, result,
+                                          upcoming ? upcoming->take(depth * kFetched) : nullptr);
     left.rows += count;
     result.rows += count;
     rows -= count;
@@ -109,7 +124,8 @@ Offsets nested(const Offsets& outer, const Offsets& inner) {
   return offsets;
 }
 
-void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result) {
+void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result,
+              Upcoming* upcoming) {
   Index blocks = std::max<Index>(divide_up(depth, kDepth), 1);
   for (Index block = 0; block < blocks; ++block) {
     Index start = depth * block / blocks, stop = depth * (block + 1) / blocks;
@@ -118,7 +134,7 @@ void multiply(Index rows, Index depth, Index columns, Left left, Right right, Re
       const float* bias = result.bias ? result.bias + column : nullptr;
       multiply_panel(rows, stop - start, std::min(kPanel, columns - column),
                      {left.data, left.rows, left.columns + start}, {panel, right.row_step},
-                     {result.data + column, result.rows, result.is_added_to || block > 0, bias});
+                     {result.data + column, result.rows, result.is_added_to || block > 0, bias}, upcoming);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "simd.h"
+#include "upcoming.h"
 
 namespace funnet {
 
@@ -47,7 +48,8 @@ struct Result {
   const float* bias = nullptr;
 };
 
-void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result);
+void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result,
+              Upcoming* upcoming = nullptr);
 
 // A matrix in memory, or the transpose of one.
 struct Matrix {

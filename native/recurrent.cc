@@ -28,6 +28,20 @@ struct Loop {
   }
 };
 
+// The kernel may only just fit the cache. Each step takes its panels in the opposite order from the step
+// before, so it starts with those that are surely still there.
+void multiply_to_and_fro(Index step, Index rows, Index depth, Index columns, Left left, Right kernel,
+                         Result result) {
+  Index panels = divide_up(columns, kPanel);
+  for (Index turn = 0; turn < panels; ++turn) {
+    Index panel = step % 2 ? panels - 1 - turn : turn, column = panel * kPanel;
+    multiply(rows, depth, std::min(kPanel, columns - column), left,
+             {kernel.data + panel * kernel.panel_step, kernel.row_step},
+             {result.data + column, result.rows, result.is_added_to,
+              result.bias ? result.bias + column : nullptr});
+  }
+}
+
 template <class Cell>
 void forward_in_time(Call& call) {
   const Loop<Cell> loop(call);
@@ -48,8 +62,8 @@ void forward_in_time(Call& call) {
   loop.for_sequences(call, [&](Range own) {
     Scratch b(own.size() * width);
     for (Index t = 0; t < time; ++t) {
-      multiply(own.size(), features, width, {last[0], &h_rows[own.start], h_columns.data()}, kernel,
-               {b, b_rows.data(), false, hidden_bias});
+      multiply_to_and_fro(t, own.size(), features, width, {last[0], &h_rows[own.start], h_columns.data()},
+                          kernel, {b, b_rows.data(), false, hidden_bias});
       for (Index n = own.start; n < own.stop; ++n) {
         Index now = t * batch + n;
         for_vectors(features, [&](Index j, Index lanes) FUNNET_INLINE {
@@ -118,8 +132,8 @@ void back_in_time(Call& call) {
         db_rows.push_back(now * width);
         dh_rows.push_back(n * features);
       }
-      multiply(db_rows.size(), width, features, {db, db_rows.data(), db_columns.data()}, kernel,
-               {dfirst[0], dh_rows.data(), true});
+      multiply_to_and_fro(t, db_rows.size(), width, features, {db, db_rows.data(), db_columns.data()}, kernel,
+                          {dfirst[0], dh_rows.data(), true});
     }
   });
 }

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import funnet as fn
-from funnet.cpu import attention, convolution, dense, norms, pooling, recurrent, rows
+from funnet.cpu import attention, convolution, dense, gelu, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
 from funnet.kernels.window import Window
 
@@ -98,7 +98,15 @@ def unpooled(winners, dy, window):
 
 
 def dense_case(draw):
-    n, i, o = draw.size(4, 32, 130, 530), draw.size(257, 300, 800), draw.size(128, 144, 270)
+    return dense_calls(draw, draw.size(4, 32, 130, 530), draw.size(257, 300, 800), draw.size(128, 144, 270))
+
+
+def tall_dense_case(draw):
+    """So many rows that the products go a strip at a time, even with 16 threads."""
+    return dense_calls(draw, draw.one_of(1025, 1700, 8300), draw.size(9, 9, 270), draw.size())
+
+
+def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
     yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
@@ -106,7 +114,18 @@ def dense_case(draw):
 
 
 def convolution_case(draw):
-    window, n, c, f = draw.window(), draw.batch(), max(draw.size(), 1), max(draw.size(), 1)
+    return convolution_calls(draw, draw.window(), max(draw.size(), 1))
+
+
+def narrow_convolution_case(draw):
+    """Features that fit one vector, and a window that moves one pixel at a time along a wide row."""
+    down = (pair[0] for pair in vars(draw.window()).values())
+    across = draw.one_of(12, 17, 45), draw.one_of(2, 3, 4), 1, 1, tuple(draw.rng.integers(3, size=2).tolist())
+    return convolution_calls(draw, Window(*zip(down, across, strict=True)), draw.one_of(1, 3, 4, 4, 7, 8, 16))
+
+
+def convolution_calls(draw, window, f):
+    n, c = draw.batch(), max(draw.size(), 1)
     pool = tuple(map(min, draw.one_of((1, 1), (1, 1), (2, 2), (2, 2), (3, 2), (4, 1)), window.output))
     settings = dict(window=window, pool=pool, relu=draw.one_of(False, True))
     is_fused = settings["relu"] or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
@@ -174,6 +193,19 @@ def layer_norm_case(draw):
     dx = (g - (g.sum(axis=0) / f if centered else 0) - x_hat.T * ((g * x_hat.T).sum(axis=0) / f)) * inverse
     expected = dx.T, (dy * x_hat).sum(axis=0), dy.sum(axis=0)
     yield norms.layer_norm_gradients, (x, mean, inverse, scale, dy), settings, expected
+
+
+def gelu_case(draw):
+    x, dy = draw.values(2, draw.size(1000, 50_001))
+    x = x * draw.one_of(1, 1, 4, 2.0**40)
+
+    def share(x):
+        return (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+    yield gelu.gelu, (x,), {}, x * share(x)
+    near = np.clip(x, -30, 30)
+    slope = ((near + 1e-6) * share(near + 1e-6) - (near - 1e-6) * share(near - 1e-6)) / 2e-6
+    yield gelu.gelu_gradient, (x, dy), {}, dy * slope
 
 
 def sigmoid(x):

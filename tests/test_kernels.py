@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from funnet.cpu import library
+from funnet.cpu.convolution import convolution_weight_gradients
+from funnet.kernels.window import Window
 from kernel_cases import CASES, Draw
 
 SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
@@ -117,6 +119,15 @@ def test_a_kernel_refuses_any_array_of_the_wrong_shape_or_dtype(name, kernels, m
             given = [np.zeros(*wrong) if n == at else np.zeros(a.shape, a.dtype) for n, a in enumerate(likes)]
             with pytest.raises(Exception, match=f"funnet's kernel {settings['kernel']}: "):
                 jax.block_until_ready(ffi_call(target, given[inputs:])(*given[:inputs], **settings))
+
+
+@pytest.mark.parametrize("features", [1, 4, 16])
+def test_an_infinite_pixel_at_the_edge_spoils_only_the_taps_that_see_it(features, kernels):
+    x, dy = np.ones((1, 1, 20, 1), np.float32), np.ones((1, 1, 18, features), np.float32)
+    x[0, 0, 0] = np.inf
+    window = Window((1, 20), (1, 3), (1, 1), (1, 1), ((0, 0), (0, 0)))
+    dkernel, _ = convolution_weight_gradients(x, dy, None, window=window, pool=(1, 1), relu=False)
+    assert dkernel[0, :, 0].T.tolist() == [[np.inf, 18, 18]] * features
 
 
 def test_a_row_out_of_range_is_refused(kernels):

@@ -2,7 +2,7 @@
 
 from funnet.core.builtin import unedited
 from funnet.core.layer import Layer, require_layer
-from funnet.cpu import attention, barrier, chain, convolution, dense, library, norms, pooling, recurrent
+from funnet.cpu import attention, barrier, chain, convolution, dense, gelu, library, norms, pooling, recurrent
 from funnet.cpu.fusion import fusion_of
 from funnet.cpu.swapping import Formula, swapped
 
@@ -51,6 +51,8 @@ def _formula_for(layer: Layer) -> Formula | None:
             return pooling.average_formula
         case "relu":
             return barrier.relu_formula
+        case "gelu" if layer.settings["approximate"]:
+            return gelu.formula
         case "batch_norm":
             return norms.batch_formula
         case "layer_norm" | "rms_norm":

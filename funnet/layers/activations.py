@@ -111,18 +111,20 @@ def gelu(approximate: bool = True) -> Layer:
     If `approximate`, Φ(x) is ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³), as in GPT-2.
     """
     require_flag(approximate, "gelu's approximate")
-    root, cubic = math.sqrt(2 / math.pi), 0.044715
 
     def exact_slope(x: jax.Array) -> jax.Array:
         return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
-    def approximate_slope(x: jax.Array) -> jax.Array:
-        t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
-        x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
-        return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
-
-    slope = approximate_slope if approximate else exact_slope
+    slope = approximate_gelu_slope if approximate else exact_slope
     return guarded(_of("gelu", lambda x: jax.nn.gelu(x, approximate), slope), precision="wide")
+
+
+def approximate_gelu_slope(x: jax.Array) -> jax.Array:
+    """The derivative of `x (1 + tanh u) / 2`."""
+    root, cubic = math.sqrt(2 / math.pi), 0.044715
+    t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
+    x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
+    return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
 
 
 @builtin
