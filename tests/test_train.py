@@ -112,9 +112,17 @@ def test_the_key_alone_decides_the_result(monkeypatch):
 def test_one_call_takes_many_steps(monkeypatch):
     spy = mock.Mock(wraps=stepper.steps)
     monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 1e9)
+    monkeypatch.setattr(stepper, "_SECONDS_A_STEP", {})
     monkeypatch.setattr(stepper, "steps", spy)
-    train((X[:20], LABELS[:20]))
-    assert [call.args[3:5] for call in spy.call_args_list] == [(0, 1), (1, 4), (0, 4)]
+
+    def calls(*arguments, **options):
+        spy.reset_mock()
+        train(*arguments, **options)
+        return [call.args[3:5] for call in spy.call_args_list]
+
+    assert calls((X[:20], LABELS[:20])) == [(0, 1), (1, 4), (0, 4)]
+    assert calls((X[:20], LABELS[:20])) == [(0, 4), (0, 4)]  # The same program's pace is known.
+    assert calls((X[:20], LABELS[:20]), batch_size=10) == [(0, 1), (1, 2), (0, 2)]
 
 
 def test_resuming_equals_an_unbroken_run_and_consumes_nothing():

@@ -1,7 +1,10 @@
 """The host's side of the loop: it feeds chunks to compiled calls, and always holds a run that is whole."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -10,10 +13,12 @@ from funnet.learning.run import Position, Run, after_epoch, after_steps, map_arr
 from funnet.learning.training.chunks import Chunk
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
-from funnet.learning.training.steps import Carry, Recipe, steps, suits_a_loop
+from funnet.learning.training.steps import Carry, Recipe, program_of, steps, suits_a_loop
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
 _SECONDS_A_CALL = 0.5
+# The pace of each program's latest call. Until it has one, a call takes one step.
+_SECONDS_A_STEP = WeakKeyDictionary[Any, float]()
 
 
 class Stepper:
@@ -26,7 +31,6 @@ class Stepper:
     def __init__(self, recipe: Recipe, run: Run, key: jax.Array, devices: Devices) -> None:
         self._recipe, self._key, self._devices = recipe, key, devices
         self._run = map_arrays(devices.replicated, run)
-        self._steps_a_call = 1
         self._looped: bool | None = None
 
     @property
@@ -45,15 +49,17 @@ class Stepper:
         key, number = self._devices.replicated((self._key, np.int32(self._run.steps)))
         while (current := following) is not None:
             (chunk, stacked), start, suspect = current, 0, 0
+            if self._looped is None:
+                self._looped = suits_a_loop(self._recipe, self._carry(number), stacked, key)
+            is_paced = self._looped and chunk.steps > 1
+            program = program_of(self._recipe, self._carry(number), stacked, key) if is_paced else None
             while start < chunk.steps:
                 run, began = self._run, time.perf_counter()
-                carry = Carry(run.weights, run.optimizer_state, number)
-                if self._looped is None:
-                    self._looped = suits_a_loop(self._recipe, carry, stacked, key)
-                stop = min(
-                    start + (self._steps_a_call if self._looped and start >= suspect else 1), chunk.steps
+                count = self._steps_a_call(program, chunk) if is_paced and start >= suspect else 1
+                stop = min(start + count, chunk.steps)
+                carry, *results = steps(
+                    self._recipe, self._carry(number), stacked, start, stop, key, self._looped
                 )
-                carry, *results = steps(self._recipe, carry, stacked, start, stop, key, self._looped)
                 if stop == chunk.steps and following is current:
                     following = next(placed, None)  # The host gathers it while the device works.
                 losses, nonfinite = jax.device_get(results)
@@ -64,8 +70,15 @@ class Stepper:
                     continue
                 arrays = {"weights": carry.weights, "optimizer_state": carry.optimizer_state}
                 self._run = after_steps(run, arrays, losses[start:stop].tolist(), chunk.batch_size)
-                # Processes must make the same calls, so they cannot go by their clocks.
-                pace = (stop - start) * _SECONDS_A_CALL / (time.perf_counter() - began)
-                self._steps_a_call = chunk.steps if self._devices.processes.are_several else max(1, int(pace))
+                if is_paced:
+                    _SECONDS_A_STEP[program] = (time.perf_counter() - began) / (stop - start)
                 start, number = stop, carry.step
                 yield self._run.position
+
+    def _carry(self, number: jax.Array) -> Carry:
+        return Carry(self._run.weights, self._run.optimizer_state, number)
+
+    def _steps_a_call(self, program: Any, chunk: Chunk) -> int:
+        if self._devices.processes.are_several:  # They must make the same calls, whatever their clocks say.
+            return chunk.steps
+        return max(1, int(_SECONDS_A_CALL / _SECONDS_A_STEP.get(program, math.inf)))

@@ -98,6 +98,11 @@ def steps(
     return last, losses, nonfinite
 
 
+def program_of(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> Any:
+    """An object that stays the same for as long as these arguments would run the same compiled loop."""
+    return steps.trace(recipe, carry, stacked, 0, 1, key, True).jaxpr
+
+
 def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> bool:
     """Inside a loop, XLA for the CPU runs a convolution many times slower unless its channels are last.
 
