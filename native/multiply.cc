@@ -162,6 +162,7 @@ void copy(Index rows, Index columns, Matrix matrix, float* to, Index step) {
 
 Right pack(Index rows, Index columns, Matrix matrix, float* room) {
   Index width = std::min(kPanel, round_up(columns, kLanes)), panel_step = rows * width;
+  if (matrix.column_step == 1 && matrix.row_step == width && columns == width) return {matrix.data, width};
   auto place = [&](Index i, Index j) { return room + j / kPanel * panel_step + i * width + j % kPanel; };
   if (matrix.column_step == 1) {
     for (Index i = 0; i < rows; ++i) {

@@ -63,7 +63,7 @@ struct Matrix {
 
 constexpr Index packed_size(Index rows, Index columns) { return rows * round_up(columns, kPanel); }
 
-// Copies a matrix into panels, each of which is then one run of memory.
+// Copies a matrix into panels, each of which is then one run of memory. One that is a whole panel stays put.
 Right pack(Index rows, Index columns, Matrix matrix, float* room);
 
 // Copies a matrix to rows that are `step` apart.

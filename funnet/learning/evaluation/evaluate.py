@@ -12,7 +12,6 @@ from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
-from funnet.core.state import Static
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
@@ -20,15 +19,17 @@ from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import real_hits
 
+_FLOAT32 = np.dtype("float32")
+
 
 def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> Tree:
     """The network's outputs as NumPy arrays. Only `batch_size` examples are on the device at a time."""
+    if (y := _quick_outputs(net, weights, x, batch_size)) is not None:
+        return y
     weights, batch_size = _prepare(net, weights, batch_size)
     x = on_host(x, "x")
     if not (total := count(x)):
         raise ValueError("x is empty: it has no examples")
-    if total <= batch_size:
-        return _outputs_on_host(net, weights, x)
     outputs, start = None, 0
     for batch in slices(x, batch_size):
         y = _outputs_on_host(net, weights, batch)
@@ -111,24 +112,36 @@ def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, in
     return weights, whole_number(batch_size, "batch_size")
 
 
+def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tree:
+    """The outputs for one float32 array that is a single batch, or `None` for any other arguments.
+
+    A server calls `predict` on one example after another, and the usual checks would add a third to its time.
+    """
+    is_plain = type(x) is np.ndarray and x.dtype == _FLOAT32 and x.ndim and type(batch_size) is int
+    if not (is_plain and isinstance(net, Layer) and 0 < len(x) <= batch_size):
+        return None
+    try:
+        y = _batch_of_outputs(net, choice().instruction_set, weights, x)
+    except TypeError:
+        return None  # The usual checks say it better.
+    return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
+
+
 def _pieces(data: Data, size: int) -> Iterator[Batch]:
     return (piece for batch in batches(data) for piece in slices(batch, size))
 
 
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y, has_ids = _batch_of_outputs(net, choice().instruction_set, weights, x)
-    y = jax.tree.map(np.array, y)
-    if has_ids.value and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
+    y = jax.tree.map(np.array, _batch_of_outputs(net, choice().instruction_set, weights, x))
+    has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))
+    if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
         locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.
     return y
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _batch_of_outputs(
-    net: Layer, kernels: str | None, weights: Weights, x: Tree
-) -> tuple[Tree, Static[bool]]:
-    """What shapes can tell is found here, once, and not at every call."""
+def _batch_of_outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree:
     y = _outputs(net, kernels, weights, x)
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):
         raise LayerError(f"the output must keep the batch axis, but {count(x)} examples gave {describe(y)}")
-    return y, Static(any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x)))
+    return y
