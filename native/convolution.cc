@@ -1,6 +1,7 @@
 // A convolution's blocks, and its forward pass.
 #include "convolution.h"
 
+#include <numeric>
 #include <optional>
 
 #include "narrow.h"
@@ -36,7 +37,8 @@ void Convolution::plan() {
   // A block should be small enough for the cache, and have enough pixels to repay reading the kernel.
   Index most_pixels = std::max<Index>(16384 / std::max<Index>({channels, features, 16}), 128);
   images_a_block = std::max<Index>(std::min(batch, 128 / (rows * columns)), 1);
-  rows_a_block = round_up(divide_up(rows, divide_up(rows * columns, most_pixels)), pool_height);
+  Index unit = std::lcm(pool_height, suits_winograd(*this) ? 2 : 1);
+  rows_a_block = round_up(divide_up(rows, divide_up(rows * columns, most_pixels)), unit);
   rows_a_block = std::min(rows_a_block, rows);
   bands = divide_up(rows, rows_a_block);
   blocks = divide_up(batch, images_a_block) * bands;
@@ -97,6 +99,15 @@ void Convolution::pad(Block block, const float* x, float* padded) const {
   }
 }
 
+void Convolution::pool(Block block, const float* unpooled, float* y, std::int8_t* winners) const {
+  Range pooled = pooled_rows_in(block);
+  Window tiles{{block.rows.size(), pool_height, pool_height}, {columns, pool_width, pool_width}};
+  for (Index n = 0; n < block.images.size(); ++n) {
+    Index offset = y_offset(block.images.start + n, pooled.start);
+    max_pool_rows(tiles, {0, pooled.size()}, features, is_rectified, unpooled + n * rows * columns * features, y + offset, winners + offset);
+  }
+}
+
 FUNNET_KERNEL(convolution) {
   Convolution c(call);
   const float* x = call.input(c.batch, c.height, c.width, c.channels);
@@ -106,6 +117,7 @@ FUNNET_KERNEL(convolution) {
   std::int8_t* winners = nullptr;
   if (c.is_fused) winners = call.output<std::int8_t>(c.batch, c.pooled_rows, c.pooled_columns, c.features);
   c.plan();
+  if (suits_winograd(c) && convolve_by_winograd(call, c, x, kernel, bias, y, winners)) return;
 
   Scratch room(packed_size(c.patch_size(), c.features));
   Right packed = pack(c.patch_size(), c.features, {kernel, c.features, 1}, room);
@@ -117,8 +129,7 @@ FUNNET_KERNEL(convolution) {
     if (Narrow::suits(c) && c.window.down.size * c.channels >= 16) narrow.emplace(c).take_kernel(kernel);
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
-      Range pooled = c.pooled_rows_in(block);
-      if (!pooled.size()) continue;
+      if (!c.pooled_rows_in(block).size()) continue;
       c.pad(block, x, padded);
       float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
       Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, y)}};
@@ -128,13 +139,7 @@ FUNNET_KERNEL(convolution) {
         multiply(c.pixels_in(block), c.patch_size(), c.features, {padded, c.pixels.data(), c.taps.data()},
                  packed, {result, result_rows.data(), false, bias}, &upcoming);
       }
-      if (!c.is_fused) continue;
-      Window pool{{block.rows.size(), c.pool_height, c.pool_height}, {c.columns, c.pool_width, c.pool_width}};
-      for (Index n = 0; n < block.images.size(); ++n) {
-        Index offset = c.y_offset(block.images.start + n, pooled.start);
-        max_pool_rows(pool, {0, pooled.size()}, c.features, c.is_rectified,
-                      unpooled + n * c.rows * c.columns * c.features, y + offset, winners + offset);
-      }
+      if (c.is_fused) c.pool(block, unpooled, y, winners);
     }
   });
 }

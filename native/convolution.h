@@ -60,6 +60,9 @@ struct Convolution {
     return (images_a_block - 1) * image_step + window.down.span(rows_a_block) * row_step + kLanes;
   }
   void pad(Block block, const float* x, float* padded) const;
+
+  // Applies whatever is fused to a block's own output, and writes the block's part of y and the winners.
+  void pool(Block block, const float* unpooled, float* y, std::int8_t* winners) const;
 };
 
 // The gradient of y, with the winners if anything was fused.
@@ -67,6 +70,15 @@ struct Upstream {
   const float* dy;
   const std::int8_t* winners;
 };
+
+// The gradient of a block's own output, before any pool. Each pixel's row is a whole number of vectors.
+const float* unpooled(const Convolution& conv, Block block, Upstream upstream, float* room);
+
+// A 3×3 convolution with fewer multiplications. Each is false if it met a number that is not finite.
+bool suits_winograd(const Convolution& conv);
+bool convolve_by_winograd(Call& call, const Convolution& conv, const float* x, const float* kernel, const float* bias, float* y, std::int8_t* winners);
+bool input_gradient_by_winograd(Call& call, const Convolution& conv, const float* kernel, Upstream upstream, float* dx);
+bool weight_gradients_by_winograd(Call& call, const Convolution& conv, const float* x, Upstream upstream, float* dkernel, float* dbias);
 
 // Behind a pool, most of the convolution's own dy is zero, and these two visit the winners only. In both,
 // the kernel or its gradient is transposed, to (features, patch).

@@ -14,7 +14,18 @@ Upstream upstream_of(Call& call, Convolution& c) {
   return {dy, call.input<std::int8_t>(c.batch, c.pooled_rows, c.pooled_columns, c.features)};
 }
 
-// The gradient of a block's own output, before any pool. Each pixel's row is a whole number of vectors.
+// Copies dx out of whole padded images.
+void crop(const Convolution& c, Range images, const float* padded, float* dx) {
+  Index length = c.width * c.channels;
+  const float* corner = padded + c.window.down.before * c.row_step + c.window.across.before * c.channels;
+  for (Index n = 0; n < images.size(); ++n) {
+    float* image = dx + (images.start + n) * c.height * length;
+    copy(c.height, length, {corner + n * c.image_step, c.row_step, 1}, image, length);
+  }
+}
+
+}  // namespace
+
 const float* unpooled(const Convolution& c, Block block, Upstream upstream, float* room) {
   const Index features = c.features, step = round_up(features, kLanes);
   if (!c.is_fused) {
@@ -44,18 +55,6 @@ const float* unpooled(const Convolution& c, Block block, Upstream upstream, floa
   return room;
 }
 
-// Copies dx out of whole padded images.
-void crop(const Convolution& c, Range images, const float* padded, float* dx) {
-  Index length = c.width * c.channels;
-  const float* corner = padded + c.window.down.before * c.row_step + c.window.across.before * c.channels;
-  for (Index n = 0; n < images.size(); ++n) {
-    float* image = dx + (images.start + n) * c.height * length;
-    copy(c.height, length, {corner + n * c.image_step, c.row_step, 1}, image, length);
-  }
-}
-
-}  // namespace
-
 // The gradient of the patches is `dy @ transpose(kernel)`, and each is added to where its patch lies.
 // Patches overlap, so one thread does the whole of an image.
 FUNNET_KERNEL(convolution_input_gradient) {
@@ -67,6 +66,7 @@ FUNNET_KERNEL(convolution_input_gradient) {
 
   // Zero times infinity is NaN, so zeros may be skipped only if the other factor is finite.
   bool is_sparse = suits_winners(c) && all_finite(kernel, c.patch_size() * c.features);
+  if (!is_sparse && suits_winograd(c) && input_gradient_by_winograd(call, c, kernel, upstream, dx)) return;
   Index runs = c.runs.size(), run_size = packed_size(c.features, c.run_length);
   Scratch transposed(runs * run_size + kLanes);
   std::vector<Right> packed(runs);
@@ -112,6 +112,7 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   c.plan();
 
   bool is_sparse = suits_winners(c) && all_finite(x, c.batch * c.height * c.width * c.channels);
+  if (!is_sparse && suits_winograd(c) && weight_gradients_by_winograd(call, c, x, upstream, dkernel, dbias)) return;
   Index size = c.patch_size() * c.features, part_size = round_up(size + c.features, kLanes);
   Index most_parts = std::clamp<Index>((1 << 18) / (size + 1), is_sparse ? 4 : 1, 16);
   Index parts = std::clamp<Index>(c.blocks / 2, 1, most_parts);
