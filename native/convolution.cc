@@ -36,6 +36,8 @@ void Convolution::plan() {
   const auto& [down, across] = window;
   // A block should be small enough for the cache, and have enough pixels to repay reading the kernel.
   Index most_pixels = std::max<Index>(16384 / std::max<Index>({channels, features, 16}), 128);
+  // One image is cut in two at least, so that a second thread has work.
+  if (batch == 1) most_pixels = std::clamp<Index>(rows * columns * 2 / 3, 32, most_pixels);
   images_a_block = std::max<Index>(std::min(batch, 128 / (rows * columns)), 1);
   Index unit = std::lcm(pool_height, suits_winograd(*this) ? 2 : 1);
   rows_a_block = round_up(divide_up(rows, divide_up(rows * columns, most_pixels)), unit);
@@ -104,7 +106,8 @@ void Convolution::pool(Block block, const float* unpooled, float* y, std::int8_t
   Window tiles{{block.rows.size(), pool_height, pool_height}, {columns, pool_width, pool_width}};
   for (Index n = 0; n < block.images.size(); ++n) {
     Index offset = y_offset(block.images.start + n, pooled.start);
-    max_pool_rows(tiles, {0, pooled.size()}, features, is_rectified, unpooled + n * rows * columns * features, y + offset, winners + offset);
+    max_pool_rows(tiles, {0, pooled.size()}, features, is_rectified, unpooled + n * rows * columns * features,
+                  y + offset, winners + offset);
   }
 }
 

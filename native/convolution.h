@@ -76,9 +76,12 @@ const float* unpooled(const Convolution& conv, Block block, Upstream upstream, f
 
 // A 3×3 convolution with fewer multiplications. Each is false if it met a number that is not finite.
 bool suits_winograd(const Convolution& conv);
-bool convolve_by_winograd(Call& call, const Convolution& conv, const float* x, const float* kernel, const float* bias, float* y, std::int8_t* winners);
-bool input_gradient_by_winograd(Call& call, const Convolution& conv, const float* kernel, Upstream upstream, float* dx);
-bool weight_gradients_by_winograd(Call& call, const Convolution& conv, const float* x, Upstream upstream, float* dkernel, float* dbias);
+bool convolve_by_winograd(Call& call, const Convolution& conv, const float* x, const float* kernel,
+                          const float* bias, float* y, std::int8_t* winners);
+bool input_gradient_by_winograd(Call& call, const Convolution& conv, const float* kernel, Upstream upstream,
+                                float* dx);
+bool weight_gradients_by_winograd(Call& call, const Convolution& conv, const float* x, Upstream upstream,
+                                  float* dkernel, float* dbias);
 
 // Behind a pool, most of the convolution's own dy is zero, and these two visit the winners only. In both,
 // the kernel or its gradient is transposed, to (features, patch).

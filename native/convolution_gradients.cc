@@ -112,7 +112,8 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   c.plan();
 
   bool is_sparse = suits_winners(c) && all_finite(x, c.batch * c.height * c.width * c.channels);
-  if (!is_sparse && suits_winograd(c) && weight_gradients_by_winograd(call, c, x, upstream, dkernel, dbias)) return;
+  if (!is_sparse && suits_winograd(c) && weight_gradients_by_winograd(call, c, x, upstream, dkernel, dbias))
+    return;
   Index size = c.patch_size() * c.features, part_size = round_up(size + c.features, kLanes);
   Index most_parts = std::clamp<Index>((1 << 18) / (size + 1), is_sparse ? 4 : 1, 16);
   Index parts = std::clamp<Index>(c.blocks / 2, 1, most_parts);

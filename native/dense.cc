@@ -112,20 +112,43 @@ void multiply_many_terms(Call& call, const Product& p) {
   add_rows(parts, p.columns, {sums, p.columns}, p.right_sums);
 }
 
+// Adds `kTerms` terms to each sum of a product, with no tiles.
+template <Index kTerms>
+void add_strip(const Product& p, Index first, float* sums) {
+  const Index columns = p.columns;
+  const float* right = p.right.from(first, 0).data;
+  for (Index i = 0; i < p.rows; ++i, sums += columns) {
+    Vector factors[kTerms];
+    for (Index k = 0; k < kTerms; ++k) factors[k] = splat(*p.left.from(i, first + k).data);
+    for (Index j = 0; j < columns; j += kLanes) {
+      Vector sum = load(sums + j);
+      for (Index k = 0; k < kTerms; ++k) sum += factors[k] * load(right + k * columns + j);
+      store(sums + j, sum);
+    }
+  }
+}
+
 // With few rows, the time goes to reading the right factor, which is fastest in the order that it lies in
 // memory. So it is read a strip of whole rows at a time, and the threads share the sum in a few parts.
 void multiply_few_rows(Call& call, const Product& p) {
-  Index parts = std::min<Index>(p.depth / 96, 8), size = p.rows * p.columns, strip = p.rows <= 4 ? 8 : 48;
+  constexpr Index kStrip = 48;
+  Index parts = std::min<Index>(p.depth / 96, 8), size = p.rows * p.columns;
   Scratch sums(parts * size);
-  Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(strip, 1),
-          result_rows = evenly(p.rows, p.columns);
+  Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(kStrip, 1);
+  Offsets result_rows = evenly(p.rows, p.columns);
   call.parallel(parts, [&](Index part) {
-    Range terms = part_of(p.depth, part, parts);
-    Result result{part ? sums + part * size : p.result, result_rows.data(), false, part ? nullptr : p.bias};
-    for (Index k = terms.start; k < terms.stop; k += strip, result.is_added_to = true) {
-      multiply(p.rows, std::min(strip, terms.stop - k), p.columns,
+    auto [k, stop] = part_of(p.depth, part, parts);
+    float* own = part ? sums + part * size : p.result;
+    for (Index row : result_rows) {
+      part ? std::fill_n(own + row, p.columns, 0.f) : std::copy_n(p.bias, p.columns, own + row);
+    }
+    if (p.rows <= 4) {  // So few rows would not repay the start and the end of a tile.
+      for (; k + 4 <= stop; k += 4) add_strip<4>(p, k, own);
+    }
+    for (; k < stop; k += kStrip) {
+      multiply(p.rows, std::min(kStrip, stop - k), p.columns,
                {p.left.data + k, left_rows.data(), in_order.data()}, {p.right.from(k, 0).data, p.columns},
-               result);
+               {own, result_rows.data(), true});
     }
   });
   add_rows(parts - 1, size, {sums + size, size}, p.result);

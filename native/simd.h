@@ -48,15 +48,22 @@ inline __mmask16 first(Index lanes) { return (1u << lanes) - 1; }
 inline Vector load_some(const float* from, Index n) { return _mm512_maskz_loadu_ps(first(n), from); }
 inline void store_some(float* to, Vector v, Index n) { _mm512_mask_storeu_ps(to, first(n), v); }
 inline Integers widen(Bytes b) { return Integers(_mm512_maskz_cvtepi8_epi32(-1, __m128i(b))); }
+inline Bytes shorten(Integers v) { return __builtin_convertvector(v, Bytes); }
 #elif defined(__AVX2__)
 inline __m256i first(Index lanes) { return __m256i(Integers{0, 1, 2, 3, 4, 5, 6, 7} < int(lanes)); }
 inline Vector load_some(const float* from, Index n) { return _mm256_maskload_ps(from, first(n)); }
 inline void store_some(float* to, Vector v, Index n) { _mm256_maskstore_ps(to, first(n), v); }
 inline Integers widen(Bytes b) { return Integers(_mm256_cvtepi8_epi32(_mm_loadu_si64(&b))); }
+inline Bytes shorten(Integers v) {  // GCC would convert these one at a time.
+  __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
+}
 #else
 inline Vector load_some(const float* from, Index n) { return load_as<Vector>(from, n); }
 inline void store_some(float* to, Vector v, Index n) { std::memcpy(to, &v, 4 * n); }
 inline Integers widen(Bytes b) { return __builtin_convertvector(b, Integers); }
+inline Bytes shorten(Integers v) { return __builtin_convertvector(v, Bytes); }
 #endif
 
 FUNNET_INLINE inline Vector load(const float* from, Index lanes = kLanes) {
@@ -79,7 +86,7 @@ FUNNET_INLINE inline Integers load(const std::int8_t* from, Index lanes) {
 }
 
 FUNNET_INLINE inline void store(std::int8_t* to, Integers values, Index lanes) {
-  Bytes bytes = __builtin_convertvector(values, Bytes);
+  Bytes bytes = shorten(values);
   std::memcpy(to, &bytes, lanes);
 }
 

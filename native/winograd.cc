@@ -175,14 +175,17 @@ class Filter {
 // The images of x, placed so that a block's first tile sees what it should.
 Images<const float> seen_by(const Convolution& c, Block block, const float* x) {
   const float* first = x + block.images.start * c.height * c.width * c.channels;
-  return {first, c.height, c.width, c.channels, -c.window.down.start(block.rows.start), c.window.across.before};
+  return {
+      first, c.height, c.width, c.channels, -c.window.down.start(block.rows.start), c.window.across.before};
 }
 
 }  // namespace
 
 // With few channels or few tiles, the transforms would cost more than they save.
 bool suits_winograd(const Convolution& c) {
-  auto fits = [](Axis axis) { return axis.size == 3 && axis.stride * axis.dilation == 1 && axis.output() >= 4; };
+  auto fits = [](Axis axis) {
+    return axis.size == 3 && axis.stride * axis.dilation == 1 && axis.output() >= 4;
+  };
   return fits(c.window.down) && fits(c.window.across) && c.batch * c.rows * c.columns >= 256 &&
          std::min(c.channels, c.features) >= std::max<Index>(16, kLanes + 1);
 }
@@ -196,7 +199,8 @@ bool convolve_by_winograd(Call& call, const Convolution& c, const float* x, cons
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
       float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
-      if (!filter.convolve(block, seen_by(c, block, x), bias, {result, block.rows.size(), c.columns, c.features},
+      if (!filter.convolve(block, seen_by(c, block, x), bias,
+                           {result, block.rows.size(), c.columns, c.features},
                            {{c.in_x(at + 1, x), c.in_y(at + 1, y)}})) {
         is_finite = false;
       }
@@ -213,7 +217,8 @@ bool input_gradient_by_winograd(Call& call, const Convolution& c, const float* k
   Scratch turned(9 * size);
   call.share(9, size * kCostOfMemory, [&](Range taps) {
     for (Index tap = taps.start; tap < taps.stop; ++tap) {
-      copy(c.features, c.channels, {kernel + (8 - tap) * size, 1, c.features}, turned + tap * size, c.channels);
+      copy(c.features, c.channels, {kernel + (8 - tap) * size, 1, c.features}, turned + tap * size,
+           c.channels);
     }
   });
   const Filter filter(call, turned, c.features, c.channels);
@@ -222,8 +227,12 @@ bool input_gradient_by_winograd(Call& call, const Convolution& c, const float* k
     Scratch room(c.images_a_block * c.rows * c.columns * step);
     for (Index group = groups.start; group < groups.stop; ++group) {
       Range images = c.block(group * c.bands).images;
-      Images<const float> dy{unpooled(c, {images, {0, c.rows}}, upstream, room), c.rows, c.columns, step,
-                             2 - c.window.down.before, 2 - c.window.across.before};
+      Images<const float> dy{unpooled(c, {images, {0, c.rows}}, upstream, room),
+                             c.rows,
+                             c.columns,
+                             step,
+                             2 - c.window.down.before,
+                             2 - c.window.across.before};
       Images<float> own{dx + images.start * c.height * c.width * c.channels, c.height, c.width, c.channels};
       Index next = (group + 1) * c.bands;
       if (!filter.convolve({images, {0, c.height}}, dy, nullptr, own,
@@ -246,7 +255,8 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
   Offsets in_order = evenly(c.channels, 1), sum_rows = evenly(c.channels, step);
   Scratch sums(parts * part_size);
   call.parallel(parts * slices, [&](Index task) {
-    Range blocks = part_of(c.blocks, task / slices, parts), own = part_of(c.features, task % slices, slices, kPanel);
+    Range blocks = part_of(c.blocks, task / slices, parts),
+          own = part_of(c.features, task % slices, slices, kPanel);
     float *sum = sums + task / slices * part_size + own.start, *bias_sum = sum + 16 * size;
     Index width = round_up(own.size(), kLanes);
     std::fill_n(bias_sum, width, 0.f);
@@ -256,15 +266,17 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
     bool is_begun = false;
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
-      Images<const float> dy{unpooled(c, block, upstream, room) + own.start, block.rows.size(), c.columns, step};
+      Images<const float> dy{unpooled(c, block, upstream, room) + own.start, block.rows.size(), c.columns,
+                             step};
       add_rows(c.pixels_in(block), own.size(), {dy.data, step}, bias_sum);
       Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, upstream.dy)}};
       for_tiles(block, c.columns, kMost, [&](const Tile* tiles, Index count) {
         transform_tiles<4>(of_x, seen_by(c, block, x), tiles, count, inputs);
         transform_tiles<2>(of_dy, dy, tiles, count, gradients);
         for (Index k = 0; k < 16; ++k) {
-          multiply(c.channels, count, width, {inputs.data + k * inputs.step, in_order.data(), input_rows.data()},
-                   gradients.right(k), {sum + k * size, sum_rows.data(), is_begun}, &upcoming);
+          multiply(c.channels, count, width,
+                   {inputs.data + k * inputs.step, in_order.data(), input_rows.data()}, gradients.right(k),
+                   {sum + k * size, sum_rows.data(), is_begun}, &upcoming);
         }
         is_begun = true;
       });
@@ -277,7 +289,9 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
       for_vectors(c.features, [&](Index j, Index lanes) {
         transform_square<4, 3>(
             to_dkernel, [&](int at) { return load(sums + at * size + i * step + j); },
-            [&](int tap, Vector value) { store(dkernel + (tap * c.channels + i) * c.features + j, value, lanes); });
+            [&](int tap, Vector value) {
+              store(dkernel + (tap * c.channels + i) * c.features + j, value, lanes);
+            });
       });
     }
   });

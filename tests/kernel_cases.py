@@ -106,6 +106,11 @@ def tall_dense_case(draw):
     return dense_calls(draw, draw.one_of(1025, 1700, 8300), draw.size(9, 9, 270), draw.size())
 
 
+def short_dense_case(draw):
+    """So few rows that the kernel is read a strip at a time."""
+    return dense_calls(draw, draw.one_of(1, 2, 4, 5, 32), draw.one_of(256, 301, 803), draw.one_of(128, 144))
+
+
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
@@ -124,8 +129,18 @@ def narrow_convolution_case(draw):
     return convolution_calls(draw, Window(*zip(down, across, strict=True)), draw.one_of(1, 3, 4, 4, 7, 8, 16))
 
 
-def convolution_calls(draw, window, f):
-    n, c = draw.batch(), max(draw.size(), 1)
+def winograd_case(draw):
+    """A 3×3 window that moves one pixel at a time, with enough channels and outputs for Winograd's method."""
+    pads = draw.rng.integers(4, size=(2, 2))
+    outputs = np.array([draw.one_of(5, 6, 9, 14, 23) for _ in range(2)])
+    space, pads = (outputs + 2 - pads.sum(axis=1)).tolist(), tuple(map(tuple, pads.tolist()))
+    window = Window(tuple(space), (3, 3), (1, 1), (1, 1), pads)
+    n, (c, f) = draw.one_of(256, 256, 1100) // outputs.prod() + 1, draw.rng.choice([16, 17, 24, 33, 65], 2)
+    return convolution_calls(draw, window, int(f), (int(n), int(c)))
+
+
+def convolution_calls(draw, window, f, batch_and_channels=None):
+    n, c = batch_and_channels or (draw.batch(), max(draw.size(), 1))
     pool = tuple(map(min, draw.one_of((1, 1), (1, 1), (2, 2), (2, 2), (3, 2), (4, 1)), window.output))
     settings = dict(window=window, pool=pool, relu=draw.one_of(False, True))
     is_fused = settings["relu"] or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
