@@ -44,9 +44,10 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
     right_row += right.row_step;
   };
   if (upcoming) {
-    for (; column != end; upcoming += kFetched) {
+    while (column != end) {
       add_term();
       __builtin_prefetch(upcoming, 0, 2);
+      upcoming += kFetched;
     }
   } else {
     while (column != end) add_term();

@@ -1,4 +1,4 @@
-// The matrix product on one thread, on which every other product is built.
+// The matrix product on one thread, on which the other products are built.
 //
 // The left factor is read one number at a time, through two tables of offsets. So it can be a matrix, its
 // transpose, or the patches of an image, and it is never copied. The right factor is read in vectors.

@@ -64,6 +64,16 @@ def test_a_machine_with_a_compiler_has_the_kernels(monkeypatch):
     assert library.choice().instruction_set is not None, library.choice().reason
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_clang_takes_the_source_too():
+    """GCC allows things that Clang does not, and a Mac has only Clang."""
+    source = "".join(f'#include "{path}"\n' for path in sorted(SOURCES.glob("*.cc")) if path.name != "xla.cc")
+    command = "clang++ -std=c++17 -fsyntax-only -Wall -Wextra -Werror -x c++ -".split()
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("instruction_set", library.INSTRUCTION_SETS)
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_gives_what_its_definition_does(name, instruction_set, kernels, monkeypatch):
