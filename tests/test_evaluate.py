@@ -3,6 +3,7 @@
 import re
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -94,6 +95,14 @@ def test_bad_input_to_predict():
         fn.predict(SAME.replace(forward=lambda w, x, mode: (x.T, ())), (), SCORES)
     with pytest.raises(ValueError, match=re.escape("(3, 2) instead of (3, 5)")):
         fn.predict(fn.dense(5), fn.dense(2).init(KEY, SCORES), SCORES)
+
+
+def test_weights_without_values_are_refused():
+    net = fn.dense(2)
+    with pytest.raises(TypeError, match="not only shapes"):
+        fn.predict(net, jax.eval_shape(net.init, KEY, SCORES), SCORES)
+    with pytest.raises(TypeError, match="weights cannot be traced"):
+        jax.jit(lambda weights: fn.predict(net, weights, SCORES))(net.init(KEY, SCORES))
 
 
 def test_accuracy_is_not_for_regression():

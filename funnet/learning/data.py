@@ -30,7 +30,7 @@ def on_host(tree: Tree, what: str) -> Tree:
     """`tree` as NumPy arrays with one batch axis in common. Those already so are not copied."""
     leaves = jax.tree.leaves(tree)
     if not leaves or not all(getattr(leaf, "ndim", 0) > 0 for leaf in leaves):
-        are_arrays = all(hasattr(leaf, "ndim") for leaf in leaves)
+        are_arrays = leaves and all(hasattr(leaf, "ndim") for leaf in leaves)
         hint = "; a loader must yield batches, not single examples" if are_arrays else ""
         raise TypeError(f"{what} must be arrays whose first axis is the batch, not {describe(tree)}{hint}")
     if len({len(leaf) for leaf in leaves}) > 1:

@@ -106,7 +106,12 @@ def _losses(
 
 def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:
     require_layer(net, "the network")
-    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(weights)):
+    leaves = jax.tree.leaves(weights)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise TypeError("weights cannot be traced here; under jit or vmap, use backprop or net(weights, x)")
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError("weights must have values, as from net.init or load, and not only shapes")
+    if not all(isinstance(leaf, jax.Array) for leaf in leaves):
         require_arrays(weights)
         weights = jax.device_put(weights)
     return weights, whole_number(batch_size, "batch_size")
@@ -122,9 +127,9 @@ def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tr
         return None
     try:
         y = _batch_of_outputs(net, choice().instruction_set, weights, x)
+        return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
     except TypeError:
         return None  # The usual checks say it better.
-    return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
 
 
 def _pieces(data: Data, size: int) -> Iterator[Batch]:
