@@ -74,7 +74,7 @@ struct Upstream {
 // The gradient of a block's own output, before any pool. Each pixel's row is a whole number of vectors.
 const float* unpooled(const Convolution& conv, Block block, Upstream upstream, float* room);
 
-// A 3×3 convolution with fewer multiplications. Each is false if it met a number that is not finite.
+// A 3×3 convolution with fewer multiplications. Each is false if the direct way must do the work.
 bool suits_winograd(const Convolution& conv);
 bool convolve_by_winograd(Call& call, const Convolution& conv, const float* x, const float* kernel,
                           const float* bias, float* y, std::int8_t* winners);

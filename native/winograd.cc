@@ -5,7 +5,9 @@
 // the convolution is 16 matrix products of (tiles, channels) and (channels, features).
 //
 // A difference of infinities would be a false NaN. So each function says whether its result is finite, and
-// if it is not, the caller does the work in the direct way.
+// if it is not, the caller does the work in the direct way. So it does for a kernel with zeros, such as a
+// masked one. The transforms would turn the exact zeros of its output into noise, which ReLU would let
+// through.
 #include <array>
 #include <atomic>
 
@@ -172,6 +174,12 @@ class Filter {
   const Sixteen transformed;
 };
 
+bool has_a_zero(const Convolution& c, const float* kernel) {
+  Index zeros = 0;
+  for (Index at = 0, size = c.patch_size() * c.features; at < size; ++at) zeros += kernel[at] == 0;
+  return zeros > 0;
+}
+
 // The images of x, placed so that a block's first tile sees what it should.
 Images<const float> seen_by(const Convolution& c, Block block, const float* x) {
   const float* first = x + block.images.start * c.height * c.width * c.channels;
@@ -192,6 +200,7 @@ bool suits_winograd(const Convolution& c) {
 
 bool convolve_by_winograd(Call& call, const Convolution& c, const float* x, const float* kernel,
                           const float* bias, float* y, std::int8_t* winners) {
+  if (has_a_zero(c, kernel)) return false;
   const Filter filter(call, kernel, c.channels, c.features);
   std::atomic<bool> is_finite{true};
   call.share(c.blocks, c.cost_of_block(), [&](Range blocks) {
@@ -213,6 +222,7 @@ bool convolve_by_winograd(Call& call, const Convolution& c, const float* x, cons
 // dx is the convolution of dy with the kernel turned half a circle, and its channels and features swapped.
 bool input_gradient_by_winograd(Call& call, const Convolution& c, const float* kernel, Upstream upstream,
                                 float* dx) {
+  if (has_a_zero(c, kernel)) return false;
   Index size = c.channels * c.features, step = round_up(c.features, kLanes);
   Scratch turned(9 * size);
   call.share(9, size * kCostOfMemory, [&](Range taps) {

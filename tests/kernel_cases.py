@@ -146,6 +146,7 @@ def convolution_calls(draw, window, f, batch_and_channels=None):
     is_fused = settings["relu"] or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
     shapes = (n, *window.space, c), (*window.size, c, f), (f,)
     x, kernel, bias = (draw.values(*shape, whole=is_fused) for shape in shapes)
+    kernel[kernel == 0] = draw.one_of(0, 3, 3, 3)  # A zero rules out Winograd's method.
     seen, matrices = [padded(x, window, 0)[tap] for tap in taps(window)], kernel.reshape(-1, c, f)
     y = sum(summed("nhwc,cf->nhwf", *pair) for pair in zip(seen, matrices, strict=True)) + bias
     tiles, winners = Window(y.shape[1:3], pool, pool, (1, 1), ((0, 0), (0, 0))), None

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from funnet.cpu import library
-from funnet.cpu.convolution import convolution_weight_gradients
+from funnet.cpu.convolution import convolution, convolution_input_gradient, convolution_weight_gradients
 from funnet.kernels.window import Window
 from kernel_cases import CASES, Draw
 
@@ -69,7 +69,7 @@ def test_a_machine_with_a_compiler_has_the_kernels(monkeypatch):
 def test_clang_takes_the_source_too():
     """GCC allows things that Clang does not, and a Mac has only Clang."""
     source = "".join(f'#include "{path}"\n' for path in sorted(SOURCES.glob("*.cc")) if path.name != "xla.cc")
-    command = "clang++ -std=c++17 -fsyntax-only -Wall -Wextra -Werror -x c++ -".split()
+    command = ["clang++", "-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-x", "c++", "-"]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
 
@@ -138,6 +138,18 @@ def test_an_infinite_pixel_at_the_edge_spoils_only_the_taps_that_see_it(features
     window = Window((1, 20), (1, 3), (1, 1), (1, 1), ((0, 0), (0, 0)))
     dkernel, _ = convolution_weight_gradients(x, dy, None, window=window, pool=(1, 1), relu=False)
     assert dkernel[0, :, 0].T.tolist() == [[np.inf, 18, 18]] * features
+
+
+def test_taps_that_are_zero_add_no_noise(kernels):
+    """Else a masked convolution would see its future, and a ReLU would pass what should be exactly zero."""
+    x = np.maximum(np.random.default_rng(0).standard_normal((2, 18, 18, 32), np.float32), 0)
+    kernel = np.zeros((3, 3, 32, 32), np.float32)
+    kernel[1, 1] = np.eye(32)
+    settings = dict(
+        window=Window((18, 18), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1))), pool=(1, 1), relu=False
+    )
+    np.testing.assert_array_equal(convolution(x, kernel, np.zeros(32, np.float32), **settings)[0], x)
+    np.testing.assert_array_equal(convolution_input_gradient(kernel, x, None, **settings), x)
 
 
 def test_a_row_out_of_range_is_refused(kernels):
