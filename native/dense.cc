@@ -52,6 +52,12 @@ void multiply_in_blocks(Call& call, const Product& p) {
   Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
   Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
   Index down = std::min(divide_up(tasks, across), p.rows / (across < 2 * call.threads() ? 32 : 128));
+  // A kernel's gradient over a small batch has little to pack. So each thread takes a band of its rows, as in
+  // XLA's update of that kernel, and less of it has to pass from one core's cache to another's.
+  if (p.right_sums && p.depth <= 128 && p.rows >= 48 * call.threads()) {
+    across = divide_up(p.columns, kBlockColumns);
+    down = divide_up(std::min(tasks, call.threads()), across);
+  }
   down = std::max({down, divide_up(p.rows, kBlockRows), Index(1)});
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));

@@ -22,8 +22,8 @@ std::map<std::string_view, void (*)(Call&)>& kernels() {
 // Tasks that threads take one at a time. The caller takes them too, so it never waits for a busy pool.
 // A helper may arrive after the call has returned. It then finds no task, and never touches `task`.
 //
-// Each thread starts on a stretch of its own, and only then helps with the others. So from one kernel to the
-// next, it tends to meet the part of an array that is already in its cache.
+// Each thread starts on a stretch of its own, the caller on the first, and only then helps with the others.
+// So from one operation to the next, it tends to meet the part of an array that is already in its cache.
 struct Job {
   struct alignas(64) Stretch {
     std::atomic<Index> taken{0};
@@ -38,9 +38,7 @@ struct Job {
   Job(const std::function<void(Index)>& task, Index count, Index threads)
       : task(task), count(count), threads(threads), stretches(threads) {}
 
-  void work() {
-    static std::atomic<Index> threads_seen{0};
-    thread_local const Index own_number = threads_seen++;
+  void work(Index own_number) {
     for (Index turn = 0; turn < threads; ++turn) {
       Index number = (own_number + turn) % threads;
       Range stretch = part_of(count, number, threads);
@@ -74,8 +72,9 @@ class XlaCall final : public Call {
   void parallel(Index count, const std::function<void(Index)>& task) override {
     if (count == 1) return task(0);
     auto job = std::make_shared<Job>(task, count, std::min(count, threads()));
-    for (Index helper = 1; helper < job->threads; ++helper) pool_.Schedule([job] { job->work(); });
-    job->work();
+    for (Index helper = 1; helper < job->threads; ++helper)
+      pool_.Schedule([job, helper] { job->work(helper); });
+    job->work(0);
     while (job->finished < count) std::this_thread::yield();
     if (job->is_out_of_memory) throw std::bad_alloc();
   }
