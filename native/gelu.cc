@@ -8,14 +8,26 @@ namespace {
 
 constexpr float kRoot = 0.7978845608f, kCubic = 0.044715f;
 
-FUNNET_INLINE inline Vector gelu_tanh(Vector x) { return tanh(kRoot * (x + kCubic * x * x * x)); }
-
-// Calls `f(at, lanes)` for each vector of an array, in parallel.
+// Calls `f(at, lanes, gate)` for each vector of x, in parallel. GELU is x times the gate, (1 + tanh(u)) / 2,
+// which is 1 / (1 + exp(-2u)). A strip goes through three short loops, since the processor overlaps the
+// rounds of those better than the rounds of a long one.
 template <class F>
-void for_elements(Call& call, Index count, F f) {
-  call.share(divide_up(count, kLanes), 2 * kCostOfMemory * kLanes, [&](Range vectors) {
-    Index start = vectors.start * kLanes, stop = std::min(vectors.stop * kLanes, count);
-    for_vectors(stop - start, [&](Index at, Index lanes) FUNNET_INLINE { f(start + at, lanes); });
+void for_gates(Call& call, const float* all_x, Index count, F f) {
+  constexpr Index kStrip = 16 * kLanes;
+  call.share(divide_up(count, kStrip), 2 * kCostOfMemory * kStrip, [&](Range strips) {
+    for (Index start = strips.start * kStrip; start < strips.stop * kStrip; start += kStrip) {
+      Index size = std::min(kStrip, count - start);
+      alignas(64) float strip[kStrip];
+      for_vectors(size, [&](Index at, Index lanes) FUNNET_INLINE {
+        Vector x = load(all_x + start + at, lanes);
+        store(strip + at, x * (-2 * kRoot - 2 * kRoot * kCubic * x * x));
+      });
+      for (Index at = 0; at < size; at += kLanes) store(strip + at, exp(load(strip + at)));
+      for_vectors(size, [&](Index at, Index lanes) FUNNET_INLINE {
+        Vector e = load(strip + at);
+        f(start + at, lanes, e > 1e30f ? Vector{} : 1 / (1 + e));  // exp never reaches infinity.
+      });
+    }
   });
 }
 
@@ -25,9 +37,8 @@ FUNNET_KERNEL(gelu) {
   Index count = kAny;
   const float* all_x = call.input(count);
   float* y = call.output(count);
-  for_elements(call, count, [=](Index at, Index lanes) FUNNET_INLINE {
-    Vector x = load(all_x + at, lanes);
-    store(y + at, x * ((1 + gelu_tanh(x)) / 2), lanes);
+  for_gates(call, all_x, count, [=](Index at, Index lanes, Vector gate) FUNNET_INLINE {
+    store(y + at, load(all_x + at, lanes) * gate, lanes);
   });
 }
 
@@ -36,9 +47,9 @@ FUNNET_KERNEL(gelu_gradient) {
   const float* all_x = call.input(count);
   const float* dy = call.input(count);
   float* dx = call.output(count);
-  for_elements(call, count, [=](Index at, Index lanes) FUNNET_INLINE {
-    Vector x = clip(load(all_x + at, lanes), -20, 20), t = gelu_tanh(x);  // The slope is flat by then.
-    Vector slope = (1 + t) / 2 * (1 + x * (1 - t) * kRoot * (1 + 3 * kCubic * x * x));
+  for_gates(call, all_x, count, [=](Index at, Index lanes, Vector gate) FUNNET_INLINE {
+    Vector x = clip(load(all_x + at, lanes), -20, 20);  // The slope is flat by then.
+    Vector slope = gate * (1 + x * (1 - gate) * (2 * kRoot + 6 * kRoot * kCubic * x * x));
     store(dx + at, load(dy + at, lanes) * slope, lanes);
   });
 }
