@@ -22,9 +22,18 @@ Span rows_of(const float* array, Range rows, Index width) {
   return {array + rows.start * width, rows.size() * width};
 }
 
+// Lines that are a multiple of 4 kB apart evict each other from the cache.
+bool is_aliased(Matrix matrix) { return std::max(matrix.row_step, matrix.column_step) % 1024 == 0; }
+
 void multiply_block(const Product& p, Range rows, Range columns) {
   Index most = std::min(p.depth, kDepth), width = columns.size();
-  Offsets left_rows = evenly(rows.size(), p.left.row_step), left_columns = evenly(most, p.left.column_step);
+  // An aliased left factor that will be read many times is copied, with other steps between its lines.
+  bool is_copied = is_aliased(p.left) && width >= 128 && rows.size() >= 64;
+  bool is_transposed = p.left.column_step != 1;
+  Index step = round_up(is_transposed ? rows.size() : most, 32) + 16;
+  Scratch copied(is_copied ? step * (is_transposed ? most : rows.size()) : 0);
+  Matrix own = !is_copied ? p.left : is_transposed ? Matrix{copied, 1, step} : Matrix{copied, step, 1};
+  Offsets left_rows = evenly(rows.size(), own.row_step), left_columns = evenly(most, own.column_step);
   Offsets result_rows = evenly(rows.size(), p.columns);
   Result result{p.result + rows.start * p.columns + columns.start, result_rows.data()};
   result.bias = p.bias ? p.bias + columns.start : nullptr;
@@ -39,8 +48,13 @@ void multiply_block(const Product& p, Range rows, Range columns) {
     Range terms = part_of(p.depth, block, blocks);
     Matrix given = p.right.from(terms.start, columns.start);
     Right right = is_packed ? pack(terms.size(), width, given, room) : Right{given.data, given.row_step};
-    Left left{p.left.from(rows.start, terms.start).data, left_rows.data(), left_columns.data()};
-    multiply(rows.size(), terms.size(), width, left, right, result);
+    const float* left = p.left.from(rows.start, terms.start).data;
+    if (is_copied && is_transposed)
+      copy(terms.size(), rows.size(), {left, p.left.column_step, 1}, copied, step);
+    if (is_copied && !is_transposed)
+      copy(rows.size(), terms.size(), {left, p.left.row_step, 1}, copied, step);
+    multiply(rows.size(), terms.size(), width,
+             {is_copied ? copied : left, left_rows.data(), left_columns.data()}, right, result);
     if (sums) add_rows(terms.size(), width, right, sums);
     result.is_added_to = true;
   }
@@ -51,6 +65,9 @@ void multiply_in_blocks(Call& call, const Product& p) {
   // Columns are cut first, since blocks that share their columns each pack the same panels.
   Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
   Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
+  // If there are enough of the widest blocks for every thread, they read the left factor less often.
+  Index widest = round_up(divide_up(p.columns, kBlockColumns), call.threads());
+  if (p.rows >= 256 && p.columns >= 2 * call.threads() * kBlockColumns) tasks = across = widest;
   Index down = std::min(divide_up(tasks, across), p.rows / (across < 2 * call.threads() ? 32 : 128));
   // A kernel's gradient over a small batch has little to pack. So each thread takes a band of its rows, as in
   // XLA's update of that kernel, and less of it has to pass from one core's cache to another's.
@@ -58,7 +75,7 @@ void multiply_in_blocks(Call& call, const Product& p) {
     across = divide_up(p.columns, kBlockColumns);
     down = divide_up(std::min(tasks, call.threads()), across);
   }
-  down = std::max({down, divide_up(p.rows, kBlockRows), Index(1)});
+  down = std::max({down, divide_up(p.rows, is_aliased(p.left) ? kBlockRows / 2 : kBlockRows), Index(1)});
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
   });

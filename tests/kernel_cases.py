@@ -111,6 +111,12 @@ def short_dense_case(draw):
     return dense_calls(draw, draw.one_of(1, 2, 4, 5, 32), draw.one_of(256, 301, 803), draw.one_of(128, 144))
 
 
+def wide_dense_case(draw):
+    """Rows of 4 kB are copied. The sizes are just large enough for that, in x or in dy."""
+    n, other = draw.one_of(64, 67), draw.one_of(1024, 1031)
+    return dense_calls(draw, n, *draw.one_of((1024, other), (other, 1024)))
+
+
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias

@@ -117,7 +117,8 @@ def test_a_kernel_refuses_any_array_of_the_wrong_shape_or_dtype(name, kernels, m
 
     monkeypatch.setattr(jax.ffi, "ffi_call", catching)
     for kernel, arrays, settings, _ in calls(name, 600):
-        jax.eval_shape(lambda *arrays, f=kernel, settings=settings: f(*arrays, **settings), *arrays)
+        with jax.disable_jit():  # A trace that another test left would hide the call.
+            jax.eval_shape(lambda *arrays, f=kernel, settings=settings: f(*arrays, **settings), *arrays)
     assert made
     for target, inputs, likes, settings in made:
         for at, like in enumerate(likes):
