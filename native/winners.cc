@@ -111,8 +111,9 @@ void add_input_gradient_of_winners(const Convolution& c, Block block, Upstream a
 void add_weight_gradients_of_winners(const Convolution& c, Block block, Upstream all, const float* padded_x,
                                      float* dkernel, float* dbias) {
   Places places(c, block);
-  const float* dy = within(c, block, all).dy;
-  const std::int8_t* winners = within(c, block, all).winners;
+  const Upstream own = within(c, block, all);  // Clang's lambdas cannot capture a structured binding.
+  const float* dy = own.dy;
+  const std::int8_t* winners = own.winners;
   const Index pools = places.pools.size(), area = places.taps.size(), features = c.features;
   places.taps.push_back(0);
   Scratch<Term> terms(features * pools);

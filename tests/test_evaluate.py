@@ -103,6 +103,10 @@ def test_weights_without_values_are_refused():
         fn.predict(net, jax.eval_shape(net.init, KEY, SCORES), SCORES)
     with pytest.raises(TypeError, match="weights cannot be traced"):
         jax.jit(lambda weights: fn.predict(net, weights, SCORES))(net.init(KEY, SCORES))
+    with pytest.raises(TypeError, match="weights cannot be traced"):
+        jax.grad(lambda weights: fn.mean_loss(net, weights, (SCORES, SCORES[:, :2]), SQUARES))(
+            net.init(KEY, SCORES)
+        )
 
 
 def test_accuracy_is_not_for_regression():

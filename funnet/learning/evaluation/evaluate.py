@@ -12,6 +12,7 @@ from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
+from funnet.core.tracers import is_traced
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
@@ -63,7 +64,7 @@ def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_si
     require_layer(loss, "the loss")
     summed, total = 0.0, 0
     for x, target in _pieces(data, batch_size):
-        losses = np.asarray(_losses(net, choice().instruction_set, loss, weights, x, target), np.float64)
+        losses = _fetched(_losses(net, choice().instruction_set, loss, weights, x, target)).astype(np.float64)
         if np.isnan(losses).any():
             explain_nan(net, loss, weights, (x, target))
         summed, total = summed + float(losses.sum()), total + losses.size
@@ -107,8 +108,6 @@ def _losses(
 def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:
     require_layer(net, "the network")
     leaves = jax.tree.leaves(weights)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        raise TypeError("weights cannot be traced here; under jit or vmap, use backprop or net(weights, x)")
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise TypeError("weights must have values, as from net.init or load, and not only shapes")
     if not all(isinstance(leaf, jax.Array) for leaf in leaves):
@@ -136,8 +135,15 @@ def _pieces(data: Data, size: int) -> Iterator[Batch]:
     return (piece for batch in batches(data) for piece in slices(batch, size))
 
 
+def _fetched(results: Tree) -> Tree:
+    """`results` as NumPy arrays. Traced data was refused earlier, with its own message."""
+    if is_traced(results):
+        raise TypeError("weights cannot be traced here; under jit or vmap, use backprop or net(weights, x)")
+    return jax.tree.map(np.array, results)
+
+
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y = jax.tree.map(np.array, _batch_of_outputs(net, choice().instruction_set, weights, x))
+    y = _fetched(_batch_of_outputs(net, choice().instruction_set, weights, x))
     has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))
     if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
         locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.
