@@ -6,7 +6,8 @@ from funnet.analysis.automatic import automatic, lift
 from funnet.analysis.checking.check import check
 from funnet.analysis.compare import compare
 from funnet.analysis.diagram import diagram
-from funnet.analysis.editing import swap_backward
+from funnet.analysis.editing import swap_backward, tap
+from funnet.analysis.penalty import penalty
 from funnet.analysis.probe import probe
 from funnet.analysis.summary import summary
 from funnet.combinators.bidirectional import bidirectional
@@ -33,6 +34,7 @@ from funnet.layers.activations import (
     sigmoid,
     silu,
     softplus,
+    stop_gradient,
     tanh,
 )
 from funnet.layers.attention import attention
@@ -54,7 +56,7 @@ from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
 from funnet.layers.shapes import flatten, reshape
 from funnet.layers.softmax import log_softmax, softmax
 from funnet.layers.transposed import conv_transpose2d
-from funnet.learning.backprop import backprop
+from funnet.learning.backprop import backprop, statistics
 from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict
 from funnet.learning.run import Diverged, Interrupted
 from funnet.learning.storage.saving import load, load_metadata, save
@@ -74,17 +76,18 @@ __all__ = [  # noqa: RUF022
     # Layers without
     "activation", "identity", "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh",
     "softmax", "log_softmax", "dropout", "flatten", "reshape", "add", "concat", "avg_pool1d", "avg_pool2d",
-    "max_pool1d", "max_pool2d", "global_avg_pool", "global_max_pool", "last_step",
+    "max_pool1d", "max_pool2d", "global_avg_pool", "global_max_pool", "last_step", "stop_gradient",
     # Losses
-    "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares",
+    "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares", "penalty",
     # Combinators
     "connect", "branch", "parallel", "residual", "recompute", "frozen", "repeat", "reversible", "recurrence",
     "bidirectional", "tied", "wire",
     # Autodiff, rules and reports
-    "automatic", "lift", "as_function", "swap_backward", "check", "compare", "probe", "summary", "diagram",
+    "automatic", "lift", "as_function", "swap_backward", "tap", "check", "compare", "probe", "summary",
+    "diagram",
     # Learning
-    "backprop", "train", "Diverged", "Interrupted", "predict", "accuracy", "mean_loss", "save", "load",
-    "load_metadata", "native",
+    "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "mean_loss", "save",
+    "load", "load_metadata", "native",
     # Modules
     "datasets", "graph", "models",
 ]

@@ -156,4 +156,36 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   std::copy_n(sums + size, c.features, dbias);
 }
 
+// transpose(patches) @ dy for each example, as (batch, patch, features). One thread does the whole of one.
+FUNNET_KERNEL(convolution_example_gradients) {
+  Convolution c(call);
+  const float* x = call.input(c.batch, c.height, c.width, c.channels);
+  Upstream upstream = upstream_of(call, c);
+  float* each = call.output(c.batch, c.patch_size(), c.features);
+  c.plan();
+
+  bool is_sparse = suits_winners(c) && all_finite(x, c.batch * c.height * c.width * c.channels);
+  Index size = c.patch_size() * c.features, step = round_up(c.features, kLanes);
+  Offsets result_rows = evenly(c.patch_size(), c.features);
+  call.share(c.batch, c.bands * c.cost_of_block() / c.images_a_block, [&](Range examples) {
+    Scratch padded(c.padded_size()), room(c.pixels.size() * step);
+    Scratch transposed(is_sparse ? size + c.features + kLanes : 0);  // The bias's gradient is left unused.
+    for (Index n = examples.start; n < examples.stop; ++n) {
+      float* own = each + n * size;
+      if (is_sparse) transposed.clear();
+      for (Index band = 0; band < c.bands; ++band) {
+        Block block{{n, n + 1}, c.block(band).rows};
+        c.pad(block, x, padded);
+        if (is_sparse) {
+          add_weight_gradients_of_winners(c, block, upstream, padded, transposed, transposed + size);
+          continue;
+        }
+        multiply(c.patch_size(), c.pixels_in(block), c.features, {padded, c.taps.data(), c.pixels.data()},
+                 {unpooled(c, block, upstream, room), step}, {own, result_rows.data(), band > 0});
+      }
+      if (is_sparse) copy(c.patch_size(), c.features, {transposed, 1, c.patch_size()}, own, c.features);
+    }
+  });
+}
+
 }  // namespace funnet

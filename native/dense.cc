@@ -219,4 +219,23 @@ FUNNET_KERNEL(dense_weight_gradients) {
   (are_many ? multiply_many_terms : multiply_in_blocks)(call, product);
 }
 
+// transpose(x) @ dy for each example, whose rows are its positions.
+FUNNET_KERNEL(dense_example_gradients) {
+  Index batch = kAny, rows = kAny, inputs = kAny, outputs = kAny;
+  const float* x = call.input(batch, rows, inputs);
+  const float* dy = call.input(batch, rows, outputs);
+  float* each = call.output(batch, inputs, outputs);
+  Index down = divide_up(inputs, kBlockRows), across = divide_up(outputs, kBlockColumns);
+  Index blocks = down * across;
+  if (blocks == 0) return;
+  call.share(batch * blocks, (rows + kCostOfMemory) * inputs * outputs / blocks, [&](Range own) {
+    for (Index at = own.start; at < own.stop; ++at) {
+      Index n = at / blocks, block = at % blocks;
+      Matrix left{x + n * rows * inputs, 1, inputs}, right{dy + n * rows * outputs, outputs, 1};
+      multiply_block({inputs, rows, outputs, left, right, each + n * inputs * outputs},
+                     part_of(inputs, block / across, down), part_of(outputs, block % across, across, kPanel));
+    }
+  });
+}
+
 }  // namespace funnet

@@ -122,6 +122,9 @@ def dense_calls(draw, n, i, o):
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
     yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
     yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
+    examples, positions = draw.batch(), draw.size(300)
+    x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)
+    yield dense.dense_example_gradients, (x, dy), {}, summed("npi,npo->nio", x, dy)
 
 
 def convolution_case(draw):
@@ -168,6 +171,8 @@ def convolution_calls(draw, window, f, batch_and_channels=None):
     dkernel = np.reshape([summed("nhwc,nhwf->cf", each, full) for each in seen], kernel.shape)
     grads = dkernel, full.sum(axis=(0, 1, 2))
     yield convolution.convolution_weight_gradients, (x, dy, winners), settings, grads
+    each = np.concatenate([summed("nhwc,nhwf->ncf", tap, full) for tap in seen], axis=1)
+    yield convolution.convolution_example_gradients, (x, dy, winners), settings, each
 
 
 def pooling_case(draw):

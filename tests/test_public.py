@@ -16,26 +16,28 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.analysis import comparison, editing, readings, summary
+from funnet.analysis import comparison, readings, seen, summary
 from funnet.analysis.checking import report
 from funnet.cli import main
 from funnet.datasets.tables import Table
 from funnet.display.picture import Picture
 from funnet.graph.graph import Gradient
 from funnet.graph.showing import NodeTable
-from funnet.learning.backprop import Backprop
+from funnet.learning.backprop import Backprop, Statistics
 from funnet.learning.run import Epoch, Run
+from funnet.per_example.measures import Factors
 
 PINNED = Path(__file__).parent / "fixtures" / "public.txt"
 MODULES = fn, fn.graph, fn.datasets, fn.models
 
 # Users read these, but never make or import them. So their members are public, and their homes are not.
 RECORDS = (
-    *(Backprop, Run, Epoch, report.Report, report.Finding, editing.Seen, Picture, Table, Gradient, NodeTable),
+    *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
-    *(readings.Probe, readings.Reading, readings.Culprit),
+    *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors),
 )
 RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
+RETURNED["statistics"] = fn.statistics(fn.relu(), fn.sum_of_squares())
 OPERATORS = "__call__", "__getitem__", "__iter__", "__rshift__", "__bool__"
 
 

@@ -66,7 +66,7 @@ def lift(
     if init is None:
         if with_state:
             raise ValueError("state sits in the weights, so with_state needs an init")
-        layer = _differentiated(lambda key, x: (), lambda weights, x, mode: (function(x), ()), name)
+        layer = _differentiated(lambda key, x: (), lambda weights, x, mode: (function(x), Kept((), [])), name)
         return weightless(layer.forward, layer.backward, name, layer.plain)
 
     def on_zeros(key: jax.Array, x: Tree) -> Weights:
@@ -83,14 +83,14 @@ def lift(
         require_key(key)
         return jax.jit(partial(on_zeros, x=input_like(x)))(key)  # Compiled, so the zeros are never made.
 
-    def definition(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
+    def definition(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         state = state_of(weights)
         result = function(constant(weights, state), x, mode)
         if not with_state:
-            return result, state
+            return result, Kept(state, [])
         if not (isinstance(result, tuple) and len(result) == 2):
             raise LayerError(f"with_state, the function must return (y, next), not {describe(result)}")
-        return result[0], _only_state(weights, result[1])
+        return result[0], Kept(_only_state(weights, result[1]), [])
 
     return _differentiated(lifted_init, definition, name)
 
@@ -108,27 +108,35 @@ def _only_state(weights: Weights, next_values: Tree) -> Tree:
 
 
 def _differentiated(
-    init: Init, definition: Callable[[Weights, Tree, Mode], tuple[Tree, Tree]], name: str
+    init: Init, definition: Callable[[Weights, Tree, Mode], tuple[Tree, Kept]], name: str
 ) -> Layer:
-    """The layer of `definition`, which returns the output and the next values. Its cache is the pullback."""
+    """The layer of `definition`, which gives the output, next values and penalties. It caches the pullback."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)
         weights = jax.tree.map(jnp.asarray, weights)
-        y, pull, next_values = jax.vjp(lambda w, x: definition(w, x, mode), weights, x, has_aux=True)
+
+        def differentiable(weights: Weights, x: Tree) -> tuple[Tree, Kept]:
+            y, found = definition(weights, x, mode)
+            return (y, [penalty.values for penalty in found.rest]), found
+
+        (y, _), pull, found = jax.vjp(differentiable, weights, x, has_aux=True)
         own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
         kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
-        return y, Kept(next_values, (kept, ShapeTree.of(y)))
+        return y, Kept(found.next, (kept, ShapeTree.of(y), found.rest))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        kept, output = cache.rest
+        kept, output, penalties = cache.rest
         own, y = jax.tree.leaves(weights), output.tree
         pull = jax.tree.map(
             lambda leaf: own[leaf.index] if isinstance(leaf, _Weight) else leaf,
             kept,
             is_leaf=lambda node: isinstance(node, _Weight),
         )
-        grads, dx = pull(jax.tree.map(_cotangent, y, as_gradient(dy, y)))
+        dvalues = [
+            jnp.zeros_like(each.values) if each.dvalues is None else each.dvalues for each in penalties
+        ]
+        grads, dx = pull((jax.tree.map(_cotangent, y, as_gradient(dy, y)), dvalues))
         return without_float0(dx), grads
 
     return Layer(init, forward, backward, name=name, plain=lambda w, x, mode: definition(w, x, mode)[0])

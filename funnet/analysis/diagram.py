@@ -5,7 +5,7 @@ traced program. So the arrows are the real ones, whatever a combinator does betw
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from funnet.core.calls import call, input_like
 from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
 from funnet.core.mode import INFERENCE, Mode
+from funnet.core.programs import programs_in
 from funnet.core.types import Cache, Tree, Weights
 from funnet.display.picture import Arrow, Box, Group, Picture, draw
 
@@ -114,22 +115,13 @@ class _Flow:
             if role != "out":
                 self.connect(origin, int(box))
             return [_Origin() if role == "in" else _Origin(((int(box), step.outvars[0].aval.shape),), True)]
-        inner = [self.follow(program, operands) for program in _programs(step.params.values())]
+        inner = [self.follow(program, operands) for program in programs_in(step.params.values())]
         if fitting := [results for results in inner if len(results) == len(step.outvars)]:
             return [
                 branches[0] if len(branches) == 1 else _mixed(branches)
                 for branches in zip(*fitting, strict=True)
             ]
         return [_mixed(operands)] * len(step.outvars)
-
-
-def _programs(values: Any) -> Iterator[Any]:
-    """The bodies of a `jit`, `scan`, `cond` or the like."""
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _programs(value)
-        elif hasattr(value, "eqns"):
-            yield getattr(value, "jaxpr", value)
 
 
 def _mixed(origins: Sequence[_Origin]) -> _Origin:

@@ -1,48 +1,47 @@
-"""New backward rules for the layers of an existing network."""
+"""New backward rules for the layers of an existing network, and taps that watch the old ones."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from funnet.analysis.places import places, rewrite_places
-from funnet.core.calls import Ends, forward_with_ends
-from funnet.core.layer import Layer, plain_of
+import jax
+
+from funnet.analysis.places import Place, places, rewrite_places
+from funnet.analysis.rule_state import joined, next_state_messages, parted, values_in, with_new_state
+from funnet.analysis.seen import Seen, Watched, keeping_forward_weights, seen_of, watched_forward
+from funnet.core.calls import call, input_like
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import zero_gradient
+from funnet.core.layer import Inside, Layer, layers_in, plain_of, under_rules, with_inside
+from funnet.core.messages import Message, message, opened, sent
+from funnet.core.mode import Mode
+from funnet.core.state import Kept, find_next_values
 from funnet.core.types import Tree, Weights
 
-
-@dataclass(frozen=True)
-class Seen:
-    """What a rule is given in place of the layer's cache, whose layout is private.
-
-    Attributes:
-        path: Where the layer is.
-        x: Its input.
-        y: Its output.
-        backward: Its own backward on this pass, as `(weights, dy) -> (dx, grads)`.
-    """
-
-    path: str
-    x: Tree
-    y: Tree
-    backward: Callable[[Weights, Tree], tuple[Tree, Weights]]
-
-
-Rule = Callable[[Weights, Seen, Tree], tuple[Tree, Weights]]
+Rule = Callable[[Weights, Seen, Tree], tuple[Any, ...]]
+StateInit = Callable[[jax.Array, Weights, Tree], Tree]
+Paths = str | int | Iterable[str | int] | None
+Names = str | Iterable[str] | None
 
 
 def swap_backward(
     net: Layer,
     rule: Rule,
     *,
-    path: str | int | Iterable[str | int] | None = None,
-    name: str | Iterable[str] | None = None,
+    path: Paths = None,
+    name: Names = None,
     exact: bool = False,
+    init: StateInit | None = None,
 ) -> Layer:
     """`net`, with `rule(weights, seen, dy) -> (dx, grads)` as the backward of the chosen layers.
 
     Choose by one or several paths, by one or several names, or by both at once. Of a wrapper and
     its part, a path alone chooses the wrapper. Weights and outputs stay as they are. Pass
     `exact=True` for a rule that `check` should hold to the true gradient.
+
+    With `init(key, weights, x) -> state`, each chosen layer keeps a state for the rule among its weights.
+    The rule reads it as `seen.state`, and returns `(dx, grads, state)`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -53,13 +52,65 @@ def swap_backward(
     """
     if not callable(rule):
         raise TypeError(f"the rule must be a function of (weights, seen, dy), not {rule!r}")
+    if not (init is None or callable(init)):
+        raise TypeError(f"init must be a function of (key, weights, x), not {init!r}")
+    names = None if name is None else _listed(name)
+    chosen = _chosen(net, path, names)
+    if path is None:  # A name looks under a combinator's rule only if it matches nothing else.
+        outside = {(place.path, place.name) for place in places(net)}
+        met = {kind for _, kind in outside}
+        chosen = [place for place in chosen if (place.path, place.name) in outside or place.name not in met]
+
+    def swap(place: Place, layer: Layer) -> Layer:
+        return _swapped(place.path, rule, exact, init, layer) if place in chosen else layer
+
+    return rewrite_places(net, swap, under_rules)
+
+
+def tap(
+    net: Layer, f: Callable[[Weights, Seen, Tree], Tree], *, path: Paths = None, name: Names = None
+) -> Layer:
+    """`net`, with `f(weights, seen, dy)` run in the backward of the chosen layers. It changes no result.
+
+    `backprop` returns what `f` did in `.taps`, by path, with a first axis for the layer's calls. The
+    layers are chosen as for `swap_backward`.
+
+    Examples:
+        >>> import funnet as fn
+        >>> net = fn.repeat(fn.dense(8) >> fn.tanh(), 4)
+        >>> watched = tap(net, lambda weights, seen, dy: abs(dy).mean(), name="dense")
+    """
+    if not callable(f):
+        raise TypeError(f"a tap must be a function of (weights, seen, dy), not {f!r}")
+    chosen = _chosen(net, path, name)
+
+    def add_tap(place: Place, layer: Layer) -> Layer:
+        return _tapped(place.path, f, layer) if place in chosen else layer
+
+    tapped = rewrite_places(net, add_tap, under_rules)
+    tapped_paths(tapped)
+    return tapped
+
+
+def tapped_paths(net: Layer) -> dict[str, str]:
+    """The name of each layer that has a tap, by path."""
+    found: dict[str, str] = {}
+    for path, layer in layers_in(net):
+        if layer._inside is not None and layer._inside.by == "tap":
+            if path in found:
+                raise LayerError("its path has two taps; return both results from one", path, layer.name)
+            found[path] = layer.name
+    return found
+
+
+def _chosen(net: Layer, path: Paths, name: Names) -> list[Place]:
     if path is None and name is None:
         raise ValueError("choose the layers with path=, name= or both; the whole network's path is ''")
-    chosen = places(net)
+    chosen = places(net, under_rules)
     for field, wanted in ("path", path), ("name", name):
         if wanted is None:
             continue
-        values = [str(value) for value in ([wanted] if isinstance(wanted, str | int) else wanted)]
+        values = _listed(wanted)
         present = list(dict.fromkeys(getattr(place, field) for place in chosen))
         if missing := [value for value in values if value not in present]:
             among = " at that path" if field == "name" and path is not None else ""
@@ -67,18 +118,80 @@ def swap_backward(
         chosen = [place for place in chosen if getattr(place, field) in values]
     if name is None:
         chosen = list({place.path: place for place in chosen}.values())  # A wrapper comes after its part.
-    return rewrite_places(
-        net, lambda place, layer: _swapped(place.path, layer, rule, exact) if place in chosen else layer
+    return chosen
+
+
+def _listed(wanted: str | int | Iterable[str | int]) -> list[str]:
+    return [str(value) for value in ([wanted] if isinstance(wanted, str | int) else wanted)]
+
+
+def _swapped(path: str, rule: Rule, exact: bool, init: StateInit | None, original: Layer) -> Layer:
+    layer = keeping_forward_weights(original)
+    forward = partial(watched_forward, layer, ("rule", path))
+
+    def backward(weights: Weights, cache: Watched, dy: Tree) -> tuple[Tree, Weights]:
+        heard: list[Message] = []
+        result = rule(weights, seen_of(layer, weights, cache, heard), dy)
+        dx, grads = _results(result, "dx", "grads")
+        return dx, sent(grads, heard)
+
+    changes = dict(forward=forward, backward=backward, plain=plain_of(original))
+    if init is not None:
+        changes = _with_state(layer, rule, init, forward, plain_of(original))
+    again = partial(_swapped, path, rule, exact, init)
+    return with_inside(original.replace(**changes, exact=exact), Inside(original, again, "rule"))
+
+
+def _with_state(
+    layer: Layer, rule: Rule, state_init: StateInit, own_forward: Any, own_plain: Any
+) -> dict[str, Any]:
+    """The functions of a layer whose weights hold its rule's state too."""
+
+    def init(key: jax.Array, x: Tree) -> Weights:
+        weights = layer.init(key, x)
+        return with_new_state(weights, state_init(jax.random.fold_in(key, 2**31 - 1), weights, input_like(x)))
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        own, state = parted(weights)
+        y, cache = own_forward(own, x, mode)
+        return y, Kept(joined(find_next_values(own, cache), state), cache)
+
+    def plain(weights: Weights, x: Tree, mode: Mode) -> Tree:
+        return own_plain(parted(weights)[0], x, mode)
+
+    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        (own, state), cache, heard = parted(weights), kept.rest, list[Message]()
+        result = rule(own, seen_of(layer, own, cache, heard, values_in(state)), dy)
+        dx, grads, new = _results(result, "dx", "grads", "state")
+        next_state = next_state_messages(own, state, new)
+        if cache.note.is_heard and cache.mode.training:
+            heard += next_state
+        return dx, sent(joined(grads, zero_gradient(state)), heard)
+
+    return dict(init=init, forward=forward, backward=backward, plain=plain)
+
+
+def _results(result: Any, *names: str) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == len(names)):
+        raise LayerError(f"its rule must return ({', '.join(names)}), but returned {describe(result)}")
+    return result
+
+
+def _tapped(path: str, f: Callable[[Weights, Seen, Tree], Tree], layer: Layer) -> Layer:
+    def backward(weights: Weights, cache: Watched, dy: Tree) -> tuple[Tree, Weights]:
+        dx, grads = call(layer, "backward", weights, cache.inner, dy)
+        if not cache.note.is_heard:
+            return dx, grads
+        result = jax.tree.map(jax.numpy.asarray, f(weights, seen_of(layer, weights, cache, []), dy))
+        grads, messages = opened(grads)
+        return dx, sent(grads, [*messages, message("tap", "", result)])
+
+    again, rebuild = partial(_tapped, path, f), layer.rebuild
+    tapped = dataclasses.replace(
+        layer,
+        forward=partial(watched_forward, layer, ("tap", path)),
+        backward=backward,
+        rebuild=None if rebuild is None else lambda parts: again(rebuild(parts)),
+        products=None,
     )
-
-
-def _swapped(path: str, layer: Layer, rule: Rule, exact: bool) -> Layer:
-    def own(cache: Tree, weights: Weights, dy: Tree) -> tuple[Tree, Weights]:
-        return layer.backward(weights, cache, dy)
-
-    def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
-        return rule(weights, Seen(path, cache.x, cache.y, partial(own, cache.inner)), dy)
-
-    return layer.replace(
-        forward=partial(forward_with_ends, layer), backward=backward, plain=plain_of(layer), exact=exact
-    )
+    return with_inside(tapped, Inside(layer, again, "tap"))

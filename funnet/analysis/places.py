@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from funnet.core.layer import Layer, rewrite
+from funnet.core.layer import Layer, rewrite_as
+
+View = Callable[[Layer], Layer]
 
 
 @dataclass(frozen=True)
@@ -25,25 +27,25 @@ class Place:
         return self.layer.name
 
 
-def places(net: Layer) -> list[Place]:
-    """Every layer of `net`, parts first."""
+def places(net: Layer, view: View = lambda layer: layer) -> list[Place]:
+    """Every layer of `net`, parts first. `view` is as in `rewrite_as`."""
     found: list[Place] = []
 
     def visit(path: str, layer: Layer) -> Layer:
         first = len(found)
-        for _ in layer.parts:
+        for _ in view(layer).parts:
             first = found[first - 1].inside.start
         found.append(Place(path, layer, len(found), range(first, len(found))))
         return layer
 
-    rewrite(net, visit)
+    rewrite_as(view, net, visit)
     return found
 
 
-def rewrite_places(net: Layer, f: Callable[[Place, Layer], Layer]) -> Layer:
+def rewrite_places(net: Layer, f: Callable[[Place, Layer], Layer], view: View = lambda layer: layer) -> Layer:
     """`rewrite`, with each layer's `Place` instead of its path."""
-    remaining = iter(places(net))
-    return rewrite(net, lambda path, layer: f(next(remaining), layer))
+    remaining = iter(places(net, view))
+    return rewrite_as(view, net, lambda path, layer: f(next(remaining), layer))
 
 
 def outermost_first(finished: Sequence[Place]) -> list[int]:

@@ -11,17 +11,29 @@ from funnet.analysis.places import Place, outermost_first, rewrite_places
 from funnet.analysis.readings import Probe, Reading
 from funnet.analysis.recording import run_sending, send
 from funnet.core.arguments import require_arrays
-from funnet.core.calls import Ends, call, forward_with_ends, round_trip
+from funnet.core.calls import Ends, Part, call, forward_with_ends, round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.objective import objective
 from funnet.core.tracers import is_traced, known, unwrap_key
 from funnet.core.types import Cache, Tree, Weights
 
 
-def probe(net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode = INFERENCE) -> Probe:
+def probe(
+    net: Layer,
+    weights: Weights,
+    x: Tree,
+    dy: Tree = None,
+    mode: Mode = INFERENCE,
+    *,
+    loss: Layer | None = None,
+    target: Tree = None,
+) -> Probe:
     """Run `net` forward on `x` and back from `dy`, and return what every layer got and gave.
+
+    With `loss` and `target` in place of `dy`, it goes back from the batch's mean loss, as `backprop` does.
 
     The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
     unrolled, and a part that runs under `vmap` or `cond` is out of reach.
@@ -29,22 +41,45 @@ def probe(net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode = INFERENC
     require_layer(net, "the network")
     require_arrays(weights)
     require_mode(mode)
-    log = _Log()
+    _require_one_start(dy, loss, target)
+    log, start = _Log(), dy if loss is None else target
+
+    def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
+        if loss is None:
+            return round_trip(layer, weights, x, mode, start)
+        y, cache = Part(layer).forward(weights, x, mode)
+        found = objective(net, locating(loss), y, cache, start, mode)
+        return Part(layer).unchecked_backward(weights, found.cache, found.doutput)
+
     try:
-        if is_traced((weights, x, dy, mode)):
+        if is_traced((weights, x, start, mode)):
             # A scan becomes a Python loop, whose values belong to the caller's trace.
             with jax.disable_jit():
-                round_trip(_tapped(net, log, lambda receive, values: receive(values)), weights, x, mode, dy)
+                at_once = _tapped(net, log, lambda receive, values: receive(values))
+                there_and_back(at_once, weights, x, mode, start)
             return jax.tree.map(jnp.copy, log.result())  # Using a value shows whether it leaked.
-        run_sending(partial(round_trip, _tapped(net, log, send)), weights, x, mode, dy)
+        run_sending(partial(there_and_back, _tapped(net, log, send)), weights, x, mode, start)
     except jax.errors.UnexpectedTracerError as error:
         raise LayerError(
             "under jit, probe cannot reach a part inside vmap, cond or while_loop; call it outside jit"
         ) from error
     except MISMATCHES:
-        jax.eval_shape(partial(round_trip, locating(net)), weights, x, mode, dy)  # This names the path.
+        jax.eval_shape(
+            partial(there_and_back, locating(net)), weights, x, mode, start
+        )  # This names the path.
         raise
     return log.result()
+
+
+def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
+    if callable(dy):
+        raise TypeError("dy is the output's gradient; to go back from a loss, pass loss= and target= instead")
+    if loss is not None:
+        require_layer(loss, "the loss")
+        if dy is not None:
+            raise ValueError("probe goes back from dy or from a loss, not both")
+    if (loss is None) != (target is None):
+        raise ValueError("probe needs both loss= and target=, or neither")
 
 
 class _Log:

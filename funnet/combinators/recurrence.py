@@ -1,5 +1,6 @@
 """A recurrence over a cell of your own."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,10 @@ from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, zero_gradient
 from funnet.core.layer import Layer
+from funnet.core.messages import Message, after_messages, opened, rule_state_of, sent
 from funnet.core.mode import Mode, stacked
+from funnet.core.notes import PenaltyNote, map_notes
+from funnet.core.paths import by_path
 from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
@@ -78,6 +82,8 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
             outputs, cache = part.forward(with_state(weights, running), inputs, mode)
             y, new = _output_and_state(outputs, state)
             carried = where_real(real, new, state), after_call(latest, cache)
+            if real is not None:
+                cache = map_notes(cache, PenaltyNote, lambda note: note.only(real))
             return carried, (y, _StepCache(cache, running, ShapeTree.of(outputs)))
 
         each = *swap_time((x, mask)), stacked(mode, x.shape[1])
@@ -89,23 +95,41 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         (steps, mask, state), (dy, dlast) = kept.rest, given if carry else (given, None)
 
         def step(carried: Tree, now: Tree) -> tuple[Tree, Tree]:
-            (dnew, sums), (cache, dy, real) = carried, now
+            (dnew, sums, rule_state), (cache, dy, real) = carried, now
             doutputs = cache.outputs.gradient(masked(d, real) for d in jax.tree.leaves((dy, dnew)))
-            dinputs, grads = part.backward(with_state(weights, cache.running), cache.cell, doutputs)
+            own = with_state(with_state(weights, cache.running), rule_state)
+            dinputs, grads = part.backward(own, cache.cell, doutputs)
+            grads, messages = opened(grads)
             drow, dstate = (jax.tree.leaves(side) for side in dinputs)
             dstate = where_real(real, state.gradient(dstate), dnew)
-            return (dstate, add_gradients(sums, grads)), drow[0] if drow else None
+            carried = dstate, add_gradients(sums, grads), after_messages(rule_state, messages)
+            return carried, (drow[0] if drow else None, [_of_a_step(each, real) for each in messages])
 
         sums = jax.tree.map(lambda w: jnp.zeros(jnp.shape(w), wide(jnp.result_type(w))), weights)
-        last = starting_state(dlast, zero_gradient(state.tree)), sums
-        (dfirst, sums), drows = jax.lax.scan(step, last, (steps, *swap_time((dy, mask))), reverse=True)
+        last = starting_state(dlast, zero_gradient(state.tree)), sums, rule_state_of(weights)
+        each = steps, *swap_time((dy, mask))
+        (dfirst, sums, rule_state), (drows, messages) = jax.lax.scan(step, last, each, reverse=True)
         any_real = None if mask is None else mask.any()
         grads = ShapeTree.of(weights).gradient(masked(total, any_real) for total in jax.tree.leaves(sums))
+        grads = sent(grads, [_of_all_steps(each, rule_state) for each in messages])
         return (swap_time(drows), dfirst) if carry else swap_time(drows), grads
 
     bare = wrapper("recurrence", cell, lambda cell: recurrence(cell, widths, carry), init, forward, backward)
     takes = sequence_and_state(arrays("batch", "time", "..."), carry)
     return combinator(guarded(bare, takes=takes, padding=rules.with_mask))
+
+
+def _of_a_step(message: Message, real: Mask) -> Message:
+    """A product learns which of its rows are padding."""
+    is_masked = message.kind == "product" and real is not None
+    return replace(message, value=message.value.only(real)) if is_masked else message
+
+
+def _of_all_steps(message: Message, rule_state: Tree) -> Message:
+    """A message with time as its first axis. Of a rule's state, only the last value counts."""
+    if message.kind == "state":
+        return replace(message, value=by_path(rule_state)[message.path], seal=message.seal[0])
+    return replace(message, shared=(*message.shared, -message.seal.ndim))
 
 
 def _a_real_input(x: jax.Array, first: Tree, mask: Mask) -> Tree:

@@ -14,6 +14,7 @@ from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
+from funnet.core.notes import Note, notes_in, with_notes
 from funnet.core.state import Kept, Wrapped, find_next_values, record
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
@@ -33,6 +34,7 @@ class _ReversibleCache(NamedTuple):
     b: jax.Array
     mask: Mask
     mode: Mode
+    notes: dict[str, list[Note]]
 
 
 @builtin
@@ -67,29 +69,33 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
             by_f, f_cache = f.forward(weights["f"], b, f_mode)
             a += by_f
             by_g, g_cache = g.forward(weights["g"], a, g_mode)
-            return [a, b + by_g], find_next_values(weights, {"f": f_cache, "g": g_cache})
+            caches = {"f": f_cache, "g": g_cache}
+            return [a, b + by_g], (
+                find_next_values(weights, caches),
+                {at: notes_in(caches[at]) for at in "fg"},
+            )
 
         halves = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
-        (a, b), next_values = jax.lax.scan(block, halves, (weights, stacked(mode, times)), times)
+        (a, b), (next_values, notes) = jax.lax.scan(block, halves, (weights, stacked(mode, times)), times)
         y = jnp.concatenate([a, b], axis=-1).astype(x.dtype)
-        return y, Kept(next_values, _ReversibleCache(a, b, mask, mode))
+        return y, Kept(next_values, _ReversibleCache(a, b, mask, mode, notes))
 
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
         cache = kept.rest
         f, g = (_Half(parts[at], cache.mask, dy.dtype) for at in "fg")
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Weights]:
-            (a, b, da, db), (weights, mode) = halves, each
+            (a, b, da, db), (weights, mode, notes) = halves, each
             f_mode, g_mode = mode.split(2)
             by_g, g_cache = g.forward(weights["g"], a, g_mode)
-            through_g, g_grads = g.backward(weights["g"], g_cache, db)
+            through_g, g_grads = g.backward(weights["g"], with_notes(g_cache, notes["g"]), db)
             b, da = b - by_g, da + through_g
             by_f, f_cache = f.forward(weights["f"], b, f_mode)
-            through_f, f_grads = f.backward(weights["f"], f_cache, da)
+            through_f, f_grads = f.backward(weights["f"], with_notes(f_cache, notes["f"]), da)
             return (a - by_f, b, da, db + through_f), {"f": f_grads, "g": g_grads}
 
         last = cache.a, cache.b, *jnp.split(dy.astype(cache.a.dtype), 2, axis=-1)
-        each = weights, stacked(cache.mode, times)
+        each = weights, stacked(cache.mode, times), cache.notes
         (_, _, da, db), grads = jax.lax.scan(block, last, each, times, reverse=True)
         return jnp.concatenate([da, db], axis=-1), grads
 

@@ -1,5 +1,7 @@
 """Many copies of a block, scanned over stacked weights, so that the block is compiled once."""
 
+from collections.abc import Callable
+
 import jax
 
 from funnet.combinators.wrappers import wrapper
@@ -23,7 +25,20 @@ def repeat(layer: Layer, times: int) -> Layer:
 
     The layer must keep its input's shape. The backward pass is a chain's, as a scan in reverse.
     """
-    part, times = Part(layer), whole_number(times, "repeat's times")
+    return stack(layer, whole_number(times, "repeat's times"), _back_through)
+
+
+def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
+    def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
+        weights, cache = each
+        return part.backward(weights, cache, dy)
+
+    return jax.lax.scan(step, dy, (weights, caches), times, reverse=True)
+
+
+def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weights]]) -> Layer:
+    """`repeat`, with this loop as its backward."""
+    part = Part(layer)
 
     def init(key: jax.Array, x: Tree) -> Weights:
         return stacked_init(part, times, key, x, _WIDTH)
@@ -37,11 +52,7 @@ def repeat(layer: Layer, times: int) -> Layer:
         return jax.lax.scan(step, x, (stack_of(times, weights), stacked(mode, times)), times)
 
     def backward(weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
-            weights, cache = each
-            return part.backward(weights, cache, dy)
-
-        return jax.lax.scan(step, dy, (weights, caches), times, reverse=True)
+        return back_through(part, times, weights, caches, dy)
 
     bare = wrapper("repeat", layer, lambda layer: repeat(layer, times), init, forward, backward)
     return combinator(conforming(bare))

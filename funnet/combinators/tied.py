@@ -7,12 +7,17 @@ from funnet.core.chain import connect
 from funnet.core.combinator import Rebuild, combinator
 from funnet.core.errors import LayerError, describe
 from funnet.core.layer import Layer, require_layer
+from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.state import Wrapped, find_next_values, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.inputs import floats
+from funnet.guards.showing import showing
+from funnet.kernels.per_example import Outer
 from funnet.layers.dense import dense
 from funnet.padding.padded import values_of
+
+_TABLE = "embedding/table"
 
 
 @record
@@ -48,14 +53,27 @@ def tied(embedding: Layer, body: Layer) -> Layer:
 
     def backward(weights: Weights, cache: _TiedCache, dy: Tree) -> tuple[Tree, Weights]:
         table, is_frozen = _table(weights, cache)
-        dhidden, by_scores = dense(len(table), bias=False).backward({"kernel": table.T}, cache.scores, dy)
+        scores, given = dense(len(table), bias=False), ({"kernel": table.T}, cache.scores, dy)
+        dhidden, by_scores = scores.backward(*given)
         dx, grads = chain.backward(weights, cache.inner, dhidden)
+        grads, messages = opened(grads)
         if not is_frozen:
             grads["embedding"]["table"] += by_scores["kernel"].T
-        return dx, grads
+            if any(each.path == _TABLE for each in of_kind("product", messages)):
+                messages.append(_table_product(scores, *given))
+        return dx, sent(grads, messages)
 
     rebuild = Rebuild(tied, by_name=True)
     return combinator(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))
+
+
+def _table_product(scores: Layer, *arguments: Tree) -> Message:
+    """The terms of the table's gradient from the scores, which are those of their kernel, transposed."""
+    shown = showing(scores)
+    assert shown is not None
+    _, [of_kernel] = opened(shown.backward(*arguments)[1])
+    hidden, dlogits, real = of_kernel.value.left, of_kernel.value.right, of_kernel.value.real
+    return message("product", _TABLE, Outer(dlogits, hidden, real, dlogits.shape[-1]))
 
 
 def _table(weights: Weights, cache: Cache) -> tuple[jax.Array, bool]:

@@ -24,6 +24,7 @@ from funnet.core.gradients import (
     zero_gradient,
 )
 from funnet.core.layer import Layer
+from funnet.core.messages import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
@@ -174,8 +175,9 @@ class Wiring:
 def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
     """The backward pass of the run that left `rest`."""
     caches, plan = rest
+    messages: list[Message] = []
     given = {
-        node: (with_state(weights[node.name], cache.running), cache.part) if node.kind == "call" else cache
+        node: (weights[node.name], cache, messages) if node.kind == "call" else cache
         for node, cache in zip(plan.layers, caches, strict=True)
     }
     nesting: Any = jax.tree.structure(plan.outputs)
@@ -192,15 +194,24 @@ def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
     for node in plan.weights:
         uses.setdefault(node.name, []).append(node)
     dx = jax.tree.map(lambda node, like: total([node], like), plan.inputs, plan.x.tree)
-    return dx, {name: total(nodes, weights[name]) for name, nodes in uses.items()} or ()
+    grads = {name: total(nodes, weights[name]) for name, nodes in uses.items()} or ()
+    return dx, sent(grads, messages)
 
 
 def _called(part: Part, arguments: Any, outputs: Any) -> Layer:
-    """`part` as an operator on `(weights, *arguments)`. Its cache is its weights and its own cache."""
+    """`part` as an operator on `(weights, *arguments)`.
+
+    Its cache is its weights, its own cache, and the messages of the calls so far, to which it adds its own.
+    """
 
     def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
-        weights, own = cache
-        dx, grads = part.backward(weights, own, jax.tree.unflatten(outputs, dy))
+        weights, own, messages = cache
+        weights = after_messages({part.key: with_state(weights, own.running)}, messages)[part.key]
+        dx, grads = part.backward(weights, own.part, jax.tree.unflatten(outputs, dy))
+        grads, new = opened(grads)
+        new = under(part.key, new)  # The calls come last first, and a later state replaces an earlier one.
+        moved_on = {each.path for each in of_kind("state", new)}
+        messages[:] = new + [each for each in messages if each.kind != "state" or each.path not in moved_on]
         return (grads, *arguments.flatten_up_to(dx)), ()
 
     return Layer(part.init, part.forward, backward, name=part.layer.name)

@@ -12,7 +12,9 @@ from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, add_gradients, zero_gradient
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
+from funnet.core.messages import of_kind, opened, sent
 from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.notes import with_notes
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, Wrapped, record
 from funnet.core.types import Cache, Tree, Weights
@@ -53,13 +55,14 @@ def recompute(layer: Layer) -> Layer:
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         y, kept = forward_without_cache(layer, weights, x, mode)
-        return y, Kept(kept.next, (x, mode))
+        return y, Kept(kept.next, (x, mode, kept.rest))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         # Without the barrier, XLA would see the same work twice and keep the first results.
-        (x, mode), dy = jax.lax.optimization_barrier((kept.rest, dy))
+        x, mode, notes = kept.rest
+        x, mode, dy = jax.lax.optimization_barrier((x, mode, dy))
         _, cache = part.forward(weights, x, mode)
-        return part.backward(weights, cache, dy)
+        return part.backward(weights, with_notes(cache, notes), dy)
 
     return locating(wrapper("recompute", layer, recompute, part.init, forward, backward))
 
@@ -80,8 +83,8 @@ def frozen(layer: Layer) -> Layer:
         return y, Kept(weights, cache)
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        dx, _ = part.backward(jax.lax.stop_gradient(weights), kept.rest, dy)
-        return dx, zero_gradient(weights)
+        dx, grads = part.backward(jax.lax.stop_gradient(weights), kept.rest, dy)
+        return dx, sent(zero_gradient(weights), of_kind("tap", opened(grads)[1]))
 
     return locating(wrapper("frozen", layer, frozen, part.init, forward, backward))
 

@@ -20,6 +20,13 @@ def real_number(value: Any, what: str, least: float = -math.inf, most: float = m
     return float(value)
 
 
+def positive_number(value: Any, what: str) -> float:
+    """Return `value` as a finite float above zero, or say why it cannot be `what`."""
+    if real_number(value, what) <= 0:
+        raise ValueError(f"{what} must be more than 0, not {value!r}")
+    return float(value)
+
+
 def require_flag(value: Any, what: str) -> None:
     """Refuse anything but a bool. The usual slip is one size too many, as other libraries take."""
     if not isinstance(value, bool):

@@ -10,6 +10,7 @@ from funnet.core.functions import checked_result
 from funnet.core.gradients import ShapeTree, abstract, as_gradient, has_floats, require_dx, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
+from funnet.core.notes import notes_in
 from funnet.core.state import Kept, Static, Wrapped, find_next_values, next_state, record
 from funnet.core.types import Cache, PartKey, Tree, Weights
 
@@ -61,9 +62,9 @@ def call(layer: Layer, role: str, *args: Any) -> Any:
 
 
 def forward_without_cache(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-    """`layer.forward`, keeping only the next values of its weights."""
+    """`layer.forward`, keeping only the next values of its weights, and the notes."""
     y, cache = call(layer, "forward", weights, x, mode)
-    return y, Kept(find_next_values(weights, cache), ())
+    return y, Kept(find_next_values(weights, cache), notes_in(cache))
 
 
 @record

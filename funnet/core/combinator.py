@@ -13,12 +13,13 @@ from funnet.core.gradients import ShapeTree, as_gradient
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
+from funnet.core.notes import numbered
 from funnet.core.state import Static
 from funnet.core.types import Cache, PartKey, Tree, Weights
 
 
 def combinator(bare: Layer) -> Layer:
-    """`bare`, refusing a bad key, example or mode, and naming the path of any part that fails."""
+    """`bare`, refusing a bad key, example or mode, numbering calls, and naming any part that fails."""
 
     def init(key: jax.Array, x: Tree) -> Weights:
         require_key(key)
@@ -26,7 +27,8 @@ def combinator(bare: Layer) -> Layer:
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         require_mode(mode)
-        return bare.forward(weights, x, mode)
+        y, cache = bare.forward(weights, x, mode)
+        return y, numbered(cache)
 
     return locating(dataclasses.replace(bare, init=init, forward=forward))
 

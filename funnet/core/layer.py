@@ -5,13 +5,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from funnet.core.errors import LayerError, MissingArgument
 from funnet.core.functions import ARGUMENTS, Backward, Forward, Init, Plain
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import join
 from funnet.core.plain import constant, next_shapes, plain_forward
+from funnet.core.state import Kept
 from funnet.core.types import PartKey, Tree, Weights
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +32,24 @@ def _needs_two_arguments(method: F) -> F:
     return cast(F, checked)
 
 
+class Inside(NamedTuple):
+    """The layer that a rule, a tap or `native` has wrapped.
+
+    Attributes:
+        again: Wraps another layer in the same way.
+        by: Which of the three it is.
+    """
+
+    layer: "Layer"
+    again: Callable[["Layer"], "Layer"]
+    by: str
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether the gradients are still those of `layer`."""
+        return self.by != "rule"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Layer:
     """Three pure functions. A layer is immutable, hashes by identity and holds no weights.
@@ -45,6 +64,8 @@ class Layer:
         parts: For a combinator, its layers by key. A wrapper's only part has the key `""`.
         rebuild: For a combinator, the function that makes it again from a dict like `parts`.
         settings: For a built-in, its constructor's arguments by name. They are read-only.
+        products: For your own layer, a `backward` that gives each kernel's gradient as the pair
+            `(input, doutput)`, and any other weight's for each example. `statistics` uses it.
     """
 
     init: Init
@@ -57,13 +78,17 @@ class Layer:
     parts: Mapping[PartKey, "Layer"] = field(default_factory=dict)
     rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    products: Backward | None = None
     _unedited: str | None = field(default=None, init=False)  # See `builtin.py` for these two.
     _guard_again: Callable[..., "Layer"] | None = field(default=None, init=False)
+    _inside: Inside | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         for role, function in zip(ARGUMENTS, self, strict=True):
             if not callable(function):
                 raise TypeError(f"a layer's {role} must be a function, not {function!r}")
+        if not (self.products is None or callable(self.products)):
+            raise TypeError(f"products must be a function of (weights, cache, dy), not {self.products!r}")
         if not isinstance(self.parts, Mapping):
             raise TypeError("parts must be a dict of layers by key, such as dict(enumerate(layers))")
         if self.parts and self.rebuild is None:
@@ -120,7 +145,7 @@ class Layer:
 
         A combinator with a replaced function becomes a leaf, because rebuilding it would undo the
         edit. If its forward stays, so does its plain definition. One with another field replaced
-        keeps that change whenever it is rebuilt.
+        keeps that change whenever it is rebuilt. A new forward or backward drops the old `products`.
         """
         rebuild, implied = self.rebuild, dict[str, Any]()
         if rebuild is not None and changes and "rebuild" not in changes:
@@ -131,11 +156,21 @@ class Layer:
                 implied = {"parts": {}, "rebuild": None, "plain": plain}
             else:
                 implied = {"rebuild": lambda parts: rebuild(parts).replace(**changes)}
+        if changes.keys() & {"forward", "backward"}:
+            implied["products"] = None
         copy = dataclasses.replace(self, **implied | changes)
         if changes.keys() <= {"name", "exact"}:
             object.__setattr__(copy, "_unedited", self._unedited)
             object.__setattr__(copy, "_guard_again", self._guard_again)
+            if (inside := self._inside) is not None:
+                with_inside(copy, inside._replace(again=lambda new: inside.again(new).replace(**changes)))
         return copy
+
+
+def with_inside(new: Layer, inside: Inside) -> Layer:
+    """A layer that has just been made, knowing what it wraps."""
+    object.__setattr__(new, "_inside", inside)
+    return new
 
 
 def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
@@ -150,11 +185,17 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
         >>> fn.rewrite(net, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
         connect(dense, tanh, dense)
     """
+    return rewrite_as(lambda layer: layer, net, f)
+
+
+def rewrite_as(view: Callable[[Layer], Layer], net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
+    """`rewrite`, which finds each layer's `parts` and `rebuild` in `view(layer)`."""
 
     def visit(path: str, layer: Layer) -> Layer:
-        parts = {key: visit(join(path, key), part) for key, part in layer.parts.items()}
-        if layer.rebuild is not None and parts != layer.parts:
-            old, layer = layer, layer.rebuild(parts)
+        old = view(layer)
+        parts = {key: visit(join(path, key), part) for key, part in old.parts.items()}
+        if old.rebuild is not None and parts != old.parts:
+            layer = old.rebuild(parts)
             require_layer(layer, f"what rebuild returns at {path!r}")
             if layer.parts == old.parts:
                 raise LayerError(
@@ -170,16 +211,39 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     return visit("", net)
 
 
+def under_rules(layer: Layer) -> Layer:
+    """A view for `rewrite_as`, in which a combinator that a rule has made a leaf has its parts again."""
+    if layer.parts or (inside := layer._inside) is None:
+        return layer
+    inner = under_rules(inside.layer)
+    if (rebuild := inner.rebuild) is None:
+        return layer
+    return dataclasses.replace(layer, parts=inner.parts, rebuild=lambda parts: inside.again(rebuild(parts)))
+
+
+def layers_in(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
+    """Every layer with its path, outermost first, those that a rule or a tap wraps included."""
+    yield path, net
+    if net._inside is not None:
+        yield from layers_in(net._inside.layer, path)
+    else:
+        for key, part in net.parts.items():
+            yield from layers_in(part, join(path, key))
+
+
 def plain_of(net: Layer) -> Plain:
     """`(weights, x, mode) -> y`, with every tuned layer in `net` computed the plain way."""
     return lambda weights, x, mode: run_plain(net, weights, x, mode)[0]
 
 
-def run_plain(net: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
-    """The plain output, and the next values of `net`. State and frozen weights are constants."""
-    plain = rewrite(net, lambda path, layer: layer.replace(forward=plain_forward(layer.forward, layer.plain)))
-    y, cache = plain.forward(constant(weights, next_shapes(net.forward, weights, x, mode)), x, mode)
-    return y, cache.next
+def run_plain(net: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+    """The plain output, with the next values and penalties of `net`. State and frozen weights are constants."""
+
+    def plainly(path: str, layer: Layer) -> Layer:
+        return layer.replace(forward=plain_forward(layer.forward, layer.plain))
+
+    plain = rewrite(net, plainly)
+    return plain.forward(constant(weights, next_shapes(net.forward, weights, x, mode)), x, mode)
 
 
 def require_layer(value: object, what: str) -> None:

@@ -6,32 +6,39 @@ import jax
 
 from funnet.core.functions import Forward, Plain, checked_result
 from funnet.core.mode import Mode
+from funnet.core.notes import PenaltyNote, notes_in
 from funnet.core.state import Kept, find_next_values, is_state
 from funnet.core.types import Tree, Weights
 
 
 def plain_forward(forward: Forward, plain: Plain | None) -> Forward:
-    """A forward whose output is `plain`'s, if there is one, and whose cache holds only next values."""
+    """A forward whose output is `plain`'s, if there is one, and whose cache holds only next values and penalties."""
 
     def run(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         if plain is None:
             y, cache = checked_result("forward", forward(weights, x, mode))
-            return y, Kept(find_next_values(weights, cache), ())
-        next_values = next_shapes(forward, weights, x, mode)
+            return y, Kept(find_next_values(weights, cache), notes_in(cache, PenaltyNote))
+        next_values, penalties = _kept_shapes(forward, weights, x, mode)
         if jax.tree.leaves(next_values):  # Only the tuned forward can compute them.
             next_values = find_next_values(weights, forward(*jax.lax.stop_gradient((weights, x)), mode)[1])
-        return plain(weights, x, mode), Kept(next_values, ())
+        if penalties:
+            penalties = notes_in(forward(weights, x, mode)[1], PenaltyNote)
+        return plain(weights, x, mode), Kept(next_values, penalties)
 
     return run
 
 
 def next_shapes(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> Tree:
     """The shapes of the next values that `forward` gives, found without computing them."""
+    return _kept_shapes(forward, weights, x, mode)[0] if jax.tree.leaves(weights) else weights
 
+
+def _kept_shapes(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, list[PenaltyNote]]:
     def run(weights: Weights, x: Tree) -> Tree:
-        return find_next_values(weights, checked_result("forward", forward(weights, x, mode))[1])
+        cache = checked_result("forward", forward(weights, x, mode))[1]
+        return find_next_values(weights, cache), notes_in(cache, PenaltyNote)
 
-    return jax.eval_shape(run, weights, x) if jax.tree.leaves(weights) else weights
+    return jax.eval_shape(run, weights, x)
 
 
 def constant(weights: Weights, next_values: Tree) -> Weights:

@@ -36,12 +36,21 @@ class State:
     value: jax.Array
 
 
-# The empty key keeps the wrapper out of paths: a running mean is `norm/mean`, not `norm/mean/value`.
-jax.tree_util.register_pytree_with_keys(
-    State,
-    lambda state: ([(jax.tree_util.DictKey(""), state.value)], None),
-    lambda _, children: State(*children),
-)
+class RuleState(State):
+    """State that a rule updates in the backward pass. The forward pass leaves it as it is."""
+
+
+def _register(kind: type[State]) -> None:
+    # The empty key keeps the wrapper out of paths: a running mean is `norm/mean`, not `norm/mean/value`.
+    jax.tree_util.register_pytree_with_keys(
+        kind,
+        lambda state: ([(jax.tree_util.DictKey(""), state.value)], None),
+        lambda _, children: kind(*children),
+    )
+
+
+_register(State)
+_register(RuleState)
 
 
 @record
@@ -94,7 +103,7 @@ def next_state(weights: Weights, cache: Cache) -> Tree:
         if isinstance(weight, State) and not jnp.issubdtype(jnp.result_type(old), jnp.inexact):
             raise LayerError(f"the state {path} must be a float array, even for a count, not {describe(old)}")
         new = new.astype(jnp.result_type(old))
-        return State(new) if isinstance(weight, State) else new
+        return type(weight)(new) if isinstance(weight, State) else new
 
     return jax.tree.map_with_path(checked, weights, find_next_values(weights, cache), is_leaf=is_state)
 
@@ -118,6 +127,11 @@ def latest_values(latest: Weights, cache: Cache) -> Tree:
 def state_of(weights: Weights) -> Tree:
     """The `State` in `weights`, with `None` for other weights."""
     return jax.tree.map(lambda leaf: leaf if is_state(leaf) else None, weights, is_leaf=is_state)
+
+
+def without_state(weights: Weights) -> Tree:
+    """`weights`, with `None` for each `State`."""
+    return jax.tree.map(lambda leaf: None if is_state(leaf) else leaf, weights, is_leaf=is_state)
 
 
 def with_state(weights: Weights, state: Tree) -> Weights:

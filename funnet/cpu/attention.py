@@ -1,10 +1,12 @@
 """`attention` on the kernels of `native/attention.cc`. Arrays are `(batch, time, heads × width)`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from funnet.core.functions import Backward
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -12,7 +14,7 @@ from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
 from funnet.guards.inputs import is_pair
 from funnet.kernels.attention import Attended, AttentionMask, attend_at_once
-from funnet.layers.attention import merge_heads, split_heads, visible_keys
+from funnet.layers.attention import merge_heads, products_of, split_heads, visible_keys
 from funnet.padding.masks import Mask
 
 
@@ -68,13 +70,16 @@ def formula(bare: Layer) -> Layer:
         mixed = attention(projected, heads=heads)
         return dense.forward(weights["out"], mixed.out), _Cache(x, memory, projected, mixed)
 
-    def backward(weights: Weights, cache: _Cache, dy: jax.Array) -> tuple[Tree, Weights]:
+    def backward(
+        weights: Weights, cache: _Cache, dy: jax.Array, dense_back: Backward = dense.backward
+    ) -> tuple[Tree, Weights]:
         source, grads = cache.x if cache.memory is None else cache.memory, {}
-        dout, grads["out"] = dense.backward(weights["out"], cache.mixed.out, dy)
+        dout, grads["out"] = dense_back(weights["out"], cache.mixed.out, dy)
         dq, dk, dv = attention_gradients(cache.projected, cache.mixed, dout, heads=heads)
-        dx, grads["query"] = dense.backward(weights["query"], cache.x, dq)
-        by_keys, grads["key"] = dense.backward(weights["key"], source, dk)
-        by_values, grads["value"] = dense.backward(weights["value"], source, dv)
+        dx, grads["query"] = dense_back(weights["query"], cache.x, dq)
+        by_keys, grads["key"] = dense_back(weights["key"], source, dk)
+        by_values, grads["value"] = dense_back(weights["value"], source, dv)
         return dx + by_keys + by_values if cache.memory is None else (dx, by_keys + by_values), grads
 
-    return bare.replace(forward=forward, backward=backward)
+    products = products_of(partial(backward, dense_back=dense.products))
+    return bare.replace(forward=forward, backward=backward, products=products)

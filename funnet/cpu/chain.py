@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 
 from funnet.core import chain
+from funnet.core.builtin import marked
 from funnet.core.calls import Part, PartCache, output_like
 from funnet.core.combinator import Parts
 from funnet.core.errors import LayerError
@@ -80,7 +81,7 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
                 dy, grads[at] = parts[at].backward(weights[at], replace(cache[at], inner=own), dy)
         return dy, grads
 
-    return parts.combine(chain.chained_init(parts), forward, backward)
+    return marked(parts.combine(chain.chained_init(parts), forward, backward), "native connect", {})
 
 
 def _checked(dy: Tree, y: jax.ShapeDtypeStruct, part: Part) -> Tree:

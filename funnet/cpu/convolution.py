@@ -1,6 +1,7 @@
 """Convolutions on the kernels of `native/convolution.cc`, alone or with the ReLU and max pool after them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Weights
+from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import kernel
-from funnet.cpu.shapes import as_images, bias_of, like_images_of, over_images
+from funnet.cpu.shapes import as_images, as_rows, bias_of, like_images_of, over_images
 from funnet.guards.sliding import sliding
 from funnet.kernels import convolution as on_xla
+from funnet.kernels.per_example import Convolved, Each, Outer, scaled
 from funnet.kernels.pooling import max_and_winner, route_to_winner
 from funnet.kernels.window import Sizes, Window
 
@@ -45,6 +47,42 @@ def convolution_weight_gradients(
 ) -> tuple[jax.Array, jax.Array]:
     dy = dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
     return on_xla.by_convolution(x, dy, window, 1), dy.sum(axis=(0, 1, 2))
+
+
+@kernel
+def convolution_example_gradients(
+    x: jax.Array, dy: jax.Array, winners: jax.Array | None, *, window: Window, pool: Sizes, relu: bool
+) -> jax.Array:
+    """Each example's gradient of the kernel, as `(batch, patch, features)`."""
+    dy = dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
+    return Convolved.of(x, dy, window).each()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Convolved(Convolved):
+    """`Convolved`, on the kernels. If anything was fused, `dy` is the gradient of what came after it."""
+
+    winners: jax.Array | None
+    pool: Sizes = field(metadata={"static": True})
+    relu: bool = field(metadata={"static": True})
+
+    def each(self) -> jax.Array:
+        return convolution_example_gradients(self.x, self.dy, self.winners, **self._settings)
+
+    def total(self, scales: jax.Array | None = None) -> jax.Array:
+        dy = scaled(self.dy, scales)
+        return as_rows(convolution_weight_gradients(self.x, dy, self.winners, **self._settings)[0])
+
+    def outer(self) -> Outer:
+        dy = self.dy
+        if self.winners is not None:
+            dy = route_to_winner(self.winners, dy, _tiles(self.window, self.pool))
+        return Convolved(self.x, dy, self.real, self.window, 1).outer()
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return dict(window=self.window, pool=self.pool, relu=self.relu)
 
 
 def _tiles(window: Window, pool: Sizes) -> Window:
@@ -80,4 +118,10 @@ def formula(bare: Layer, pool: Sizes = NO_POOL, relu: bool = False) -> Layer:
         )
         return like_images_of(x, dx), {"kernel": dkernel.reshape(weights["kernel"].shape), "bias": dbias}
 
-    return bare.replace(forward=forward, backward=backward)
+    def products(weights: Weights, cache: _Cache, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        x, window, winners = as_images(cache.x), cache.window.value, cache.winners
+        kernel = _Convolved.of(x, as_images(dy), window, winners=winners, pool=pool, relu=relu)
+        passed = kernel.dy if winners is None else jnp.where(winners >= 0, kernel.dy, 0)
+        return backward(weights, cache, dy)[0], {"kernel": kernel, "bias": Each.summing(passed)}
+
+    return bare.replace(forward=forward, backward=backward, products=products)

@@ -1,12 +1,15 @@
 """`dense` on the kernels of `native/dense.cc`."""
 
+from dataclasses import dataclass
+
 import jax
 
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, bias_of, like_rows_of
+from funnet.kernels.per_example import Each, Outer, scaled
 
 
 @kernel
@@ -24,6 +27,23 @@ def dense_weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.
     return x.T @ dy, dy.sum(axis=0)
 
 
+@kernel
+def dense_example_gradients(x: jax.Array, dy: jax.Array) -> jax.Array:
+    return x.mT @ dy
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Outer(Outer):
+    """`Outer`, on the kernels."""
+
+    def each(self) -> jax.Array:
+        return dense_example_gradients(self.left, self.right)
+
+    def total(self, scales: jax.Array | None = None) -> jax.Array:
+        return dense_weight_gradients(as_rows(self.left), as_rows(scaled(self.right, scales)))[0]
+
+
 def forward(weights: Weights, x: jax.Array) -> jax.Array:
     """A dense layer's output."""
     bias = bias_of(weights, weights["kernel"].shape[-1])
@@ -37,10 +57,15 @@ def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, 
     return like_rows_of(x, dx), {"kernel": dkernel, "bias": dbias}
 
 
+def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
+    """`backward`, with the sums over the examples left undone."""
+    return backward(weights, x, dy)[0], {"kernel": _Outer.of(x, dy), "bias": Each.summing(dy)}
+
+
 def formula(bare: Layer) -> Layer:
     """`dense`."""
 
     def keeping_x(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         return forward(weights, x), x
 
-    return bare.replace(forward=keeping_x, backward=backward)
+    return bare.replace(forward=keeping_x, backward=backward, products=products)

@@ -12,6 +12,7 @@ from funnet.core.state import Kept, State, Static
 from funnet.core.types import Cache, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, bias_of
+from funnet.layers.norms import products_of
 from funnet.padding.masks import Mask
 
 Arrays = tuple[jax.Array, ...]
@@ -131,4 +132,7 @@ def layer_formula(bare: Layer) -> Layer:
         )
         return dx.reshape(dy.shape), {"scale": dscale, "bias": dbias}
 
-    return bare.replace(forward=forward, backward=backward)
+    def x_hat_of(cache: _LayerCache) -> jax.Array:
+        return ((as_rows(cache.x) - cache.mean[:, None]) * cache.inverse[:, None]).reshape(cache.x.shape)
+
+    return bare.replace(forward=forward, backward=backward, products=products_of(backward, x_hat_of))

@@ -10,8 +10,8 @@ from funnet.core.layer import Layer
 from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
-from funnet.cpu.shapes import as_rows
-from funnet.layers.through_time import Arrays, Cell, back_in_time, forward_in_time
+from funnet.cpu.shapes import as_rows, like_rows_of
+from funnet.layers.through_time import Arrays, Cell, Terms, back_in_time, forward_in_time
 from funnet.padding.masks import Mask, masked, where_real
 
 # Each thread reads the whole hidden kernel at every step. If that is too large for the cache, it takes many
@@ -79,16 +79,23 @@ def _back_in_time(cell: Cell, weights: Weights, cache: Cache, dy: jax.Array, dla
         return back_in_time(cell, weights, cache, dy, dlast)
     steps = cache.states, cache.steps
     dfirst, (da, db) = time_loop_gradients(weights["hidden_kernel"], cache.real, steps, dy, dlast, cell=cell)
-    dx, of_input = dense.backward({"kernel": weights["input_kernel"]}, cache.x, da)
-    dhidden, db_sum = dense.dense_weight_gradients(
-        as_rows(cache.states[0]), as_rows(da if db is None else db)
+    dx = like_rows_of(da, dense.dense_input_gradient(as_rows(da), weights["input_kernel"]))
+    return dx, dfirst, Terms(cache.x, cache.states[0], da, da if db is None else db)
+
+
+def _summed(terms: Terms) -> Weights:
+    x, h, da, db = map(as_rows, terms)
+    (dinput, dbias), (dhidden, db_sum) = (
+        dense.dense_weight_gradients(x, da),
+        dense.dense_weight_gradients(h, db),
     )
-    grads = {"input_kernel": of_input["kernel"], "hidden_kernel": dhidden, "bias": of_input["bias"]}
-    return dx, dfirst, grads | {"hidden_bias": db_sum[-dy.shape[-1] :]}
+    grads = {"input_kernel": dinput, "hidden_kernel": dhidden, "bias": dbias}
+    return grads | {"hidden_bias": db_sum[-h.shape[-1] :]}
 
 
 def formula(bare: Layer) -> Layer:
     """A recurrent layer, whose own functions take the loops to run."""
     forward = partial(bare.forward, loop=_forward_in_time)  # type: ignore[call-arg]
-    backward = partial(bare.backward, loop=_back_in_time)  # type: ignore[call-arg]
-    return bare.replace(forward=forward, backward=backward)
+    backward = partial(bare.backward, loop=_back_in_time, finish=_summed)  # type: ignore[call-arg]
+    products = partial(bare.products, loop=_back_in_time)  # type: ignore[call-arg, arg-type, misc]
+    return bare.replace(forward=forward, backward=backward, products=products)

@@ -24,6 +24,8 @@ def native(net: Layer) -> Layer:
 
 
 def _rewritten(layer: Layer) -> Layer:
+    if (inside := layer._inside) is not None and inside.by == "tap":
+        return inside.again(_rewritten(inside.layer))
     if unedited(layer) is None:
         return layer
     if layer.rebuild is None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from funnet.core.builtin import marked, unedited, with_formula
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer
+from funnet.core.layer import Inside, Layer, with_inside
 from funnet.core.mode import Mode
 from funnet.core.state import Wrapped, record
 from funnet.core.types import Cache, Tree, Weights
@@ -41,7 +41,8 @@ def swapped(layer: Layer, formula: Formula) -> Layer:
         return layer.backward(weights, cache, dy)
 
     changed = dataclasses.replace(layer, forward=forward, backward=backward, plain=layer.plain or layer)
-    return marked(changed, f"native {unedited(layer)}", layer.settings, like=layer)
+    changed = marked(changed, f"native {unedited(layer)}", layer.settings, like=layer)
+    return with_inside(changed, Inside(layer, lambda other: swapped(other, formula), "native"))
 
 
 def guarded_formula(layer: Layer, formula: Formula) -> Layer:

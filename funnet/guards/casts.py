@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
+from funnet.core.messages import Sent
 from funnet.core.mode import Mode
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
@@ -62,6 +63,8 @@ def cast_floats(tree: Tree, dtype: Any) -> Tree:
 
 
 def _like(weights: Weights, grads: Weights) -> Weights:
+    if isinstance(grads, Sent):
+        return Sent(_like(weights, grads.grads), grads.messages)
     if isinstance(grads, dict):
         return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights}
     return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)

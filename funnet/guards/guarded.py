@@ -96,7 +96,7 @@ def guarded(
         guards: Any = dict(takes=takes, shapes=shapes, padding=padding, precision=precision, needs=needs)
         return guarded(change(bare), **guards)
 
-    return remembering_guards(wrap(layer, around, backward, init=init), guard_again)
+    return remembering_guards(wrap(layer, around, backward, init=init, products=None), guard_again)
 
 
 def no_weights(key: jax.Array, x: Tree) -> Weights:

@@ -87,13 +87,7 @@ def _convolve_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: in
 
 def spread_and_convolve(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:
     """Convolve `dy`, spread out by the stride, with the kernel mirrored and its channels swapped."""
-    # The high side makes up the input's size, which covers a remainder that the stride left unread.
-    padding = [
-        (span - 1 - low, n + low - reach)
-        for n, span, reach, (low, _) in zip(
-            window.space, window.span, window.reach, window.padding, strict=True
-        )
-    ]
+    padding = _padding_when_spread(window)
     return lax.conv_general_dilated(
         dy,
         flip_kernel(kernel, groups),
@@ -104,6 +98,19 @@ def spread_and_convolve(dy: jax.Array, kernel: jax.Array, window: Window, groups
         dimension_numbers=_channels_last(dy.ndim),
         feature_group_count=groups,
     )
+
+
+def spread_out(dy: jax.Array, window: Window) -> tuple[jax.Array, Window]:
+    """The array that `spread_and_convolve` convolves without ever making it, and the window over that."""
+    sides = zip(_padding_when_spread(window), window.stride, strict=True)
+    spread, rank = pad_space(dy, [(low, high, stride - 1) for (low, high), stride in sides]), len(window.size)
+    return spread, Window(spread.shape[1:-1], window.size, (1,) * rank, window.dilation, ((0, 0),) * rank)
+
+
+def _padding_when_spread(window: Window) -> list[tuple[int, int]]:
+    """The high side makes up the input's size, which covers a remainder that the stride left unread."""
+    axes = zip(window.space, window.span, window.reach, window.padding, strict=True)
+    return [(span - 1 - low, n + low - reach) for n, span, reach, (low, _) in axes]
 
 
 def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) -> jax.Array:

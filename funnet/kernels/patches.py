@@ -55,6 +55,11 @@ def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
     return total.T.reshape(*window.size, inputs, outputs)
 
 
+def all_patches(x: jax.Array, window: Window) -> jax.Array:
+    """The patch at every stop, as `(batch, *stops, taps × channels)`."""
+    return _patches(window.pad(x, 0), window, jnp.int32(0), window.output[0])
+
+
 def _over_bands(
     step: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
     first: jax.Array,

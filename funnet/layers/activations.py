@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from funnet.core.arguments import real_number, require_flag
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
@@ -28,6 +29,19 @@ def identity() -> Layer:
         return dy, ()
 
     return weightless(forward, backward, "identity")
+
+
+@builtin
+def stop_gradient() -> Layer:
+    """`y = x`, for any pytree, as a constant: `dx = 0`. The layers before it learn nothing this way."""
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, tuple[()]]:
+        return jax.lax.stop_gradient(x), ()
+
+    def backward(weights: Weights, cache: tuple[()], dy: Tree) -> tuple[Tree, Weights]:
+        return zero_gradient(dy), ()
+
+    return weightless(forward, backward, "stop_gradient")
 
 
 @builtin

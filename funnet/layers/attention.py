@@ -1,5 +1,7 @@
 """Multi-head attention, in three stages: projection, mixing and output. `kernels/attention.py` mixes."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ from jax.nn.initializers import Initializer
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
+from funnet.core.functions import Backward
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -90,15 +93,18 @@ def attention(
     def plain(weights: Weights, given: Tree, mode: Mode, **masks: Mask) -> jax.Array:
         return forward(weights, given, mode, attend_at_once, **masks)[0]
 
-    def backward(weights: Weights, cache: _AttentionCache, dy: jax.Array) -> tuple[Tree, Weights]:
+    def backward(
+        weights: Weights, cache: _AttentionCache, dy: jax.Array, dense_back: Backward = dense.backward
+    ) -> tuple[Tree, Weights]:
         x, mixed = cache.x, cache.mixed
         memory = x if cache.memory is None else cache.memory
-        dmixed, out_grads = _output_back(weights, mixed.out, dy)
+        dmixed, out_grads = _output_back(dense_back, weights, mixed.out, dy)
         dq, dk, dv = attend_back(cache.q, cache.k, cache.v, cache.visible, mixed.top, mixed.total, dmixed)
-        dx, dmemory, grads = _project_back(weights, x, memory, dq, dk, dv)
+        dx, dmemory, grads = _project_back(dense_back, weights, x, memory, (dq, dk, dv))
         return dx + dmemory if cache.memory is None else (dx, dmemory), out_grads | grads
 
-    bare = Layer(init, forward, backward, name="attention", plain=plain)
+    products = products_of(partial(backward, dense_back=dense.products))
+    bare = Layer(init, forward, backward, name="attention", plain=plain, products=products)
     return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending)
 
 
@@ -111,13 +117,13 @@ def _project(weights: Weights, x: jax.Array, memory: jax.Array, heads: int) -> t
 
 
 def _project_back(
-    weights: Weights, x: jax.Array, memory: jax.Array, dq: jax.Array, dk: jax.Array, dv: jax.Array
+    dense_back: Backward, weights: Weights, x: jax.Array, memory: jax.Array, dqkv: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array, Weights]:
     """The gradients of `x`, of `memory`, which made both the keys and the values, and of the weights."""
-    grads = {}
-    dx, grads["query"] = dense.backward(weights["query"], x, merge_heads(dq * dq.shape[-1] ** -0.5))
-    by_keys, grads["key"] = dense.backward(weights["key"], memory, merge_heads(dk))
-    by_values, grads["value"] = dense.backward(weights["value"], memory, merge_heads(dv))
+    (dq, dk, dv), grads = dqkv, {}
+    dx, grads["query"] = dense_back(weights["query"], x, merge_heads(dq * dq.shape[-1] ** -0.5))
+    by_keys, grads["key"] = dense_back(weights["key"], memory, merge_heads(dk))
+    by_values, grads["value"] = dense_back(weights["value"], memory, merge_heads(dv))
     return dx, by_keys + by_values, grads
 
 
@@ -126,9 +132,23 @@ def _output(weights: Weights, mixed: jax.Array) -> jax.Array:
     return dense.forward(weights["out"], merge_heads(mixed), INFERENCE)[0]
 
 
-def _output_back(weights: Weights, mixed: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-    dmerged, grads = dense.backward(weights["out"], merge_heads(mixed), dy)
+def _output_back(
+    dense_back: Backward, weights: Weights, mixed: jax.Array, dy: jax.Array
+) -> tuple[jax.Array, Weights]:
+    dmerged, grads = dense_back(weights["out"], merge_heads(mixed), dy)
     return split_heads(dmerged, mixed.shape[1]), {"out": grads}
+
+
+def products_of(backward: Backward) -> Backward:
+    """A `backward` whose projections give their products, with those that read the memory marked so."""
+
+    def products(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Tree]:
+        dx, found = backward(weights, cache, dy)
+        for at in "key", "value":
+            found[at]["kernel"] = replace(found[at]["kernel"], along_memory=True)
+        return dx, found
+
+    return products
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

@@ -8,10 +8,11 @@ from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.sliding import Padding, Size, Sliding, sliding
 from funnet.kernels.convolution import convolve, convolve_plainly, input_gradient, kernel_gradient
+from funnet.kernels.per_example import Convolved, Each
 from funnet.kernels.products import summed_rows
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.padding import rules
@@ -95,5 +96,9 @@ def _convolution(
         dx = input_gradient(dy, weights["kernel"], place(x.shape), groups)
         return dx, {"kernel": kernel_gradient(x, dy, place(x.shape), groups), "bias": summed_rows(dy)}
 
-    bare = Layer(init, forward, backward, name=name, plain=plain)
+    def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        kernel = Convolved.of(x, dy, place(x.shape), groups)
+        return backward(weights, x, dy)[0], {"kernel": kernel, "bias": Each.summing(dy)}
+
+    bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     return guarded(bare, takes=place.takes, shapes=shapes, padding=rules.windowed(place))

@@ -7,9 +7,10 @@ from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats
+from funnet.kernels.per_example import Each, Outer
 from funnet.kernels.products import summed_outer, summed_rows, times_transposed
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 
@@ -40,7 +41,7 @@ def dense(
     def init(key: jax.Array, x: jax.Array) -> Weights:
         return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
-    bare = Layer(init, forward, backward, name="dense")
+    bare = Layer(init, forward, backward, name="dense", products=products)
     return guarded(bare, takes=floats("batch", "...", "features"), shapes=shapes)
 
 
@@ -51,3 +52,8 @@ def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
     # For a layer without a bias, the guards drop that gradient.
     return times_transposed(dy, weights["kernel"]), {"kernel": summed_outer(x, dy), "bias": summed_rows(dy)}
+
+
+def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
+    """`backward`, with the sums over the examples left undone."""
+    return backward(weights, x, dy)[0], {"kernel": Outer.of(x, dy), "bias": Each.summing(dy)}

@@ -11,9 +11,10 @@ from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, ids
+from funnet.kernels.per_example import Each, Outer
 from funnet.kernels.products import summed_rows
 from funnet.kernels.rows import add_to_rows, take_rows
 from funnet.layers.initializers import draw, require_options
@@ -49,7 +50,10 @@ def embedding(
     def backward(weights: Weights, ids: jax.Array, dy: jax.Array) -> tuple[None, Weights]:
         return None, {"table": add_to_rows(shape, ids, dy)}
 
-    bare = Layer(init, forward, backward, name="embedding")
+    def products(weights: Weights, ids: jax.Array, dy: jax.Array) -> tuple[None, Tree]:
+        return None, {"table": Outer.of(ids, dy, rows=shape[0])}
+
+    bare = Layer(init, forward, backward, name="embedding", products=products)
     return guarded(bare, takes=ids(vocabulary), shapes=lambda ids: {"table": shape}, precision="given")
 
 
@@ -82,6 +86,9 @@ def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> 
         unused = length - dy.shape[1]
         return dy, {"table": jnp.pad(summed_rows(dy, kept_axes=2), ((0, unused), (0, 0)))}
 
-    bare = Layer(init, forward, backward, name="position_embedding")
+    def products(weights: Weights, cache: tuple[()], dy: jax.Array) -> tuple[jax.Array, Tree]:
+        return dy, {"table": Each(jnp.pad(dy, ((0, 0), (0, length - dy.shape[1]), (0, 0))))}
+
+    bare = Layer(init, forward, backward, name="position_embedding", products=products)
     takes = floats("batch", "time", "features")
     return guarded(bare, takes=takes, shapes=shapes, padding=rules.from_the_first_step)

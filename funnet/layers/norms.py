@@ -18,13 +18,15 @@ import jax.numpy as jnp
 from funnet.core.arguments import real_number, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
+from funnet.core.functions import Backward
 from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode
 from funnet.core.state import Kept, State, is_state
-from funnet.core.types import Cache, Weights
+from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats
+from funnet.kernels.per_example import Each
 from funnet.kernels.precision import wide
 from funnet.kernels.products import summed_rows, weighted_mean
 from funnet.padding import rules
@@ -63,7 +65,7 @@ def layer_norm(epsilon: float = 1e-5) -> Layer:
         dx = (g - mean_g - x_hat * mean_g_x_hat) * cache.inverse
         return dx, {"scale": summed_rows(dy * x_hat), "bias": summed_rows(dy)}
 
-    bare = Layer(_scale_and_bias, forward, backward, name="layer_norm")
+    bare = Layer(_scale_and_bias, forward, backward, name="layer_norm", products=products_of(backward))
     return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale", "bias"), precision="wide")
 
 
@@ -87,7 +89,7 @@ def rms_norm(epsilon: float = 1e-5) -> Layer:
         dx = (dy * scale - x_hat * weighted_mean(dy * x_hat, scale)) * cache.inverse
         return dx, {"scale": summed_rows(dy * x_hat)}
 
-    bare = Layer(init, forward, backward, name="rms_norm")
+    bare = Layer(init, forward, backward, name="rms_norm", products=products_of(backward))
     return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale"), precision="wide")
 
 
@@ -122,7 +124,11 @@ def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
         grads = {"scale": summed_rows(dy * x_hat.reshape(dy.shape)), "bias": summed_rows(dy)}
         return dx.reshape(dy.shape), grads
 
-    bare = Layer(_scale_and_bias, forward, backward, name="group_norm")
+    def x_hat_of(cache: _NormCache) -> jax.Array:
+        return ((in_blocks(cache.x) - cache.mean) * cache.inverse).reshape(cache.x.shape)
+
+    products = products_of(backward, x_hat_of)
+    bare = Layer(_scale_and_bias, forward, backward, name="group_norm", products=products)
     return guarded(bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide")
 
 
@@ -180,6 +186,20 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
     return guarded(
         bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide", needs=_state
     )
+
+
+def _x_hat(cache: _NormCache) -> jax.Array:
+    return (cache.x if cache.mean is None else cache.x - cache.mean) * cache.inverse
+
+
+def products_of(backward: Backward, x_hat_of: Callable[[Any], jax.Array] = _x_hat) -> Backward:
+    """A norm's `backward`, with the sums over the examples left undone."""
+
+    def products(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        each = {"scale": Each.summing(dy * x_hat_of(cache)), "bias": Each.summing(dy)}
+        return backward(weights, cache, dy)[0], each
+
+    return products
 
 
 def _scale_and_bias(key: jax.Array, x: jax.Array) -> Weights:

@@ -11,6 +11,7 @@ or wider.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.casts import cast_floats
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, sequence_and_state, starting_state
+from funnet.kernels.per_example import Each, Outer
 from funnet.kernels.precision import wide
 from funnet.kernels.products import product, summed_outer, summed_rows, times_transposed
 from funnet.layers.initializers import draw_each, require_options
@@ -59,6 +61,15 @@ class StepGradients(NamedTuple):
     dstate: Arrays
 
 
+class Terms(NamedTuple):
+    """What went into the two products at every step, and the gradients of what came out."""
+
+    x: jax.Array
+    h: jax.Array
+    da: jax.Array
+    db: jax.Array
+
+
 class _LoopCache(NamedTuple):
     """Time is the first axis of each. `states` has the state before each step."""
 
@@ -82,7 +93,7 @@ def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, m
 
 
 def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
-    """The gradients of `x`, of the first state and of the weights."""
+    """The gradients of `x` and of the first state, and the terms of the weights' gradients."""
     dtype = cache.x.dtype
     hidden_kernel = weights["hidden_kernel"].astype(dtype)
 
@@ -95,14 +106,30 @@ def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array,
 
     each = cache.states, cache.steps, dy, cache.mask
     dfirst, (da, db) = jax.lax.scan(step_back, dlast, each, reverse=True)
-    db = da if db is None else db
-    grads = {
-        "input_kernel": summed_outer(cache.x, da.astype(dtype)),
-        "hidden_kernel": summed_outer(cache.states[0].astype(dtype), db.astype(dtype)),
+    terms = Terms(cache.x, cache.states[0].astype(dtype), da, da if db is None else db)
+    return product(da, weights["input_kernel"].T, dtype), dfirst, terms
+
+
+def summed(terms: Terms) -> Weights:
+    """The gradients of the weights."""
+    x, h, da, db = terms
+    return {
+        "input_kernel": summed_outer(x, da.astype(x.dtype)),
+        "hidden_kernel": summed_outer(h, db.astype(x.dtype)),
         "bias": summed_rows(da),
-        "hidden_bias": summed_rows(db[..., -dy.shape[-1] :]),
+        "hidden_bias": summed_rows(db[..., -h.shape[-1] :]),
     }
-    return product(da, weights["input_kernel"].T, dtype), dfirst, grads
+
+
+def _by_example(terms: Terms) -> Tree:
+    """`summed`, with the sums over the examples left undone."""
+    x, h, da, db = swap_time(terms)
+    return {
+        "input_kernel": Outer.of(x, da.astype(x.dtype)),
+        "hidden_kernel": Outer.of(h, db.astype(x.dtype)),
+        "bias": Each.summing(da),
+        "hidden_bias": Each.summing(db[..., -h.shape[-1] :]),
+    }
 
 
 def _plainly_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
@@ -158,13 +185,14 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
         return forward(weights, given, mode, mask, _plainly_in_time)[0]
 
     def backward(
-        weights: Weights, cache: Cache, given: Tree, loop: Any = back_in_time
+        weights: Weights, cache: Cache, given: Tree, loop: Any = back_in_time, finish: Any = summed
     ) -> tuple[Tree, Weights]:
         dy, dlast = given if carry else (given, None)
-        dx, dfirst, grads = loop(cell, weights, cache, swap_time(dy), start(dlast, dy))
-        return (swap_time(dx), dfirst) if carry else swap_time(dx), grads
+        dx, dfirst, terms = loop(cell, weights, cache, swap_time(dy), start(dlast, dy))
+        return (swap_time(dx), dfirst) if carry else swap_time(dx), finish(terms)
 
-    bare = Layer(init, forward, backward, name=name, plain=plain)
+    products = partial(backward, finish=_by_example)
+    bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     takes = sequence_and_state(floats("batch", "time", "features"), carry)
     return guarded(bare, takes=takes, shapes=shapes, padding=rules.with_mask, precision="given")
 

@@ -8,7 +8,7 @@ from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.sliding import Padding, Size, sliding
 from funnet.kernels.convolution import (
@@ -17,7 +17,9 @@ from funnet.kernels.convolution import (
     input_gradient,
     kernel_gradient,
     spread_and_convolve,
+    spread_out,
 )
+from funnet.kernels.per_example import Convolved, Each
 from funnet.kernels.products import summed_rows
 from funnet.kernels.window import Window
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
@@ -81,4 +83,10 @@ def conv_transpose2d(
         dx = convolve(dy, flip_kernel(weights["kernel"]), undone(x), 1)
         return dx, {"kernel": flip_kernel(kernel_gradient(dy, x, undone(x), 1)), "bias": summed_rows(dy)}
 
-    return guarded(Layer(init, forward, backward, name=name, plain=plain), takes=place.takes, shapes=shapes)
+    def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        spread_x, window = spread_out(x, undone(x))  # The layer is an ordinary convolution of this.
+        kernel = Convolved.of(spread_x, dy, window)
+        return backward(weights, x, dy)[0], {"kernel": kernel, "bias": Each.summing(dy)}
+
+    bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
+    return guarded(bare, takes=place.takes, shapes=shapes)

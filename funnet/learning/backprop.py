@@ -1,19 +1,26 @@
 """One pass forward and one pass back, through a network and its loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from funnet.core.calls import Part
-from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import abstract, require_dx
+from funnet.core.arguments import positive_number
+from funnet.core.calls import Part, output_like
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
+from funnet.core.messages import Message
 from funnet.core.mode import Mode, require_mode, stacked
+from funnet.core.objective import example_losses, objective, weights_of
 from funnet.core.paths import differences, nested_as, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
+from funnet.learning.listening import heard_backward, taps_in, with_rule_state
+from funnet.per_example.gradients import ExampleGradients
+from funnet.per_example.measures import Factors
+from funnet.per_example.rewrite import showing_products
+from funnet.per_example.separable import batch_of, require_separable
 
 
 @jax.tree_util.register_dataclass
@@ -22,11 +29,13 @@ class Backprop:
     """What one pass found. Under `jit`, a field that is not used is not computed.
 
     Attributes:
-        loss: The mean loss of the batch.
+        loss: The mean loss of the batch, with its penalties.
         grads: The gradient of that mean for the weights.
         cache: The network's cache, for `update_state`.
         output: The network's output.
         dx: The gradient of that mean for the input.
+        taps: What each `tap` returned, by its layer's path, with a first axis for the calls.
+        penalties: The mean of each `penalty`, by name.
     """
 
     loss: jax.Array
@@ -34,74 +43,116 @@ class Backprop:
     cache: Cache
     output: Tree
     dx: Tree
+    taps: dict[str, Tree] = field(default_factory=dict)
+    penalties: dict[str, jax.Array] = field(default_factory=dict)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Statistics(Backprop):
+    """A `Backprop`, with measures of each example's own gradient.
+
+    Attributes:
+        norms: The length of each example's gradient, over all the weights that are trained.
+        squares: The mean of those gradients squared, nested as the weights are.
+        factors: K-FAC's two matrices, by each kernel's path.
+    """
+
+    norms: jax.Array
+    squares: Weights
+    factors: dict[str, Factors]
 
 
 def backprop(
-    net: Layer, loss: Layer, *, per_example: bool = False
+    net: Layer, loss: Layer, *, per_example: bool = False, clip_examples: float | None = None
 ) -> Callable[[Weights, Tree, Tree, Mode], Backprop]:
     """The pure function `(weights, x, target, mode) -> Backprop`, for hand-written training loops.
 
     With `per_example`, each example runs alone, in its own share of `mode.split`. Every field then
     has the examples on its first axis, and the gradients are those of each example's own loss.
+
+    With `clip_examples`, `grads` is the mean of the examples' gradients, each first cut to that length.
     """
-    net, loss = locating(net), locating(loss, "the loss")
-    part = Part(net, conform=False)
+    if clip_examples is not None:
+        if per_example:
+            raise ValueError(
+                "clip_examples gives the mean of the gradients, so it cannot go with per_example"
+            )
+        return by_example(net, loss, positive_number(clip_examples, "clip_examples"), is_measured=False)
+    one_pass = pass_through(net, loss)
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
-        require_mode(mode)
-        output, cache = part.forward(weights, x, mode)
-        value, doutput = loss_and_gradient(loss, output, target, mode)
-        dx, grads = part.backward(weights, cache, doutput)
-        if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
-            raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
-        return Backprop(value, nested_as(weights, grads), cache.inner, output, dx)
+        return one_pass(weights, x, target, mode)[0]
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
-        example_losses(loss, net(weights, x, mode), target, mode)  # Bad input is refused as in a batch.
+        # Bad input is refused as in a batch.
+        example_losses(locating(loss), locating(net)(weights, x, mode), target, mode)
         modes = stacked(mode, len(jax.tree.leaves(x)[0]))
         x, target = jax.tree.map(lambda leaf: leaf[:, None], (x, target))
         found = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)
         output, dx = jax.tree.map(lambda leaf: leaf[:, 0], (found.output, found.dx))
-        return Backprop(found.loss, found.grads, found.cache, output, dx)
+        return replace(found, output=output, dx=dx)
 
     return run_each if per_example else run
 
 
-def loss_and_gradient(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Tree]:
-    """The mean loss, and its gradient for `output`."""
-    losses, cache = example_losses(loss, output, target, _apart(mode))
-    (doutput, _), _ = loss.backward(
-        _weights_of(loss, output, target), cache, jnp.full_like(losses, 1 / len(losses))
+def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode], Statistics]:
+    """The pure function `(weights, x, target, mode) -> Statistics`, which is one pass forward and one back.
+
+    Call it under `jit` and return the fields that you need, so that the others are not computed.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> run = statistics(fn.dense(1, bias=False), fn.sum_of_squares())
+        >>> x = jnp.array([[3.0, 4.0], [0.0, 2.0]])
+        >>> run({"kernel": jnp.zeros((2, 1))}, x, jnp.ones((2, 1)), fn.INFERENCE).norms
+        Array([5., 2.], dtype=float32)
+    """
+    return by_example(net, loss, None, is_measured=True)
+
+
+def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: bool) -> Callable[..., Any]:
+    """A pass that sees each example's gradient. It may clip them, and may return `Statistics`."""
+    located = locating(net)
+    one_pass = pass_through(net, loss, showing_products(net))
+
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
+        require_mode(mode)
+        output = output_like(located, weights, x, mode)
+        require_separable(net, weights, x, mode)
+        found, messages = one_pass(weights, x, target, mode)
+        require_separable(loss, weights_of(loss, output, target), (output, target), mode)
+        each = ExampleGradients(found.grads, messages, batch_of(output))
+        if most_length is not None:
+            found = replace(found, grads=each.clipped_mean(most_length))
+        if is_measured:
+            return Statistics(**vars(found), norms=each.norms, squares=each.squares(), factors=each.factors())
+        return found
+
+    return run
+
+
+def pass_through(
+    net: Layer, loss: Layer, rewritten: Layer | None = None
+) -> Callable[[Weights, Tree, Tree, Mode], tuple[Backprop, list[Message]]]:
+    """Backpropagation itself. `rewritten` runs in place of `net`, and may send more messages than it."""
+    part, loss = (
+        Part(locating(net if rewritten is None else rewritten), conform=False),
+        locating(loss, "the loss"),
     )
-    require_dx(doutput, output, "", loss.name)
-    return jnp.mean(losses), doutput
 
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, list[Message]]:
+        require_mode(mode)
+        output, cache = part.forward(weights, x, mode)
+        end = objective(net, loss, output, cache, target, mode)
+        dx, grads, messages = heard_backward(part, weights, end.cache, end.doutput)
+        if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
+            raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
+        own_cache, taps = with_rule_state(weights, cache.inner, messages), taps_in(net, messages)
+        return Backprop(
+            end.loss, nested_as(weights, grads), own_cache, output, dx, taps, end.penalties
+        ), messages
 
-def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-    """Run `loss` forward, and refuse a result that is not one value an example."""
-    losses, cache = loss.forward(_weights_of(loss, output, target), (output, target), mode)
-    if getattr(losses, "ndim", None) != 1:
-        raise LayerError(
-            f"a loss must return one value an example, not {describe(losses)}; sum its other axes",
-            "",
-            loss.name,
-        )
-    if not len(losses):
-        raise ValueError("the batch is empty: a mean loss needs at least one example")
-    return losses, cache
-
-
-def _weights_of(loss: Layer, output: Tree, target: Tree) -> Weights:
-    """The loss's empty weights, which nest when the loss is a chain."""
-    weights = jax.eval_shape(lambda x: loss.init(jax.random.key(0), x), abstract((output, target)))
-    if jax.tree.leaves(weights):
-        raise LayerError(
-            "a loss cannot have weights; move the layers that do into the network", "", loss.name
-        )
-    return weights
-
-
-def _apart(mode: Mode) -> Mode:
-    """A mode for the loss, whose key is none of those that splitting `mode` gives the network's parts."""
-    return mode if mode.key is None else Mode(mode.training, jax.random.fold_in(mode.key, 2**31 - 1))
+    return run

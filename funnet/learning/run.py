@@ -1,6 +1,6 @@
 """A run of training as data, and every way to make or change one. The errors of `train` carry one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ class Epoch:
         loss: The mean over its examples of the loss that each had when it was trained on.
         validation_loss: The mean loss of the validation data at its end, if there is any.
         metrics: What each of `train`'s `metrics` made of the validation data, by name.
+        penalties: The part of `loss` that each `penalty` made, by name.
     """
 
     epoch: int
@@ -24,14 +25,16 @@ class Epoch:
     loss: float
     validation_loss: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+    penalties: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 class Position(NamedTuple):
-    """How far an unfinished epoch has come: its steps, their examples, and the sum of those ones' losses."""
+    """How far an unfinished epoch has come: its steps, their examples, and those ones' losses and penalties."""
 
     steps: int = 0
     examples: int = 0
     summed_loss: float = 0.0
+    summed_penalties: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True)
@@ -61,18 +64,33 @@ def new_run(weights: Weights, optimizer_state: Tree) -> Run:
     return Run(weights, optimizer_state, history=())
 
 
-def after_steps(run: Run, arrays: Mapping[str, Tree], losses: Iterable[float], batch_size: int) -> Run:
-    """`run`, after steps that had these mean losses and left these arrays."""
-    steps, examples, summed_loss = run.position
-    for loss in losses:  # One at a time, so that the sum does not depend on how the steps were grouped.
-        steps, examples, summed_loss = steps + 1, examples + batch_size, summed_loss + loss * batch_size
-    return replace(run, **arrays, position=Position(steps, examples, summed_loss))
+def after_steps(
+    run: Run,
+    arrays: Mapping[str, Tree],
+    losses: Sequence[float],
+    penalties: Mapping[str, Sequence[float]],
+    batch_size: int,
+) -> Run:
+    """`run`, after steps that had these mean losses and penalties, and left these arrays."""
+
+    def added(total: float, means: Sequence[float]) -> float:
+        for mean in means:  # One at a time, so that the sum does not depend on how the steps were grouped.
+            total += mean * batch_size
+        return total
+
+    old, steps = run.position, len(losses)
+    sums = {name: added(old.summed_penalties.get(name, 0.0), means) for name, means in penalties.items()}
+    new = Position(old.steps + steps, old.examples + steps * batch_size, added(old.summed_loss, losses), sums)
+    return replace(run, **arrays, position=new)
 
 
 def after_epoch(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
     """`run`, with the epoch whose last step it has taken written into its history."""
-    loss = run.position.summed_loss / run.position.examples
-    epoch = Epoch(len(run.history) + 1, run.steps, loss, validation_loss, metrics)
+    _, examples, summed_loss, summed_penalties = run.position
+    penalties = {name: total / examples for name, total in summed_penalties.items()}
+    epoch = Epoch(
+        len(run.history) + 1, run.steps, summed_loss / examples, validation_loss, metrics, penalties
+    )
     return replace(run, history=(*run.history, epoch), position=Position())
 
 
@@ -87,8 +105,15 @@ def map_arrays(f: Callable[[Tree], Tree], run: Run) -> Run:
 
 
 def progress_of(run: Run) -> dict[str, Any]:
-    """All the rest of a run, as JSON holds it."""
-    return {"history": [asdict(epoch) for epoch in run.history], "position": run.position._asdict()}
+    """All the rest of a run, as JSON holds it. A run without penalties has no entries for them."""
+
+    def brief(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if value or not name.endswith("penalties")}
+
+    return {
+        "history": [brief(asdict(epoch)) for epoch in run.history],
+        "position": brief(run.position._asdict()),
+    }
 
 
 def rejoined(arrays: Mapping[str, Tree], progress: Mapping[str, Any]) -> Run:

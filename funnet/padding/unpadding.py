@@ -5,10 +5,12 @@ array's real steps are, and where the formula wants them. The rules are in `rule
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from funnet.core.layer import Layer
+from funnet.core.messages import Message, Sent
 from funnet.core.mode import Mode
 from funnet.core.state import Wrapped, record
 from funnet.core.types import Cache, Tree, Weights
@@ -86,11 +88,20 @@ def rule(plan_for: Callable[..., Plan]) -> Rule:
                 return layer.backward(weights, cache, dy)
             dy = _first(lambda dy: masked(cache.output.inward(dy), cache.nonempty), dy)
             dx, grads = layer.backward(weights, cache.inner, dy)
+            if isinstance(grads, Sent) and not layer.parts:
+                grads = Sent(grads.grads, tuple(_on_real_steps(each, cache) for each in grads.messages))
             return _each(lambda steps, dx: steps.outward(dx, is_gradient=True), cache.inputs, dx), grads
 
         return wrap(layer, around, backward)
 
     return unpadding
+
+
+def _on_real_steps(message: Message, cache: _Unpadded) -> Message:
+    """A formula's product, which is told where the padding is."""
+    steps = cache.inputs[-1] if getattr(message.value, "along_memory", False) else cache.output
+    mask = steps.outside if steps.inside is None else steps.inside
+    return message if mask is None else replace(message, value=message.value.only(mask))
 
 
 def _listed(x: Tree) -> Sequence[Tree]:

@@ -26,8 +26,9 @@ from funnet.core.mode import INFERENCE, training
 from funnet.core.types import Tree, Weights
 
 _SMALL = 2**18  # Elements in the largest input of any layer.
-_NOTES = ("kink", "oracle", "differences", "precision", "unchecked")
-_AS_IT_IS = ("differences", "precision", "unchecked")  # Notes after which a layer needs no stand-in.
+_NOTES = ("kink", "oracle", "surrogate", "constant", "differences", "precision", "unchecked")
+# Notes after which a layer needs no stand-in.
+_AS_IT_IS = ("surrogate", "constant", "differences", "precision", "unchecked")
 
 
 def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None) -> Report:
@@ -136,8 +137,8 @@ def _values(
     yield from findings
     [own_rng] = rng.spawn(1)  # How far this step goes must not change the values that other layers get.
     dy = narrow.random_dy(own_rng if passes.layer.parts else rng)
-    # A built-in combinator only routes its parts' results. `wire` also runs the user's own operators.
-    only_routes = bool(passes.layer.parts) and unedited(passes.layer) not in (None, "wire")
+    # A built-in combinator only routes its parts' results. `wire` and fused chains compute too.
+    only_routes = bool(passes.layer.parts) and unedited(passes.layer) not in (None, "wire", "native connect")
     if only_routes or narrow.epsilon < 1e-12:
         return
     if all(finding.kind in (*_NOTES, "inexact") for finding in findings):

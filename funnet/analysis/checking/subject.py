@@ -93,7 +93,7 @@ class Subject:
     def constants(self) -> set[str]:
         """The names of state and frozen weights."""
         next_values = jax.eval_shape(
-            lambda *args: run_plain(self.passes.layer, *args)[1],
+            lambda *args: run_plain(self.passes.layer, *args)[1].next,
             self.call.weights,
             self.call.x,
             self.call.mode,

@@ -9,8 +9,19 @@ from funnet.analysis.checking.causes import diagnose
 from funnet.analysis.checking.central import partial_derivative, refuted_entry
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.report import Finding, quote
-from funnet.analysis.checking.subject import Arrays, Subject, direction, is_finite, is_output, moved, size_of
+from funnet.analysis.checking.subject import (
+    Arrays,
+    Passes,
+    Subject,
+    direction,
+    is_finite,
+    is_output,
+    moved,
+    size_of,
+)
 from funnet.analysis.checking.trial import Trial, first_of, rounding
+from funnet.analysis.recording import jit_quickly
+from funnet.core.builtin import unedited
 
 _LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 
@@ -106,13 +117,40 @@ def _second_opinion(
     near = moved(point, direction(point, rng), 1e-3)
     expected = subject.by_autodiff(near, dy)
     claimed = {name: expected[name] for name in point if expected[name].any()}
+    [own_rng] = rng.spawn(1)  # The notes below must not change the values that other layers get.
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
         name, index, true = refuted
+        if _has_a_surrogate(subject, near, dy, own_rng):
+            cause = "it follows the slope of its plain definition, which is not the slope of its output"
+            yield Finding(name, "surrogate", cause)
+            return
         cause = (
             "autodiff agrees with it, but central differences near this input do not: look for a wrong "
             "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
         )
         yield replace(entry(name, "numeric", cause, index, subject.by_hand(near, dy), expected), numeric=true)
+        return
+    zeros = {name: expected[name] for name in point if name not in claimed and name.partition("/")[0] == "dx"}
+    is_meant = unedited(subject.passes.layer) == "stop_gradient"
+    if zeros and not is_meant and (refuted := refuted_entry(subject, near, dy, zeros, own_rng)):
+        yield Finding(refuted[0], "constant", "it is zero, as by autodiff, although the output depends on it")
+
+
+def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator) -> bool:
+    """Whether `plain` alone has another slope than its values, as a straight-through estimator's has.
+
+    Autodiff of the layer's own forward then agrees with central differences.
+    """
+    layer = subject.passes.layer
+    if layer.plain is None:
+        return False
+    own = Subject(Passes(layer.replace(plain=None), jit_quickly), subject.call, subject.wide)
+    if own.obstacle(own.passes.by_autodiff):
+        return False
+    slopes = own.by_autodiff(point, dy)
+    return not refuted_entry(
+        own, point, dy, {name: slopes[name] for name in point if name not in own.constants}, rng
+    )
 
 
 def _without_autodiff(

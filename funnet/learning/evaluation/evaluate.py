@@ -12,11 +12,11 @@ from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE
+from funnet.core.objective import example_losses, example_penalties
 from funnet.core.tracers import is_traced
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
-from funnet.learning.backprop import example_losses
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import real_hits
 
@@ -59,7 +59,7 @@ def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256)
 
 
 def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = 256) -> float:
-    """The mean of `loss` over every example, in inference mode."""
+    """The mean of `loss`, with any penalties, over every example, in inference mode."""
     weights, batch_size = _prepare(net, weights, batch_size)
     require_layer(loss, "the loss")
     summed, total = 0.0, 0
@@ -102,7 +102,9 @@ def _outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree
 def _losses(
     net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: Tree, target: Tree
 ) -> jax.Array:
-    return example_losses(locating(loss), _outputs(net, kernels, weights, x), target, INFERENCE)[0]
+    y, cache = locating(net if kernels is None else native(net)).forward(weights, x, INFERENCE)
+    losses = example_losses(locating(loss), y, target, INFERENCE)[0]
+    return sum(example_penalties(net, cache, len(losses)).values(), losses)
 
 
 def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, int]:

@@ -6,15 +6,15 @@ import numpy as np
 from funnet.analysis.probe import probe
 from funnet.core.gradients import is_float
 from funnet.core.mode import Mode
+from funnet.core.objective import objective
 from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
 from funnet.display.table import label
 from funnet.guards.casts import cast_floats
-from funnet.learning.backprop import loss_and_gradient
 from funnet.learning.data import Batch, count, slices
 from funnet.learning.evaluation.evaluate import explain_nan
 from funnet.learning.run import Diverged, Run
-from funnet.learning.training.steps import Recipe, mode_of
+from funnet.learning.training.passes import Recipe, mode_of
 
 
 def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: Weights) -> Diverged:
@@ -42,15 +42,17 @@ def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: 
 def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:
     """The path of the layer at fault, if it is one, and the cause in words."""
     (weights, x), target = cast_floats((weights, batch[0]), recipe.compute_dtype), batch[1]
-    output = recipe.net(weights, x, mode)
-    loss, dy = loss_and_gradient(recipe.loss, output, target, mode)
-    seen = probe(recipe.net, weights, x, dy, mode)
+    output, cache = recipe.net.forward(weights, x, mode)
+    loss, penalties, dy, _ = objective(recipe.net, recipe.loss, output, cache, target, mode)
+    seen = probe(recipe.net, weights, x, mode=mode, loss=recipe.loss, target=target)
     made = [(what, at) for what, at in (("an infinity", seen.first_infinity), ("NaN", seen.first_nan)) if at]
     forward = [(what, at) for what, at in made if at.direction == "forward" and not _finite(output)]
     if not forward and not _finite((loss, dy)):
         for what, values in ("input", x), ("target", target):
             if not _finite(values):
                 return None, f"the batch's {what} holds NaN or an infinity"
+        if name := next((name for name, value in penalties.items() if not _finite(value)), None):
+            return None, f"the output is finite, but the penalty named {name!r} is not"
         return None, f"the output is finite, but the loss ({recipe.loss.name}) or its gradient is not"
     if not made:
         return None

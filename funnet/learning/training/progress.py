@@ -39,7 +39,8 @@ def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Reporte
 
 def report_epoch(title: str, epoch: Epoch, seconds: float) -> None:
     """One line for a finished epoch."""
-    figures = {"loss": epoch.loss, "validation loss": epoch.validation_loss}.items(), epoch.metrics.items()
+    groups = {"loss": epoch.loss}, epoch.penalties, {"validation loss": epoch.validation_loss}, epoch.metrics
+    figures = (group.items() for group in groups)
     shown = (f"{name} {value:.4f}" for some in figures for name, value in some if value is not None)
     print(printable("  ".join([title, *shown, f"{seconds:.1f} s"])), file=sys.stderr)
 

@@ -13,7 +13,8 @@ from funnet.learning.run import Position, Run, after_epoch, after_steps, map_arr
 from funnet.learning.training.chunks import Chunk
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
-from funnet.learning.training.steps import Carry, Recipe, program_of, steps, suits_a_loop
+from funnet.learning.training.passes import Recipe
+from funnet.learning.training.steps import Carry, program_of, steps, suits_a_loop
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
 _SECONDS_A_CALL = 0.5
@@ -62,14 +63,15 @@ class Stepper:
                 )
                 if stop == chunk.steps and following is current:
                     following = next(placed, None)  # The host gathers it while the device works.
-                losses, nonfinite = jax.device_get(results)
+                (losses, penalties), nonfinite = jax.device_get(results)
                 if not np.isfinite(losses).all() or any(jax.tree.leaves(nonfinite)):
                     if stop == start + 1:
                         raise diverged(self._recipe, self.run, chunk.batch(start), self._key, nonfinite)
                     suspect = stop
                     continue
                 arrays = {"weights": carry.weights, "optimizer_state": carry.optimizer_state}
-                self._run = after_steps(run, arrays, losses[start:stop].tolist(), chunk.batch_size)
+                penalties = {name: means[start:stop].tolist() for name, means in penalties.items()}
+                self._run = after_steps(run, arrays, losses[start:stop].tolist(), penalties, chunk.batch_size)
                 if is_paced:
                     _SECONDS_A_STEP[program] = (time.perf_counter() - began) / (stop - start)
                 start, number = stop, carry.step

@@ -14,7 +14,7 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from funnet.core.arguments import real_number, require_arrays, whole_number
+from funnet.core.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
 from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
@@ -29,9 +29,9 @@ from funnet.learning.run import Interrupted, Run, map_arrays, new_run
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.chunks import Feed
 from funnet.learning.training.devices import Devices
+from funnet.learning.training.passes import Recipe
 from funnet.learning.training.progress import progress_bar, report_epoch, report_resumption
 from funnet.learning.training.stepper import Stepper
-from funnet.learning.training.steps import Recipe
 
 Metrics: TypeAlias = Mapping[str, Callable[[Layer, Weights, Data], Any]]
 
@@ -57,6 +57,9 @@ def train(
     microbatch_size: int | None = None,
     compute_dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
+    clip_examples: float | None = None,
+    statistics: bool = False,
+    update_in_backward: bool = False,
 ) -> Run:
     """Train `net` from `weights`, which are left as they are.
 
@@ -78,6 +81,9 @@ def train(
         microbatch_size: The most examples in one pass. A larger batch accumulates its gradient in several.
         compute_dtype: A dtype for the passes, such as bfloat16. Weights and updates keep their own.
         mesh: Devices that share each batch. Across processes, each gives the same arguments.
+        clip_examples: The length to which each example's gradient is cut, before the mean is taken.
+        statistics: Whether the optimiser's `update` also gets the batch's `factors`, `squares` and `taps`.
+        update_in_backward: Whether to update each weight as soon as its gradient exists, to save memory.
 
     Raises:
         Interrupted: On Ctrl-C. Its `run` has the work done.
@@ -85,6 +91,7 @@ def train(
     """
     devices, metrics = Devices(mesh), _metrics(metrics, validation)
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
+    recipe = _with_backward_options(recipe, clip_examples, statistics, update_in_backward)
     kernels = library.choice().instruction_set if mesh is None and on_one_device(weights) else None
     recipe = recipe._replace(sharding=devices.sharding, kernels=kernels)
     require_key(key)
@@ -160,6 +167,27 @@ def _recipe(net: Layer, loss: Layer, optimizer: Any, microbatch_size: int | None
         raise ValueError(f"compute_dtype must be bfloat16 or float32, not {dtype!r}")
     size = None if microbatch_size is None else whole_number(microbatch_size, "microbatch_size")
     return Recipe(net, loss, optimizer, size, None if dtype is None else jnp.dtype(dtype))
+
+
+def _with_backward_options(recipe: Recipe, clip: float | None, statistics: bool, is_early: bool) -> Recipe:
+    require_flag(statistics, "statistics")
+    require_flag(is_early, "update_in_backward")
+    clip = None if clip is None else positive_number(clip, "clip_examples")
+    for name, value in (
+        ("clip_examples", clip),
+        ("statistics", statistics),
+        ("microbatch_size", recipe.microbatch_size),
+    ):
+        if is_early and value:
+            raise ValueError(
+                f"update_in_backward cannot go with {name}, with which no update is known before the backward "
+                "pass has ended"
+            )
+    if statistics and not isinstance(recipe.optimizer, optax.GradientTransformationExtraArgs):
+        raise TypeError(
+            "statistics are handed to the optimizer by name, so it must be an optax.GradientTransformationExtraArgs"
+        )
+    return recipe._replace(clip_examples=clip, statistics=statistics, update_in_backward=is_early)
 
 
 def _metrics(metrics: Metrics | None, validation: Data | None) -> Metrics:

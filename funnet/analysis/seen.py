@@ -1,0 +1,149 @@
+"""What a rule or a tap is shown of one call of its layer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.builtin import unedited
+from funnet.core.calls import Ends, call
+from funnet.core.errors import LayerError
+from funnet.core.functions import Forward
+from funnet.core.layer import Layer, rewrite
+from funnet.core.messages import Message, of_kind, opened
+from funnet.core.mode import Mode
+from funnet.core.notes import CallNote
+from funnet.core.state import Wrapped, record
+from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.showing import showing
+from funnet.kernels.per_example import Each
+from funnet.padding.masks import masked
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a rule or a tap is given in place of the layer's cache, whose layout is private.
+
+    Attributes:
+        path: Where the layer was, in the network in which it was chosen.
+        x: Its input.
+        y: Its output.
+        backward: Its own backward on this pass, as `(weights, dy) -> (dx, grads)`.
+        mode: The mode of this call, with the key that the layer got.
+        call: An int32 that tells apart the calls that have one `path`. In a `repeat` it is the block's
+            number, and in a `recurrence` the step's.
+        forward: Its own forward, as `(weights, x, mode) -> (y, cache)`.
+        settings: Its constructor's arguments.
+        products: From `dy` to the terms of each weight's gradient, by path. A kernel has the pair
+            `(input, doutput)`, each `(batch, positions, features)`. A bias has each example's gradient.
+        state: The rule's own state, if it has an `init`.
+    """
+
+    path: str
+    x: Tree
+    y: Tree
+    backward: Callable[[Weights, Tree], tuple[Tree, Weights]]
+    mode: Mode
+    call: jax.Array
+    forward: Forward
+    settings: Mapping[str, Any]
+    products: Callable[[Tree], dict[str, Any]]
+    state: Tree = None
+
+
+@record
+class Watched(Ends):
+    """A layer's cache, with all that `Seen` shows."""
+
+    mode: Mode
+    note: CallNote
+
+
+def watched_forward(
+    layer: Layer, series: tuple[str, str], weights: Weights, x: Tree, mode: Mode
+) -> tuple[Tree, Watched]:
+    """`layer.forward`, as the first call of its `series`. The combinators around it number the calls."""
+    y, cache = call(layer, "forward", weights, x, mode)
+    return y, Watched(cache, x, y, mode, CallNote(jnp.int32(0), series))
+
+
+def seen_of(layer: Layer, weights: Weights, cache: Watched, heard: list[Message], state: Tree = None) -> Seen:
+    """The user's code gets plain gradients. Messages from inside the layer are added to `heard`."""
+
+    def backward(weights: Weights, dy: Tree) -> tuple[Tree, Weights]:
+        dx, grads = call(layer, "backward", weights, cache.inner, dy)
+        grads, messages = opened(grads)
+        heard.extend(messages)
+        return dx, grads
+
+    (_, path), products = cache.note.series, partial(_products, layer, weights, cache.inner)
+    facts = cache.mode, cache.note.number, layer.forward, layer.settings
+    return Seen(path, cache.x, cache.y, backward, *facts, products, state)
+
+
+def _products(layer: Layer, weights: Weights, cache: Cache, dy: Tree) -> dict[str, Any]:
+    if not jax.tree.leaves(weights):
+        return {}
+    if (shown := showing(layer)) is None:
+        raise LayerError(
+            "it has no products to show. A combinator, a batch norm and an edited layer have none, and "
+            "your own layer has them if it is given products="
+        )
+
+    def plainly(product: Any) -> Any:
+        if isinstance(product, Each):
+            return product.each()
+        outer = product.outer()
+        return masked(outer.left, outer.real), outer.right
+
+    _, messages = opened(shown.backward(weights, cache, dy)[1])
+    return {each.path: plainly(each.value) for each in of_kind("product", messages)}
+
+
+@record
+class _WithWeights(Wrapped):
+    weights: Weights
+
+
+def keeping_forward_weights(net: Layer) -> Layer:
+    """`net`, whose backward may be given other weights even where it runs a part forward again."""
+
+    def change(path: str, layer: Layer) -> Layer:
+        if (inside := layer._inside) is not None and inside.by == "tap":
+            inner = change(path, inside.layer)
+            return layer if inner is inside.layer else inside.again(inner)
+        return _rerunning_with_forward_weights(layer) if unedited(layer) in _RERUNNING else layer
+
+    return rewrite(net, change)
+
+
+_RERUNNING = "recompute", "reversible"
+
+
+def _rerunning_with_forward_weights(layer: Layer) -> Layer:
+    """Going back, each part gets a pair of weights: one for its forward, and one for its backward."""
+
+    def on_a_pair(part: Layer) -> Layer:
+        return part.replace(
+            forward=lambda pair, x, mode: part.forward(pair[0], x, mode),
+            backward=lambda pair, cache, dy: part.backward(pair[1], cache, dy),
+        )
+
+    assert layer.rebuild is not None
+    on_pairs = layer.rebuild({at: on_a_pair(part) for at, part in layer.parts.items()})
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        y, cache = layer.forward(weights, x, mode)
+        return y, _WithWeights(cache, weights)
+
+    def backward(weights: Weights, cache: _WithWeights, dy: Tree) -> tuple[Tree, Weights]:
+        if "" in layer.parts:
+            return on_pairs.backward((cache.weights, weights), cache.inner, dy)
+        return on_pairs.backward(
+            {at: (cache.weights[at], weights[at]) for at in layer.parts}, cache.inner, dy
+        )
+
+    return layer.replace(forward=forward, backward=backward)

@@ -1,0 +1,117 @@
+"""What training minimises: the mean over a batch of each example's loss and penalties."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.builtin import unedited
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import abstract, require_dx
+from funnet.core.layer import Layer, layers_in
+from funnet.core.mode import Mode
+from funnet.core.notes import PenaltyNote, map_notes, notes_in, numbered
+from funnet.core.paths import join
+from funnet.core.types import Cache, Tree, Weights
+
+
+class Objective(NamedTuple):
+    """A batch's mean loss, and what a backward pass starts from.
+
+    Attributes:
+        penalties: The mean of each penalty, by name. `loss` includes them.
+        cache: The network's cache, in which each penalty now finds its own gradient.
+    """
+
+    loss: jax.Array
+    penalties: dict[str, jax.Array]
+    doutput: Tree
+    cache: Cache
+
+
+def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree, mode: Mode) -> Objective:
+    """Finish a forward pass of `net`, which gave `output` and `cache`."""
+    losses, loss_cache = example_losses(loss, output, target, _apart(mode))
+    share = 1 / len(losses)
+    (doutput, _), _ = loss.backward(
+        weights_of(loss, output, target), loss_cache, jnp.full_like(losses, share)
+    )
+    require_dx(doutput, output, "", loss.name)
+
+    def counted(note: PenaltyNote) -> PenaltyNote:
+        return replace(note, dvalues=jnp.where(note.real, share, 0).astype(note.values.dtype))
+
+    penalties = {name: jnp.mean(each) for name, each in example_penalties(net, cache, len(losses)).items()}
+    cache = map_notes(numbered(cache), PenaltyNote, counted)
+    return Objective(sum(penalties.values(), jnp.mean(losses)), penalties, doutput, cache)
+
+
+def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
+    """Run `loss` forward, and refuse a result that is not one value an example."""
+    losses, cache = loss.forward(weights_of(loss, output, target), (output, target), mode)
+    if getattr(losses, "ndim", None) != 1:
+        raise LayerError(
+            f"a loss must return one value an example, not {describe(losses)}; sum its other axes",
+            "",
+            loss.name,
+        )
+    if not len(losses):
+        raise ValueError("the batch is empty: a mean loss needs at least one example")
+    if notes_in(cache, PenaltyNote):
+        raise LayerError("a loss cannot hold a penalty; move it to the end of the network", "", loss.name)
+    return losses, cache
+
+
+def penalties_in(net: Layer) -> list[tuple[str, str]]:
+    """The path and the name of each penalty, those in an automatic twin included."""
+    found = []
+    for path, layer in layers_in(net):
+        if unedited(layer) == "penalty":
+            found.append((path, layer.settings["name"]))
+        elif unedited(layer) == "automatic":
+            found += [(join(path, inner), name) for inner, name in penalties_in(layer.settings["net"])]
+    return found
+
+
+def example_penalties(net: Layer, cache: Cache, batch: int) -> dict[str, jax.Array]:
+    """Each example's penalties, by name. Those of one name are added up, over all their calls."""
+    notes = notes_in(cache, PenaltyNote)
+    places = penalties_in(net)
+    lost = Counter(name for _, name in places) - Counter(note.name for note in notes)
+    for path, name in places:
+        if name in lost:
+            raise LayerError(
+                f"a penalty named {name!r} does not reach the loss: a combinator around it drops its cache, "
+                "never calls it, or has only integer outputs",
+                path,
+                "penalty",
+            )
+    totals: dict[str, jax.Array] = {}
+    for note in notes:
+        if note.values.shape[-1] != batch:
+            raise LayerError(
+                f"it must give one value for each of the batch's {batch} examples, but its input has "
+                f"{note.values.shape[-1]} rows",
+                next((path for path, name in places if name == note.name), ""),
+                "penalty",
+            )
+        values = jnp.where(note.real, note.values, 0).astype(jnp.promote_types(note.values.dtype, "float32"))
+        totals[note.name] = totals.get(note.name, 0) + values.reshape(-1, batch).sum(axis=0)
+    return totals
+
+
+def weights_of(loss: Layer, output: Tree, target: Tree) -> Weights:
+    """The loss's empty weights, which nest when the loss is a chain."""
+    weights = jax.eval_shape(lambda x: loss.init(jax.random.key(0), x), abstract((output, target)))
+    if jax.tree.leaves(weights):
+        raise LayerError(
+            "a loss cannot have weights; move the layers that do into the network", "", loss.name
+        )
+    return weights
+
+
+def _apart(mode: Mode) -> Mode:
+    """A mode for the loss, whose key is none of those that splitting `mode` gives the network's parts."""
+    return mode if mode.key is None else Mode(mode.training, jax.random.fold_in(mode.key, 2**31 - 1))

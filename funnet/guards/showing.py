@@ -1,0 +1,94 @@
+"""A layer whose backward sends the terms of each weight's gradient, as its `products` gives them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.builtin import marked, remembering_guards, unedited, with_formula
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import is_float, zero_gradient
+from funnet.core.layer import Layer
+from funnet.core.messages import message, sent
+from funnet.core.paths import by_path, join, keys_of
+from funnet.core.state import without_state
+from funnet.core.types import Cache, Tree, Weights
+from funnet.kernels.per_example import Convolved, Each, Outer, Product
+
+
+def showing(layer: Layer) -> Layer | None:
+    """`layer`, sending its products, or `None` if it has none. It has the same forward and the same cache."""
+    if (inside := layer._inside) is not None:
+        shown = showing(inside.layer) if inside.is_faithful else None
+        return None if shown is None else inside.again(shown)
+    if layer.products is not None:
+        return _sending(layer)
+    if (kind := unedited(layer)) is None or layer._guard_again is None or not _bare(layer).products:
+        return None
+
+    def guard_again(change: Callable[[Layer], Layer]) -> Layer:
+        return with_formula(layer, lambda bare: _sending(change(bare)))
+
+    # It still counts as the built-in, so that the native kernels can replace its formula, or fuse it.
+    shown = marked(guard_again(lambda bare: bare).replace(name=layer.name), kind, layer.settings)
+    return remembering_guards(shown, guard_again)
+
+
+def _bare(layer: Layer) -> Layer:
+    """The formula inside a built-in's guards."""
+    found = []
+    with_formula(layer, lambda bare: found.append(bare) or bare)  # type: ignore[func-returns-value]
+    return found[0]
+
+
+def _sending(layer: Layer) -> Layer:
+    products = layer.products
+    assert products is not None
+
+    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        dx, given = products(weights, cache, dy)
+        found = _by_weight(weights, given)
+        grads = [
+            found[path].total().reshape(weight.shape).astype(weight.dtype) if path in found else weight
+            for path, weight in by_path(zero_gradient(weights)).items()
+        ]
+        messages = [message("product", path, product) for path, product in found.items()]
+        return dx, sent(jax.tree.unflatten(jax.tree.structure(weights), grads), messages)
+
+    return layer.replace(backward=backward, products=products)
+
+
+def _by_weight(weights: Weights, given: Tree) -> dict[str, Product]:
+    """The products by path. State needs none, and one for an optional weight that is absent is dropped."""
+    shapes = {path: jnp.shape(weight) for path, weight in by_path(weights).items()}
+
+    def is_product(key_path: jax.tree_util.KeyPath[Any], node: Any) -> bool:
+        return isinstance(node, Each | Outer | Convolved) or join(*keys_of(key_path)) in shapes
+
+    leaves = jax.tree.leaves_with_path(given, is_leaf=is_product, is_leaf_takes_path=True)
+    found = {join(*keys_of(key_path)): node for key_path, node in leaves}
+    for path in by_path(without_state(weights)):
+        if path not in found:
+            raise LayerError(f"products must have an entry for every weight, but {path} is missing")
+    return {path: _product(path, found[path], shapes[path]) for path in by_path(without_state(weights))}
+
+
+def _product(path: str, given: Any, shape: tuple[int, ...]) -> Product:
+    """A user's layer gives the pair `(input, doutput)`, or an array with each example's gradient."""
+    if isinstance(given, Each | Outer | Convolved):
+        return given
+    if getattr(given, "shape", ())[1:] == shape and getattr(given, "ndim", 0):
+        return Each(given)
+    if isinstance(given, tuple | list) and len(given) == 2 and len(shape) == 2:
+        x, dy = map(jnp.asarray, given)
+        places = dy.shape[:-1]
+        if places and dy.shape[-1] == shape[1]:
+            if is_float(x) and x.shape == (*places, shape[0]):
+                return Outer.of(x, dy)
+            if not is_float(x) and x.shape == places:
+                return Outer.of(x, dy, rows=shape[0])
+    raise LayerError(
+        f"the products for {path}, of shape {shape}, must be the pair (input, doutput), each with the batch "
+        f"first and its features last, or an array with each example's gradient, but are {describe(given)}"
+    )

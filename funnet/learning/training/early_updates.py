@@ -1,0 +1,135 @@
+"""The update inside the backward pass.
+
+In a chain, a weight's update depends on its own gradient alone, so XLA may make it as soon as that exists.
+A `repeat` is a loop, which would first stack the gradients of all its blocks. So here its loop carries the
+weights and the optimiser's state instead, and writes each block's new values over the old ones.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from funnet.combinators.stacks import stack
+from funnet.core.builtin import unedited
+from funnet.core.calls import Part
+from funnet.core.gradients import abstract, zero_gradient
+from funnet.core.layer import Layer
+from funnet.core.messages import Message, message, of_kind, opened, sent
+from funnet.core.paths import by_path, join
+from funnet.core.state import without_state
+from funnet.core.types import Cache, Tree, Weights
+from funnet.learning.training.dependence import Update, is_same_on_slices, local_weights
+
+# These call each part once, and hand on its gradients as they are.
+_CALL_ONCE = (
+    "connect",
+    "native connect",
+    "branch",
+    "parallel",
+    "residual",
+    "recompute",
+    "bidirectional",
+    "tied",
+)
+
+Owned = dict[str, list[jax.Array]]
+"""By path, a weight and then its arrays in the optimiser's state."""
+
+
+class EarlyUpdates:
+    """One step's updates of the weights in stacks. `weights` and `state` are those from before the step."""
+
+    def __init__(self, update: Update, weights: Weights, state: Tree) -> None:
+        self._update, self._weights, self._state = update, weights, state
+        self._local = local_weights(update, *abstract((weights, state)))
+
+    def inside(self, layer: Layer, path: str = "") -> Layer:
+        """`layer`, in which each `repeat` updates its weights as it goes back, and sends their new values."""
+        if (inside := layer._inside) is not None and inside.by == "tap":
+            return inside.again(self.inside(inside.layer, path))
+        if unedited(layer) == "repeat":
+            return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
+        if unedited(layer) not in _CALL_ONCE or layer.rebuild is None:
+            return layer
+        parts = {at: self.inside(part, join(path, at)) for at, part in layer.parts.items()}
+        return layer if parts == layer.parts else layer.rebuild(parts)
+
+    def merged(self, weights: Weights, state: Tree, messages: Sequence[Message]) -> tuple[Weights, Tree]:
+        """The results of the update after the pass, with those made during it in their places."""
+        done = {path: arrays for each in of_kind("update", messages) for path, arrays in each.value.items()}
+        return self._with(done, weights, state)
+
+    def _back_through(
+        self, path: str, part: Part, times: int, weights: Weights, caches: Cache, dy: Tree
+    ) -> tuple[Tree, Weights]:
+        stacks = self._stacks(path, weights)
+        paths = [join(path, at) for at in by_path(weights)]
+        others = _with_leaves(weights, paths, dict.fromkeys(stacks))
+
+        def step(carried: Tree, each: Tree) -> tuple[Tree, Weights]:
+            (dy, stacks, now), (number, others, cache) = carried, each
+            dtypes, given = map(jnp.result_type, jax.tree.leaves(weights)), iter(jax.tree.leaves(others))
+            leaves = [
+                now[at][0][0].astype(dtype) if at in now else next(given)
+                for at, dtype in zip(paths, dtypes, strict=True)
+            ]
+            dx, grads = part.backward(jax.tree.unflatten(jax.tree.structure(weights), leaves), cache, dy)
+            grads, messages = opened(grads)
+            new = self._updated(now, {join(path, at): grad for at, grad in by_path(grads).items()})
+            stacks = jax.tree.map(
+                lambda whole, one: lax.dynamic_update_slice_in_dim(whole, one, number, 0), stacks, new
+            )
+            # The next block is read after this one is written. Otherwise XLA would copy the whole stack.
+            return (dx, stacks, _block(stacks, jnp.maximum(number - 1, 0))), sent(grads, messages)
+
+        first, each = (dy, stacks, _block(stacks, times - 1)), (jnp.arange(times), others, caches)
+        (dx, stacks, _), grads = lax.scan(step, first, each, reverse=True)
+        grads, messages = opened(
+            grads
+        )  # Nothing uses those of the updated weights, so they are never stacked.
+        return dx, sent(grads, [*messages, message("update", "", stacks)])
+
+    def _stacks(self, path: str, own: Weights) -> Owned:
+        """Those of a stack's weights that can be updated a block at a time. The others wait for the rest."""
+        paths = [join(path, at) for at in by_path(without_state(own)) if join(path, at) in self._local]
+        stacks, whole = self._owned(paths, self._weights, self._state), (self._weights, self._state)
+        sliced = jax.eval_shape(lambda: self._with(_block(stacks, 0), *whole))
+        return stacks if is_same_on_slices(self._update, abstract(whole), sliced) else {}
+
+    def _updated(self, block: Owned, grads: dict[str, jax.Array]) -> Owned:
+        """One block's update. The optimiser gets the whole tree, since it may go by paths, and the rest is dropped."""
+        weights, state = self._with(block, self._weights, self._state)
+        own = {path: grads[path][None].astype(weight.dtype) for path, (weight, *_) in block.items()}
+        all_grads = _with_leaves(zero_gradient(weights), list(by_path(weights)), own)
+        return self._owned(list(block), *self._update(all_grads, state, weights, jnp.zeros(())))
+
+    def _owned(self, paths: Sequence[str], weights: Weights, state: Tree) -> Owned:
+        by_own_path, leaves = by_path(weights), jax.tree.leaves(state)
+        return {path: [by_own_path[path], *(leaves[at] for at in self._local[path])] for path in paths}
+
+    def _with(self, owned: Owned, weights: Weights, state: Tree) -> tuple[Weights, Tree]:
+        of_weights = {path: arrays[0] for path, arrays in owned.items()}
+        of_state = {
+            at: leaf for path in owned for at, leaf in zip(self._local[path], owned[path][1:], strict=True)
+        }
+        numbers = range(len(jax.tree.leaves(state)))
+        return _with_leaves(weights, list(by_path(weights)), of_weights), _with_leaves(
+            state, numbers, of_state
+        )
+
+
+def _block(stacks: Owned, number: int | jax.Array) -> Owned:
+    """One block of each array. It keeps its first axis, since an optimiser may go by a weight's rank."""
+    return jax.tree.map(lambda whole: lax.dynamic_slice_in_dim(whole, number, 1), stacks)
+
+
+def _with_leaves(tree: Tree, names: Sequence[object], new: Mapping[Any, Any]) -> Tree:
+    """`tree`, whose leaves have these names, with the `new` ones in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(
+        structure, [new.get(name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+    )

@@ -1,0 +1,125 @@
+"""A batch's pass forward and back, as training runs it: in microbatches, in a dtype, on a mesh."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import NamedSharding
+
+from funnet.core.layer import Layer
+from funnet.core.messages import Message
+from funnet.core.mode import Mode, training
+from funnet.core.state import Kept, is_state, next_state, update_state
+from funnet.core.types import Tree, Weights
+from funnet.cpu.rewrite import native
+from funnet.guards.casts import cast_floats
+from funnet.kernels.precision import wide
+from funnet.learning.backprop import by_example, pass_through
+from funnet.learning.data import Batch, count, take
+from funnet.learning.listening import joined_calls
+
+
+class Recipe(NamedTuple):
+    """What a step is compiled from. The same recipe on the same shapes compiles once."""
+
+    net: Layer
+    loss: Layer
+    optimizer: optax.GradientTransformation
+    microbatch_size: int | None = None
+    compute_dtype: Any = None
+    sharding: NamedSharding | None = None
+    """How a batch is spread over devices."""
+    kernels: str | None = None
+    """The instruction set of the native kernels, or `None` to stay on XLA."""
+    clip_examples: float | None = None
+    statistics: bool = False
+    update_in_backward: bool = False
+
+
+class Means(NamedTuple):
+    """What a pass finds that is a mean over its examples. `statistics` are for the optimiser, by name."""
+
+    loss: jax.Array
+    penalties: dict[str, jax.Array]
+    grads: Weights
+    statistics: dict[str, Tree]
+
+
+class Pass(NamedTuple):
+    """A batch's means, the next values of the network's weights, and the taps if the optimiser gets them."""
+
+    means: Means
+    next_values: Tree
+    taps: dict[str, Tree]
+
+
+def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
+    """The mode of the step, or of the microbatch, with this number."""
+    return training(jax.random.fold_in(key, number))
+
+
+def accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:
+    """A pass over each microbatch in turn, weighted by its size. State moves on after each."""
+    total, size = count(batch), recipe.microbatch_size
+    if size is None or total <= size:
+        return one_pass(recipe, weights, batch, mode)[0]
+
+    def add(sofar: tuple[Means, Tree], numbered: tuple[Any, Batch]) -> tuple[tuple[Means, Tree], Tree]:
+        assert mode.key is not None
+        (sums, next_values), (number, piece) = sofar, numbered
+        latest, share = update_state(weights, Kept(next_values, ())), count(piece) / total
+        found, _ = one_pass(recipe, latest, piece, mode_of(mode.key, number))
+        sums = jax.tree.map(lambda a, b: a + share * b.astype(a.dtype), sums, found.means)
+        return (sums, found.next_values), found.taps
+
+    whole = total // size
+    like, _ = jax.eval_shape(partial(one_pass, recipe), weights, take(batch, slice(size)), mode)
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, wide(a.dtype)), like.means)
+    next_values = jax.tree.map(
+        lambda w, new: None if new is None else w, weights, like.next_values, is_leaf=is_state
+    )
+    pieces = jax.tree.map(lambda leaf: leaf[: whole * size].reshape(whole, size, *leaf.shape[1:]), batch)
+    sofar, taps = lax.scan(add, (zeros, next_values), (jnp.arange(whole), pieces))
+    taps = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), taps)
+    if total % size:
+        sofar, last = add(sofar, (whole, take(batch, slice(whole * size, None))))
+        taps = {path: joined_calls([taps[path], last[path]], path, "tap") for path in taps}
+    means, next_values = jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), sofar, like[:2])
+    return Pass(means, next_values, taps)
+
+
+def one_pass(
+    recipe: Recipe, weights: Weights, batch: Batch, mode: Mode, change: Callable[[Layer], Layer] | None = None
+) -> tuple[Pass, list[Message]]:
+    """Forward and back in the recipe's dtype, with the results in those of the weights.
+
+    `change` may rewrite the network into one that sends messages of its own.
+    """
+    if recipe.sharding is not None:
+        # Every device computes the whole of an uneven batch. XLA can divide one, but aborts on some scatters.
+        spec = jax.P() if count(batch) % recipe.sharding.mesh.size else recipe.sharding.spec
+        batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
+    x, target = batch
+    narrow, x = cast_floats((weights, x), recipe.compute_dtype)
+    net = recipe.net if recipe.kernels is None else native(recipe.net)
+    messages: list[Message] = []
+    if recipe.clip_examples is not None or recipe.statistics:
+        found = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)(narrow, x, target, mode)
+    else:
+        found, messages = pass_through(net, recipe.loss, change and change(net))(narrow, x, target, mode)
+    statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
+    grads, next_values = found.grads, next_state(narrow, found.cache)
+
+    def widened(weight: Any, rounded: Any, new: Any) -> Any:
+        # A frozen weight's next value is itself, rounded. It must keep all of its digits.
+        return new if new is None or is_state(new) else jnp.where(new == rounded, weight, new)
+
+    if recipe.compute_dtype is not None:
+        grads = jax.tree.map(lambda grad, weight: grad.astype(weight.dtype), grads, weights)
+        next_values = jax.tree.map(widened, weights, narrow, next_values, is_leaf=is_state)
+    means = Means(found.loss, found.penalties, grads, statistics)
+    return Pass(means, next_values, found.taps if recipe.statistics else {}), messages

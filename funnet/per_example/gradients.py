@@ -1,0 +1,59 @@
+"""The examples' gradients of a whole network, from the products that its backward pass sent."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+
+from funnet.core.messages import Message, of_kind
+from funnet.core.paths import by_path
+from funnet.core.types import Weights
+from funnet.kernels.precision import wide
+from funnet.per_example.measures import Factors, Uses
+
+
+class ExampleGradients:
+    """`grads` is the gradient of the mean loss. So an example's own gradient is `batch` times its share of it.
+
+    State and frozen weights have no products, and count as zeros.
+    """
+
+    def __init__(self, grads: Weights, messages: Sequence[Message], batch: int) -> None:
+        self._grads, self._batch = grads, batch
+        sent: dict[str, list[Message]] = {}
+        for each in of_kind("product", messages):
+            sent.setdefault(each.path, []).append(each)
+        weights = by_path(grads)
+        self._uses = {path: Uses(weights[path].shape, own) for path, own in sent.items()}
+
+    @cached_property
+    def norms(self) -> jax.Array:
+        """The length of each example's gradient."""
+        squared = sum(
+            (uses.squared_norms() for uses in self._uses.values()), jnp.zeros(self._batch, "float32")
+        )
+        return self._batch * jnp.sqrt(squared)
+
+    def clipped_mean(self, most_length: float) -> Weights:
+        """The mean of the gradients, each first cut to this length."""
+        scales = most_length / jnp.maximum(self.norms, most_length)
+        return jax.tree.map(
+            lambda new, old: new.astype(old.dtype), self._nested(lambda uses: uses.total(scales)), self._grads
+        )
+
+    def squares(self) -> Weights:
+        """The mean of the gradients squared, in float32 or wider."""
+        return self._nested(lambda uses: self._batch * uses.summed_squares())
+
+    def factors(self) -> dict[str, Factors]:
+        """K-FAC's matrices, for the weights that have them."""
+        found = {path: uses.factors() for path, uses in self._uses.items()}
+        return {path: factors for path, factors in found.items() if factors is not None}
+
+    def _nested(self, measure: Callable[[Uses], jax.Array]) -> Weights:
+        leaves = [
+            measure(self._uses[path]) if path in self._uses else jnp.zeros(grad.shape, wide(grad.dtype))
+            for path, grad in by_path(self._grads).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(self._grads), leaves)
