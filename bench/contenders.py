@@ -4,6 +4,7 @@ The step loops have donated buffers, and batches that are cut and on the device 
 for a loss. `funnet.train` is timed whole, from NumPy arrays.
 """
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -42,9 +43,11 @@ def contenders(work, x, torch_forms):
     twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
     for library, twin in twins.items():
         yield _jitted(library, partial(_funnet_step, twin, work.rate), weights, work.batch)
+    if is_gpu := jax.default_backend() == "gpu":  # Unlike `train`, it has no data to send there.
+        yield _scanned("funnet", partial(_funnet_step, net, work.rate), weights, work.batch)
     for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
         params, state, apply = build(work.layers, weights)
-        for form in _jitted, _scanned:
+        for form in _jitted, _scanned, *([partial(_scanned, unroll=8)] if is_gpu and work.shape is None else []):
             yield form(library, partial(_autodiff_step, apply, work.rate), (params, state), work.batch)
     for form in torch_forms:
         yield _pytorch(form, work, weights)
@@ -92,20 +95,29 @@ def _jitted(library, step, start, size):
     return Contender(library, "jitted step", prepare, scratch)
 
 
-def _scanned(library, step, start, size):
-    steps = jax.jit(partial(jax.lax.scan, step), donate_argnums=0)
+def _scanned(library, step, start, size, unroll=1):
+    steps = jax.jit(partial(jax.lax.scan, step, unroll=unroll), donate_argnums=0)
 
     def prepare(*data):
         batches = jax.device_put(_batches(data, size))
         return lambda: float(np.mean(jax.device_get(steps(jax.tree.map(jnp.array, start), batches)[1])))
 
-    return Contender(library, "scanned", prepare)
+    return Contender(library, "scanned" if unroll == 1 else "unrolled", prepare)
+
+
+def pytorch_forms(may_compile):
+    """The forms worth timing. On a GPU, launches take most of a small step unless it is a CUDA graph."""
+    if importlib.util.find_spec("torch") is None:
+        return []
+    if jax.default_backend() == "gpu":
+        return ["eager", "graph", "compiled graph"] if may_compile else ["eager", "graph"]
+    return ["eager", "compiled"] if may_compile else ["eager"]
 
 
 def _pytorch(form, work, weights):
     import torch
 
-    from torch_layers import on_the_device
+    from torch_layers import as_a_graph, on_the_device
 
     model, device = on_the_device(work.layers, weights)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -114,24 +126,29 @@ def _pytorch(form, work, weights):
     def loss_of(x, labels):
         return torch.nn.functional.cross_entropy(model(x), labels)
 
-    if form == "compiled":
+    if "compiled" in form:
         torch.compiler.reset()
         loss_of = torch.compile(loss_of, dynamic=False)
+
+    def step(*batch):
+        optimizer.zero_grad()
+        (loss := loss_of(*batch)).backward()
+        optimizer.step()
+        return loss.detach()
+
+    if "graph" in form:
+        step = as_a_graph(step)
 
     def prepare(x, labels):
         x, labels = torch.tensor(x, device=device), torch.tensor(labels, device=device).long()
         x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x  # Its channels stay last in memory.
         batches = list(zip(x.split(work.batch), labels.split(work.batch), strict=True))
+        if "graph" in form:
+            step(*batches[0])  # Recording moves the weights, so it comes before they are set.
 
         def run():
             model.load_state_dict(start)
-            losses = []
-            for batch in batches:
-                optimizer.zero_grad()
-                (loss := loss_of(*batch)).backward()
-                optimizer.step()
-                losses.append(loss.detach())
-            return torch.stack(losses).mean().item()
+            return torch.stack([step(*batch) for batch in batches]).mean().item()
 
         return run
 

@@ -5,7 +5,6 @@ PyTorch. A part that fails is recorded, and the rest go on. The JSON is written 
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import sys
@@ -27,6 +26,7 @@ import numpy as np
 import optax
 
 import funnet as fn
+from contenders import pytorch_forms
 from funnet.kernels.backend import backend
 from layers import SWEEP
 from speed import product_rate, race, show
@@ -88,10 +88,10 @@ def training(dtype):
 
 
 def table_row(work, torch_forms, peak, is_rehearsal):
-    """Whole epochs of 54,000 digits, or a few steps in a rehearsal."""
-    work = replace(work, steps=4) if is_rehearsal else work
+    """Whole epochs of 54,000 digits, 200 steps on other data, or a few steps in a rehearsal."""
+    work = replace(work, steps=4 if is_rehearsal else 200)
     left_out = "funnet on XLA", "automatic twin", "Equinox"
-    rows = race(work, torch_forms, 3, not is_rehearsal, peak, left_out)
+    rows = race(work, torch_forms, 5, not is_rehearsal, peak, left_out)
     show(work.name, rows)
     return {"contenders": rows, "passed": True}
 
@@ -132,10 +132,10 @@ def main():
     # These mostly compile, so they go side by side. What is timed runs alone, the largest batches first.
     parts = {"check": check} | {f"training in {dtype}": partial(training, dtype) for dtype in TOLERANCES}
     run(parts | {f"layer {name}": partial(layer, name) for name in SWEEP}, min(os.cpu_count() or 1, 8))
-    forms = ["eager", "compiled"] if options.compiled else ["eager"]
-    timed = partial(table_row, torch_forms=forms if importlib.util.find_spec("torch") else [])
-    timed = partial(timed, peak=product_rate(), is_rehearsal=options.rehearse)
+    forms = pytorch_forms(may_compile=options.compiled)
+    timed = partial(table_row, torch_forms=forms, peak=product_rate(), is_rehearsal=options.rehearse)
     tables = sorted((work for work in WORKLOADS if work.is_the_paper_s), key=lambda work: -work.batch)
+    tables += [work for work in WORKLOADS if work.name in ("resnet-8", "lstm", "transformer")]
     run({f"table {work.name}": partial(timed, work) for work in tables}, 1)
     failed = [name for name, result in results.items() if not result["passed"]]
     print(f"{len(results) - len(failed)} of {len(results)} passed in {time.monotonic() - BEGAN:.0f} s")

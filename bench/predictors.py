@@ -37,13 +37,15 @@ def _calling(library, form, outputs, size):
 def _pytorch(form, work, weights):
     import torch
 
-    from torch_layers import on_the_device
+    from torch_layers import as_a_graph, on_the_device
 
     model, device = on_the_device(work.layers, weights)
     model.eval()
-    if form == "compiled":
+    if "compiled" in form:
         torch.compiler.reset()
         model = torch.compile(model, dynamic=False, options={"freezing": True})
+    if "graph" in form:
+        model = as_a_graph(model)
 
     def outputs(x):
         with torch.inference_mode():

@@ -7,7 +7,6 @@ round, because a machine's speed drifts between rounds.
 
 import argparse
 import importlib.metadata
-import importlib.util
 import json
 import os
 import platform
@@ -21,7 +20,7 @@ import jax
 import numpy as np
 
 from chart import chart
-from contenders import contenders
+from contenders import contenders, pytorch_forms
 from funnet.cpu.library import choice
 from predictors import predictors
 from workloads import EPOCH, WORKLOADS, operations
@@ -39,7 +38,7 @@ def timed(run):
 def product_rate():
     """Operations a second in the fastest of 20 large matrix products."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix, product = jax.numpy.ones((size, size)), jax.jit(jax.numpy.matmul)
+    matrix, product = jax.random.normal(jax.random.key(0), (size, size)), jax.jit(jax.numpy.matmul)
     return 2 * size**3 / min(timed(lambda: product(matrix, matrix).block_until_ready())[0] for _ in range(20))
 
 
@@ -130,11 +129,8 @@ def main():
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     options.out.mkdir(parents=True, exist_ok=True)
-    has_torch = importlib.util.find_spec("torch") is not None
-    packages, torch_forms = ["jax", "flax", "equinox"], []
-    if has_torch:
-        packages.append("torch")
-        torch_forms = ["eager"] if options.quick else ["eager", "compiled"]
+    torch_forms = pytorch_forms(may_compile=not options.quick)
+    packages = ["jax", "flax", "equinox", *(["torch"] if torch_forms else [])]
     machine = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
@@ -144,7 +140,7 @@ def main():
     machine |= {name: importlib.metadata.version(name) for name in packages}
     peak, results = product_rate(), {}
     print(*(f"{name} {value}" for name, value in machine.items()), f"peak {peak / 1e9:.0f} GFLOP/s", sep=", ")
-    print("" if has_torch else "PyTorch is not installed, so it is left out.\n", end="")
+    print("" if torch_forms else "PyTorch is not installed, so it is left out.\n", end="")
     usual = [work.name for work in WORKLOADS if work.is_the_paper_s or not options.paper]
     for work in WORKLOADS:
         if work.name in (options.only or (QUICK if options.quick else usual)):

@@ -26,6 +26,28 @@ def on_the_device(layers, weights):
     return in_pytorch(layers, weights).to(device, memory_format=torch.channels_last), device
 
 
+def as_a_graph(function):
+    """`function` of tensors as a CUDA graph. The first call runs it a few times, and then records it."""
+    graph, inputs, output = torch.cuda.CUDAGraph(), None, None
+
+    def replay(*tensors):
+        nonlocal inputs, output
+        if inputs is None:
+            inputs, stream = [tensor.clone() for tensor in tensors], torch.cuda.Stream()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    function(*inputs)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                output = function(*inputs)
+        for recorded, tensor in zip(inputs, tensors, strict=True):
+            recorded.copy_(tensor)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
 def in_pytorch(layers, weights):
     return nn.Sequential(*(_layer(own, *layer) for layer, own in zip(layers, weights, strict=True)))
 
