@@ -47,7 +47,11 @@ def contenders(work, x, torch_forms):
         yield _scanned("funnet", partial(_funnet_step, net, work.rate), weights, work.batch)
     for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
         params, state, apply = build(work.layers, weights)
-        for form in _jitted, _scanned, *([partial(_scanned, unroll=8)] if is_gpu and work.shape is None else []):
+        for form in (
+            _jitted,
+            _scanned,
+            *([partial(_scanned, unroll=8)] if is_gpu and work.shape is None else []),
+        ):
             yield form(library, partial(_autodiff_step, apply, work.rate), (params, state), work.batch)
     for form in torch_forms:
         yield _pytorch(form, work, weights)

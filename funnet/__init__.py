@@ -78,7 +78,8 @@ __all__ = [  # noqa: RUF022
     "softmax", "log_softmax", "dropout", "flatten", "reshape", "add", "concat", "avg_pool1d", "avg_pool2d",
     "max_pool1d", "max_pool2d", "global_avg_pool", "global_max_pool", "last_step", "stop_gradient",
     # Losses
-    "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares", "penalty",
+    "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares",
+    "penalty",
     # Combinators
     "connect", "branch", "parallel", "residual", "recompute", "frozen", "repeat", "reversible", "recurrence",
     "bidirectional", "tied", "wire",

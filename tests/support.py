@@ -36,7 +36,7 @@ def arguments(layer, draw, seed=0, gain=1):
     x = jax.tree.map(jnp.asarray, draw(rng))
     weights = random_like(rng, jax.eval_shape(layer.init, KEY, x))
     weights = jax.tree.map(  # A running variance is positive.
-        lambda w: fn.State(0.5 + abs(w.value)) if is_state(w) else gain * w, weights, is_leaf=is_state
+        lambda w: type(w)(0.5 + abs(w.value)) if is_state(w) else gain * w, weights, is_leaf=is_state
     )
     return weights, x, random_like(rng, jax.eval_shape(layer, weights, x))
 

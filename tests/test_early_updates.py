@@ -21,13 +21,19 @@ def by_size(grads, weights):
 
 
 def by_block(grads, weights):
-    return jax.tree.map(lambda grad: (grad.T * jnp.arange(len(grad)).reshape(*(1,) * (grad.ndim - 1), -1)).T, grads)
+    return jax.tree.map(
+        lambda grad: (grad.T * jnp.arange(len(grad)).reshape(*(1,) * (grad.ndim - 1), -1)).T, grads
+    )
 
 
 OPTIMIZERS = {
     "momentum": optax.sgd(optax.linear_schedule(0.1, 0.01, 3), momentum=0.9),
-    "decay by rank": optax.adamw(0.01, weight_decay=1.0, mask=lambda w: jax.tree.map(lambda a: a.ndim > 2, w)),
-    "by path": optax.partition({"a": optax.rmsprop(0.01), "b": optax.lion(0.01)}, {"first": "a", "body": "b", "last": "a"}),
+    "decay by rank": optax.adamw(
+        0.01, weight_decay=1.0, mask=lambda w: jax.tree.map(lambda a: a.ndim > 2, w)
+    ),
+    "by path": optax.partition(
+        {"a": optax.rmsprop(0.01), "b": optax.lion(0.01)}, {"first": "a", "body": "b", "last": "a"}
+    ),
     "every other step": optax.MultiSteps(optax.adam(0.01), 2),
     "each weight's norm": optax.lamb(0.01),
     "factored": optax.adafactor(0.01, min_dim_size_to_factor=2),
@@ -39,7 +45,9 @@ OPTIMIZERS = {
 
 
 def trained(net, weights, data, optimizer, **options):
-    recipe = dict(loss=SQUARES, optimizer=optimizer, batch_size=len(data[0]), epochs=4, key=KEY, shuffle=False)
+    recipe = dict(
+        loss=SQUARES, optimizer=optimizer, batch_size=len(data[0]), epochs=4, key=KEY, shuffle=False
+    )
     run = fn.train(net, weights, data, **recipe, **options)
     return run.weights, run.optimizer_state
 
@@ -52,7 +60,9 @@ def test_the_weights_are_those_of_ordinary_steps(name, float64):
 
     @jax.jit
     def step(weights, state):
-        loss, grads = jax.value_and_grad(lambda w: ((fn.automatic(NET).plain(w, x, fn.INFERENCE) - target) ** 2).sum() / 8)(weights)
+        loss, grads = jax.value_and_grad(
+            lambda w: ((fn.automatic(NET).plain(w, x, fn.INFERENCE) - target) ** 2).sum() / 8
+        )(weights)
         updates, state = optimizer.update(grads, state, weights, value=loss)
         return optax.apply_updates(weights, updates), state
 
@@ -69,14 +79,25 @@ def twice(x, f):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mesh": True}, {"compute_dtype": "bfloat16"}], ids=str)
 def test_state_dropout_penalties_and_shared_or_frozen_stacks(options):
-    block = fn.dense(4) >> fn.batch_norm() >> fn.dropout(0.2) >> fn.frozen(fn.dense(4)) >> fn.penalty(lambda h: h[:, 0] ** 2)
+    block = (
+        fn.dense(4)
+        >> fn.batch_norm()
+        >> fn.dropout(0.2)
+        >> fn.frozen(fn.dense(4))
+        >> fn.penalty(lambda h: h[:, 0] ** 2)
+    )
     net = fn.connect(
-        fn.recompute(fn.repeat(fn.repeat(block, 2), 2)), fn.frozen(fn.repeat(BLOCK, 2)), fn.wire(twice, f=fn.repeat(BLOCK, 2))
+        fn.recompute(fn.repeat(fn.repeat(block, 2), 2)),
+        fn.frozen(fn.repeat(BLOCK, 2)),
+        fn.wire(twice, f=fn.repeat(BLOCK, 2)),
     )
     weights, *data = arguments(net, normal(8, 4), gain=0.5)
     options = {"mesh": jax.make_mesh((4,), ("data",))} if "mesh" in options else options
     optimizer = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.001, 0.9))
-    early, usual = (trained(net, weights, tuple(data), optimizer, update_in_backward=flag, **options) for flag in (True, False))
+    early, usual = (
+        trained(net, weights, tuple(data), optimizer, update_in_backward=flag, **options)
+        for flag in (True, False)
+    )
     assert_same(early, usual, 1e-4)
 
 
@@ -85,14 +106,20 @@ def test_no_stack_of_gradients_is_made(optimizer):
     net, x = fn.repeat(fn.dense(128) >> fn.tanh(), 24), jnp.ones((1, 4, 128))
     weights = jax.eval_shape(net.init, KEY, x[0])
     carry = Carry(weights, jax.eval_shape(optimizer.init, weights), jnp.int32(0))
-    compiled = steps.lower(Recipe(net, SQUARES, optimizer, update_in_backward=True), carry, (x, x), 0, 1, KEY).compile()
+    compiled = steps.lower(
+        Recipe(net, SQUARES, optimizer, update_in_backward=True), carry, (x, x), 0, 1, KEY
+    ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * weights[0]["kernel"].size / 2
 
 
 @pytest.mark.parametrize(
     ("optimizer", "options", "cause"),
     [
-        (optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), {}, "combines body/0/bias with .* global norm"),
+        (
+            optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)),
+            {},
+            "combines body/0/bias with .* global norm",
+        ),
         (optax.apply_if_finite(optax.sgd(0.1), 3), {}, "treats each weight alone"),
         (optax.contrib.prodigy(), {}, "treats each weight alone"),
         (optax.lbfgs(), {}, "searches along a line"),

@@ -47,7 +47,10 @@ def own(weights, seen, dy):
 
 AROUND = {
     "chain": (BLOCK, block),
-    "a layer": (BLOCK[0] >> BLOCK[1] >> fn.penalty(fn.wire(lambda h: (h**3).sum(axis=1)), name="cubes"), block),
+    "a layer": (
+        BLOCK[0] >> BLOCK[1] >> fn.penalty(fn.wire(lambda h: (h**3).sum(axis=1)), name="cubes"),
+        block,
+    ),
     "repeat": (fn.repeat(BLOCK, 2), stacked),
     "recompute": (fn.recompute(fn.repeat(fn.recompute(BLOCK), 2)), stacked),
     "wire": (fn.wire(lambda x, f: f(f(x)), f=BLOCK), lambda w, x: two_blocks(w["f"], w["f"], x)),
@@ -81,7 +84,7 @@ def test_a_penalty_is_part_of_each_example_s_loss(name, float64):
         found = jax.jit(run(net, SQUARES))(weights, x, target, TRAINING)
         assert_same([found.loss, found.penalties, found.grads, found.dx], expected)
     assert_same(found.norms.astype(float), norms, 1e-7 if name == "frozen" else 1e-10)
-    assert fn.mean_loss(net, weights, (x, target), SQUARES) == pytest.approx(expected[0], 1e-12)
+    assert fn.mean_loss(net, weights, (x, target), SQUARES) == pytest.approx(float(expected[0]), 1e-12)
 
 
 @pytest.mark.slow
@@ -91,7 +94,10 @@ def test_a_penalty_in_a_cell_leaves_out_the_padding(float64):
     mask = np.array([[False, True, True, False, True]])
     long_x, long_target = (jnp.full((1, 5, 4), 9.0).at[mask].set(each[0]) for each in (x, target))
     run = jax.jit(fn.backprop(net, SQUARES))
-    short, long = run(weights, x, target, TRAINING), run(weights, fn.Padded(long_x, mask), long_target, TRAINING)
+    short, long = (
+        run(weights, x, target, TRAINING),
+        run(weights, fn.Padded(long_x, mask), long_target, TRAINING),
+    )
     assert_same((long.loss, long.penalties, long.grads), (short.loss, short.penalties, short.grads))
 
 
@@ -104,9 +110,13 @@ def test_the_history_has_each_penalty_by_name_and_resumes_with_it(tmp_path, caps
     net = BLOCK >> fn.penalty(lambda h: jnp.ones(len(h)), name="one") >> fn.dense(3)
     weights, x, _ = arguments(net, normal(10, 4))
     data = x, np.arange(10) % 3
-    recipe = dict(loss=fn.softmax_cross_entropy(), optimizer=optax.sgd(0.0), batch_size=4, key=KEY, microbatch_size=3)
+    recipe = dict(
+        loss=fn.softmax_cross_entropy(), optimizer=optax.sgd(0.0), batch_size=4, key=KEY, microbatch_size=3
+    )
     fn.train(net, weights, data, epochs=1, checkpoints=tmp_path, **recipe)
-    run = fn.train(net, weights, data, epochs=2, checkpoints=tmp_path, progress=True, validation=data, **recipe)
+    run = fn.train(
+        net, weights, data, epochs=2, checkpoints=tmp_path, progress=True, validation=data, **recipe
+    )
     expected = {"cubes": pytest.approx(float(block(weights, x)[1].mean()), abs=1e-6), "one": pytest.approx(1)}
     assert [epoch.penalties for epoch in run.history] == [expected] * 2
     assert run.history[1].loss == pytest.approx(run.history[1].validation_loss)
@@ -121,7 +131,9 @@ def forgetful(layer):
         return layer.backward(weights, layer.forward(weights, x, fn.INFERENCE)[1], dy)
 
     forward = lambda weights, x, mode: (layer(weights, x, mode), x)  # noqa: E731
-    return fn.Layer(layer.init, forward, backward, parts={"": layer}, rebuild=lambda parts: forgetful(parts[""]))
+    return fn.Layer(
+        layer.init, forward, backward, parts={"": layer}, rebuild=lambda parts: forgetful(parts[""])
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +155,9 @@ def test_a_penalty_that_is_not_finite_is_named_when_training_diverges():
     net = fn.dense(2) >> fn.penalty(lambda h: jnp.full(len(h), jnp.inf), name="huge")
     weights, x, target = arguments(net, normal(4, 3))
     with pytest.raises(fn.Diverged, match="the penalty named 'huge'"):
-        fn.train(net, weights, (x, target), loss=SQUARES, optimizer=optax.sgd(0.1), batch_size=4, epochs=1, key=KEY)
+        fn.train(
+            net, weights, (x, target), loss=SQUARES, optimizer=optax.sgd(0.1), batch_size=4, epochs=1, key=KEY
+        )
 
 
 def test_only_a_penalty_trains_the_layers_before_a_stop():

@@ -82,7 +82,9 @@ def test_a_random_network(seed, float64):
     made = Networks(seed)
     shape = 3, *[made.some(3, 6) for _ in range(made.one_of(1, 1, 2))], made.some(2, 4)
     (net, plain), draw = (
-        (made.language(shape, 1), labels(5, *shape[:-1])) if seed % 3 == 0 else (made.chain(shape, 2), normal(*shape))
+        (made.language(shape, 1), labels(5, *shape[:-1]))
+        if seed % 3 == 0
+        else (made.chain(shape, 2), normal(*shape))
     )
     names = names_in(net)
     mode = fn.INFERENCE if "batch_norm" in names else TRAINING
@@ -92,8 +94,9 @@ def test_a_random_network(seed, float64):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(SEEDS) // 3))
 def test_a_random_network_on_padded_sequences(seed, float64):
-    net, plain = Networks(seed, separable=True).chain((*MASK.shape, 4), 1)
-    agree(net, padded(normal, 4, mask=MASK), alone(plain, MASK))
+    mask = MASK[MASK.any(axis=1)]  # An empty sequence cannot be run alone.
+    net, plain = Networks(seed, separable=True).chain((*mask.shape, 4), 1)
+    agree(net, padded(normal, 4, mask=mask), alone(plain, mask))
 
 
 def gain(x, f):
@@ -105,7 +108,7 @@ def positions(x, place, f):
 
 
 def time_first(x, f):
-    return f(x.transpose(1, 0, 2)).transpose(1, 0, 2)
+    return np.transpose(f(np.transpose(x, (1, 0, 2))), (1, 0, 2))
 
 
 def cell(x, read, step):
@@ -144,10 +147,16 @@ NETWORKS = {
     ),
     "a frozen batch norm": (fn.dense(4) >> fn.frozen(fn.batch_norm() >> fn.dense(2)), SEQUENCES),
     "a parameter in wire": (fn.wire(gain, f=dropping(fn.dense(4))), SEQUENCES),
-    "as many positions as examples": (fn.wire(positions, place=fn.embedding(3, 4, float), f=fn.dense(2)), SEQUENCES),
+    "as many positions as examples": (
+        fn.wire(positions, place=fn.embedding(3, 4, float), f=fn.dense(2)),
+        SEQUENCES,
+    ),
     "time first": (fn.wire(time_first, f=fn.dense(2)), SEQUENCES),
     "a user's layer": (fn.dense(3) >> scale(), normal(4, 3)),
-    "a user's combinators": (fan(a=skip(dropping(fn.dense(4))), b=stack(fn.dense(4), 2), c=held(fn.dense(4))), SEQUENCES),
+    "a user's combinators": (
+        fan(a=skip(dropping(fn.dense(4))), b=stack(fn.dense(4), 2), c=held(fn.dense(4))),
+        SEQUENCES,
+    ),
     "a combinator that sums gradients": (rows(fn.dense(2)), SEQUENCES),
     "a twin with dropout": (fn.automatic(dropping(fn.dense(4))), SEQUENCES),
     "a tap": (fn.tap(dropping(fn.lstm(4)), lambda weights, seen, dy: dy, path=["", 0]), SEQUENCES),
@@ -165,11 +174,22 @@ def test_each_way_to_a_gradient(name, float64):
     ("net", "draw"),
     [
         (
-            fn.conv2d(8, 3) >> fn.relu() >> fn.max_pool2d(2) >> fn.conv2d(24, 2) >> fn.flatten() >> fn.dense(3),
+            fn.conv2d(8, 3)
+            >> fn.relu()
+            >> fn.max_pool2d(2)
+            >> fn.conv2d(24, 2)
+            >> fn.flatten()
+            >> fn.dense(3),
             normal(3, 8, 7, 9),
         ),
-        (fn.conv1d(4, 2) >> fn.relu() >> fn.repeat(fn.layer_norm() >> fn.attention(2), 2) >> fn.gru(3), normal(3, 9, 4)),
-        (fn.dense(4) >> fn.batch_norm() >> fn.relu() >> fn.rms_norm() >> fn.lstm(2), padded(normal, 4, mask=MASK)),
+        (
+            fn.conv1d(4, 2) >> fn.relu() >> fn.repeat(fn.layer_norm() >> fn.attention(2), 2) >> fn.gru(3),
+            normal(3, 9, 4),
+        ),
+        (
+            fn.dense(4) >> fn.batch_norm() >> fn.relu() >> fn.rms_norm() >> fn.lstm(2),
+            padded(normal, 4, mask=MASK),
+        ),
     ],
     ids=["images", "sequences", "padded"],
 )
@@ -184,7 +204,13 @@ def test_the_factors_of_one_example_multiply_to_its_fisher_matrix(float64):
     net = fn.dense(3) >> fn.tanh() >> fn.dense(2)
     weights, x, target = arguments(net, normal(1, 4))
     found = jax.jit(fn.statistics(net, SQUARES))(weights, x, target, TRAINING)
-    each = by_vmap(oracles.chain(dict(enumerate([oracles.dense, oracles.of(jnp.tanh), oracles.dense]))), weights, x, target, TRAINING)
+    each = by_vmap(
+        oracles.chain(dict(enumerate([oracles.dense, oracles.of(jnp.tanh), oracles.dense]))),
+        weights,
+        x,
+        target,
+        TRAINING,
+    )
     assert list(found.factors) == ["0/kernel", "2/kernel"]
     for at in 0, 2:
         gradient = each[at]["kernel"].ravel()
@@ -196,7 +222,7 @@ def test_a_convolution_s_factors_are_those_of_its_patches(float64):
     weights, x, target = arguments(net, normal(3, 5, 4))
     found = jax.jit(fn.statistics(net, SQUARES))(weights, x, target, TRAINING)
     patches = np.concatenate([x[:, :-1], x[:, 1:]], axis=-1).reshape(12, 8)
-    errors = (patches @ weights["kernel"].reshape(8, 2) + np.asarray(weights["bias"])) - target.reshape(12, 2)
+    errors = (patches @ weights["kernel"].reshape(8, 2) + weights["bias"][None]) - target.reshape(12, 2)
     assert_same(tuple(found.factors["kernel"]), (patches.T @ patches / 12, errors.T @ errors / 3))
 
 
@@ -261,7 +287,10 @@ def test_products_of_the_wrong_form(products, cause):
         (fn.lift(lambda x: jnp.cumsum(x, axis=0)), "depend on the others"),
         (fn.wire(lambda x: x - x.mean(axis=0, keepdims=True)), "depend on the others"),
         (fn.penalty(lambda x: (x @ x.T).sum(axis=1)), "depend on the others"),
-        (fn.swap_backward(fn.tanh(), lambda w, seen, dy: (dy / abs(dy).sum(), ()), path=""), "depend on the others"),
+        (
+            fn.swap_backward(fn.tanh(), lambda w, seen, dy: (dy / abs(dy).sum(), ()), path=""),
+            "depend on the others",
+        ),
     ],
     ids=repr,
 )
@@ -282,7 +311,9 @@ def test_what_is_not_used_is_not_computed_and_no_large_gradient_is_formed():
     net = fn.embedding(700, 300) >> fn.dense(500) >> fn.relu() >> fn.dense(2)
     args = *arguments(net, labels(700, 7, 3)), TRAINING
     norms = jax.jit(lambda *args: fn.statistics(net, SQUARES)(*args).norms).lower(*args).as_text()
-    clipped = jax.jit(lambda *args: fn.backprop(net, SQUARES, clip_examples=1)(*args).grads).lower(*args).as_text()
+    clipped = (
+        jax.jit(lambda *args: fn.backprop(net, SQUARES, clip_examples=1)(*args).grads).lower(*args).as_text()
+    )
     for text in norms, clipped:
         assert "7x3x500x" in text
         assert not [shape for shape in ("300x300x", "7x300x500x", "7x700x300x") if shape in text]
@@ -317,6 +348,16 @@ def test_train_hands_the_statistics_to_the_optimizer(size):
 
     zeros = jnp.zeros((3, 3)), jnp.zeros(2), jnp.zeros(())
     recipe = dict(optimizer=optax.GradientTransformationExtraArgs(lambda weights: zeros, keep), loss=SQUARES)
-    run = fn.train(net, weights, (x, target), **recipe, batch_size=8, epochs=1, key=KEY, statistics=True, microbatch_size=size)
+    run = fn.train(
+        net,
+        weights,
+        (x, target),
+        **recipe,
+        batch_size=8,
+        epochs=1,
+        key=KEY,
+        statistics=True,
+        microbatch_size=size,
+    )
     errors = x @ weights[0]["kernel"] + weights[0]["bias"][None] - target
     assert_same(run.optimizer_state, (x.T @ x / 8, (errors**2).mean(axis=0), x.sum()), 1e-5)

@@ -50,10 +50,14 @@ def test_a_tap_has_every_call_in_order_and_changes_nothing(name, float64):
     tapped = fn.tap(layer, lambda weights, seen, dy: (seen.x, dy, seen.call), name="dense")
     net, untapped = fn.connect(top=tapped), fn.connect(top=layer)
     weights, x, target = arguments(net, normal(3, 5, 4))
-    found, expected = (jax.jit(fn.backprop(each, SQUARES))(weights, x, target, TRAINING) for each in (net, untapped))
+    found, expected = (
+        jax.jit(fn.backprop(each, SQUARES))(weights, x, target, TRAINING) for each in (net, untapped)
+    )
     assert_same((found.grads, found.dx), (expected.grads, expected.dx))
     rows = fn.probe(untapped, weights, x, (found.output - target) / 3, TRAINING).rows
-    xs, dys = (jnp.stack([getattr(row, field) for row in rows if row.name == "dense"]) for field in ("x", "dy"))
+    xs, dys = (
+        jnp.stack([getattr(row, field) for row in rows if row.name == "dense"]) for field in ("x", "dy")
+    )
     assert_same(found.taps, {f"top/{path}": (xs, dys, jnp.arange(calls, dtype="int32"))})
     assert_same(by_hand(net, TRAINING)(weights, x, target), by_hand(untapped, TRAINING)(weights, x, target))
 
@@ -68,7 +72,11 @@ def test_a_stack_with_a_tap_and_a_rule_is_not_unrolled():
 
 
 def test_seen_has_the_products_of_attention_and_of_a_recurrent_layer(float64):
-    net = fn.tap(fn.embedding(5, 4, float) >> fn.attention(2) >> fn.lstm(3), lambda w, seen, dy: seen.products(dy), path=[0, 1, 2])
+    net = fn.tap(
+        fn.embedding(5, 4, float) >> fn.attention(2) >> fn.lstm(3),
+        lambda w, seen, dy: seen.products(dy),
+        path=[0, 1, 2],
+    )
     weights, x, target = arguments(net, labels(5, 3, 6))
     found = jax.jit(fn.backprop(net, SQUARES))(weights, x, target, TRAINING)
     true = jax.grad(lambda w: ((fn.automatic(net).plain(w, x, TRAINING) - target) ** 2).sum() / 6)(weights)
@@ -106,7 +114,11 @@ def test_calls_with_one_path_are_told_apart_in_any_backward():
     assert by_hand(net, TRAINING)(net.init(KEY, x), x, x)[1] == 4321
 
 
-@pytest.mark.parametrize("wrap", [fn.recompute, lambda block: fn.repeat(fn.recompute(block), 1), None], ids=["recompute", "in a stack", "reversible"])
+@pytest.mark.parametrize(
+    "wrap",
+    [fn.recompute, lambda block: fn.repeat(fn.recompute(block), 1), None],
+    ids=["recompute", "in a stack", "reversible"],
+)
 def test_other_weights_change_only_the_way_back_where_a_part_runs_again(wrap, float64):
     def negated(weights, seen, dy):
         return seen.backward(jax.tree.map(lambda w: -2 * w, weights), dy)
@@ -119,7 +131,9 @@ def test_other_weights_change_only_the_way_back_where_a_part_runs_again(wrap, fl
         net, expected = wrap(block), fn.repeat(block, 1) if wrap is not fn.recompute else block
         expected = fn.swap_backward(expected, negated, path="")
     args = arguments(net, normal(3, 4 if wrap is None else 2))
-    assert_same(by_hand(fn.swap_backward(net, negated, path=""), TRAINING)(*args), by_hand(expected, TRAINING)(*args))
+    assert_same(
+        by_hand(fn.swap_backward(net, negated, path=""), TRAINING)(*args), by_hand(expected, TRAINING)(*args)
+    )
 
 
 def scaled_by(factor):
@@ -134,7 +148,9 @@ def test_a_rule_on_a_combinator_and_one_on_its_part_combine_in_either_order(choi
     args = arguments(net, normal(3, 4))
     true = fn.backprop(net, SQUARES)(*args, TRAINING).grads
     for edited in outer_first, inner_first:
-        found = fn.backprop(fn.tap(edited, lambda w, seen, dy: dy.sum(0), name="dense"), SQUARES)(*args, TRAINING)
+        found = fn.backprop(fn.tap(edited, lambda w, seen, dy: dy.sum(0), name="dense"), SQUARES)(
+            *args, TRAINING
+        )
         assert_same(found.grads, optax.tree.scale(6, true))
         assert_same(found.taps, {"block/0": 6 * true["block"][0]["bias"][None]})
         assert not edited["block"].parts
@@ -143,7 +159,10 @@ def test_a_rule_on_a_combinator_and_one_on_its_part_combine_in_either_order(choi
 def test_a_name_that_matches_outside_a_rule_stays_outside(float64):
     net = fn.swap_backward(fn.connect(BLOCK, fn.tanh()), own, path=0)
     args = arguments(net, normal(3, 4))
-    found, true = (fn.backprop(n, SQUARES)(*args, TRAINING) for n in (fn.swap_backward(net, scaled_by(3), name="tanh"), net))
+    found, true = (
+        fn.backprop(n, SQUARES)(*args, TRAINING)
+        for n in (fn.swap_backward(net, scaled_by(3), name="tanh"), net)
+    )
     assert_same(found.dx, 3 * true.dx)
 
 
@@ -157,13 +176,25 @@ def counting(weights, seen, dy):
 
 
 def counts_in(weights):
-    return [leaf.value for leaf in jax.tree.leaves(weights, is_leaf=lambda w: isinstance(w, fn.State)) if isinstance(leaf, fn.State)]
+    return [
+        leaf.value
+        for leaf in jax.tree.leaves(weights, is_leaf=lambda w: isinstance(w, fn.State))
+        if isinstance(leaf, fn.State)
+    ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("repeat", [2] * 3), ("wire", 4), ("recurrence", 32), ("recompute", [2] * 2), ("reversible", [2] * 3), ("frozen", 1), ("a user's", [2] * 2)],
+    [
+        ("repeat", [2] * 3),
+        ("wire", 4),
+        ("recurrence", 32),
+        ("recompute", [2] * 2),
+        ("reversible", [2] * 3),
+        ("frozen", 1),
+        ("a user's", [2] * 2),
+    ],
 )
 def test_a_rule_s_state_moves_on_with_every_call(name, count):
     layer = AROUND[name][0]
@@ -181,13 +212,23 @@ def test_a_rule_s_state_moves_on_with_every_call(name, count):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "passes"),
-    [({}, 2), ({"microbatch_size": 3}, 4), ({"clip_examples": 1.0}, 2), ({"update_in_backward": True}, 2), ({"compute_dtype": "bfloat16"}, 2)],
+    [
+        ({}, 2),
+        ({"microbatch_size": 3}, 4),
+        ({"clip_examples": 1.0}, 2),
+        ({"update_in_backward": True}, 2),
+        ({"compute_dtype": "bfloat16"}, 2),
+    ],
     ids=str,
 )
 def test_train_and_its_checkpoints_carry_a_rule_s_state(options, passes, tmp_path):
-    net = fn.swap_backward(fn.connect(fn.repeat(BLOCK, 2), fn.dense(2)), counting, init=no_count, name=["tanh", "connect"])
+    net = fn.swap_backward(
+        fn.connect(fn.repeat(BLOCK, 2), fn.dense(2)), counting, init=no_count, name=["tanh", "connect"]
+    )
     _, x, target = arguments(net, normal(8, 4))
-    recipe = dict(loss=SQUARES, optimizer=optax.adamw(0.01, weight_decay=1.0), batch_size=4, key=KEY, **options)
+    recipe = dict(
+        loss=SQUARES, optimizer=optax.adamw(0.01, weight_decay=1.0), batch_size=4, key=KEY, **options
+    )
     whole = fn.train(net, net.init(KEY, x), (x, target), epochs=2, **recipe)
     for epochs in 1, 2:
         resumed = fn.train(net, net.init(KEY, x), (x, target), epochs=epochs, checkpoints=tmp_path, **recipe)
@@ -211,12 +252,21 @@ def with_state(rule, init=no_count):
 @pytest.mark.parametrize(
     ("layer", "cause"),
     [
-        (rows(fn.tap(BLOCK, ends, path=0)), r" \(rows\): a tap's result or a rule's state cannot be brought out"),
+        (
+            rows(fn.tap(BLOCK, ends, path=0)),
+            r" \(rows\): a tap's result or a rule's state cannot be brought out",
+        ),
         (rows(with_state(counting)), r" \(rows\): a tap's result or a rule's state cannot be brought out"),
         (held(fn.tap(BLOCK, ends, path=0)), r"/0 \(dense\): its tap gave no result"),
-        (fn.wire(lambda x, f: f(x) + f(x[:, :1]), f=fn.tap(BLOCK, ends, path=0)), "/f/0 .* cannot be stacked"),
+        (
+            fn.wire(lambda x, f: f(x) + f(x[:, :1]), f=fn.tap(BLOCK, ends, path=0)),
+            "/f/0 .* cannot be stacked",
+        ),
         (fn.residual(fn.tap(BLOCK, lambda w, seen, dy: seen.products(dy), path="")), ".* no products"),
-        (fn.tap(fn.identity(), ends, path="").replace(name="mine") >> with_state(own), r"/1 .* \(dx, grads, state\)"),
+        (
+            fn.tap(fn.identity(), ends, path="").replace(name="mine") >> with_state(own),
+            r"/1 .* \(dx, grads, state\)",
+        ),
         (with_state(lambda w, seen, dy: (*seen.backward(w, dy), dy)), ".* a state like the one"),
         (with_state(counting, lambda key, w, x: 0), ".* must be floats"),
         (with_state(counting, lambda key, w, x: None), ".* must return its state"),

@@ -110,7 +110,7 @@ def _only_state(weights: Weights, next_values: Tree) -> Tree:
 def _differentiated(
     init: Init, definition: Callable[[Weights, Tree, Mode], tuple[Tree, Kept]], name: str
 ) -> Layer:
-    """The layer of `definition`, which gives the output, next values and penalties. It caches the pullback."""
+    """The layer of `definition`, which gives the output, next values and notes. It caches the pullback."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)

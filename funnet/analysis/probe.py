@@ -64,9 +64,8 @@ def probe(
             "under jit, probe cannot reach a part inside vmap, cond or while_loop; call it outside jit"
         ) from error
     except MISMATCHES:
-        jax.eval_shape(
-            partial(there_and_back, locating(net)), weights, x, mode, start
-        )  # This names the path.
+        # The same pass on the network as it was given names the path.
+        jax.eval_shape(partial(there_and_back, locating(net)), weights, x, mode, start)
         raise
     return log.result()
 

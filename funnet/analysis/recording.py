@@ -53,17 +53,28 @@ def send(receive: Callable[[Tree], None], values: Tree) -> None:
     """Have `receive` called with a copy of `values` each time that this point runs, in order."""
     leaves, structure = jax.tree.flatten(values)
     kinds = [jax.random.key_impl(leaf) if is_key(leaf) else None for leaf in leaves]
+    arrays = [jnp.asarray(unwrap_key(leaf)) for leaf in leaves]
+    dtypes = [array.dtype for array in arrays]
 
     def deliver(arrays: list[Any]) -> None:
         copies = (
-            np.array(array)
-            if kind is None
-            else jax.random.wrap_key_data(jnp.asarray(np.array(array)), impl=kind)
-            for array, kind in zip(arrays, kinds, strict=True)
+            array if kind is None else jax.random.wrap_key_data(jnp.asarray(array), impl=kind)
+            for array, kind in zip(map(_from_halves, arrays, dtypes), kinds, strict=True)
         )
         receive(jax.tree.unflatten(structure, list(copies)))
 
-    jax.debug.callback(deliver, [unwrap_key(leaf) for leaf in leaves], ordered=True)
+    jax.debug.callback(deliver, [_in_halves(array) for array in arrays], ordered=True)
+
+
+def _in_halves(array: jax.Array) -> jax.Array:
+    """A callback may run on a thread that `with jax.enable_x64` does not reach, and would round 64 bits."""
+    is_wide = array.dtype in ("float64", "int64", "uint64")
+    return jax.lax.bitcast_convert_type(array, jnp.uint32) if is_wide else array
+
+
+def _from_halves(array: jax.Array, dtype: Any) -> np.ndarray:
+    copy = np.array(array)
+    return copy.view(dtype)[..., 0] if copy.dtype == "uint32" and dtype != "uint32" else copy
 
 
 def jit_quickly(function: Callable[..., Any]) -> Any:

@@ -14,11 +14,11 @@ from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, zero_gradient
 from funnet.core.layer import Layer
-from funnet.core.messages import Message, after_messages, opened, rule_state_of, sent
+from funnet.core.messages import Message, after_messages, opened, sent
 from funnet.core.mode import Mode, stacked
 from funnet.core.notes import PenaltyNote, map_notes
 from funnet.core.paths import by_path
-from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
+from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
@@ -106,7 +106,7 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
             return carried, (drow[0] if drow else None, [_of_a_step(each, real) for each in messages])
 
         sums = jax.tree.map(lambda w: jnp.zeros(jnp.shape(w), wide(jnp.result_type(w))), weights)
-        last = starting_state(dlast, zero_gradient(state.tree)), sums, rule_state_of(weights)
+        last = starting_state(dlast, zero_gradient(state.tree)), sums, state_of(weights, RuleState)
         each = steps, *swap_time((dy, mask))
         (dfirst, sums, rule_state), (drows, messages) = jax.lax.scan(step, last, each, reverse=True)
         any_real = None if mask is None else mask.any()

@@ -27,7 +27,7 @@ from funnet.core.layer import Layer
 from funnet.core.messages import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import shapes_by_path
-from funnet.core.state import Kept, after_call, latest_values, state_of, with_state
+from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.graph.layer import initial_value
 from funnet.graph.node import Node, as_node
@@ -206,7 +206,9 @@ def _called(part: Part, arguments: Any, outputs: Any) -> Layer:
 
     def backward(_: Weights, cache: Cache, dy: list[Tree]) -> tuple[Tree, Weights]:
         weights, own, messages = cache
-        weights = after_messages({part.key: with_state(weights, own.running)}, messages)[part.key]
+        # Running statistics are as this call found them, and a rule's state as the later calls left it.
+        rule_state = after_messages({part.key: state_of(weights, RuleState)}, messages)[part.key]
+        weights = with_state(with_state(weights, own.running), rule_state)
         dx, grads = part.backward(weights, own.part, jax.tree.unflatten(outputs, dy))
         grads, new = opened(grads)
         new = under(part.key, new)  # The calls come last first, and a later state replaces an earlier one.

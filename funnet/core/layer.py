@@ -237,7 +237,7 @@ def plain_of(net: Layer) -> Plain:
 
 
 def run_plain(net: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-    """The plain output, with the next values and penalties of `net`. State and frozen weights are constants."""
+    """The plain output, with the next values and notes of `net`. State and frozen weights are constants."""
 
     def plainly(path: str, layer: Layer) -> Layer:
         return layer.replace(forward=plain_forward(layer.forward, layer.plain))

@@ -81,11 +81,6 @@ def of_kind(kind: Kind, messages: Iterable[Message]) -> list[Message]:
     return [each for each in messages if each.kind == kind]
 
 
-def rule_state_of(weights: Weights) -> Tree:
-    """The rules' state in `weights`, with `None` for all else."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, RuleState) else None, weights, is_leaf=is_state)
-
-
 def after_messages(tree: Tree, messages: Iterable[Message]) -> Tree:
     """`tree`, which nests as the weights do, with each rule's state as the last message about it has it."""
     latest = {each.path: each.value for each in of_kind("state", messages)}

@@ -12,7 +12,7 @@ from funnet.core.types import Tree, Weights
 
 
 def plain_forward(forward: Forward, plain: Plain | None) -> Forward:
-    """A forward whose output is `plain`'s, if there is one, and whose cache holds only next values and penalties."""
+    """A forward with the output of `plain`, if there is one. Its cache holds only next values and notes."""
 
     def run(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         if plain is None:

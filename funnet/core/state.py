@@ -124,9 +124,9 @@ def latest_values(latest: Weights, cache: Cache) -> Tree:
     return jax.tree.map(lambda new, old: None if old is None else new, latest, next_values, is_leaf=is_state)
 
 
-def state_of(weights: Weights) -> Tree:
-    """The `State` in `weights`, with `None` for other weights."""
-    return jax.tree.map(lambda leaf: leaf if is_state(leaf) else None, weights, is_leaf=is_state)
+def state_of(weights: Weights, kind: type[State] = State) -> Tree:
+    """The state of this kind in `weights`, with `None` for other weights."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, kind) else None, weights, is_leaf=is_state)
 
 
 def without_state(weights: Weights) -> Tree:

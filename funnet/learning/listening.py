@@ -1,6 +1,7 @@
 """`backprop`'s side of the messages: it asks taps and rules to send them, and sorts what arrives."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import jax
@@ -10,7 +11,7 @@ from funnet.analysis.editing import tapped_paths
 from funnet.core.calls import Part, PartCache
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import MISMATCHES
 from funnet.core.messages import Message, after_messages, of_kind, opened
 from funnet.core.notes import CallNote, map_notes, notes_in
@@ -25,15 +26,18 @@ def heard_backward(
     heard = map_notes(cache, CallNote, lambda note: replace(note, is_heard=True))
     try:
         dx, grads = part.backward(weights, heard, dy)
-    except LayerError as error:
+    except (LayerError, NotImplementedError) as error:  # JAX raises the second for the sum of a seal.
         if not notes_in(cache, CallNote) or not _goes_back(part, weights, cache, dy):
             raise
+        if isinstance(error, LayerError):
+            reason, place = error.reason, (error.path, error.name)
+        else:
+            reason, place = str(error), _first_to_fail(part, weights, heard, dy)
         raise LayerError(
             "a tap's result or a rule's state cannot be brought out of it. A combinator must hand on its "
             "parts' gradients as they are, and each tap must return arrays. "
-            f"The backward pass failed with this: {error.reason}",
-            error.path,
-            error.name,
+            f"The backward pass failed with this: {reason}",
+            *place,
         ) from error
     return dx, *opened(grads)
 
@@ -41,9 +45,28 @@ def heard_backward(
 def _goes_back(part: Part, weights: Weights, cache: PartCache, dy: Tree) -> bool:
     try:
         jax.eval_shape(lambda: part.backward(weights, cache, dy))
-    except MISMATCHES:
+    except (*MISMATCHES, NotImplementedError):
         return False
     return True
+
+
+def _first_to_fail(part: Part, weights: Weights, cache: PartCache, dy: Tree) -> tuple[str, str]:
+    """The path and the name of the innermost layer whose backward raises `NotImplementedError`."""
+    failed: list[tuple[str, str]] = []
+
+    def watched(path: str, layer: Layer) -> Layer:
+        def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+            try:
+                return layer.backward(weights, cache, dy)
+            except NotImplementedError:
+                failed.append((path, layer.name))
+                raise
+
+        return layer.replace(backward=backward)
+
+    with suppress(NotImplementedError):
+        Part(rewrite(part.layer, watched)).backward(weights, cache, dy)
+    return failed[0]
 
 
 def with_rule_state(weights: Weights, cache: Cache, messages: Sequence[Message]) -> Cache:

@@ -29,7 +29,7 @@ class Epoch:
 
 
 class Position(NamedTuple):
-    """How far an unfinished epoch has come: its steps, their examples, and those ones' losses and penalties."""
+    """How far an unfinished epoch has come: its steps, their examples, and their losses and penalties."""
 
     steps: int = 0
     examples: int = 0

@@ -14,7 +14,7 @@ from funnet.per_example.measures import Factors, Uses
 
 
 class ExampleGradients:
-    """`grads` is the gradient of the mean loss. So an example's own gradient is `batch` times its share of it.
+    """`grads` is the mean loss's gradient, so an example's own gradient is `batch` times its share of it.
 
     State and frozen weights have no products, and count as zeros.
     """

@@ -39,7 +39,7 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Uses:
-    """The messages with the products of one weight. Each is an example's share of the mean loss's gradient."""
+    """The messages with one weight's products, which give each example's share of the mean gradient."""
 
     shape: tuple[int, ...]
     messages: Sequence[Message]
@@ -100,7 +100,7 @@ def _as_positions(product: Product, call_axes: int) -> Product:
 
 
 def _is_formed(products: list[Product]) -> bool:
-    """Whether an example's gradient is smaller than its factors. It is then cheaper than their products too."""
+    """Whether an example's gradient is smaller than its factors. Forming it is then the cheaper way."""
     if any(isinstance(product, Each) for product in products):
         return True
     outers = jax.eval_shape(_outers, products)

@@ -88,9 +88,8 @@ class EarlyUpdates:
 
         first, each = (dy, stacks, _block(stacks, times - 1)), (jnp.arange(times), others, caches)
         (dx, stacks, _), grads = lax.scan(step, first, each, reverse=True)
-        grads, messages = opened(
-            grads
-        )  # Nothing uses those of the updated weights, so they are never stacked.
+        # Nothing uses the gradients of the updated weights, so XLA never stacks them.
+        grads, messages = opened(grads)
         return dx, sent(grads, [*messages, message("update", "", stacks)])
 
     def _stacks(self, path: str, own: Weights) -> Owned:
@@ -101,7 +100,7 @@ class EarlyUpdates:
         return stacks if is_same_on_slices(self._update, abstract(whole), sliced) else {}
 
     def _updated(self, block: Owned, grads: dict[str, jax.Array]) -> Owned:
-        """One block's update. The optimiser gets the whole tree, since it may go by paths, and the rest is dropped."""
+        """One block's update. The optimiser may go by paths, so it gets the whole tree."""
         weights, state = self._with(block, self._weights, self._state)
         own = {path: grads[path][None].astype(weight.dtype) for path, (weight, *_) in block.items()}
         all_grads = _with_leaves(zero_gradient(weights), list(by_path(weights)), own)

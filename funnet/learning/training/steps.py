@@ -66,8 +66,8 @@ def _update_in_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) 
 
 def _no_line_search(weights: Weights) -> jax.Array:
     raise ValueError(
-        "update_in_backward cannot serve an optimizer that searches along a line, which needs all the gradients "
-        "at once; leave update_in_backward off"
+        "update_in_backward cannot serve an optimizer that searches along a line, which needs all the "
+        "gradients at once; leave update_in_backward off"
     )
 
 

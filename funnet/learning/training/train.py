@@ -180,12 +180,13 @@ def _with_backward_options(recipe: Recipe, clip: float | None, statistics: bool,
     ):
         if is_early and value:
             raise ValueError(
-                f"update_in_backward cannot go with {name}, with which no update is known before the backward "
-                "pass has ended"
+                f"update_in_backward cannot go with {name}, with which no update is known before the "
+                "backward pass has ended"
             )
     if statistics and not isinstance(recipe.optimizer, optax.GradientTransformationExtraArgs):
         raise TypeError(
-            "statistics are handed to the optimizer by name, so it must be an optax.GradientTransformationExtraArgs"
+            "statistics are handed to the optimizer by name, so it must be an "
+            "optax.GradientTransformationExtraArgs"
         )
     return recipe._replace(clip_examples=clip, statistics=statistics, update_in_backward=is_early)
 
