@@ -29,6 +29,8 @@ class Contender(NamedTuple):
     prepare: Callable
     scratch: Callable = lambda x, labels: None
     """From one batch to the bytes of temporary memory in the compiled step."""
+    must_agree: bool = True
+    """False for one that computes something else, and is only there to be compared with."""
 
 
 def contenders(work, x, torch_forms):
@@ -42,23 +44,20 @@ def contenders(work, x, torch_forms):
     yield Contender("funnet", "train", train)
     twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
     for library, twin in twins.items():
-        yield _jitted(library, partial(_funnet_step, twin, work.rate), weights, work.batch)
+        yield jitted(library, partial(funnet_step, twin, work.rate), weights, work.batch)
     if is_gpu := jax.default_backend() == "gpu":  # Unlike `train`, it has no data to send there.
-        yield _scanned("funnet", partial(_funnet_step, net, work.rate), weights, work.batch)
+        yield scanned("funnet", partial(funnet_step, net, work.rate), weights, work.batch)
     for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
         params, state, apply = build(work.layers, weights)
-        for form in (
-            _jitted,
-            _scanned,
-            *([partial(_scanned, unroll=8)] if is_gpu and work.shape is None else []),
-        ):
+        unrolled = [partial(scanned, unroll=8)] if is_gpu and work.is_the_paper_s else []
+        for form in jitted, scanned, *unrolled:
             yield form(library, partial(_autodiff_step, apply, work.rate), (params, state), work.batch)
     for form in torch_forms:
         yield _pytorch(form, work, weights)
 
 
-def _funnet_step(net, rate, weights, batch):
-    found = fn.backprop(net, LOSS)(weights, *batch, fn.training(KEY))
+def funnet_step(net, rate, weights, batch, **options):
+    found = fn.backprop(net, LOSS, **options)(weights, *batch, fn.training(KEY))
     return fn.update_state(
         jax.tree.map(lambda w, g: w - rate * g, weights, found.grads), found.cache
     ), found.loss
@@ -77,7 +76,7 @@ def _batches(arrays, size):
     return [array.reshape(-1, size, *array.shape[1:]) for array in arrays]
 
 
-def _jitted(library, step, start, size):
+def jitted(library, step, start, size):
     step = jax.jit(step, donate_argnums=0)
 
     def prepare(*data):
@@ -99,7 +98,7 @@ def _jitted(library, step, start, size):
     return Contender(library, "jitted step", prepare, scratch)
 
 
-def _scanned(library, step, start, size, unroll=1):
+def scanned(library, step, start, size, unroll=1):
     steps = jax.jit(partial(jax.lax.scan, step, unroll=unroll), donate_argnums=0)
 
     def prepare(*data):

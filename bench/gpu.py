@@ -29,7 +29,7 @@ import funnet as fn
 from contenders import pytorch_forms
 from funnet.kernels.backend import backend
 from layers import SWEEP
-from speed import product_rate, race, show
+from speed import field_of, product_rate, race, show
 from workloads import WORKLOADS
 
 BEGAN, KEY = time.monotonic(), jax.random.key(0)
@@ -91,7 +91,8 @@ def table_row(work, torch_forms, peak, is_rehearsal):
     """Whole epochs of 54,000 digits, 200 steps on other data, or a few steps in a rehearsal."""
     work = replace(work, steps=4 if is_rehearsal else 200)
     left_out = "funnet on XLA", "automatic twin", "Equinox"
-    rows = race(work, torch_forms, 5, not is_rehearsal, peak, left_out)
+    field = [contender for contender in field_of(work, torch_forms) if contender.library not in left_out]
+    rows = race(work, field, 5, not is_rehearsal, peak)
     show(work.name, rows)
     return {"contenders": rows, "passed": True}
 

@@ -42,15 +42,16 @@ def product_rate():
     return 2 * size**3 / min(timed(lambda: product(matrix, matrix).block_until_ready())[0] for _ in range(20))
 
 
-def race(work, torch_forms, rounds, whole, peak, left_out=()):
-    few = work.data(FEW)
+def field_of(work, torch_forms):
+    """Everyone who trains this workload, or predicts with it."""
+    x, _ = work.data(1)
+    return list((predictors if work.predicts else contenders)(work, x, torch_forms))
+
+
+def race(work, field, rounds, whole, peak):
+    """A row for each contender. The first is the one that the others are compared with."""
+    few, rows, runs = work.data(FEW), [], []
     batch = [array[: work.batch] for array in few]
-    field, rows, runs = (
-        list((predictors if work.predicts else contenders)(work, batch[0], torch_forms)),
-        [],
-        [],
-    )
-    field = [contender for contender in field if contender.library not in left_out]
     for contender in field:
         runs.append(run := contender.prepare(*few))
         (first, loss), (again, _) = timed(run), timed(run)
@@ -58,7 +59,8 @@ def race(work, torch_forms, rounds, whole, peak, left_out=()):
         rows[-1] |= dict(
             compile_s=max(first - again, 0), scratch_bytes=contender.scratch(*batch), trial=again
         )
-    losses, tolerance = [row["loss"] for row in rows], 1e-4 if jax.default_backend() == "cpu" else 1e-2
+    losses = [row["loss"] for row, contender in zip(rows, field, strict=True) if contender.must_agree]
+    tolerance = 1e-4 if jax.default_backend() == "cpu" else 1e-2
     if not np.allclose(losses, losses[0], rtol=tolerance, atol=0):
         raise SystemExit(f"{work.name}: the losses disagree: {[(who(row), row['loss']) for row in rows]}")
 
@@ -95,7 +97,7 @@ def show(name, rows):
     def spread(values, unit=""):
         return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
 
-    line = "{:28}{:>26}{:>24}{:>9}{:>10}{:>9}{:>9}".format
+    line = "{:36}{:>26}{:>24}{:>9}{:>10}{:>9}{:>9}".format
     print("\n" + line(name, "ms a step", "funnet's speed", "compile", "scratch", "of peak", "epoch"))
     for row in rows:
         scratch = "" if row["scratch_bytes"] is None else f"{row['scratch_bytes'] / 1e6:.1f} MB"
@@ -144,7 +146,7 @@ def main():
     usual = [work.name for work in WORKLOADS if work.is_the_paper_s or not options.paper]
     for work in WORKLOADS:
         if work.name in (options.only or (QUICK if options.quick else usual)):
-            results[work.name] = race(work, torch_forms, options.rounds, options.paper, peak)
+            results[work.name] = race(work, field_of(work, torch_forms), options.rounds, options.paper, peak)
             show(work.name, results[work.name])
             (options.out / "speed.json").write_text(
                 json.dumps({**machine, "peak": peak, "results": results}, indent=1)

@@ -1,5 +1,6 @@
 """The table of cases that every layer goes through. A new layer adds its rows here."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -126,6 +127,11 @@ LAYERS = {
         oracles.dense,
         normal(5, 3),
     ),
+    "tap": Case(
+        fn.tap(fn.dense(2).replace(name="tap"), lambda w, seen, dy: dy, path=""), oracles.dense, normal(5, 3)
+    ),
+    "penalty": Case(fn.penalty(lambda x: x.sum(axis=1)), oracles.of(lambda x: x), normal(5, 3)),
+    "stop_gradient": Case(fn.stop_gradient(), oracles.of(jax.lax.stop_gradient), normal(5, 3)),
     "graph": Case(
         fn.graph.trace(
             lambda x: np.tanh(x @ fn.graph.parameter("w", np.ones((3, 2)))) * x[:, :1], np.ones((2, 3))

@@ -184,6 +184,39 @@ def test_differences_catch_a_custom_vjp_that_autodiff_trusts():
     }
 
 
+def step(sign):
+    """A step function, whose plain definition has a sigmoid's slope."""
+
+    def plain(weights, x, mode):
+        smooth = jax.nn.sigmoid(x)
+        return smooth + jax.lax.stop_gradient((x > 0) - smooth)
+
+    def slope(x):
+        return sign * jax.nn.sigmoid(x) * jax.nn.sigmoid(-x)
+
+    return fn.activation(lambda x: (x > 0).astype(x.dtype), slope, name="step").replace(plain=plain)
+
+
+def test_a_surrogate_slope_is_held_to_the_plain_definition():
+    def around(layer):
+        return fn.dense(6) >> fn.wire(lambda x, f: x * f(x), f=layer) >> fn.dense(2)
+
+    report = fn.check(around(step(1)), X)
+    assert report.ok
+    assert [(note.path, note.kind) for note in report.notes] == [("1/f", "surrogate")]
+    assert blamed(around(step(-1))) == {("1/f", "step", "sign")}
+
+
+def test_a_stopped_gradient_is_a_note_unless_the_layer_says_so():
+    def notes(layer):
+        report = fn.check(fn.dense(6) >> fn.residual(layer), X)
+        assert report.ok
+        return [(note.path, note.kind) for note in report.notes]
+
+    assert notes(fn.lift(jax.lax.stop_gradient)) == [("1", "constant")]
+    assert notes(fn.stop_gradient()) == []
+
+
 def test_differences_clear_a_backward_when_autodiff_is_wrong():
     report = fn.check(fn.connect(fn.activation(lambda x: x * jax.lax.stop_gradient(x), lambda x: 2 * x)), X)
     assert report.ok

@@ -22,6 +22,7 @@ from funnet.analysis.checking.subject import (
 from funnet.analysis.checking.trial import Trial, first_of, rounding
 from funnet.analysis.recording import jit_quickly
 from funnet.core.builtin import unedited
+from funnet.core.layer import layers_in
 
 _LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 
@@ -139,10 +140,11 @@ def _second_opinion(
 def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator) -> bool:
     """Whether `plain` alone has another slope than its values, as a straight-through estimator's has.
 
-    Autodiff of the layer's own forward then agrees with central differences.
+    Autodiff of the layer's own forward then agrees with central differences. A lifted function has only one
+    definition, so nothing says that its slope is meant.
     """
     layer = subject.passes.layer
-    if layer.plain is None:
+    if layer.plain is None or any(unedited(each) in ("lift", "automatic") for _, each in layers_in(layer)):
         return False
     own = Subject(Passes(layer.replace(plain=None), jit_quickly), subject.call, subject.wide)
     if own.obstacle(own.passes.by_autodiff):
