@@ -44,8 +44,8 @@ def compare(net, optimizer):
     ratios = [early / ordinary for ordinary, early in rounds]
     before, after = (scratch(net, weights, optimizer, is_early) / 1e6 for is_early in (False, True))
     return (
-        f"an ordinary step takes {median(ordinary for ordinary, _ in rounds) / STEPS * 1000:.3g} ms, and this "
-        f"{median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"an ordinary step takes {median(ordinary for ordinary, _ in rounds) / STEPS * 1000:.3g} ms, "
+        f"and this {median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f}); "
         f"scratch {before:.1f} MB and {after:.1f} MB"
     )
 

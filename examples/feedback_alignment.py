@@ -7,7 +7,6 @@ Run it as it is for the built-in sample, or give it a folder with the full MNIST
 """
 
 import sys
-import zlib
 
 import jax
 import matplotlib.pyplot as plt
@@ -19,14 +18,17 @@ EPOCHS = 8
 train, test = fn.datasets.mnist(sys.argv[1]) if sys.argv[1:] else fn.datasets.mnist_sample()
 
 
-def feedback(path, shape):
-    """A random matrix that depends only on the layer's path, and so never changes."""
-    return jax.nn.initializers.glorot_uniform()(jax.random.key(zlib.crc32(path.encode())), shape)
+random_matrix = jax.nn.initializers.glorot_uniform()
+
+
+def feedback(key, weights, x):
+    """The rule's state, which it never changes."""
+    return random_matrix(key, weights["kernel"].shape)
 
 
 def aligned(weights, seen, dy):
     """Dense's own backward, with another kernel. Only `dx` uses the kernel, so `grads` stays as it was."""
-    return seen.backward(weights | {"kernel": feedback(seen.path, weights["kernel"].shape)}, dy)
+    return *seen.backward(weights | {"kernel": seen.state}, dy), seen.state
 
 
 def direct(*blocks):
@@ -44,7 +46,11 @@ def direct(*blocks):
         for at, (block, w, kept) in enumerate(zip(blocks, weights, caches, strict=True)):
             cache, width = kept.rest
             is_last = at == len(blocks) - 1
-            dy = error if is_last else error @ feedback(str(at), (error.shape[-1], width.value))
+            dy = (
+                error
+                if is_last
+                else error @ random_matrix(jax.random.key(at), (error.shape[-1], width.value))
+            )
             results.append(block.backward(w, cache, dy))
         return results[0][0], tuple(grads for _, grads in results)
 
@@ -63,27 +69,28 @@ blocks = fn.flatten() >> fn.dense(256) >> fn.tanh(), fn.dense(256) >> fn.tanh(),
 net = fn.connect(*blocks)
 rules = {
     "backpropagation": net,
-    "feedback alignment": fn.swap_backward(net, aligned, name="dense"),
+    "feedback alignment": fn.swap_backward(net, aligned, init=feedback, name="dense"),
     "direct feedback alignment": direct(*blocks),
 }
 
-weights, loss = net.init(jax.random.key(0), train[0]), fn.softmax_cross_entropy()
+loss = fn.softmax_cross_entropy()
 recipe = dict(loss=loss, optimizer=optax.adam(1e-3), batch_size=128, key=jax.random.key(1))
 
 
 def alignment(rule, weights):
     """The cosine between a rule's update of the first kernel and its true gradient."""
     batch = train[0][:1000], train[1][:1000]
-    grads = (fn.backprop(n, loss)(weights, *batch, fn.INFERENCE).grads for n in (rule, net))
+    grads = (fn.backprop(n, loss)(weights, *batch, fn.INFERENCE).grads for n in (rule, fn.automatic(rule)))
     return float(optax.cosine_similarity(*(g[0][1]["kernel"].ravel() for g in grads)))
 
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
 for name, rule in rules.items():
+    weights = rule.init(jax.random.key(0), train[0])
     run, errors, cosines = None, [], [alignment(rule, weights)]
     for epoch in range(1, EPOCHS + 1):
         run = fn.train(rule, weights, train, epochs=epoch, resume=run, **recipe)
-        errors.append(100 * (1 - fn.accuracy(net, run.weights, test)))
+        errors.append(100 * (1 - fn.accuracy(rule, run.weights, test)))
         cosines.append(alignment(rule, run.weights))
     print(
         f"{name}: cosine from {cosines[0]:.2f} to {cosines[-1]:.2f}. Test accuracy: {100 - errors[-1]:.2f}%"

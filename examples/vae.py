@@ -1,4 +1,4 @@
-"""A variational autoencoder on MNIST. `wire` joins its parts, and makes its loss too. It needs matplotlib."""
+"""A variational autoencoder on MNIST. Its divergence is a `penalty` in the middle. It needs matplotlib."""
 
 import argparse
 
@@ -27,16 +27,14 @@ def noise():
     return fn.Layer(lambda key, x: (), forward, lambda w, cache, dy: (jnp.zeros_like(dy), ()), name="noise")
 
 
-def autoencode(x, encoder, noise, decoder):
-    mean, log_variance = encoder(x)
-    code = mean + np.exp(log_variance / 2) * noise(mean)
-    divergence = (mean**2 + np.exp(log_variance) - log_variance - 1).sum(axis=1) / 2
-    return decoder(code), divergence
+def divergence(x):
+    mean, log_variance = x
+    return (mean**2 + np.exp(log_variance) - log_variance - 1).sum(axis=1) / 2
 
 
-def negative_elbo(x, pixels):
-    (logits, divergence), target = x
-    return pixels(logits, target) + divergence
+def draw_code(x, noise):
+    mean, log_variance = x
+    return mean + np.exp(log_variance / 2) * noise(mean)
 
 
 encoder = fn.flatten() >> fn.dense(256) >> fn.silu() >> fn.branch(mean=fn.dense(CODE), spread=fn.dense(CODE))
@@ -45,8 +43,8 @@ decoder = fn.connect(
     fn.conv_transpose2d(16, 4, stride=2, padding="same") >> fn.silu(),
     fn.conv_transpose2d(1, 4, stride=2, padding="same"),
 )
-net = fn.wire(autoencode, encoder=encoder, noise=noise(), decoder=decoder)
-loss = fn.wire(negative_elbo, pixels=fn.sigmoid_cross_entropy())
+code = fn.penalty(fn.wire(divergence), name="divergence") >> fn.wire(draw_code, noise=noise())
+net, loss = fn.connect(encoder=encoder, code=code, decoder=decoder), fn.sigmoid_cross_entropy()
 
 init_key, train_key, test_key, sample_key = jax.random.split(jax.random.key(0), 4)
 recipe = dict(loss=loss, optimizer=optax.adam(2e-3), batch_size=100, epochs=args.epochs, key=train_key)

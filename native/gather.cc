@@ -1,4 +1,4 @@
-// Takes a batch straight from the caller's data, so that the host need not copy it first.
+// Copies of rows: a batch straight from the caller's data, and a block into its stack.
 #include "call.h"
 
 namespace funnet {
@@ -22,6 +22,25 @@ FUNNET_KERNEL(gather_rows) {
         std::copy_n(body + (start + in_head - head_size), width - in_head, rows + i * width + in_head);
     }
   });
+}
+
+// Writes a block over one of a stack's, in place. They have any rank, since XLA would copy to reshape them.
+FUNNET_KERNEL(put_block) {
+  Array stack = call.array(Role::kInput, 0), block = call.array(Role::kInput, 1);
+  Array number = call.array(Role::kInput, 2), result = call.array(Role::kOutput, 0);
+  require(stack.type == Type::kFloat32 && block.type == Type::kFloat32, "it takes float32");
+  require(number.type == Type::kInt32 && number.rank == 0, "the block's number must be one int32");
+  require(stack.rank > 0 && block.rank == stack.rank && block.shape[0] == 1 &&
+              std::equal(block.shape + 1, block.shape + block.rank, stack.shape + 1),
+          "the block must have the stack's shape, with a first axis of 1");
+  require(result.data == stack.data, "it must be called in place");
+  Index at = *static_cast<const std::int32_t*>(number.data), size = 1;
+  require(at >= 0 && at < stack.shape[0], "the block is out of range");
+  for (Index axis = 1; axis < stack.rank; ++axis) size *= stack.shape[axis];
+  const float* from = static_cast<const float*>(block.data);
+  float* to = static_cast<float*>(stack.data) + at * size;
+  call.share(size, kCostOfMemory,
+             [&](Range own) { std::copy_n(from + own.start, own.size(), to + own.start); });
 }
 
 }  // namespace funnet

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import funnet as fn
-from funnet.cpu import attention, convolution, dense, gelu, norms, pooling, recurrent, rows
+from funnet.cpu import attention, blocks, convolution, dense, gelu, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
 from funnet.kernels.window import Window
 
@@ -330,6 +330,13 @@ def gather_case(draw):
     numbers = draw.rng.integers(len(data), size=draw.size(300))
     head, body = np.split(data.ravel(), [draw.rng.integers(16)])
     yield rows.gather_rows, (numbers, head, body), dict(width=data.shape[1]), data[numbers]
+
+
+def block_case(draw):
+    shape = [max(draw.size(limit), 1) for limit in (9, 300, 200)][: draw.rng.integers(2, 4)]
+    stack, block, number = draw.values(*shape), draw.values(1, *shape[1:]), draw.rng.integers(shape[0])
+    expected = np.concatenate([stack[:number], block, stack[number + 1 :]])
+    yield blocks.put_block, (stack, block, np.array(number)), {}, expected
 
 
 CASES = {name.removesuffix("_case"): case for name, case in list(globals().items()) if name.endswith("_case")}

@@ -7,6 +7,7 @@ import pytest
 
 import funnet as fn
 from cases import normal
+from funnet.cpu.library import choice
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.steps import Carry, steps
 from support import KEY, arguments, assert_same
@@ -72,6 +73,17 @@ def test_the_weights_are_those_of_ordinary_steps(name, float64):
     assert_same(trained(NET, weights, (x, target), optimizer, update_in_backward=True)[0], expected[0], 1e-9)
 
 
+@pytest.mark.slow
+def test_on_the_kernels_too():
+    net = fn.conv1d(4, 2) >> fn.relu() >> fn.lstm(4) >> fn.attention(2) >> NET
+    weights, *data = arguments(net, normal(4, 5, 3), gain=0.3)
+    early, usual = (
+        trained(net, weights, tuple(data), optax.sgd(0.01, 0.9), update_in_backward=flag)
+        for flag in (True, False)
+    )
+    assert_same(early, usual, 1e-5)
+
+
 def twice(x, f):
     return f(f(x))
 
@@ -102,14 +114,19 @@ def test_state_dropout_penalties_and_shared_or_frozen_stacks(options):
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adamw(0.1)], ids=["sgd", "adamw"])
-def test_no_stack_of_gradients_is_made(optimizer):
-    net, x = fn.repeat(fn.dense(128) >> fn.tanh(), 24), jnp.ones((1, 4, 128))
+@pytest.mark.parametrize("form", ["repeat on XLA", "repeat", "connect"])
+def test_the_gradients_are_never_all_there(form, optimizer):
+    block, x = fn.dense(128) >> fn.tanh(), jnp.ones((1, 4, 128))
+    net = fn.connect(*[block] * 24) if form == "connect" else fn.repeat(block, 24)
+    kernels = None if form == "repeat on XLA" else choice().instruction_set
+    if form == "connect" and kernels is None:
+        pytest.skip("on XLA alone, a chain's order of work is XLA's choice")
     weights = jax.eval_shape(net.init, KEY, x[0])
     carry = Carry(weights, jax.eval_shape(optimizer.init, weights), jnp.int32(0))
     compiled = steps.lower(
-        Recipe(net, SQUARES, optimizer, update_in_backward=True), carry, (x, x), 0, 1, KEY
+        Recipe(net, SQUARES, optimizer, kernels=kernels, update_in_backward=True), carry, (x, x), 0, 1, KEY
     ).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * weights[0]["kernel"].size / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 24 * 128 * 128 * 4 / 2
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,11 @@ ROOT = Path(__file__).parent.parent
 SHOWS = {
     "binary_network": r"true gradient\. Test accuracy: 8.*straight-through\. Test accuracy: 9[4-9]",
     "feedback_alignment": r"(alignment: cosine from -?0\.0\d to 0\.[5-9].*){2}",
+    "dp_sgd": r"0\.0\. Test accuracy: 9.*1\.0\. Test accuracy: 9.*3\.0\. Test accuracy: 8",
+    "gradient_penalty": r"On nudged images: [012]?\d\..*On nudged images: [5-9]\d\.",
+    "kfac": r"K-FAC, 160 steps .* loss: 0\.00.*Adam, 160 steps .* loss: 0\.0[4-9]",
+    "kolen_pollack": r"from -?0\.0\d to 0\.[89]",
+    "mislabelled": r"Of the 200 longest gradients, [7-9]\d% have a changed label",
     "find_a_bug": r"FAULT in layer body/2 .* 8 times too small, which is the batch size.*With sum:\nNo fault",
     "formula_regression": r"SciPy.*Test accuracy",
     "formula_scaling": r"64 inputs, 1 output: forward 3,328, backward 115.*forward 115, backward 3,328",

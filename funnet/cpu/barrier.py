@@ -13,7 +13,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import kernel
-from funnet.cpu.swapping import suit_the_kernels
+from funnet.cpu.swapping import kind_of, suit_the_kernels
 
 
 @partial(kernel, in_place=True)
@@ -32,6 +32,20 @@ def all_at_once(grads: Weights) -> Weights:
     # A selection, since a product with 1 could be fused into the update's sum and change how that rounds.
     are_ready = barrier(jnp.bool_(True), grads)
     return jax.tree.map(lambda grad: jnp.where(are_ready, grad, 0), grads)
+
+
+def grads_after_dx(layer: Layer) -> Layer:
+    """`layer`, whose gradients wait for its `dx`. That is its weights' last use, so updates need no copy."""
+    if kind_of(layer) not in ("dense", "attention", "rnn", "lstm", "gru"):
+        return layer  # The others have few weights or no `dx`, and an edit would keep them from being fused.
+
+    def backward(weights: Weights, cache: Tree, dy: Tree) -> tuple[Tree, Weights]:
+        dx, grads = layer.backward(weights, cache, dy)
+        if not suit_the_kernels(grads, dx):
+            return dx, grads
+        return dx, jax.tree.map(lambda grad: barrier(grad, dx), grads)
+
+    return layer.replace(backward=backward)
 
 
 def relu_formula(bare: Layer) -> Layer:

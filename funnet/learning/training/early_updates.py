@@ -1,6 +1,6 @@
 """The update inside the backward pass.
 
-In a chain, a weight's update depends on its own gradient alone, so XLA may make it as soon as that exists.
+In a chain, a weight's update depends on its own gradient alone, so XLA makes it as soon as that exists.
 A `repeat` is a loop, which would first stack the gradients of all its blocks. So here its loop carries the
 weights and the optimiser's state instead, and writes each block's new values over the old ones.
 """
@@ -22,6 +22,8 @@ from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.paths import by_path, join
 from funnet.core.state import without_state
 from funnet.core.types import Cache, Tree, Weights
+from funnet.cpu.barrier import grads_after_dx
+from funnet.cpu.blocks import with_block
 from funnet.learning.training.dependence import Update, is_same_on_slices, local_weights
 
 # These call each part once, and hand on its gradients as they are.
@@ -47,21 +49,30 @@ class EarlyUpdates:
         self._update, self._weights, self._state = update, weights, state
         self._local = local_weights(update, *abstract((weights, state)))
 
-    def inside(self, layer: Layer, path: str = "") -> Layer:
-        """`layer`, in which each `repeat` updates its weights as it goes back, and sends their new values."""
+    def inside(self, layer: Layer, path: str = "", is_first: bool = True) -> Layer:
+        """`layer`, in which each `repeat` updates its weights as it goes back, and sends their new values.
+
+        A layer `is_first` if no weights come before it. Nothing needs its `dx`, so nothing may wait for that.
+        """
         if (inside := layer._inside) is not None and inside.by == "tap":
-            return inside.again(self.inside(inside.layer, path))
+            return inside.again(self.inside(inside.layer, path, is_first))
         if unedited(layer) == "repeat":
             return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
         if unedited(layer) not in _CALL_ONCE or layer.rebuild is None:
-            return layer
-        parts = {at: self.inside(part, join(path, at)) for at, part in layer.parts.items()}
+            return layer if is_first else grads_after_dx(layer)
+        parts = {}
+        for at, part in layer.parts.items():
+            parts[at] = self.inside(part, join(path, at), is_first)
+            is_first = is_first and not self._has_weights(join(path, at))
         return layer if parts == layer.parts else layer.rebuild(parts)
 
     def merged(self, weights: Weights, state: Tree, messages: Sequence[Message]) -> tuple[Weights, Tree]:
         """The results of the update after the pass, with those made during it in their places."""
         done = {path: arrays for each in of_kind("update", messages) for path, arrays in each.value.items()}
         return self._with(done, weights, state)
+
+    def _has_weights(self, path: str) -> bool:
+        return any(f"{at}/".startswith(f"{path}/") for at in by_path(self._weights))
 
     def _back_through(
         self, path: str, part: Part, times: int, weights: Weights, caches: Cache, dy: Tree
@@ -71,23 +82,22 @@ class EarlyUpdates:
         others = _with_leaves(weights, paths, dict.fromkeys(stacks))
 
         def step(carried: Tree, each: Tree) -> tuple[Tree, Weights]:
-            (dy, stacks, now), (number, others, cache) = carried, each
-            dtypes, given = map(jnp.result_type, jax.tree.leaves(weights)), iter(jax.tree.leaves(others))
+            (dy, stacks, unwritten), (number, others, cache) = carried, each
+            stacks = _with_block(stacks, unwritten, jnp.minimum(number + 1, times - 1))
+            block, given = _block(stacks, number), iter(jax.tree.leaves(others))
             leaves = [
-                now[at][0][0].astype(dtype) if at in now else next(given)
-                for at, dtype in zip(paths, dtypes, strict=True)
+                block[at][0][0].astype(weight.dtype) if at in block else next(given)
+                for at, weight in zip(paths, jax.tree.leaves(weights), strict=True)
             ]
             dx, grads = part.backward(jax.tree.unflatten(jax.tree.structure(weights), leaves), cache, dy)
-            grads, messages = opened(grads)
-            new = self._updated(now, {join(path, at): grad for at, grad in by_path(grads).items()})
-            stacks = jax.tree.map(
-                lambda whole, one: lax.dynamic_update_slice_in_dim(whole, one, number, 0), stacks, new
-            )
-            # The next block is read after this one is written. Otherwise XLA would copy the whole stack.
-            return (dx, stacks, _block(stacks, jnp.maximum(number - 1, 0))), sent(grads, messages)
+            by_own_path = {join(path, at): grad for at, grad in by_path(opened(grads)[0]).items()}
+            return (dx, stacks, self._updated(block, by_own_path)), grads
 
+        # A block's new values are written at the start of the next turn, so that every read of a stack
+        # follows the write. Otherwise XLA would copy the whole stack. The first turn's write changes nothing.
         first, each = (dy, stacks, _block(stacks, times - 1)), (jnp.arange(times), others, caches)
-        (dx, stacks, _), grads = lax.scan(step, first, each, reverse=True)
+        (dx, stacks, unwritten), grads = lax.scan(step, first, each, reverse=True)
+        stacks = _with_block(stacks, unwritten, 0)
         # Nothing uses the gradients of the updated weights, so XLA never stacks them.
         grads, messages = opened(grads)
         return dx, sent(grads, [*messages, message("update", "", stacks)])
@@ -124,6 +134,10 @@ class EarlyUpdates:
 def _block(stacks: Owned, number: int | jax.Array) -> Owned:
     """One block of each array. It keeps its first axis, since an optimiser may go by a weight's rank."""
     return jax.tree.map(lambda whole: lax.dynamic_slice_in_dim(whole, number, 1), stacks)
+
+
+def _with_block(stacks: Owned, block: Owned, number: int | jax.Array) -> Owned:
+    return jax.tree.map(partial(with_block, number=number), stacks, block)
 
 
 def _with_leaves(tree: Tree, names: Sequence[object], new: Mapping[Any, Any]) -> Tree:
