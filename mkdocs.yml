@@ -18,6 +18,7 @@ nav:
       - Writing your own: writing.md
       - Checking and probing: checking.md
       - New learning rules: rules.md
+      - Each example's gradient: statistics.md
       - Formula graphs: graphs.md
       - Autodiff, Flax and Equinox: autodiff.md
   - Training:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 from pathlib import Path
 
 import jax
@@ -30,6 +31,18 @@ def test_funnet_flax_and_equinox_reach_the_same_loss(bench, name):
     losses = [contender.prepare(x, labels)() for contender in field]
     assert len(losses) == 6
     assert losses == pytest.approx([losses[-1]] * 6, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_funnet_and_vmap_clip_alike(bench):
+    module = bench("per_example")
+    work = dataclasses.replace(module.WORKLOADS[0], shape=(3, 3, 1), batch=16)
+    field = list(itertools.islice(module.clipping(work), 7))  # Those after these need PyTorch.
+    losses = {c.must_agree: [] for c in field}
+    for contender in field:
+        losses[contender.must_agree].append(contender.prepare(*work.data(2))())
+    assert losses[True] == pytest.approx([losses[True][-1]] * 5, rel=1e-5)
+    assert losses[False][0] != pytest.approx(losses[True][0], rel=1e-3)
 
 
 def test_the_count_of_operations(bench):

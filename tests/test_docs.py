@@ -66,7 +66,7 @@ def test_every_layer_is_derived():
     functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
     layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
     named = set(re.findall(r"`(\w+)", text("derivations.md")))
-    assert layers - named == {"automatic", "lift", "native", "rewrite", "swap_backward"}
+    assert layers - named == {"automatic", "lift", "native", "rewrite", "swap_backward", "tap"}
 
 
 def test_the_reference_has_every_public_name_and_no_other():
