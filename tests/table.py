@@ -130,7 +130,7 @@ LAYERS = {
     "tap": Case(
         fn.tap(fn.dense(2).replace(name="tap"), lambda w, seen, dy: dy, path=""), oracles.dense, normal(5, 3)
     ),
-    "penalty": Case(fn.penalty(lambda x: x.sum(axis=1)), oracles.of(lambda x: x), normal(5, 3)),
+    "penalty": Case(fn.penalty(fn.wire(lambda x: x.sum(axis=1))), oracles.of(lambda x: x), normal(5, 3)),
     "stop_gradient": Case(fn.stop_gradient(), oracles.of(jax.lax.stop_gradient), normal(5, 3)),
     "graph": Case(
         fn.graph.trace(
