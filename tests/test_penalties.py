@@ -83,7 +83,7 @@ def test_a_penalty_is_part_of_each_example_s_loss(name, float64):
     for run in fn.backprop, fn.statistics:
         found = jax.jit(run(net, SQUARES))(weights, x, target, TRAINING)
         assert_same([found.loss, found.penalties, found.grads, found.dx], expected)
-    assert_same(found.norms.astype(float), norms, 1e-7 if name == "frozen" else 1e-10)
+    assert_same(found.norms, norms)
     assert fn.mean_loss(net, weights, (x, target), SQUARES) == pytest.approx(float(expected[0]), 1e-12)
 
 

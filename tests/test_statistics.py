@@ -16,7 +16,7 @@ from support import KEY, MODES, arguments, assert_same, centre, fan, held, rows,
 from table_padded import MASK, alone, padded
 
 TRAINING, SQUARES = MODES["training"], fn.sum_of_squares()
-COVERING = [0, 2, 4, 5, 15, 18, 20, 23, 31, 33, 35, 38, 45, 46]
+COVERING = [0, 2, 4, 5, 15, 18, 20, 22, 23, 31, 33, 35, 38, 45, 46]
 SEEDS = range(int(os.environ["FUNNET_NETWORKS"])) if "FUNNET_NETWORKS" in os.environ else COVERING
 
 
@@ -55,9 +55,10 @@ def agree(net, draw, plain=None, mode=TRAINING, oracle=by_jacobian, tolerance=1e
     weights, x, dy = arguments(net, draw, gain=0.5)
     target = dy.values if isinstance(dy, fn.Padded) else dy
     plain = plain or fn.automatic(net).plain
-    each = jax.jit(lambda *args: oracle(plain, *args))(weights, x, target, mode)
-    if not jax.tree.leaves(each):
+    if not jax.tree.leaves(weights):
+        assert not fn.statistics(net, SQUARES)(weights, x, target, mode).norms.any()
         return None
+    each = jax.jit(lambda *args: oracle(plain, *args))(weights, x, target, mode)
     norms, squares, length, clipped = measured(each)
 
     def run(*args):

@@ -30,9 +30,8 @@ class ExampleGradients:
     @cached_property
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
-        squared = sum(
-            (uses.squared_norms() for uses in self._uses.values()), jnp.zeros(self._batch, "float32")
-        )
+        zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
+        squared = sum((uses.squared_norms() for uses in self._uses.values()), zeros)
         return self._batch * jnp.sqrt(squared)
 
     def clipped_mean(self, most_length: float) -> Weights:
