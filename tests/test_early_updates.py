@@ -28,7 +28,7 @@ def by_block(grads, weights):
 
 
 OPTIMIZERS = {
-    "momentum": optax.sgd(optax.linear_schedule(0.1, 0.01, 3), momentum=0.9),
+    "momentum": optax.sgd(lambda step: 0.5 ** (3 + step), momentum=0.9),
     "decay by rank": optax.adamw(
         0.01, weight_decay=1.0, mask=lambda w: jax.tree.map(lambda a: a.ndim > 2, w)
     ),

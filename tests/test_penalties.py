@@ -143,6 +143,7 @@ def forgetful(layer):
         (fn.penalty(jnp.abs), "one float an example"),
         (fn.penalty(fn.dense(1)), "cannot have weights"),
         (forgetful(fn.penalty(cubes)), "does not reach the loss"),
+        (fn.swap_backward(fn.penalty(cubes), lambda w, seen, dy: (dy, ()), path=""), "gives no gradient"),
     ],
 )
 def test_a_penalty_that_cannot_be_added_names_its_path(layer, cause):

@@ -10,7 +10,7 @@ import pytest
 
 import funnet as fn
 import oracles
-from cases import labels, normal
+from cases import both, labels, normal
 from networks import Networks, shared
 from support import KEY, MODES, arguments, assert_same, centre, fan, held, rows, scale, skip, stack
 from table_padded import MASK, alone, padded
@@ -123,6 +123,11 @@ def dropping(layer):
 
 def rule(weights, seen, dy):
     return seen.backward(weights, dy)
+
+
+def signs(weights, seen, dy):
+    dx, grads = seen.backward(weights, dy)
+    return dx, jax.tree.map(jnp.sign, grads)
 
 
 SEQUENCES, IDS = normal(3, 3, 4), labels(3, 3, 5)
@@ -266,6 +271,7 @@ def test_a_user_s_layer_may_offer_its_products(float64):
 @pytest.mark.parametrize(
     ("products", "cause"),
     [
+        (lambda x, dy: {"kernel": (x, dy), "shift": dy}, "gradient of kernel .* products that disagree"),
         (lambda x, dy: {"kernel": (x, dy)}, "shift is missing"),
         (lambda x, dy: {"kernel": (dy, x), "shift": dy}, r"the products for kernel, of shape \(3, 2\)"),
         (lambda x, dy: {"kernel": (x, dy), "shift": dy.sum(0)}, "the products for shift"),
@@ -287,6 +293,12 @@ def test_products_of_the_wrong_form(products, cause):
         (fn.automatic(fn.batch_norm()), "depend on the others"),
         (fn.lift(lambda x: jnp.cumsum(x, axis=0)), "depend on the others"),
         (fn.wire(lambda x: x - x.mean(axis=0, keepdims=True)), "depend on the others"),
+        (fn.lift(lambda x: x + x[::-1]), "depend on the others"),
+        (fn.lift(lambda x: x + jnp.roll(x, 3, axis=0)), "depend on the others"),
+        (fn.lift(lambda x: x.reshape(5, 3) + x[:1]), "depend on the others"),
+        (fn.wire(lambda x, f: f(x[::-1])[::-1], f=fn.dense(3)), "depend on the others"),
+        (fn.lift(lambda w, x, mode: x * w[None] / len(x), lambda key, x: jnp.ones(3)), "not the mean of the"),
+        (fn.swap_backward(fn.dense(3), signs, path=""), "not the mean of the"),
         (fn.penalty(lambda x: (x @ x.T).sum(axis=1)), "depend on the others"),
         (
             fn.swap_backward(fn.tanh(), lambda w, seen, dy: (dy / abs(dy).sum(), ()), path=""),
@@ -300,6 +312,55 @@ def test_a_layer_that_ties_examples_together_is_refused(layer, cause):
     for run in fn.statistics(net, SQUARES), fn.backprop(net, SQUARES, clip_examples=1):
         with pytest.raises(fn.LayerError, match=rf"layer middle(/0)? .*{cause}"):
             jax.eval_shape(run, *arguments(net, normal(5, 3)), TRAINING)
+
+
+@pytest.mark.parametrize("steps", [4, 5, 7])
+def test_the_batch_must_stay_first_outside_a_wire(steps):
+    net = fn.connect(fn.lift(lambda x: x.swapaxes(0, 1)), fn.dense(2), fn.lift(lambda x: x.sum(axis=0)))
+    with pytest.raises(fn.LayerError, match=r"layer 0 \(lift\): .*(not the batch|depend on the others)"):
+        jax.eval_shape(fn.statistics(net, SQUARES), *arguments(net, normal(4, steps, 3)), TRAINING)
+
+
+def test_a_rule_with_terms_that_do_not_depend_on_dy(float64):
+    def hebbian(weights, seen, dy):
+        return seen.backward(weights, dy)[0], {"kernel": weights["kernel"] - seen.x.T @ seen.y / len(dy)}
+
+    net = fn.swap_backward(fn.dense(2, False), hebbian, path="")
+    weights, x, target = arguments(net, normal(5, 3))
+    each = {"kernel": weights["kernel"][None] - x[:, :, None] * (x @ weights["kernel"])[:, None, :]}
+    norms, _, length, clipped = measured(each)
+    assert_same(fn.statistics(net, SQUARES)(weights, x, target, TRAINING).norms, norms)
+    assert_same(fn.backprop(net, SQUARES, clip_examples=length)(weights, x, target, TRAINING).grads, clipped)
+
+
+@pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-4])
+def test_norms_survive_uses_that_nearly_cancel(gap):
+    net = fn.wire(lambda x, f: f(x[0]) - f(x[1]), f=fn.repeat(fn.dense(32, False), 1))
+    weights, x, target = arguments(net, both(normal(4, 32), normal(4, 32)))
+    x = x[0], x[0] + gap * x[1]
+    difference = np.float64(x[0]) - np.float64(x[1])
+    errors = difference @ np.float64(weights["f"]["kernel"][0]) - np.float64(target)
+    true = np.linalg.norm(difference, axis=1) * np.linalg.norm(errors, axis=1)
+    np.testing.assert_allclose(
+        jax.jit(fn.statistics(net, SQUARES))(weights, x, target, TRAINING).norms, true, 1e-3
+    )
+
+
+@pytest.mark.slow
+def test_microbatches_weigh_the_factors_by_their_real_positions():
+    net = fn.connect(fn.dense(2), fn.global_avg_pool())
+    weights, x, target = arguments(net, padded(normal, 3))
+
+    def keep(grads, state, weights, *, factors, **others):
+        return grads, factors["0/kernel"].inputs
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda weights: jnp.zeros((3, 3)), keep)
+    recipe = dict(optimizer=optimizer, loss=SQUARES, batch_size=5, epochs=1, key=KEY, shuffle=False)
+    run = fn.train(net, weights, (x, target), **recipe, statistics=True, microbatch_size=2)
+    real = x.values[MASK]
+    assert_same(run.optimizer_state, real.T @ real / len(real), 1e-5)
+    with pytest.raises(TypeError, match="only with statistics=True"):
+        fn.train(net, weights, (x, target), **recipe)
 
 
 def test_a_loss_that_ties_examples_together_is_refused():

@@ -245,6 +245,14 @@ def test_a_rule_with_state_passes_check_and_saves(tmp_path):
     assert fn.check(net, normal(2, 3)(np.random.default_rng(0))).ok
 
 
+def zeroing(layer):
+    def backward(weights, cache, dy):
+        dx, grads = layer.backward(weights, cache, dy)
+        return dx, jax.tree.map(jnp.zeros_like, grads)
+
+    return fn.Layer(layer.init, layer.forward, backward, parts={"": layer}, rebuild=lambda p: zeroing(p[""]))
+
+
 def with_state(rule, init=no_count):
     return fn.swap_backward(fn.dense(4), rule, init=init, path="")
 
@@ -257,6 +265,10 @@ def with_state(rule, init=no_count):
             r" \(rows\): a tap's result or a rule's state cannot be brought out",
         ),
         (rows(with_state(counting)), r" \(rows\): a tap's result or a rule's state cannot be brought out"),
+        (zeroing(fn.tap(BLOCK, ends, path=0)), r"/0 \(dense\): a combinator around it puts zeros"),
+        (zeroing(with_state(counting)), r"/rule .*: a combinator around it puts zeros"),
+        (fn.swap_backward(BLOCK, counting, path=0), r"/0 \(dense\): seen.state is only for a rule .* init="),
+        (fn.tap(BLOCK, lambda w, seen, dy: "text", path=0), r"/0 \(dense\): its tap failed"),
         (held(fn.tap(BLOCK, ends, path=0)), r"/0 \(dense\): its tap gave no result"),
         (
             fn.wire(lambda x, f: f(x) + f(x[:, :1]), f=fn.tap(BLOCK, ends, path=0)),

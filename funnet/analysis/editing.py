@@ -16,6 +16,7 @@ from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Inside, Layer, layers_in, plain_of, under_rules, with_inside
 from funnet.core.messages import Message, message, opened, sent
 from funnet.core.mode import Mode
+from funnet.core.notes import PenaltyNote, notes_in
 from funnet.core.state import Kept, find_next_values
 from funnet.core.types import Tree, Weights
 
@@ -130,8 +131,7 @@ def _swapped(path: str, rule: Rule, exact: bool, init: StateInit | None, origina
     forward = partial(watched_forward, layer, ("rule", path))
 
     def backward(weights: Weights, cache: Watched, dy: Tree) -> tuple[Tree, Weights]:
-        heard: list[Message] = []
-        result = rule(weights, seen_of(layer, weights, cache, heard), dy)
+        result, heard = _run_rule(rule, layer, weights, cache, dy)
         dx, grads = _results(result, "dx", "grads")
         return dx, sent(grads, heard)
 
@@ -160,8 +160,8 @@ def _with_state(
         return own_plain(parted(weights)[0], x, mode)
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        (own, state), cache, heard = parted(weights), kept.rest, list[Message]()
-        result = rule(own, seen_of(layer, own, cache, heard, values_in(state)), dy)
+        (own, state), cache = parted(weights), kept.rest
+        result, heard = _run_rule(rule, layer, own, cache, dy, values_in(state))
         dx, grads, new = _results(result, "dx", "grads", "state")
         next_state = next_state_messages(own, state, new)
         if cache.note.is_heard and cache.mode.training:
@@ -169,6 +169,20 @@ def _with_state(
         return dx, sent(joined(grads, zero_gradient(state)), heard)
 
     return dict(init=init, forward=forward, backward=backward, plain=plain)
+
+
+def _run_rule(
+    rule: Rule, layer: Layer, weights: Weights, cache: Watched, dy: Tree, state: Tree = None
+) -> tuple[Any, list[Message]]:
+    """What the rule returns, and the messages from inside its layer."""
+    passes: list[list[Message]] = []
+    result = rule(weights, seen_of(layer, weights, cache, passes, state), dy)
+    for note in notes_in(cache.inner, PenaltyNote):
+        if note.dvalues is not None and not passes:
+            raise LayerError(
+                f"its rule never calls seen.backward, so its penalty {note.name!r} gives no gradient"
+            )
+    return result, [each for messages in passes for each in messages]
 
 
 def _results(result: Any, *names: str) -> Any:

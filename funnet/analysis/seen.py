@@ -39,7 +39,6 @@ class Seen:
         settings: Its constructor's arguments.
         products: From `dy` to the terms of each weight's gradient, by path. A kernel has the pair
             `(input, doutput)`, each `(batch, positions, features)`. A bias has each example's gradient.
-        state: The rule's own state, if it has an `init`.
     """
 
     path: str
@@ -51,7 +50,14 @@ class Seen:
     forward: Forward
     settings: Mapping[str, Any]
     products: Callable[[Tree], dict[str, Any]]
-    state: Tree = None
+    _state: Tree = None
+
+    @property
+    def state(self) -> Tree:
+        """The rule's own state."""
+        if self._state is None:
+            raise LayerError("seen.state is only for a rule that was swapped in with init=")
+        return self._state
 
 
 @record
@@ -70,13 +76,15 @@ def watched_forward(
     return y, Watched(cache, x, y, mode, CallNote(jnp.int32(0), series))
 
 
-def seen_of(layer: Layer, weights: Weights, cache: Watched, heard: list[Message], state: Tree = None) -> Seen:
-    """The user's code gets plain gradients. Messages from inside the layer are added to `heard`."""
+def seen_of(
+    layer: Layer, weights: Weights, cache: Watched, heard: list[list[Message]], state: Tree = None
+) -> Seen:
+    """The user's code gets plain gradients. The messages of each call of `backward` are added to `heard`."""
 
     def backward(weights: Weights, dy: Tree) -> tuple[Tree, Weights]:
         dx, grads = call(layer, "backward", weights, cache.inner, dy)
         grads, messages = opened(grads)
-        heard.extend(messages)
+        heard.append(messages)
         return dx, grads
 
     (_, path), products = cache.note.series, partial(_products, layer, weights, cache.inner)

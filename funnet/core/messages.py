@@ -27,7 +27,7 @@ class Message:
     Attributes:
         seal: A random key that is never drawn from. Keys allow no arithmetic, so a user's combinator that
             scales or adds gradients fails, and cannot spoil `value`. Its axes are those that scans have
-            put in front of every array of `value`.
+            put in front of every array of `value`. A combinator that zeroes gradients zeroes it too.
         path: The layer or weight that it is about, from the layer that now holds it.
         shared: The axes of `seal`, counted from its end, along which the calls had the same weights.
     """
@@ -49,7 +49,7 @@ class Sent:
 
 def message(kind: Kind, path: str, value: Tree) -> Message:
     """A message from one call."""
-    return Message(value, jax.random.key(0), kind, path)
+    return Message(value, jax.random.key(1), kind, path)
 
 
 def sent(grads: Weights, messages: Sequence[Message]) -> Weights:

@@ -17,10 +17,11 @@ from funnet.core.objective import example_losses, objective, weights_of
 from funnet.core.paths import differences, nested_as, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
 from funnet.learning.listening import heard_backward, taps_in, with_rule_state
+from funnet.per_example.batches import batch_of
 from funnet.per_example.gradients import ExampleGradients
 from funnet.per_example.measures import Factors
 from funnet.per_example.rewrite import showing_products
-from funnet.per_example.separable import batch_of, require_separable
+from funnet.per_example.separable import require_separable
 
 
 @jax.tree_util.register_dataclass
@@ -78,11 +79,9 @@ def backprop(
             raise ValueError(
                 "clip_examples gives the mean of the gradients, so it cannot go with per_example"
             )
-        return by_example(net, loss, positive_number(clip_examples, "clip_examples"), is_measured=False)
-    one_pass = pass_through(net, loss)
-
-    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
-        return one_pass(weights, x, target, mode)[0]
+        length = positive_number(clip_examples, "clip_examples")
+        return _first_result(by_example(net, loss, length, is_measured=False))
+    run = _first_result(pass_through(net, loss))
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
         require_mode(mode)
@@ -110,15 +109,15 @@ def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode],
         >>> run({"kernel": jnp.zeros((2, 1))}, x, jnp.ones((2, 1)), fn.INFERENCE).norms
         Array([5., 2.], dtype=float32)
     """
-    return by_example(net, loss, None, is_measured=True)
+    return _first_result(by_example(net, loss, None, is_measured=True))
 
 
 def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: bool) -> Callable[..., Any]:
-    """A pass that sees each example's gradient. It may clip them, and may return `Statistics`."""
+    """A pass that gives a `Backprop` or `Statistics`, and the examples' gradients. It may clip those."""
     located = locating(net)
     one_pass = pass_through(net, loss, showing_products(net))
 
-    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, ExampleGradients]:
         require_mode(mode)
         output = output_like(located, weights, x, mode)
         require_separable(net, weights, x, mode)
@@ -128,8 +127,10 @@ def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: 
         if most_length is not None:
             found = replace(found, grads=each.clipped_mean(most_length))
         if is_measured:
-            return Statistics(**vars(found), norms=each.norms, squares=each.squares(), factors=each.factors())
-        return found
+            found = Statistics(
+                **vars(found), norms=each.norms, squares=each.squares(), factors=each.factors()
+            )
+        return found, each
 
     return run
 
@@ -138,21 +139,25 @@ def pass_through(
     net: Layer, loss: Layer, rewritten: Layer | None = None
 ) -> Callable[[Weights, Tree, Tree, Mode], tuple[Backprop, list[Message]]]:
     """Backpropagation itself. `rewritten` runs in place of `net`, and may send more messages than it."""
-    part, loss = (
-        Part(locating(net if rewritten is None else rewritten), conform=False),
-        locating(loss, "the loss"),
-    )
+    part = Part(locating(net if rewritten is None else rewritten), conform=False)
+    loss = locating(loss, "the loss")
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, list[Message]]:
         require_mode(mode)
         output, cache = part.forward(weights, x, mode)
         end = objective(net, loss, output, cache, target, mode)
-        dx, grads, messages = heard_backward(part, weights, end.cache, end.doutput)
+        dx, grads, messages = heard_backward(net, part, weights, end.cache, end.doutput)
         if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
             raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
         own_cache, taps = with_rule_state(weights, cache.inner, messages), taps_in(net, messages)
-        return Backprop(
-            end.loss, nested_as(weights, grads), own_cache, output, dx, taps, end.penalties
-        ), messages
+        found = Backprop(end.loss, nested_as(weights, grads), own_cache, output, dx, taps, end.penalties)
+        return found, messages
+
+    return run
+
+
+def _first_result(one_pass: Callable[..., Any]) -> Callable[[Weights, Tree, Tree, Mode], Any]:
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Any:
+        return one_pass(weights, x, target, mode)[0]
 
     return run

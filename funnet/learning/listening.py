@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from funnet.analysis.editing import tapped_paths
+from funnet.analysis.recording import jit_quickly
+from funnet.core.builtin import unedited
 from funnet.core.calls import Part, PartCache
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer, rewrite
+from funnet.core.gradients import ShapeTree, abstract
+from funnet.core.layer import Layer, layers_in, rewrite
 from funnet.core.locate import MISMATCHES
 from funnet.core.messages import Message, after_messages, of_kind, opened
 from funnet.core.notes import CallNote, map_notes, notes_in
@@ -20,9 +23,9 @@ from funnet.core.types import Cache, Tree, Weights
 
 
 def heard_backward(
-    part: Part, weights: Weights, cache: PartCache, dy: Tree
+    net: Layer, part: Part, weights: Weights, cache: PartCache, dy: Tree
 ) -> tuple[Tree, Weights, list[Message]]:
-    """`dx`, the gradients and the messages."""
+    """`dx`, the gradients and the messages of `part`, which runs in place of `net`."""
     heard = map_notes(cache, CallNote, lambda note: replace(note, is_heard=True))
     try:
         dx, grads = part.backward(weights, heard, dy)
@@ -30,16 +33,46 @@ def heard_backward(
         if not notes_in(cache, CallNote) or not _goes_back(part, weights, cache, dy):
             raise
         if isinstance(error, LayerError):
+            if (error.path, error.name) in tapped_paths(net).items():  # The tap itself has failed.
+                raise LayerError(f"its tap failed: {error.reason}", error.path, error.name) from error
             reason, place = error.reason, (error.path, error.name)
         else:
             reason, place = str(error), _first_to_fail(part, weights, heard, dy)
         raise LayerError(
             "a tap's result or a rule's state cannot be brought out of it. A combinator must hand on its "
-            "parts' gradients as they are, and each tap must return arrays. "
-            f"The backward pass failed with this: {reason}",
+            f"parts' gradients as they are. The backward pass failed with this: {reason}",
             *place,
         ) from error
+    if notes_in(cache, CallNote) and any(_is_users_combinator(layer) for _, layer in layers_in(net)):
+        _require_whole_seals(net, part, weights, heard, dy)
     return dx, *opened(grads)
+
+
+def _is_users_combinator(layer: Layer) -> bool:
+    return bool(layer.parts) and layer._inside is None and unedited(layer) is None
+
+
+def _require_whole_seals(net: Layer, part: Part, *arguments: Tree) -> None:
+    """Refuse a combinator that puts zeros in place of messages. XLA computes only the seals."""
+    like = abstract(arguments)
+
+    def are_whole() -> dict[str, jax.Array]:
+        _, grads = part.backward(*jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like))
+        messages = [each for each in opened(grads)[1] if each.kind in ("tap", "state")]
+        return {each.path: jax.random.key_data(each.seal).any() for each in messages}
+
+    try:
+        found = jit_quickly(are_whole).lower().compile()()
+    except (TypeError, jax.errors.UnexpectedTracerError):  # A layer closes over traced values.
+        return
+    for path, is_whole in found.items():
+        if not np.asarray(is_whole):
+            raise LayerError(
+                "a combinator around it puts zeros in place of its gradients, and so of its tap's result or "
+                "its rule's state",
+                path,
+                tapped_paths(net).get(path, "a rule's state"),
+            )
 
 
 def _goes_back(part: Part, weights: Weights, cache: PartCache, dy: Tree) -> bool:

@@ -14,7 +14,7 @@ from funnet.core.mode import Mode
 from funnet.core.notes import Note, PenaltyNote, map_notes, with_notes
 from funnet.core.types import Tree, Weights
 from funnet.padding.masks import masked
-from funnet.per_example.separable import batch_of
+from funnet.per_example.batches import batch_of
 
 
 def example_gradients(
@@ -22,18 +22,24 @@ def example_gradients(
 ) -> Weights:
     """The gradients, with a first axis for the examples. `notes` are those of the batch's own pass.
 
-    Each example runs alone, under `vmap`. But alone it would get other random numbers than in the batch. So a
-    layer that draws any goes back through the whole batch once for each example, with the others' `dy` zero.
+    Each example runs alone, under `vmap`, with the `dy` of its own loss and not of the batch's mean. That is
+    right even for a rule with a term that does not depend on `dy`. But alone it would get other random
+    numbers than in the batch. So a layer that draws any goes back through the whole batch once for each
+    example, with the others' `dy` zero.
     """
     part, batch = Part(layer), batch_of(x)
 
     def alone(number: jax.Array) -> Weights:
         own_x, own_dy = jax.tree.map(lambda leaf: jnp.asarray(leaf)[number][None], (x, dy))
-        own_notes = map_notes(
-            notes, PenaltyNote, lambda note: jax.tree.map(lambda a: a[..., number, None], note)
-        )
+
+        def only_its_own(note: PenaltyNote) -> PenaltyNote:
+            own = jax.tree.map(lambda a: a[..., number, None], note)
+            return replace(own, dvalues=batch * own.dvalues)
+
         _, cache = part.forward(weights, own_x, mode)
-        return opened(part.unchecked_backward(weights, with_notes(cache, own_notes), own_dy)[1])[0]
+        cache = with_notes(cache, map_notes(notes, PenaltyNote, only_its_own))
+        _, grads = part.unchecked_backward(weights, cache, jax.tree.map(lambda d: batch * d, own_dy))
+        return jax.tree.map(lambda grad: grad / batch, opened(grads)[0])
 
     if not _is_random(layer, weights, x, mode):
         return jax.vmap(alone)(jnp.arange(batch))

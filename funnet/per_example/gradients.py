@@ -31,12 +31,24 @@ class ExampleGradients:
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
         zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
-        squared = sum((uses.squared_norms() for uses in self._uses.values()), zeros)
+        found = [uses.squared_norms() for uses in self._uses.values()]
+        squared = quickly = sum((value for value, _ in found), zeros)
+        if terms := [terms for _, terms in found if terms is not None]:
+            # If an example's positions nearly cancel, as two close inputs of one layer do, the rounding of
+            # their inner products swamps its norm. Then the gradients are formed after all.
+            squared = jax.lax.cond(
+                jnp.any(quickly < sum(terms) / 1000),
+                lambda: sum((uses.squared_norms_by_forming() for uses in self._uses.values()), zeros),
+                lambda: quickly,
+            )
         return self._batch * jnp.sqrt(squared)
 
     def clipped_mean(self, most_length: float) -> Weights:
         """The mean of the gradients, each first cut to this length."""
-        scales = most_length / jnp.maximum(self.norms, most_length)
+        return self.scaled_mean(most_length / jnp.maximum(self.norms, most_length))
+
+    def scaled_mean(self, scales: jax.Array) -> Weights:
+        """The mean of the gradients, each times its scale."""
         return jax.tree.map(
             lambda new, old: new.astype(old.dtype), self._nested(lambda uses: uses.total(scales)), self._grads
         )
@@ -49,6 +61,10 @@ class ExampleGradients:
         """K-FAC's matrices, for the weights that have them."""
         found = {path: uses.factors() for path, uses in self._uses.items()}
         return {path: factors for path, factors in found.items() if factors is not None}
+
+    def positions(self) -> dict[str, jax.Array]:
+        """For each weight with factors, the mean number of an example's positions that are not padding."""
+        return {path: self._uses[path].positions() / self._batch for path in self.factors()}
 
     def _nested(self, measure: Callable[[Uses], jax.Array]) -> Weights:
         leaves = [

@@ -44,10 +44,13 @@ class Uses:
     shape: tuple[int, ...]
     messages: Sequence[Message]
 
-    def squared_norms(self) -> jax.Array:
-        """The squared length of each example's share."""
-        norms = self._for_each_block(_squared_norms)
-        return norms.reshape(-1, norms.shape[-1]).sum(axis=0)
+    def squared_norms(self) -> tuple[jax.Array, jax.Array | None]:
+        """The squared length of each example's share, and the size of its terms if they could cancel."""
+        return jax.tree.map(_over_blocks, self._for_each_block(_squared_norms))
+
+    def squared_norms_by_forming(self) -> jax.Array:
+        """The same lengths, from one example's gradient at a time."""
+        return _over_blocks(self._for_each_block(partial(jax.lax.map, _squared_norm_of_one)))
 
     def summed_squares(self) -> jax.Array:
         """The sum over the examples of their shares, squared."""
@@ -65,6 +68,10 @@ class Uses:
         is_lookup = {jnp.issubdtype(jax.tree.leaves(product)[0].dtype, jnp.integer) for product in products}
         return self._for_each_block(_factors) if len(is_lookup) == 1 else None
 
+    def positions(self) -> jax.Array:
+        """How many of the batch's positions are not padding. All the blocks of a stack have the same."""
+        return self._for_each_block(lambda products: _positions(_outers(products))).ravel()[0]
+
     def _for_each_block(self, measure: Callable[[list[Product]], Tree]) -> Tree:
         """`measure` of the uses. If the weight is a stack, each block in it is measured on its own."""
         arranged = [_blocks_first(each) for each in self.messages]
@@ -78,6 +85,10 @@ class Uses:
         for _ in range(stack_axes):
             function = jax.vmap(function)
         return function(arranged)
+
+
+def _over_blocks(values: jax.Array) -> jax.Array:
+    return values.reshape(-1, values.shape[-1]).sum(axis=0)
 
 
 def _blocks_first(message: Message) -> Product:
@@ -118,21 +129,27 @@ def _each(products: Sequence[Product]) -> jax.Array:
     return sum(others, first)
 
 
-def _squared_norms(products: list[Product]) -> jax.Array:
+def _squared_norm_of_one(example: list[Product]) -> jax.Array:
+    return jnp.sum(_each(jax.tree.map(lambda leaf: leaf[None], example)) ** 2)
+
+
+def _squared_norms(products: list[Product]) -> tuple[jax.Array, jax.Array | None]:
     if _is_formed(products):
         each = _each(products)
-        return jnp.einsum("nw,nw->n", each, each, precision="highest")
+        return jnp.einsum("nw,nw->n", each, each, precision="highest"), None
     outers = _outers(products)
-    terms = (
+    terms = [
         (1 if at == other_at else 2) * _inner_products(outer, other)
         for at, outer in enumerate(outers)
         for other_at, other in enumerate(outers[: at + 1])
-    )
-    return jnp.maximum(sum(terms), 0)  # Rounding may leave it just under zero.
+    ]
+    squared, size = (sum(each.sum(axis=1) for each in arrays) for arrays in (terms, map(jnp.abs, terms)))
+    is_one_position = len(outers) == 1 and outers[0].real.shape[1] == 1
+    return jnp.asarray(squared), None if is_one_position else jnp.asarray(size)
 
 
 def _inner_products(first: Outer, second: Outer) -> jax.Array:
-    """For each example, the inner product of its gradients by two uses."""
+    """For each example, the terms of the inner product of its gradients by two uses."""
     if second.is_lookup and not first.is_lookup:
         return _inner_products(second, first)
     if second.is_lookup:
@@ -141,12 +158,12 @@ def _inner_products(first: Outer, second: Outer) -> jax.Array:
         lefts = jnp.take_along_axis(second.left, first.left[:, None, :].astype(int), axis=2, mode="clip").mT
     else:
         lefts = _between_positions(first.left, second.left)
-    terms = lefts * _between_positions(first.right, second.right)
-    return terms.sum(axis=range(1, terms.ndim))
+    return jax.lax.collapse(lefts * _between_positions(first.right, second.right), 1)
 
 
 def _between_positions(first: jax.Array, second: jax.Array) -> jax.Array:
-    return product_of("np...i,nq...i->n...pq", first, second)
+    with jax.default_matmul_precision("highest"):
+        return product_of("np...i,nq...i->n...pq", first, second)
 
 
 def _total(products: list[Product], scales: jax.Array) -> jax.Array:
@@ -173,9 +190,13 @@ def _summed_squares(products: list[Product]) -> jax.Array:
     return jax.lax.scan(add, jnp.zeros(first.inputs * math.prod(right.shape[2:]), right.dtype), outers)[0]
 
 
+def _positions(outers: list[Outer]) -> jax.Array:
+    return jnp.asarray(sum(outer.real.sum() for outer in outers))
+
+
 def _factors(products: list[Product]) -> Factors:
     outers = _outers(products)
-    batch, positions = len(outers[0].real), sum(outer.real.sum() for outer in outers)
+    batch, positions = len(outers[0].real), _positions(outers)
 
     def squared(rows: jax.Array) -> jax.Array:
         rows = jax.lax.collapse(rows, 0, 2)

@@ -16,8 +16,8 @@ from funnet.core.state import Static, Wrapped, find_next_values, is_state, recor
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
 from funnet.kernels.per_example import Each
+from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
 from funnet.per_example.fallback import example_gradients
-from funnet.per_example.separable import batch_of, is_plain_builtin, with_batch
 
 
 def showing_products(layer: Layer) -> Layer:

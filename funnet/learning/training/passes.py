@@ -41,12 +41,28 @@ class Recipe(NamedTuple):
 
 
 class Means(NamedTuple):
-    """What a pass finds that is a mean over its examples. `statistics` are for the optimiser, by name."""
+    """What a pass finds that is a mean over its examples.
+
+    Attributes:
+        statistics: For the optimiser, by name.
+        positions: For each weight with factors, the number of an example's real positions.
+    """
 
     loss: jax.Array
     penalties: dict[str, jax.Array]
     grads: Weights
     statistics: dict[str, Tree]
+    positions: dict[str, jax.Array]
+
+    def with_input_factors(self, change: Callable[[jax.Array, jax.Array], jax.Array]) -> "Means":
+        """With `change(factor, positions)` for each factor of inputs, which is a mean over positions."""
+        if not self.positions:
+            return self
+        factors = {
+            path: each._replace(inputs=change(each.inputs, self.positions[path].astype(each.inputs.dtype)))
+            for path, each in self.statistics["factors"].items()
+        }
+        return self._replace(statistics=self.statistics | {"factors": factors})
 
 
 class Pass(NamedTuple):
@@ -73,7 +89,8 @@ def accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> P
         (sums, next_values), (number, piece) = sofar, numbered
         latest, share = update_state(weights, Kept(next_values, ())), count(piece) / total
         found, _ = one_pass(recipe, latest, piece, mode_of(mode.key, number))
-        sums = jax.tree.map(lambda a, b: a + share * b.astype(a.dtype), sums, found.means)
+        means = found.means.with_input_factors(jnp.multiply)
+        sums = jax.tree.map(lambda a, b: a + share * b.astype(a.dtype), sums, means)
         return (sums, found.next_values), found.taps
 
     whole = total // size
@@ -89,6 +106,7 @@ def accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> P
         sofar, last = add(sofar, (whole, take(batch, slice(whole * size, None))))
         taps = {path: joined_calls([taps[path], last[path]], path, "tap") for path in taps}
     means, next_values = jax.tree.map(lambda leaf, old: leaf.astype(old.dtype), sofar, like[:2])
+    means = means.with_input_factors(lambda total, positions: total / jnp.where(positions, positions, 1))
     return Pass(means, next_values, taps)
 
 
@@ -108,10 +126,12 @@ def one_pass(
     net = recipe.net if recipe.kernels is None else native(recipe.net)
     messages: list[Message] = []
     if recipe.clip_examples is not None or recipe.statistics:
-        found = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)(narrow, x, target, mode)
+        run = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)
+        found, each = run(narrow, x, target, mode)
     else:
         found, messages = pass_through(net, recipe.loss, change and change(net))(narrow, x, target, mode)
     statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
+    positions = each.positions() if recipe.statistics else {}
     grads, next_values = found.grads, next_state(narrow, found.cache)
 
     def widened(weight: Any, rounded: Any, new: Any) -> Any:
@@ -121,5 +141,5 @@ def one_pass(
     if recipe.compute_dtype is not None:
         grads = jax.tree.map(lambda grad, weight: grad.astype(weight.dtype), grads, weights)
         next_values = jax.tree.map(widened, weights, narrow, next_values, is_leaf=is_state)
-    means = Means(found.loss, found.penalties, grads, statistics)
+    means = Means(found.loss, found.penalties, grads, statistics, positions)
     return Pass(means, next_values, found.taps if recipe.statistics else {}), messages

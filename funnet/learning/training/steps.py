@@ -49,7 +49,7 @@ def _update_after_backward(
 ) -> tuple[Weights, Tree, Pass]:
     run = partial(accumulated, recipe, batch=batch, mode=mode)
     found = run(carry.weights)
-    loss, _, grads, extras = found.means
+    loss, grads, extras = found.means.loss, found.means.grads, found.means.statistics
     extras = extras | {"taps": found.taps} if recipe.statistics else {}
     grads = grads if recipe.kernels is None else all_at_once(grads)
     arguments = grads, carry.optimizer_state, carry.weights, loss
@@ -82,7 +82,12 @@ def _updated(
 ) -> tuple[Weights, Tree]:
     """Line searches and plateau schedules ask for the loss. Other optimisers ignore those arguments."""
     update = optax.with_extra_args_support(recipe.optimizer).update
-    updates, state = update(grads, state, weights, value=loss, grad=grads, value_fn=loss_of, **extras)
+    try:
+        updates, state = update(grads, state, weights, value=loss, grad=grads, value_fn=loss_of, **extras)
+    except TypeError as error:
+        if not extras and re.search(r"missing .*'(factors|squares|taps)'", str(error)):
+            raise TypeError(f"{error}; train gives the optimizer those only with statistics=True") from error
+        raise
     return optax.apply_updates(weights, updates), state
 
 
