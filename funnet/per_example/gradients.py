@@ -31,17 +31,23 @@ class ExampleGradients:
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
         zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
-        found = [uses.squared_norms() for uses in self._uses.values()]
-        squared = quickly = sum((value for value, _ in found), zeros)
-        if terms := [terms for _, terms in found if terms is not None]:
+        sure, doubtful, apart, in_doubt = zeros, zeros, zeros, []
+        for uses in self._uses.values():
+            squared, of_positions = uses.squared_norms()
+            if of_positions is None:
+                sure += squared
+            else:
+                doubtful, apart, in_doubt = doubtful + squared, apart + of_positions, [*in_doubt, uses]
+        if in_doubt:
             # If an example's positions nearly cancel, as two close inputs of one layer do, the rounding of
             # their inner products swamps its norm. Then the gradients are formed after all.
-            squared = jax.lax.cond(
-                jnp.any(quickly < sum(terms) / 1000),
-                lambda: sum((uses.squared_norms_by_forming() for uses in self._uses.values()), zeros),
-                lambda: quickly,
+            doubtful = jax.lax.cond(
+                jnp.any(sure + doubtful < apart / 1000),
+                lambda quick: sum((uses.squared_norms_by_forming() for uses in in_doubt), zeros),
+                lambda quick: quick,
+                doubtful,
             )
-        return self._batch * jnp.sqrt(squared)
+        return self._batch * jnp.sqrt(sure + doubtful)
 
     def clipped_mean(self, most_length: float) -> Weights:
         """The mean of the gradients, each first cut to this length."""
