@@ -31,7 +31,7 @@ class ExampleGradients:
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
         zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
-        sure, doubtful, apart, in_doubt = zeros, zeros, zeros, []
+        sure, doubtful, apart, in_doubt = zeros, zeros, zeros, list[Uses]()
         for uses in self._uses.values():
             squared, of_positions = uses.squared_norms()
             if of_positions is None:

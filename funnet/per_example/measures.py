@@ -45,7 +45,7 @@ class Uses:
     messages: Sequence[Message]
 
     def squared_norms(self) -> tuple[jax.Array, jax.Array | None]:
-        """The squared length of each example's share, and, if its positions could cancel, the sum of theirs."""
+        """The squared length of each example's share, and the sum of its positions' if they could cancel."""
         return jax.tree.map(_over_blocks, self._for_each_block(_squared_norms))
 
     def squared_norms_by_forming(self) -> jax.Array:
@@ -138,23 +138,30 @@ def _squared_norms(products: list[Product]) -> tuple[jax.Array, jax.Array | None
         each = _each(products)
         return jnp.einsum("nw,nw->n", each, each, precision="highest"), None
     outers = _outers(products)
-    squared = apart = jnp.zeros(len(outers[0].real), wide(outers[0].right.dtype))
-    for at, outer in enumerate(outers):
-        lefts, rights = _inner_products(outer, outer)
-        squared += _summed(lefts * rights)
-        apart += _summed(jnp.diagonal(lefts, axis1=-2, axis2=-1) * jnp.diagonal(rights, axis1=-2, axis2=-1))
-        for other in outers[:at]:
-            squared += 2 * _summed(jnp.multiply(*_inner_products(outer, other)))
+    squared = sum(
+        (1 if at == other_at else 2) * _inner_products(outer, other)
+        for at, outer in enumerate(outers)
+        for other_at, other in enumerate(outers[: at + 1])
+    )
     is_one_position = len(outers) == 1 and outers[0].real.shape[1] == 1
-    return squared, None if is_one_position else apart
+    return jnp.asarray(squared), None if is_one_position else jnp.asarray(sum(map(_positions_apart, outers)))
+
+
+def _positions_apart(outer: Outer) -> jax.Array:
+    """For each example, the sum of the squared lengths of its positions' gradients."""
+
+    def squared(rows: jax.Array) -> jax.Array:
+        return product_of("...i,...i->...", rows, rows)
+
+    return _summed((1 if outer.is_lookup else squared(outer.left)) * squared(outer.right))
 
 
 def _summed(terms: jax.Array) -> jax.Array:
     return terms.sum(axis=range(1, terms.ndim))
 
 
-def _inner_products(first: Outer, second: Outer) -> tuple[jax.Array, jax.Array]:
-    """Between each position of one use and each of another: those of the left factors, and of the right."""
+def _inner_products(first: Outer, second: Outer) -> jax.Array:
+    """For each example, the inner product of its gradients by two uses."""
     if second.is_lookup and not first.is_lookup:
         return _inner_products(second, first)
     if second.is_lookup:
@@ -163,7 +170,7 @@ def _inner_products(first: Outer, second: Outer) -> tuple[jax.Array, jax.Array]:
         lefts = jnp.take_along_axis(second.left, first.left[:, None, :].astype(int), axis=2, mode="clip").mT
     else:
         lefts = _between_positions(first.left, second.left)
-    return lefts, _between_positions(first.right, second.right)
+    return _summed(lefts * _between_positions(first.right, second.right))
 
 
 def _between_positions(first: jax.Array, second: jax.Array) -> jax.Array:
