@@ -13,7 +13,7 @@ from funnet.analysis.seen import Seen, Watched, keeping_forward_weights, seen_of
 from funnet.core.calls import call, input_like
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import zero_gradient
-from funnet.core.layer import Inside, Layer, layers_in, plain_of, under_rules, with_inside
+from funnet.core.layer import Inside, Layer, layers_in, plain_of, tap_around, under_rules, with_inside
 from funnet.core.messages import Message, message, opened, sent
 from funnet.core.mode import Mode
 from funnet.core.notes import PenaltyNote, notes_in
@@ -89,7 +89,7 @@ def tap(
         return _tapped(place.path, f, layer) if place in chosen else layer
 
     tapped = rewrite_places(net, add_tap, under_rules)
-    tapped_paths(tapped)
+    tapped_paths(tapped)  # This refuses two taps on one path.
     return tapped
 
 
@@ -97,7 +97,7 @@ def tapped_paths(net: Layer) -> dict[str, str]:
     """The name of each layer that has a tap, by path."""
     found: dict[str, str] = {}
     for path, layer in layers_in(net):
-        if layer._inside is not None and layer._inside.by == "tap":
+        if tap_around(layer) is not None:
             if path in found:
                 raise LayerError("its path has two taps; return both results from one", path, layer.name)
             found[path] = layer.name

@@ -12,7 +12,7 @@ from funnet.core.builtin import unedited
 from funnet.core.calls import Ends, call
 from funnet.core.errors import LayerError
 from funnet.core.functions import Forward
-from funnet.core.layer import Layer, rewrite
+from funnet.core.layer import Layer, rewrite, tap_around
 from funnet.core.messages import Message, of_kind, opened
 from funnet.core.mode import Mode
 from funnet.core.notes import CallNote
@@ -120,7 +120,7 @@ def keeping_forward_weights(net: Layer) -> Layer:
     """`net`, whose backward may be given other weights even where it runs a part forward again."""
 
     def change(path: str, layer: Layer) -> Layer:
-        if (inside := layer._inside) is not None and inside.by == "tap":
+        if (inside := tap_around(layer)) is not None:
             inner = change(path, inside.layer)
             return layer if inner is inside.layer else inside.again(inner)
         return _rerunning_with_forward_weights(layer) if unedited(layer) in _RERUNNING else layer

@@ -173,6 +173,11 @@ def with_inside(new: Layer, inside: Inside) -> Layer:
     return new
 
 
+def tap_around(layer: Layer) -> Inside | None:
+    """What `layer` wraps, if it is a tap. A rewrite works on that, and then puts the tap back."""
+    return layer._inside if layer._inside is not None and layer._inside.by == "tap" else None
+
+
 def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     """Replace every layer of `net`, combinators too, by `f(path, layer)`.
 

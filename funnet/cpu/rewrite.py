@@ -1,7 +1,7 @@
 """`native`: which layers of a network move onto the kernels."""
 
 from funnet.core.builtin import unedited
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import Layer, require_layer, tap_around
 from funnet.cpu import attention, barrier, chain, convolution, dense, gelu, library, norms, pooling, recurrent
 from funnet.cpu.fusion import fusion_of
 from funnet.cpu.swapping import Formula, swapped
@@ -24,7 +24,7 @@ def native(net: Layer) -> Layer:
 
 
 def _rewritten(layer: Layer) -> Layer:
-    if (inside := layer._inside) is not None and inside.by == "tap":
+    if (inside := tap_around(layer)) is not None:
         return inside.again(_rewritten(inside.layer))
     if unedited(layer) is None:
         return layer

@@ -119,7 +119,7 @@ def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: 
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, ExampleGradients]:
         require_mode(mode)
-        output = output_like(located, weights, x, mode)
+        output = output_like(located, weights, x, mode)  # This names the path of any mismatch.
         require_separable(net, weights, x, mode)
         found, messages = one_pass(weights, x, target, mode)
         require_separable(loss, weights_of(loss, output, target), (output, target), mode)

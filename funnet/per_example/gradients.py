@@ -31,13 +31,16 @@ class ExampleGradients:
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
         zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
-        sure, doubtful, apart, in_doubt = zeros, zeros, zeros, list[Uses]()
+        sure = doubtful = apart = zeros
+        in_doubt: list[Uses] = []
         for uses in self._uses.values():
             squared, of_positions = uses.squared_norms()
             if of_positions is None:
                 sure += squared
             else:
-                doubtful, apart, in_doubt = doubtful + squared, apart + of_positions, [*in_doubt, uses]
+                doubtful += squared
+                apart += of_positions
+                in_doubt.append(uses)
         if in_doubt:
             # If an example's positions nearly cancel, as two close inputs of one layer do, the rounding of
             # their inner products swamps its norm. Then the gradients are formed after all.
@@ -65,12 +68,11 @@ class ExampleGradients:
 
     def factors(self) -> dict[str, Factors]:
         """K-FAC's matrices, for the weights that have them."""
-        found = {path: uses.factors() for path, uses in self._uses.items()}
-        return {path: factors for path, factors in found.items() if factors is not None}
+        return {path: uses.factors() for path, uses in self._uses.items() if uses.has_factors}
 
     def positions(self) -> dict[str, jax.Array]:
         """For each weight with factors, the mean number of an example's positions that are not padding."""
-        return {path: self._uses[path].positions() / self._batch for path in self.factors()}
+        return {path: uses.positions() / self._batch for path, uses in self._uses.items() if uses.has_factors}
 
     def _nested(self, measure: Callable[[Uses], jax.Array]) -> Weights:
         leaves = [

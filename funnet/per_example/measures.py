@@ -50,7 +50,9 @@ class Uses:
 
     def squared_norms_by_forming(self) -> jax.Array:
         """The same lengths, from one example's gradient at a time."""
-        return _over_blocks(self._for_each_block(partial(jax.lax.map, _squared_norm_of_one)))
+        return _over_blocks(
+            self._for_each_block(partial(jax.lax.map, lambda one: _squares_of_one(one).sum()))
+        )
 
     def summed_squares(self) -> jax.Array:
         """The sum over the examples of their shares, squared."""
@@ -60,13 +62,18 @@ class Uses:
         """The sum of the examples' shares, each times its scale."""
         return self._for_each_block(partial(_total, scales=scales)).reshape(self.shape)
 
-    def factors(self) -> Factors | None:
-        """`None` for a weight that is no kernel, and for a table that is also used as one."""
+    @property
+    def has_factors(self) -> bool:
+        """False for a weight that is no kernel, and for a table that is also used as one."""
         products = [each.value for each in self.messages]
         if any(isinstance(product, Each) for product in products):
-            return None
+            return False
         is_lookup = {jnp.issubdtype(jax.tree.leaves(product)[0].dtype, jnp.integer) for product in products}
-        return self._for_each_block(_factors) if len(is_lookup) == 1 else None
+        return len(is_lookup) == 1
+
+    def factors(self) -> Factors:
+        """K-FAC's matrices."""
+        return self._for_each_block(_factors)
 
     def positions(self) -> jax.Array:
         """How many of the batch's positions are not padding. All the blocks of a stack have the same."""
@@ -129,8 +136,9 @@ def _each(products: Sequence[Product]) -> jax.Array:
     return sum(others, first)
 
 
-def _squared_norm_of_one(example: list[Product]) -> jax.Array:
-    return jnp.sum(_each(jax.tree.map(lambda leaf: leaf[None], example)) ** 2)
+def _squares_of_one(example: Sequence[Product]) -> jax.Array:
+    """One example's gradient, squared. Its products have no axis for the batch."""
+    return _each(jax.tree.map(lambda leaf: leaf[None], example))[0] ** 2
 
 
 def _squared_norms(products: list[Product]) -> tuple[jax.Array, jax.Array | None]:
@@ -197,7 +205,7 @@ def _summed_squares(products: list[Product]) -> jax.Array:
         return Outer(left.astype(right.dtype) ** 2, right**2, first.real, first.inputs).total()
 
     def add(total: jax.Array, example: list[Outer]) -> tuple[jax.Array, None]:
-        return total + _each(jax.tree.map(lambda leaf: leaf[None], example))[0] ** 2, None
+        return total + _squares_of_one(example), None
 
     return jax.lax.scan(add, jnp.zeros(first.inputs * math.prod(right.shape[2:]), right.dtype), outers)[0]
 

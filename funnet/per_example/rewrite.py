@@ -7,7 +7,7 @@ import jax
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part, call
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, tap_around
 from funnet.core.messages import message, of_kind, opened, sent
 from funnet.core.mode import Mode
 from funnet.core.notes import notes_in
@@ -22,7 +22,7 @@ from funnet.per_example.fallback import example_gradients
 
 def showing_products(layer: Layer) -> Layer:
     """`layer`, with the same results. Its backward also sends products for every weight that is trained."""
-    if (inside := layer._inside) is not None and inside.by == "tap":
+    if (inside := tap_around(layer)) is not None:
         return inside.again(showing_products(inside.layer))
     if (shown := showing(layer)) is not None:
         return shown

@@ -17,7 +17,7 @@ from funnet.combinators.stacks import stack
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, tap_around
 from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.paths import by_path, join
 from funnet.core.state import without_state
@@ -54,7 +54,7 @@ class EarlyUpdates:
 
         A layer `is_first` if no weights come before it. Nothing needs its `dx`, so nothing may wait for that.
         """
-        if (inside := layer._inside) is not None and inside.by == "tap":
+        if (inside := tap_around(layer)) is not None:
             return inside.again(self.inside(inside.layer, path, is_first))
         if unedited(layer) == "repeat":
             return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
