@@ -56,6 +56,7 @@ from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
 from funnet.layers.shapes import flatten, reshape
 from funnet.layers.softmax import log_softmax, softmax
 from funnet.layers.transposed import conv_transpose2d
+from funnet.layers.upsampling import upsample1d, upsample2d
 from funnet.learning.backprop import backprop, statistics
 from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict
 from funnet.learning.run import Diverged, Interrupted
@@ -77,6 +78,7 @@ __all__ = [  # noqa: RUF022
     "activation", "identity", "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh",
     "softmax", "log_softmax", "dropout", "flatten", "reshape", "add", "concat", "avg_pool1d", "avg_pool2d",
     "max_pool1d", "max_pool2d", "global_avg_pool", "global_max_pool", "last_step", "stop_gradient",
+    "upsample1d", "upsample2d",
     # Losses
     "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares",
     "penalty",

@@ -140,6 +140,18 @@ def conv_transpose2d(features, window, stride=1, padding="valid", dilation=1, bi
     )
 
 
+def upsample2d(factor, method="nearest"):
+    def enlarged(x):
+        sides = (n * times for n, times in zip(x.shape[1:3], pair(factor), strict=True))
+        return jax.image.resize(x, (len(x), *sides, x.shape[-1]), method)
+
+    return of(enlarged)
+
+
+def upsample1d(factor, method="nearest"):
+    return over_time(upsample2d((factor, 1), method))
+
+
 def first_maximum(x):
     flat = x.reshape(len(x), -1, 1, x.shape[-1])
     return max_pool2d((flat.shape[1], 1))((), flat, None)[:, 0, 0]
@@ -166,7 +178,7 @@ def leaky_relu(slope):
 
 
 def scaled(normal, weights):
-    return biased(normal * jnp.broadcast_to(weights["scale"], normal.shape), weights)
+    return biased(normal * jnp.broadcast_to(dict(weights).get("scale", 1), normal.shape), weights)
 
 
 def standardised(x, axes, epsilon):

@@ -138,6 +138,7 @@ PADDED = {
         "conv, strided": same("conv1d", 3, 3, 2, (0, 1)),
         "max pool": same("max_pool1d", 2, 2, (1, 0), draw=tied),
         "average": same("avg_pool1d", 3, 1, "same"),
+        "upsampling": same("upsample1d", 2, "linear"),
         "global average": each(fn.global_avg_pool(), oracles.global_avg_pool),
         "global maximum": each(fn.global_max_pool(), oracles.global_max_pool, tied),
         "lstm": Case(

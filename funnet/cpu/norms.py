@@ -12,7 +12,7 @@ from funnet.core.state import Kept, State, Static
 from funnet.core.types import Cache, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, bias_of
-from funnet.layers.norms import products_of
+from funnet.layers.norms import products_of, scale_of
 from funnet.padding.masks import Mask
 
 Arrays = tuple[jax.Array, ...]
@@ -97,14 +97,16 @@ def batch_formula(bare: Layer, relu: bool = False) -> Layer:
             mean, var = moments(as_rows(x))
             for name, new in ("mean", mean), ("var", var):
                 running[name] = State(momentum * running[name].value + (1 - momentum) * new)
-        channels = Channels(mean, jax.lax.rsqrt(var + epsilon), weights["scale"], weights["bias"])
+        channels = Channels(
+            mean, jax.lax.rsqrt(var + epsilon), scale_of(weights, x), bias_of(weights, len(var))
+        )
         cache = BatchCache(x, channels, Static(relu), Static(measured))
         return cache.output(), Kept(running, cache)
 
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
         if not isinstance(cache := kept.rest, BatchCache):
             return bare.backward(weights, kept, dy)
-        arrays = as_rows(cache.x), cache.channels, weights["scale"], as_rows(dy)
+        arrays = as_rows(cache.x), cache.channels, scale_of(weights, dy), as_rows(dy)
         dx, dscale, dbias = batch_norm_gradients(*arrays, relu=relu, measured=cache.measured.value)
         return dx.reshape(dy.shape), {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
 
@@ -122,13 +124,13 @@ def layer_formula(bare: Layer) -> Layer:
     centered, epsilon = bare.name == "layer_norm", float(bare.settings["epsilon"])
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
-        own = weights["scale"], bias_of(weights, x.shape[-1]), jnp.float32(epsilon)
+        own = scale_of(weights, x), bias_of(weights, x.shape[-1]), jnp.float32(epsilon)
         y, mean, inverse = layer_norm(as_rows(x), *own, centered=centered)
         return y.reshape(x.shape), _LayerCache(x, mean, inverse)
 
     def backward(weights: Weights, cache: _LayerCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         dx, dscale, dbias = layer_norm_gradients(
-            as_rows(cache.x), cache.mean, cache.inverse, weights["scale"], as_rows(dy), centered=centered
+            as_rows(cache.x), cache.mean, cache.inverse, scale_of(weights, dy), as_rows(dy), centered=centered
         )
         return dx.reshape(dy.shape), {"scale": dscale, "bias": dbias}
 

@@ -66,5 +66,5 @@ def _like(weights: Weights, grads: Weights) -> Weights:
     if isinstance(grads, Sent):
         return Sent(_like(weights, grads.grads), grads.messages)
     if isinstance(grads, dict):
-        return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights}
+        return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights} or ()
     return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)

@@ -62,9 +62,9 @@ def sliding(
     pooled: bool = False,
 ) -> Sliding:
     """Check a layer's arguments as it is made."""
-    size = _sizes(window, rank, f"{name}'s window")
-    strides = _sizes(stride, rank, f"{name}'s stride")
-    dilations = _sizes(dilation, rank, f"{name}'s dilation")
+    size = sizes(window, rank, f"{name}'s window")
+    strides = sizes(stride, rank, f"{name}'s stride")
+    dilations = sizes(dilation, rank, f"{name}'s dilation")
     fixed = _pads(padding, rank, f"{name}'s padding")
     if pooled and fixed and any(max(pads) >= k for pads, k in zip(fixed, size, strict=True)):
         raise ValueError(
@@ -86,7 +86,8 @@ def _each(value: Any, count: int, what: str, forms: str) -> Sequence[Any]:
     return values
 
 
-def _sizes(value: Size, rank: int, what: str) -> Sizes:
+def sizes(value: Size, rank: int, what: str) -> Sizes:
+    """One size for each of `rank` axes."""
     forms = "an int or 1 int" if rank == 1 else f"an int or {rank} ints"
     return tuple(whole_number(n, what) for n in _each(value, rank, what, forms))
 

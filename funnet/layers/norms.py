@@ -6,7 +6,8 @@ other through the mean and through s. With `g = dy × scale`, and means over the
     dx = (g − mean(g) − x̂ × mean(g × x̂)) / s        dscale = Σ dy × x̂        dbias = Σ dy
 
 Statistics are at least float32, and leave padding out. The variance is the mean of (x − mean)², as
-mean(x²) − mean² would cancel to nothing for values far from zero.
+mean(x²) − mean² would cancel to nothing for values far from zero. With `scale=False` or `bias=False`, that
+weight is absent, and counts as ones or as zeros.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core.arguments import real_number, whole_number
+from funnet.core.arguments import real_number, require_flag, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError
-from funnet.core.functions import Backward
+from funnet.core.functions import Backward, Init
 from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_mode
@@ -47,64 +48,62 @@ class _NormCache(NamedTuple):
 
 
 @builtin
-def layer_norm(epsilon: float = 1e-5) -> Layer:
+def layer_norm(epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
     """Normalise the features of each example, or of each of its steps. Weights: `scale` and `bias`.
 
     With x̂ the normalised input and `g = dy × scale`: `dx = (g − mean(g) − x̂ × mean(g × x̂)) / s`.
     """
-    epsilon = _epsilon(epsilon, "layer_norm")
+    epsilon, names = _epsilon(epsilon, "layer_norm"), _learnt("layer_norm", scale=scale, bias=bias)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
         mean = jnp.mean(x, axis=-1, keepdims=True)
         inverse = jax.lax.rsqrt(jnp.mean((x - mean) ** 2, axis=-1, keepdims=True) + epsilon)
-        return (x - mean) * inverse * weights["scale"] + weights["bias"], _NormCache(x, mean, inverse)
+        return _scaled_and_shifted(weights, (x - mean) * inverse), _NormCache(x, mean, inverse)
 
     def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        x_hat, scale = (cache.x - cache.mean) * cache.inverse, weights["scale"]
+        x_hat, scale = (cache.x - cache.mean) * cache.inverse, scale_of(weights, dy)
         g, mean_g, mean_g_x_hat = dy * scale, weighted_mean(dy, scale), weighted_mean(dy * x_hat, scale)
         dx = (g - mean_g - x_hat * mean_g_x_hat) * cache.inverse
         return dx, {"scale": summed_rows(dy * x_hat), "bias": summed_rows(dy)}
 
-    bare = Layer(_scale_and_bias, forward, backward, name="layer_norm", products=products_of(backward))
-    return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale", "bias"), precision="wide")
+    bare = Layer(_init_of(names), forward, backward, name="layer_norm", products=products_of(backward))
+    return guarded(bare, takes=_FEATURES, shapes=_per_channel(*names), precision="wide")
 
 
 @builtin
-def rms_norm(epsilon: float = 1e-5) -> Layer:
+def rms_norm(epsilon: float = 1e-5, *, scale: bool = True) -> Layer:
     """`y = scale × x / s`, with `s = √(mean(x²) + epsilon)` over the features. Weights: `scale`.
 
     It is `layer_norm` without the mean or the bias, so `dx = (g − x̂ × mean(g × x̂)) / s`.
     """
-    epsilon = _epsilon(epsilon, "rms_norm")
-
-    def init(key: jax.Array, x: jax.Array) -> Weights:
-        return {"scale": _scale_and_bias(key, x)["scale"]}
+    epsilon, names = _epsilon(epsilon, "rms_norm"), _learnt("rms_norm", scale=scale)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
         inverse = jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + epsilon)
-        return x * inverse * weights["scale"], _NormCache(x, None, inverse)
+        return x * inverse * scale_of(weights, x), _NormCache(x, None, inverse)
 
     def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        x_hat, scale = cache.x * cache.inverse, weights["scale"]
+        x_hat, scale = cache.x * cache.inverse, scale_of(weights, dy)
         dx = (dy * scale - x_hat * weighted_mean(dy * x_hat, scale)) * cache.inverse
         return dx, {"scale": summed_rows(dy * x_hat)}
 
-    bare = Layer(init, forward, backward, name="rms_norm", products=products_of(backward))
-    return guarded(bare, takes=_FEATURES, shapes=_per_channel("scale"), precision="wide")
+    bare = Layer(_init_of(names), forward, backward, name="rms_norm", products=products_of(backward))
+    return guarded(bare, takes=_FEATURES, shapes=_per_channel(*names), precision="wide")
 
 
 @builtin
-def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
+def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
     """Normalise each of `groups` blocks of channels, over all of an example's pixels or steps.
 
     Weights: `scale` and `bias`, for each channel. The backward is `layer_norm`'s, within each block.
     """
     groups, epsilon = whole_number(groups, "group_norm's groups"), _epsilon(epsilon, "group_norm")
+    names = _learnt("group_norm", scale=scale, bias=bias)
 
     def shapes(x: jax.Array) -> Shapes:
         if x.shape[-1] % groups:
             raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {x.shape}")
-        return _per_channel("scale", "bias")(x)
+        return _per_channel(*names)(x)
 
     def in_blocks(x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
@@ -116,10 +115,10 @@ def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
         mean = block_mean(in_blocks(x), mask)
         inverse = jax.lax.rsqrt(block_mean((in_blocks(x) - mean) ** 2, mask) + epsilon)
         x_hat = ((in_blocks(x) - mean) * inverse).reshape(x.shape)
-        return x_hat * weights["scale"] + weights["bias"], _NormCache(x, mean, inverse, mask=mask)
+        return _scaled_and_shifted(weights, x_hat), _NormCache(x, mean, inverse, mask=mask)
 
     def backward(weights: Weights, cache: _NormCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        x_hat, g = (in_blocks(cache.x) - cache.mean) * cache.inverse, in_blocks(dy * weights["scale"])
+        x_hat, g = (in_blocks(cache.x) - cache.mean) * cache.inverse, in_blocks(dy * scale_of(weights, dy))
         dx = (g - block_mean(g, cache.mask) - x_hat * block_mean(g * x_hat, cache.mask)) * cache.inverse
         grads = {"scale": summed_rows(dy * x_hat.reshape(dy.shape)), "bias": summed_rows(dy)}
         return dx.reshape(dy.shape), grads
@@ -128,12 +127,14 @@ def group_norm(groups: int, epsilon: float = 1e-5) -> Layer:
         return ((in_blocks(cache.x) - cache.mean) * cache.inverse).reshape(cache.x.shape)
 
     products = products_of(backward, x_hat_of)
-    bare = Layer(_scale_and_bias, forward, backward, name="group_norm", products=products)
+    bare = Layer(_init_of(names), forward, backward, name="group_norm", products=products)
     return guarded(bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide")
 
 
 @builtin
-def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
+def batch_norm(
+    momentum: float = 0.9, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True
+) -> Layer:
     """Normalise each channel over the whole batch in training, and by running statistics at inference.
 
     Weights: `scale` and `bias`, and the `State`s `mean` and `var`. Each training pass moves those to
@@ -148,11 +149,11 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
     Running statistics are constants, so with them `dx = scale × dy / s`.
     """
     momentum = real_number(momentum, "batch_norm's momentum", 0, 1)
-    epsilon = _epsilon(epsilon, "batch_norm")
+    epsilon, names = _epsilon(epsilon, "batch_norm"), _learnt("batch_norm", scale=scale, bias=bias)
 
     def init(key: jax.Array, x: jax.Array) -> Weights:
         ones = jnp.ones(x.shape[-1], wide(jnp.result_type(x)))
-        return _scale_and_bias(key, x) | {"mean": State(jnp.zeros_like(ones)), "var": State(ones)}
+        return dict(_init_of(names)(key, x)) | {"mean": State(jnp.zeros_like(ones)), "var": State(ones)}
 
     def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Kept]:
         running = {name: weights[name] for name in ("mean", "var")}
@@ -169,7 +170,7 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
                 moved = jnp.where(count > 1, momentum * old + (1 - momentum) * new, old)
                 running[name] = State(moved.astype(old.dtype))
         inverse = jax.lax.rsqrt(var + epsilon)
-        y = (x - mean) * inverse * weights["scale"] + weights["bias"]
+        y = _scaled_and_shifted(weights, (x - mean) * inverse)
         return y, Kept(running, _NormCache(x, mean, inverse, share=share))
 
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
@@ -178,11 +179,11 @@ def batch_norm(momentum: float = 0.9, epsilon: float = 1e-5) -> Layer:
         dscale, dbias = summed_rows(dy * x_hat), summed_rows(dy)
         if cache.share is not None:
             dy = dy - cache.share * (dbias + x_hat * dscale)
-        dx = dy * (weights["scale"] * cache.inverse)
+        dx = dy * (scale_of(weights, dy) * cache.inverse)
         return dx, {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
 
     bare = Layer(init, forward, backward, name="batch_norm")
-    shapes = _per_channel("scale", "bias", "mean", "var")
+    shapes = _per_channel(*names, "mean", "var")
     return guarded(
         bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide", needs=_state
     )
@@ -202,9 +203,28 @@ def products_of(backward: Backward, x_hat_of: Callable[[Any], jax.Array] = _x_ha
     return products
 
 
-def _scale_and_bias(key: jax.Array, x: jax.Array) -> Weights:
-    ones = jnp.ones(x.shape[-1], jnp.result_type(x))
-    return {"scale": ones, "bias": jnp.zeros_like(ones)}
+def scale_of(weights: Weights, x: jax.Array) -> jax.Array:
+    """A norm's scale, or ones if it has none."""
+    return weights["scale"] if "scale" in weights else jnp.ones(x.shape[-1], x.dtype)
+
+
+def _scaled_and_shifted(weights: Weights, x_hat: jax.Array) -> jax.Array:
+    return x_hat * scale_of(weights, x_hat) + (weights["bias"] if "bias" in weights else 0)
+
+
+def _learnt(layer: str, **flags: bool) -> list[str]:
+    """The names of the weights that the layer has."""
+    for name, flag in flags.items():
+        require_flag(flag, f"{layer}'s {name}")
+    return [name for name, flag in flags.items() if flag]
+
+
+def _init_of(names: list[str]) -> Init:
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        ones = jnp.ones(x.shape[-1], jnp.result_type(x))
+        return {name: ones if name == "scale" else jnp.zeros_like(ones) for name in names} or ()
+
+    return init
 
 
 def _per_channel(*names: str) -> Callable[[jax.Array], Shapes]:

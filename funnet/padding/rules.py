@@ -82,6 +82,17 @@ def merged(fill: Any = 0, keeps_steps: bool = True) -> Rule:
     return rule(plan)
 
 
+def stretched(factor: int) -> Rule:
+    """For a formula that makes `factor` steps of each. It finds the real steps at the front, with `mask=`."""
+
+    def plan(mask: jax.Array) -> Plan:
+        steps = Steps(mask, at_the_front(mask))
+        output = steps if factor == 1 else Steps(jnp.repeat(at_the_front(mask), factor, axis=1))
+        return Plan([steps], output, masks={"mask": steps.inside})
+
+    return rule(plan)
+
+
 def windowed(place: Callable[[tuple[int, ...]], Window], fill: Any = 0, takes_mask: bool = False) -> Rule:
     """For a window that slides along time. It finds the real steps at the front, with no gaps.
 

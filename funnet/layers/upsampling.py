@@ -1,0 +1,90 @@
+"""Upsampling: every step or pixel becomes a block of them. An image is enlarged one axis at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core.builtin import builtin
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.types import Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.sliding import Size, sizes, sliding
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked, where_real
+
+
+@builtin
+def upsample1d(factor: Size, method: str = "nearest") -> Layer:
+    """As `upsample2d`, over `(batch, time, channels)`. The method is `"nearest"` or `"linear"`."""
+    return _upsampling("upsample1d", 1, factor, method, "linear")
+
+
+@builtin
+def upsample2d(factor: Size, method: str = "nearest") -> Layer:
+    """Make each side of `(batch, height, width, channels)` `factor` times as long.
+
+    `"nearest"` copies each pixel, so a pixel's gradient is the sum of its copies' `dy`.
+
+    `"bilinear"` is PyTorch's with `align_corners=False`. Along each axis, a new pixel that lies a fraction
+    d of the way from x[i] to its neighbour is `(1 − d) × x[i] + d × neighbour`. Its `dy` goes back to those
+    two in the same shares. At an edge, a pixel is its own neighbour.
+    """
+    return _upsampling("upsample2d", 2, factor, method, "bilinear")
+
+
+def _upsampling(name: str, rank: int, factor: Size, method: str, linear: str) -> Layer:
+    factors = sizes(factor, rank, f"{name}'s factor")
+    if method not in ("nearest", linear):
+        raise ValueError(f"{name}'s method must be 'nearest' or {linear!r}, not {method!r}")
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Mask]:
+        for axis, times in enumerate(factors, start=1):
+            if method == "nearest":
+                x = jnp.repeat(x, times, axis)
+            else:
+                x = _interpolated(x.swapaxes(1, axis), times, mask).swapaxes(1, axis)
+        return x, mask
+
+    def backward(weights: Weights, mask: Mask, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        for axis, times in enumerate(factors, start=1):
+            along = dy.swapaxes(1, axis)
+            blocks = along.reshape(along.shape[0], along.shape[1] // times, times, *along.shape[2:])
+            dy = (blocks.sum(axis=2) if method == "nearest" else _shared_out(blocks, mask)).swapaxes(1, axis)
+        return dy, ()
+
+    bare, takes = Layer(no_weights, forward, backward, name=name), sliding(name, rank, 1, 1, 0).takes
+    return guarded(bare, takes=takes, padding=rules.stretched(factors[0]), precision="wide")
+
+
+def _interpolated(x: jax.Array, times: int, mask: Mask) -> jax.Array:
+    """`x`, with `times` steps for each of its own."""
+    before = jnp.concatenate([x[:, :1], x[:, :-1]], axis=1)
+    after = where_real(_has_next(x, mask), jnp.roll(x, -1, axis=1), x)
+    steps = [(1 - abs(d)) * x + abs(d) * (before if d < 0 else after) for d in _offsets(times)]
+    return jnp.stack(steps, axis=2).reshape(x.shape[0], x.shape[1] * times, *x.shape[2:])
+
+
+def _shared_out(blocks: jax.Array, mask: Mask) -> jax.Array:
+    """The gradient of `_interpolated`. `blocks[:, i]` has the `dy` of the steps that were made of step i."""
+    dx = dbefore = dafter = jnp.zeros_like(blocks[:, :, 0])
+    for d, dy in zip(_offsets(blocks.shape[2]), jnp.unstack(blocks, axis=2), strict=True):
+        dx += (1 - abs(d)) * dy
+        if d < 0:
+            dbefore += abs(d) * dy
+        else:
+            dafter += d * dy
+    has_next = _has_next(dx, mask)
+    dx += jnp.roll(masked(dafter, has_next), 1, axis=1) + masked(dafter, ~has_next)
+    return dx.at[:, :-1].add(dbefore[:, 1:]).at[:, :1].add(dbefore[:, :1])
+
+
+def _offsets(times: int) -> list[float]:
+    """How far the centre of each new step lies from that of the old one, in old steps."""
+    return ((np.arange(times) + 0.5) / times - 0.5).tolist()
+
+
+def _has_next(x: jax.Array, mask: Mask) -> jax.Array:
+    """Which steps are followed by a real one."""
+    length = x.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
+    return jnp.arange(x.shape[1])[None] + 1 < length
