@@ -209,7 +209,7 @@ def scale_of(weights: Weights, x: jax.Array) -> jax.Array:
 
 
 def _scaled_and_shifted(weights: Weights, x_hat: jax.Array) -> jax.Array:
-    return x_hat * scale_of(weights, x_hat) + (weights["bias"] if "bias" in weights else 0)
+    return x_hat * scale_of(weights, x_hat) + dict(weights).get("bias", 0)
 
 
 def _learnt(layer: str, **flags: bool) -> list[str]:
