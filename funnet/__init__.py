@@ -7,6 +7,7 @@ from funnet.analysis.checking.check import check
 from funnet.analysis.compare import compare
 from funnet.analysis.diagram import diagram
 from funnet.analysis.editing import swap_backward, tap
+from funnet.analysis.loss import loss
 from funnet.analysis.penalty import penalty
 from funnet.analysis.probe import probe
 from funnet.analysis.summary import summary
@@ -43,7 +44,9 @@ from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
 from funnet.layers.embedding import embedding, position_embedding
 from funnet.layers.losses import (
+    absolute_error,
     categorical_cross_entropy,
+    huber,
     sigmoid_cross_entropy,
     softmax_cross_entropy,
     sum_of_squares,
@@ -81,7 +84,7 @@ __all__ = [  # noqa: RUF022
     "upsample1d", "upsample2d",
     # Losses
     "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares",
-    "penalty",
+    "absolute_error", "huber", "loss", "penalty",
     # Combinators
     "connect", "branch", "parallel", "residual", "recompute", "frozen", "repeat", "reversible", "recurrence",
     "bidirectional", "tied", "wire",

@@ -60,3 +60,27 @@ def bare(name, draw):
 
 def small(*shape):
     return lambda rng: 0.3 * rng.normal(size=shape)
+
+
+def ignoring(label, draw):
+    """Labels, of which every third is `label`."""
+
+    def drawn(rng):
+        values = draw(rng)
+        values.flat[::3] = label
+        return values
+
+    return drawn
+
+
+def cross_entropy(**options):
+    """The layer and the oracle of a softmax cross-entropy with these options."""
+    return fn.softmax_cross_entropy(**options), oracles.cross_entropy(**options)
+
+
+EVERY_OPTION = cross_entropy(smoothing=0.2, class_weights=[0.5, 0, 3], ignore=-100)
+# Its terms are not zero where both sides are, so padding that was counted would show.
+QUARTIC = (
+    fn.loss(fn.wire(lambda pair: (pair[0] - pair[1]) ** 4 + fn.graph.cos(pair[0]))),
+    oracles.quartic,
+)

@@ -77,6 +77,32 @@ softmax_cross_entropy = loss(lambda z, t: -t * jnp.log(softmax((), z, None)))
 sigmoid_cross_entropy = loss(lambda z, t: t * jnp.log(1 + jnp.exp(-z)) + (1 - t) * jnp.log(1 + jnp.exp(z)))
 categorical_cross_entropy = loss(lambda p, t: -t * jnp.log(p))
 sum_of_squares = loss(lambda y, t: 0.5 * jnp.square(y - t))
+absolute_error = loss(lambda y, t: jnp.where(y > t, y - t, 0) + jnp.where(y < t, t - y, 0))
+quartic = loss(lambda y, t: (y - t) ** 4 + jnp.cos(y))
+
+
+def huber(delta):
+    return loss(
+        lambda y, t: jnp.where(abs(y - t) < delta, (y - t) ** 2 / 2, delta * (abs(y - t) - delta / 2))
+    )
+
+
+def cross_entropy(smoothing=0.0, class_weights=None, ignore=None):
+    """PyTorch's form: a mixture of the target's own loss and the mean loss of all the classes."""
+
+    def plain(weights, x, mode):
+        z, t = x
+        costs = -jnp.log(softmax((), z, None))
+        if class_weights is not None:
+            costs = costs * jnp.broadcast_to(jnp.array(class_weights), z.shape)
+        if t.shape == z.shape:
+            counted, own = True, (t * costs).sum(-1)
+        else:
+            counted = True if ignore is None else t != ignore
+            own = jnp.take_along_axis(costs, jnp.where(counted, t, 0)[..., None], -1)[..., 0]
+        return jax.vmap(jnp.sum)(jnp.where(counted, (1 - smoothing) * own + smoothing * costs.mean(-1), 0))
+
+    return plain
 
 
 def modes(mode, n):

@@ -6,7 +6,23 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from cases import Case, bare, both, labels, negative, normal, one_hot, same, small, tied, unit
+from cases import (
+    EVERY_OPTION,
+    QUARTIC,
+    Case,
+    bare,
+    both,
+    cross_entropy,
+    ignoring,
+    labels,
+    negative,
+    normal,
+    one_hot,
+    same,
+    small,
+    tied,
+    unit,
+)
 from table_combined import COMBINED
 from table_padded import PADDED
 
@@ -155,6 +171,24 @@ LAYERS = {
     "softmax loss, one-hot": loss("softmax_cross_entropy", normal(5, 3), one_hot(3, 5, float)),
     "softmax loss, integer one-hot": loss("softmax_cross_entropy", normal(3, 3), one_hot(3, 3, np.int32)),
     "softmax loss, soft": loss("softmax_cross_entropy", normal(5, 3), unit(5, 3)),
+    "softmax loss, smoothed": Case(*cross_entropy(smoothing=0.1), both(normal(5, 3), labels(3, 5))),
+    "softmax loss, weighted": Case(
+        *cross_entropy(class_weights=[1, 2, 0.5]), both(normal(5, 3), labels(3, 5))
+    ),
+    "softmax loss, a class ignored": Case(
+        *cross_entropy(ignore=1), both(normal(7, 3), ignoring(1, labels(3, 7)))
+    ),
+    "softmax loss, every option on pixels": Case(
+        *EVERY_OPTION, both(normal(2, 4, 5, 3), ignoring(-100, labels(3, 2, 4, 5)))
+    ),
+    "softmax loss, every option, soft": Case(*EVERY_OPTION, both(normal(2, 5, 3), unit(2, 5, 3))),
+    "softmax loss, many classes, ignored": Case(
+        *cross_entropy(ignore=-1), both(normal(3, 2, 1024), ignoring(-1, labels(1024, 3, 2)))
+    ),
+    "softmax loss, many classes, every option": Case(
+        *cross_entropy(smoothing=0.1, class_weights=np.linspace(0, 2, 1024), ignore=1024),
+        both(normal(3, 2, 1024), ignoring(1024, labels(1024, 3, 2))),
+    ),
     "sigmoid loss, one logit": loss("sigmoid_cross_entropy", normal(5, 1), labels(2, 5)),
     "sigmoid loss, flat logits": loss("sigmoid_cross_entropy", normal(5), unit(5, 1)),
     "sigmoid loss, labels": loss("sigmoid_cross_entropy", normal(5, 3), labels(3, 5)),
@@ -167,8 +201,20 @@ LAYERS = {
     "squares, a column against a vector": loss("sum_of_squares", normal(3, 1), normal(3)),
     "squares, counts": loss("sum_of_squares", normal(5, 1), labels(100, 5)),
     "squares, labels": loss("sum_of_squares", normal(5, 3), labels(3, 5)),
+    "absolute error, ties": loss("absolute_error", tied(3, 5, 2), tied(3, 5, 2)),
+    "absolute error, a column against a vector": loss("absolute_error", normal(4, 1), normal(4)),
+    "huber": same("huber", both(normal(3, 5, 2), normal(3, 5, 2)), 0.7),
+    "huber, ties": same("huber", both(tied(9, 1), tied(9)), 1),
+    "own loss, a column against a vector": Case(*QUARTIC, both(normal(4, 1), normal(4))),
+    "own loss, labels": Case(*QUARTIC, both(normal(2, 5, 3), labels(3, 2, 5))),
+    "own loss, by autodiff": Case(
+        fn.loss(lambda y, t: ((y - t) ** 4 + jnp.cos(y)).sum(-1)),
+        oracles.quartic,
+        both(normal(2, 5, 3), normal(2, 5, 3)),
+    ),
 }
 
+LOSSES = "entropy", "squares", "absolute_error", "huber", "loss"  # How the losses' names end.
 CASES = WINDOWED | LAYERS | COMBINED | PADDED
 
 # These rows take no code path of their own: they vary the geometry or the target of another row. All are held
@@ -185,6 +231,9 @@ VARIATIONS = {
     *("sigmoid loss, flat logits", "sigmoid loss, labels", "sigmoid loss, booleans"),
     *("categorical loss, labels", "categorical loss, soft"),
     *("squares, a column against a vector", "squares, counts", "squares, labels"),
+    *("softmax loss, smoothed", "softmax loss, weighted", "softmax loss, a class ignored"),
+    *("softmax loss, many classes, every option", "absolute error, a column against a vector"),
+    *("huber, ties", "own loss, labels", "own loss, by autodiff", "padded huber", "padded absolute error"),
     *("padded merges", "padded layer_norm", "padded conv, same", "padded bidirectional", "padded reversible"),
     *("padded lstm", "residual"),
     *("padded sigmoid loss, target alone", "padded squares, prediction alone"),

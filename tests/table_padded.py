@@ -6,7 +6,7 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from cases import Case, both, labels, normal, small, tied, unit
+from cases import EVERY_OPTION, QUARTIC, Case, both, ignoring, labels, normal, small, tied, unit
 from table_combined import DENSE, GRU, RNN, TANH, around, of_two, wired
 
 # Padding after, before and among the steps; none; and nothing else.
@@ -79,12 +79,16 @@ def carried(oracle):
 
 
 def loss(name, prediction, target):
+    return real_steps(getattr(fn, name)(), getattr(oracles, name), prediction, target)
+
+
+def real_steps(layer, oracle, prediction, target):
     def plain(weights, x, mode):
         y, t = (side.values if isinstance(side, fn.Padded) else side for side in x)
-        steps = getattr(oracles, name)(weights, (y[MASK], t[MASK]), mode)
+        steps = oracle(weights, (y[MASK], t[MASK]), mode)
         return jnp.zeros(len(MASK)).at[np.nonzero(MASK)[0]].add(steps)
 
-    return Case(getattr(fn, name)(), plain, both(prediction, target))
+    return Case(layer, plain, both(prediction, target))
 
 
 def gated(x, read, mix):
@@ -159,5 +163,11 @@ PADDED = {
         "softmax loss": loss("softmax_cross_entropy", padded(normal, 3), padded(labels, classes=3)),
         "sigmoid loss, target alone": loss("sigmoid_cross_entropy", normal(5, 5, 1), padded(unit)),
         "squares, prediction alone": loss("sum_of_squares", padded(normal, 3), normal(5, 5, 3)),
+        "softmax loss, every option": real_steps(
+            *EVERY_OPTION, padded(normal, 3), ignoring(-100, labels(3, 5, 5))
+        ),
+        "absolute error": loss("absolute_error", padded(normal, 1), padded(normal)),
+        "huber": real_steps(fn.huber(0.7), oracles.huber(0.7), normal(5, 5, 3), padded(normal, 3)),
+        "own loss": real_steps(*QUARTIC, padded(normal, 1), padded(normal)),
     }.items()
 }

@@ -126,3 +126,30 @@ def test_an_even_mixture_stands_for_its_first_class():
 
 def test_either_byte_order_is_read():
     np.testing.assert_array_equal(fn.predict(SAME, (), SCORES.astype(">f4")), SCORES)
+
+
+@pytest.mark.parametrize("ignore", [-100, 255, 2])
+def test_an_ignored_label_is_not_counted(ignore):
+    labels = np.where(LABELS == 2, ignore, LABELS)  # Of the seven that are left, the last is wrong.
+    scores = np.where(labels[:, None] == ignore, np.nan, SCORES)
+    assert fn.accuracy(SAME, (), (scores, labels), batch_size=1, ignore=ignore) == 6 / 7
+    assert (
+        fn.accuracy(SAME, (), (scores.reshape(1, 2, 5, 3), labels.reshape(1, 2, 5)), ignore=ignore) == 6 / 7
+    )
+    steps = fn.Padded(labels.reshape(2, 5), np.arange(10).reshape(2, 5) > 0)
+    assert fn.accuracy(SAME, (), (scores.reshape(2, 5, 3), steps), ignore=ignore) == 5 / 6
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 1)])
+def test_a_single_logit_s_label_can_be_ignored(shape):
+    data = np.array([1.0, -1, 1, 1]), np.reshape([1, 0, 0, -1], shape)
+    assert fn.accuracy(SAME, (), data, ignore=-1) == 2 / 3
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [(0 * LABELS, "every label is 0"), (LABELS - 1, "-1 is out of range"), (SCORES, "needs integer labels")],
+)
+def test_ignore_hides_no_fault(target, cause):
+    with pytest.raises(ValueError, match=cause):
+        fn.accuracy(SAME, (), (SCORES, target), ignore=0)

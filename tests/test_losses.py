@@ -5,16 +5,22 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import funnet as fn
-from support import KEY, by_hand
+from cases import QUARTIC
+from support import KEY, assert_same, by_hand
 
 LOSSES = [
     fn.softmax_cross_entropy(),
     fn.sigmoid_cross_entropy(),
     fn.categorical_cross_entropy(),
     fn.sum_of_squares(),
+    fn.softmax_cross_entropy(smoothing=0.1, class_weights=[1, 0, 2], ignore=-100),
+    fn.absolute_error(),
+    fn.huber(),
+    fn.loss(lambda y, t: (y - t) ** 4),
 ]
 THIRDS = jnp.full((2, 3), 1 / 3)
 
@@ -110,3 +116,107 @@ def test_many_classes_keep_the_rules_for_extremes_and_bad_labels():
     losses, (dz, _), _ = jax.device_get(found((), (logits, np.array([1, 0, 2000, -1])), np.ones(4)))
     np.testing.assert_allclose(losses, [2e4, np.log(2), np.nan, np.nan], rtol=1e-6)
     assert dz[:2, :3].tolist() == [[1, -1, 0], [-0.5, 0.5, 0]] and np.isnan(dz[2:]).all()
+
+
+@pytest.mark.parametrize("classes", [3, 1024])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_nan_under_an_ignored_label_spoils_nothing(classes, smoothing):
+    loss = fn.softmax_cross_entropy(smoothing=smoothing, ignore=255)
+    logits, labels = np.zeros((2, 2, classes), np.float32), np.array([[255, 1], [255, 255]], np.uint8)
+    logits[labels == 255] = np.nan
+    expected = np.zeros_like(logits)
+    expected[0, 1] = (1 - smoothing) * (1 / classes - np.eye(classes)[1])
+    for layer in loss, fn.automatic(loss):
+        losses, (dz, _), _ = jax.jit(by_hand(layer, fn.INFERENCE))((), (logits, labels), np.ones(2))
+        np.testing.assert_allclose(losses, [np.log(classes), 0], rtol=1e-6)
+        np.testing.assert_allclose(dz, expected, atol=1e-6)
+
+
+def test_an_ignored_label_does_not_wrap_around_in_bytes():
+    loss = fn.softmax_cross_entropy(ignore=-1)
+    assert loss((), (jnp.zeros((1, 256)), np.array([255], np.uint8))) == pytest.approx(np.log(256))
+
+
+def test_class_weights_are_copied_and_may_be_traced():
+    def losses(class_weights):
+        return fn.softmax_cross_entropy(class_weights=class_weights)((), (THIRDS, jnp.array([0, 2])))
+
+    given = np.array([1.0, 2, 3])
+    loss, traced = fn.softmax_cross_entropy(class_weights=given), jax.jit(losses)(given.copy())
+    given[:] = 0
+    for found in traced, loss((), (THIRDS, jnp.array([0, 2]))):
+        np.testing.assert_allclose(found, np.log(3) * np.array([1, 3]), rtol=1e-6)
+
+
+def test_huber_and_absolute_error_by_hand():
+    y, t = [[0.5], [-3.0], [0.0], [1e30]], [0.0, 0, 0, 0]
+    assert passes(fn.huber(2), y, t) == (pytest.approx([0.125, 4, 0, 2e30]), [[0.5], [-2], [0], [2]])
+    assert passes(fn.absolute_error(), y, t) == (pytest.approx([0.5, 3, 0, 1e30]), [[1], [-1], [0], [1]])
+
+
+STEPS = fn.Padded(jnp.ones((2, 3, 1)), jnp.array([[True, True, False]] * 2))
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda: fn.softmax_cross_entropy(smoothing=1.5), "smoothing must be from 0 to 1"),
+        (lambda: fn.softmax_cross_entropy(ignore=[0, 1]), "ignore must be one whole number"),
+        (lambda: fn.softmax_cross_entropy(class_weights={0: 1, 1: 2}), "one number for each class"),
+        (lambda: fn.softmax_cross_entropy(class_weights=[1, np.inf]), "must be finite, and 0 or more"),
+        (lambda: fn.softmax_cross_entropy(class_weights=[1, -1]), "must be finite, and 0 or more"),
+        (
+            lambda: fn.softmax_cross_entropy(class_weights=[1])((), (THIRDS, THIRDS)),
+            "has 1 weights, but the prediction has 3 classes",
+        ),
+        (lambda: fn.softmax_cross_entropy(ignore=0)((), (THIRDS, THIRDS)), "ignore=0 needs integer labels"),
+        (lambda: fn.huber(0), "delta must be more than 0"),
+        (lambda: fn.loss("mse"), "a function of (prediction, target), or a layer"),
+        (lambda: fn.loss(lambda y, t: jnp.mean(y - t))((), (THIRDS, THIRDS)), "keep the first axes (2,)"),
+        (lambda: fn.loss(lambda y, t: y > t)((), (THIRDS, THIRDS)), "must give floats"),
+        (lambda: fn.loss(lambda y, t: y.sum((1, 2)))((), (STEPS, STEPS)), "keep the first axes (2, 3)"),
+        (lambda: fn.loss(fn.add() >> fn.dense(3))((), (THIRDS, THIRDS)), "a loss cannot have weights"),
+    ],
+)
+def test_a_bad_option_is_named(use, cause):
+    with pytest.raises((ValueError, TypeError), match=re.escape(cause)):
+        use()
+
+
+def test_a_formula_that_is_nan_on_padding_spoils_nothing():
+    poisson = fn.loss(lambda y, t: y - t * jnp.log(y))
+    found = fn.backprop(fn.identity(), poisson)((), STEPS, jnp.full((2, 3), 3), fn.INFERENCE)
+    assert (found.loss, found.dx.values[..., 0].tolist()) == (2, [[-1, -1, 0]] * 2)
+
+
+@pytest.mark.slow
+def test_the_layer_in_a_loss_keeps_its_own_backward_and_takes_the_blame():
+    loss = fn.loss(fn.add() >> fn.activation(jnp.sin, jnp.ones_like, name="wrong"))
+    assert passes(loss, [[1.0], [2]], [3.0, 4])[1] == [[1], [1]]
+    assert {(fault.path, fault.name) for fault in fn.check(loss, (THIRDS, THIRDS)).faults} == {("1", "wrong")}
+
+
+@pytest.mark.slow
+def test_statistics_refuse_a_formula_that_mixes_examples():
+    loss = fn.loss(lambda y, t: (y - y.mean(0, keepdims=True) - t) ** 2)
+    with pytest.raises(fn.LayerError, match="depend on the others in the batch"):
+        fn.statistics(fn.dense(3), loss)(fn.dense(3).init(KEY, THIRDS), THIRDS, THIRDS, fn.INFERENCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [*LOSSES[4:], QUARTIC[0]], ids=repr)
+def test_a_loss_works_with_check_statistics_native_and_train(loss):
+    rng, net = np.random.default_rng(0), fn.dense(8) >> fn.tanh() >> fn.dense(3)
+    x = fn.Padded(rng.normal(size=(6, 4, 5)).astype(np.float32), rng.random((6, 4)) < 0.7)
+    labels, weights = rng.integers(0, 3, (6, 4)), net.init(KEY, x)
+    labels[::2, 0] = loss.settings.get("ignore", 0)
+    fn.check(loss, (net(weights, x), labels)).assert_ok()
+
+    each = jax.jit(fn.backprop(net, loss, per_example=True))(weights, x, labels, fn.INFERENCE).grads
+    norms = np.sqrt(sum(np.square(g).reshape(6, -1).sum(1) for g in jax.tree.leaves(each)))
+    found = jax.jit(fn.statistics(fn.native(net), fn.native(loss)))(weights, x, labels, fn.INFERENCE)
+    np.testing.assert_allclose(found.norms, norms, rtol=1e-5)
+
+    recipe = dict(loss=loss, optimizer=optax.sgd(0.01), batch_size=6, epochs=1, key=KEY)
+    stepped = jax.tree.map(lambda w, g: w - 0.01 * g.mean(0), weights, each)
+    assert_same(fn.train(net, weights, (x, labels), **recipe).weights, stepped, 1e-5)

@@ -9,7 +9,7 @@ import funnet as fn
 from cases import labels, normal, tied
 from networks import Networks
 from support import MODES, arguments, assert_same, by_autodiff
-from table import CASES
+from table import CASES, LOSSES
 from table_padded import MASK, alone, padded
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -53,6 +53,6 @@ def test_the_networks_hold_every_layer():
     names = set()
     for seed in COVERING:
         fn.rewrite(network(seed)[0], lambda path, layer: names.add(layer.name) or layer)
-    others = "automatic", "lift", "swap_backward", "graph", "multiply", "entropy", "squares"
+    others = "automatic", "lift", "swap_backward", "graph", "multiply", *LOSSES
     others += "tap", "penalty", "stop_gradient"  # These have tests of their own, through the combinators.
     assert names == {case.layer.name for case in CASES.values() if not case.layer.name.endswith(others)}

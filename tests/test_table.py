@@ -25,7 +25,7 @@ from support import (
     random_like,
     zero_tangent,
 )
-from table import CASES, CODE_PATHS, PADDED, VARIATIONS, WINDOWED, conv
+from table import CASES, CODE_PATHS, LOSSES, PADDED, VARIATIONS, WINDOWED, conv
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -179,7 +179,7 @@ def assert_close_in(case, dtype, weight_dtype):
         return jax.tree.map(lambda a: np.asarray(a).astype(dtype) if is_float(a) else a, tree)
 
     weights, x, dy = cast(drawn(case), jnp.dtype(dtype))
-    output_dtype = "float32" if layer.name.endswith(("entropy", "squares")) else dtype
+    output_dtype = "float32" if layer.name.endswith(LOSSES) else dtype
     if any(map(is_float, jax.tree.leaves(x))):
         for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x), is_leaf=is_state):
             assert leaf.value.dtype == "float32" if is_state(leaf) else leaf.dtype == dtype

@@ -1,5 +1,6 @@
 """The forms that a target may take, and how each lines up with a prediction."""
 
+import numbers
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
+from funnet.core.tracers import known
 from funnet.core.types import Tree
 from funnet.guards.inputs import Takes, floats, is_array, is_pair, real_values, require_range
 from funnet.padding.masks import Mask, common_mask
@@ -17,16 +19,23 @@ Prediction: TypeAlias = Literal["values", "yes or no", "classes", "probabilities
 """What a prediction holds. For all but plain values, an integer target of its shape must be 0 or 1."""
 
 
-def prediction_and_target(kind: Prediction) -> Takes:
-    """What a loss takes. Values are refused only where they are known, which is outside `jit`."""
+def prediction_and_target(kind: Prediction, classes: int | None = None, ignore: int | None = None) -> Takes:
+    """What a loss takes. Values are refused only where they are known, which is outside `jit`.
+
+    `classes` is the number of the loss's class weights, and `ignore` a label that may be out of range.
+    """
 
     def takes(x: Tree) -> None:
         if not is_pair(x):
             raise LayerError(f"a loss takes the pair (prediction, target), not {describe(x)}")
         floats("batch", "...")(x[0])
         prediction, target, mask = values_of(x[0]), values_of(x[1]), counted_steps(*x)
+        require_ignorable(target, prediction.shape, ignore)
         if holds_labels(target, prediction.shape):
-            require_range(real_values(target, mask), prediction.shape[-1])
+            labels = real_values(target, mask)
+            if labels is not None and ignore is not None:
+                labels = labels[labels != ignore]
+            require_range(labels, prediction.shape[-1])
         elif kind != "values" and not is_float(target):
             require_range(real_values(target, mask), 2)
         has_classes = prediction.ndim > (1 if mask is None else mask.ndim) and prediction.shape[-1] > 1
@@ -34,6 +43,11 @@ def prediction_and_target(kind: Prediction) -> Takes:
             raise LayerError(
                 f"the prediction must have two or more classes on its last axis, after the batch and any "
                 f"steps, but has shape {prediction.shape}; for a single logit use sigmoid_cross_entropy"
+            )
+        if classes is not None and classes != prediction.shape[-1]:
+            raise LayerError(
+                f"class_weights has {classes} weights, but the prediction has {prediction.shape[-1]} classes "
+                f"on the last axis of its shape {prediction.shape}"
             )
         if kind == "probabilities" and (p := real_values(prediction, mask)) is not None and (p < 0).any():
             raise LayerError(
@@ -78,6 +92,22 @@ def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
     )
 
 
+def counted_labels(target: Any, shape: tuple[int, ...], ignore: int | None) -> Mask:
+    """Which rows of a prediction of this shape have a label other than `ignore`."""
+    if ignore is None or not holds_labels(target, shape):
+        return None
+    return target.astype(int) != ignore  # In bytes, −1 would wrap around to 255.
+
+
+def require_ignorable(target: Any, shape: tuple[int, ...], ignore: int | None) -> None:
+    """Refuse to ignore a class in a target that has no labels, since the class would still be counted."""
+    if ignore is not None and not holds_labels(target, shape) and 0 <= ignore < shape[-1]:
+        raise LayerError(
+            f"ignore={ignore} needs integer labels of shape {shape[:-1]}, "
+            f"but the target is {describe(target)}"
+        )
+
+
 def as_values(target: jax.Array, like: jax.Array, kind: Prediction) -> jax.Array:
     """`target` in the shape and dtype of `like`, with labels turned into one-hot rows.
 
@@ -90,3 +120,27 @@ def as_values(target: jax.Array, like: jax.Array, kind: Prediction) -> jax.Array
     index = index[..., None] if labels else index.reshape(like.shape)
     values = index == jnp.arange(classes) if labels else index
     return jnp.where((index >= 0) & (index < classes), values.astype(like.dtype), jnp.nan)
+
+
+def checked_ignore(ignore: Any) -> int | None:
+    """The label to ignore as an int, or `None` if there is none."""
+    if ignore is None:
+        return None
+    if isinstance(ignore, bool) or not isinstance(ignore, numbers.Integral) or abs(int(ignore)) >= 2**31:
+        raise ValueError(f"ignore must be one whole number that fits int32, such as -100, not {ignore!r}")
+    return int(ignore)
+
+
+def checked_class_weights(class_weights: Any) -> Any:
+    """A copy of the weights as an array, or `None` if there are none. Traced ones stay as they are."""
+    if class_weights is None:
+        return None
+    values = known(class_weights)
+    factors = jnp.asarray(class_weights) if values is None else values.copy()
+    if factors.ndim != 1 or factors.dtype.kind in "OSUc":
+        raise ValueError(
+            f"class_weights must have one number for each class, in order, not {class_weights!r}"
+        )
+    if values is not None and not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError(f"class_weights must be finite, and 0 or more, not {class_weights!r}")
+    return factors

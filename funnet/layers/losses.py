@@ -5,19 +5,29 @@ slopes. Below, `t` is the target with the prediction's shape: a label is a one-h
 prediction or the target is `Padded`, only the steps that are real in both count.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from funnet.core.arguments import positive_number, real_number
 from funnet.core.builtin import builtin
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.targets import Prediction, as_values, holds_labels, prediction_and_target
+from funnet.guards.targets import (
+    Prediction,
+    as_values,
+    checked_class_weights,
+    checked_ignore,
+    counted_labels,
+    holds_labels,
+    prediction_and_target,
+)
 from funnet.kernels.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.kernels.precision import wide
 from funnet.padding import rules
@@ -33,27 +43,53 @@ class _LossCache(NamedTuple):
 
 
 @builtin
-def softmax_cross_entropy() -> Layer:
+def softmax_cross_entropy(
+    *,
+    smoothing: float = 0.0,
+    class_weights: Sequence[float] | ArrayLike | None = None,
+    ignore: int | None = None,
+) -> Layer:
     """`−Σ t ln softmax(z)` for logits `z`, with classes on the last axis.
 
     Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the slope in `z` is `softmax(z) Σt − t`, which is
-    `softmax(z) − t` for a target that sums to 1.
+    `softmax(z) − t` for a target that sums to 1. Smoothing and weights only change `t`.
+
+    Args:
+        smoothing: The share of each target that is spread evenly over the classes, from 0 to 1.
+        class_weights: A factor for each class, by which its term is multiplied.
+        ignore: A label that adds no loss and no gradient, whatever its logits are. It may be out of range.
     """
+    smoothing = real_number(smoothing, "softmax_cross_entropy's smoothing", 0, 1)
+    factors, ignore = checked_class_weights(class_weights), checked_ignore(ignore)
+
+    def weighted(values: jax.Array) -> jax.Array:
+        return values if factors is None else values * jnp.asarray(factors, values.dtype)
+
+    def adjusted(t: jax.Array) -> jax.Array:
+        return weighted((1 - smoothing) * t + smoothing / t.shape[-1] if smoothing else t)
 
     def terms(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> jax.Array:
         if labels is not None:
             return loss_and_softmax(z, labels)[0]
-        log_p = jax.nn.log_softmax(z)
+        t, log_p = adjusted(t), jax.nn.log_softmax(z)
         return -t * jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)  # A masked class costs nothing.
 
     def slopes(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> tuple[jax.Array, Any]:
         if labels is not None:
             return loss_and_softmax(z, labels)[1] - t, None
-        log_p = jax.nn.log_softmax(z)
+        t, log_p = adjusted(t), jax.nn.log_softmax(z)
         dz = jnp.exp(log_p) * jnp.sum(t, axis=-1, keepdims=True) - t
-        return dz, -jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)
+        return dz, (smoothing - 1) * weighted(jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p))
 
-    return _loss("softmax_cross_entropy", terms, slopes, "classes", takes_labels=True)
+    return _loss(
+        "softmax_cross_entropy",
+        terms,
+        slopes,
+        "classes",
+        takes_labels=not smoothing and factors is None,
+        classes=None if factors is None else len(factors),
+        ignore=ignore,
+    )
 
 
 @builtin
@@ -106,29 +142,76 @@ def sum_of_squares() -> Layer:
     return _loss("sum_of_squares", terms, slopes, "values")
 
 
-def _loss(name: str, terms: Formula, slopes: Formula, kind: Prediction, takes_labels: bool = False) -> Layer:
+@builtin
+def absolute_error() -> Layer:
+    """`Σ |y − t|`. The slope in `y` is the sign of `y − t`, which is 0 where the two are equal."""
+
+    def terms(y: jax.Array, t: jax.Array) -> jax.Array:
+        return jnp.sign(y - t) * (y - t)  # Unlike `abs`, this has the slope 0 at 0 under autodiff too.
+
+    def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.sign(y - t), jnp.sign(t - y)
+
+    return _loss("absolute_error", terms, slopes, "values")
+
+
+@builtin
+def huber(delta: float = 1.0) -> Layer:
+    """`Σ ½ e²` for errors `e = y − t` up to `delta` in size, and `delta (|e| − ½ delta)` for larger ones.
+
+    The slope in `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
+    """
+    delta = positive_number(delta, "huber's delta")
+
+    def terms(y: jax.Array, t: jax.Array) -> jax.Array:
+        clipped = jnp.clip(y - t, -delta, delta)
+        return clipped * (y - t - clipped / 2)
+
+    def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        clipped = jnp.clip(y - t, -delta, delta)
+        return clipped, -clipped
+
+    return _loss("huber", terms, slopes, "values")
+
+
+def _loss(
+    name: str,
+    terms: Formula,
+    slopes: Formula,
+    kind: Prediction,
+    *,
+    takes_labels: bool = False,
+    classes: int | None = None,
+    ignore: int | None = None,
+) -> Layer:
     """The layer that sums `terms` over each example.
 
     `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
     multiplies them by the example's `dy`. Formulas that take labels are given them where there are so
-    many classes that memory counts.
+    many classes that memory counts. `classes` is how many the prediction must have, and a row whose
+    label is `ignore` is treated as padding is.
     """
 
     def operands(prediction: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
-        z = prediction.astype(wide(prediction.dtype))
+        counted = counted_labels(target, prediction.shape, ignore)
+        z, target = masked(prediction.astype(wide(prediction.dtype)), counted), masked(target, counted)
         t = as_values(target, z, kind)
         is_large = takes_labels and z.shape[-1] >= MANY_CLASSES and holds_labels(target, z.shape)
         return (z, t, target) if is_large else (z, t)
 
     def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
-        each = masked(terms(*operands(*x)), mask)
+        prediction, target = x
+        each = masked(terms(*operands(prediction, target)), mask)
+        each = masked(each, counted_labels(target, prediction.shape, ignore))
         return jnp.sum(each, axis=range(1, each.ndim)), _LossCache(*x)
 
     def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
         dy = jnp.expand_dims(dy, range(1, cache.prediction.ndim))
         by_prediction, by_target = slopes(*operands(*cache))
         dtarget = (dy * by_target).reshape(cache.target.shape) if is_float(cache.target) else None
-        return (dy * by_prediction, dtarget), ()
+        counted = counted_labels(cache.target, cache.prediction.shape, ignore)
+        return (masked(dy * by_prediction, counted), dtarget), ()
 
     bare = Layer(no_weights, forward, backward, name=name)
-    return guarded(bare, takes=prediction_and_target(kind), padding=rules.real_in_both, precision="given")
+    takes = prediction_and_target(kind, classes, ignore)
+    return guarded(bare, takes=takes, padding=rules.real_in_both, precision="given")

@@ -17,10 +17,12 @@ from funnet.core.tracers import is_traced
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
+from funnet.guards.targets import checked_ignore
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import real_hits
 
 _FLOAT32 = np.dtype("float32")
+_NO_REAL_STEP = "no step is real in both the output and the target"
 
 
 def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> Tree:
@@ -42,19 +44,24 @@ def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> 
     return outputs
 
 
-def accuracy(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
+def accuracy(
+    net: Layer, weights: Weights, data: Data, *, batch_size: int = 256, ignore: int | None = None
+) -> float:
     """The share of examples whose largest output is the target's class.
 
     A single logit is thresholded at 0. One-hot and soft targets stand for their most likely class.
     An output with a NaN is wrong. With a target for each step, it is the share of real steps.
+    Examples, steps and pixels whose label is `ignore` are not counted.
     """
     weights, batch_size = _prepare(net, weights, batch_size)
+    ignore = checked_ignore(ignore)
     right = total = 0
     for x, target in _pieces(data, batch_size):
-        hits = real_hits(_outputs_on_host(net, weights, x), target)
+        hits = real_hits(_outputs_on_host(net, weights, x), target, ignore)
         right, total = right + int(hits.sum()), total + hits.size
     if not total:
-        raise ValueError("there is nothing to count: no step is real in both the output and the target")
+        ignored = "" if ignore is None else f"every label is {ignore}, which is ignored, or "
+        raise ValueError(f"there is nothing to count: {ignored}{_NO_REAL_STEP}")
     return right / total
 
 

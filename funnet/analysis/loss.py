@@ -1,0 +1,86 @@
+"""A loss made of a user's formula, with the built-in losses' rules on targets."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from funnet.analysis.automatic import lift
+from funnet.core.builtin import builtin
+from funnet.core.calls import Part, PartCache
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import ShapeTree, is_float
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.objective import weights_of
+from funnet.core.types import Tree, Weights
+from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.targets import as_values, prediction_and_target
+from funnet.kernels.precision import wide
+from funnet.padding import rules
+from funnet.padding.masks import Mask, masked
+
+
+class _LossCache(NamedTuple):
+    own: PartCache
+    target: ShapeTree
+    terms: ShapeTree
+    mask: Mask
+
+
+@builtin
+def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer:
+    """The loss that sums `function(prediction, target)` over each example.
+
+    `function` is a JAX function, which autodiff differentiates, or a layer without weights that takes
+    the pair. It gets two arrays of the prediction's shape, in float32 or wider: a target `(n,)` is
+    reshaped to a prediction `(n, 1)`, a label becomes a one-hot row, and nothing is broadcast. It gives
+    a term for each element, or it may sum the last axes itself. Terms on padding are left out.
+
+    The terms are added, so each gets its example's `dy`, and that goes back through `function`.
+
+    Examples:
+        >>> quartic = loss(lambda y, t: (y - t) ** 4)
+        >>> quartic((), (jnp.array([[1.0], [3.0]]), jnp.ones(2))).tolist()
+        [0.0, 16.0]
+    """
+    if not callable(function):
+        raise TypeError(f"a loss takes a function of (prediction, target), or a layer, not {function!r}")
+    layer = function if isinstance(function, Layer) else lift(lambda pair: function(*pair))
+    part = Part(layer)
+
+    def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, _LossCache]:
+        prediction, target = x
+        y = prediction.astype(wide(prediction.dtype))
+        with jax.numpy_rank_promotion("allow"):
+            t = as_values(target, y, "values")
+        terms, own = part.forward(weights_of(layer, y, t), (y, t), mode)
+        _require_terms(terms, y.shape, mask)
+        losses = jnp.sum(masked(terms, mask), axis=range(1, terms.ndim))
+        return losses, _LossCache(own, ShapeTree.of(target), ShapeTree.of(terms), mask)
+
+    def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
+        target, terms = cache.target.tree, cache.terms.tree
+        dterms = jnp.broadcast_to(jnp.expand_dims(dy, range(1, terms.ndim)), terms.shape)
+        own_weights = weights_of(layer, *cache.own.x.tree)
+        (dprediction, dt), _ = part.backward(own_weights, cache.own, masked(dterms, cache.mask))
+        return (dprediction, dt.reshape(target.shape) if is_float(target) else None), ()
+
+    bare = Layer(
+        no_weights, forward, backward, name="loss", parts={"": layer}, rebuild=lambda parts: loss(parts[""])
+    )
+    return guarded(bare, takes=prediction_and_target("values"), padding=rules.real_in_both)
+
+
+def _require_terms(terms: Tree, shape: tuple[int, ...], mask: Mask) -> None:
+    """The terms must have the prediction's first axes: the batch, and the steps if some are padding."""
+    kept = 1 if mask is None else mask.ndim
+    allowed = [shape[:rank] for rank in range(kept, len(shape) + 1)]
+    allowed += [(*shape[:rank], 1) for rank in range(kept, len(shape))]  # As from `keepdims=True`.
+    if getattr(terms, "shape", None) not in allowed or not is_float(terms):
+        reason = "the mean over the batch is taken later" if kept == 1 else "padding must be left out"
+        raise LayerError(
+            f"its function must give floats of the prediction's shape {shape}, or their sum over the last "
+            f"axes, but gives {describe(terms)}; keep the first axes {shape[:kept]}, since {reason}"
+        )
