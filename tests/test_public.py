@@ -25,6 +25,7 @@ from funnet.graph.graph import Gradient
 from funnet.graph.showing import NodeTable
 from funnet.learning.backprop import Backprop, Statistics
 from funnet.learning.run import Epoch, Run
+from funnet.learning.storage.saving import Unmatched
 from funnet.per_example.measures import Factors
 
 PINNED = Path(__file__).parent / "fixtures" / "public.txt"
@@ -34,7 +35,7 @@ MODULES = fn, fn.graph, fn.datasets, fn.models
 RECORDS = (
     *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
-    *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors),
+    *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors, Unmatched),
 )
 RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
 RETURNED["statistics"] = fn.statistics(fn.relu(), fn.sum_of_squares())

@@ -1,6 +1,7 @@
 """`save` and `load`."""
 
 import errno
+import json
 import re
 from pathlib import Path
 
@@ -177,3 +178,70 @@ def test_a_models_name_keeps_its_weights_paths(tmp_path, name, kernels):
 def test_a_folder_is_not_a_file(tmp_path):
     with pytest.raises(IsADirectoryError, match="is a folder"):
         fn.load(tmp_path, ())
+
+
+def test_without_like_the_arrays_come_by_path(file):
+    weights = {"a": {"w": np.ones(2), "keys": jax.random.split(KEY)}, "ab": (jnp.ones(3, "int4"),)}
+    fn.save(file, weights)
+    arrays = fn.load(file)
+    assert {name: array.dtype for name, array in arrays.items()} == {
+        "a/w": np.float64,
+        "a/keys": KEY.dtype,
+        "ab/0": jnp.int4,
+    }
+    assert arrays["ab/0"].tolist() == [1, 1, 1] and (arrays["a/keys"] == weights["a"]["keys"]).all()
+    assert sorted(fn.load(file, part="a")) == ["keys", "w"]
+    with pytest.raises(ValueError, match="no weights under 'b'"):
+        fn.load(file, part="b")
+    with pytest.raises(ValueError, match="strict=False needs like"):
+        fn.load(file, strict=False)
+
+
+def write_foreign(path, dtype, content, shape):
+    """A file as PyTorch writes one, with an int64 before the tensor under test."""
+    header = {
+        "__metadata__": {"format": "pt"},
+        "model.steps": {"dtype": "I64", "shape": [], "data_offsets": [0, 8]},
+        "model.weight": {"dtype": dtype, "shape": shape, "data_offsets": [8, 8 + len(content)]},
+    }
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + (2**40).to_bytes(8, "little") + content)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "content", "values"),
+    [
+        ("BF16", "803f20c0", [1, -2.5]),
+        ("F8_E4M3", "38fe", [1, -448]),
+        ("F8_E4M3FNUZ", "40ff", [1, -240]),
+        ("F8_E5M2", "3cfc", [1, -np.inf]),
+        ("F8_E5M2FNUZ", "40ff", [1, -57344]),
+        ("F8_E8M0", "7f82", [1, 8]),
+    ],
+)
+def test_the_narrow_floats_of_other_libraries_are_read(file, dtype, content, values):
+    write_foreign(file, dtype, bytes.fromhex(content), [1, 2])
+    arrays, (taken, _) = fn.load(file), fn.load(file, {"model.weight": np.zeros((1, 2))}, strict=False)
+    assert arrays["model.steps"] == 2**40
+    for weight in arrays["model.weight"], taken["model.weight"]:
+        assert (np.asarray(weight, float).tolist(), weight.nbytes) == ([values], len(content) // 2)
+
+
+def test_packed_floats_are_refused_by_name(file):
+    write_foreign(file, "F4", b"\x21", [2])
+    with pytest.raises(ValueError, match=r"model\.weight in .* is F4"):
+        fn.load(file)
+
+
+def test_what_matches_is_taken_and_the_rest_is_listed(file):
+    saved, like = NET.init(KEY, X), {"encoder2": {"kernel": X, "bias": X[0, :2]}, "new": fn.State(X)}
+    weights, unmatched = fn.load(file, like, strict=False)
+    assert_identical(weights, like | {"encoder2": {"kernel": X, "bias": saved["encoder2"]["bias"]}})
+    assert unmatched and unmatched.missing == ("new",)
+    assert unmatched.unused == ("encoder/0/bias", "encoder/0/kernel", "encoder/2/seen")
+    assert unmatched.wrong_shape == {"encoder2/kernel": ((4, 2), (1, 3))}
+
+    zeros = jax.tree.map(jnp.zeros_like, saved["encoder"])
+    weights, unmatched = fn.load(file, zeros, part="encoder", strict=False)
+    assert_identical(weights, saved["encoder"])
+    assert not unmatched

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 
-from funnet.core.arguments import require_arrays
+from funnet.core.arguments import require_arrays, require_flag
 from funnet.core.errors import describe
 from funnet.core.paths import by_path, differences, join, shapes_by_path
 from funnet.core.types import Weights
@@ -16,6 +17,32 @@ from funnet.learning.storage.tensors import encoded, opened, require_format, wri
 
 _FORMAT, _VERSION = "funnet.format", "1"
 _METADATA = "funnet.metadata"
+
+_Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """What `load(..., strict=False)` did not take, by its path in the file. It is false if there is nothing.
+
+    Attributes:
+        missing: The weights of `like` that the file lacks.
+        unused: The file's arrays for which `like` has no place.
+        wrong_shape: For each weight whose shapes differ, the file's and then that in `like`.
+    """
+
+    missing: tuple[str, ...]
+    unused: tuple[str, ...]
+    wrong_shape: dict[str, tuple[_Shape, _Shape]]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unused or self.wrong_shape)
+
+    def __str__(self) -> str:
+        lines = [f"missing: {path}" for path in self.missing] + [f"unused: {path}" for path in self.unused]
+        for path, (held, wanted) in self.wrong_shape.items():
+            lines.append(f"wrong shape: {path} is {held} in the file, instead of {wanted}")
+        return "\n".join(lines) or "every weight matches"
 
 
 def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, Any] | None = None) -> None:
@@ -28,14 +55,36 @@ def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, 
     write(path, tensors, header | dtypes)
 
 
-def load(path: str | os.PathLike[str], like: Weights, *, part: str | int = "") -> Weights:
+@overload
+def load(path: str | os.PathLike[str], *, part: str | int = "") -> dict[str, Any]: ...
+@overload
+def load(
+    path: str | os.PathLike[str], like: Weights, *, part: str | int = "", strict: Literal[True] = True
+) -> Weights: ...
+@overload
+def load(
+    path: str | os.PathLike[str], like: Weights, *, part: str | int = "", strict: Literal[False]
+) -> tuple[Weights, Unmatched]: ...
+def load(
+    path: str | os.PathLike[str], like: Weights = None, *, part: str | int = "", strict: bool = True
+) -> Any:
     """Read weights, bit for bit, into the structure of `like`, whose shapes they must have.
 
-    `like` may hold `ShapeDtypeStruct`s. With `part`, a layer's path such as `"encoder"`, only that
-    layer's weights are read, and `like` is like them.
+    Args:
+        path: A safetensors file, from `save` or from another library.
+        like: Weights, or their `ShapeDtypeStruct`s. Without it, the result is a flat dict of NumPy
+            arrays by path.
+        part: A layer's path, such as `"encoder"`. Only that layer's weights are read, and `like` is
+            like them.
+        strict: If false, the weights whose path and shape match are taken, and the others keep their
+            values in `like`. The result is then `(weights, unmatched)`, whose second lists the rest.
     """
+    require_flag(strict, "strict")
     require_arrays(like)
-    part, needed = str(part).strip("/"), shapes_by_path(like)
+    if like is None and not strict:
+        raise ValueError("strict=False needs like, the weights that the file's are matched with")
+    part = str(part).strip("/")
+    wanted = {join(part, name): shape for name, shape in shapes_by_path(like).items()}
     with opened(path) as file:
         require_format(path, file.header.get(_FORMAT, _VERSION), _VERSION)
         held = {
@@ -43,18 +92,25 @@ def load(path: str | os.PathLike[str], like: Weights, *, part: str | int = "") -
             for name, shape in file.shapes.items()
             if not part or f"{name}/".startswith(f"{part}/")
         }
-        if part and needed and not held:
+        if part and (wanted or like is None) and not held:
             raise ValueError(f"{path} has no weights under {part!r}; it holds {describe(list(file.shapes))}")
+        if like is None:
+            start = len(f"{part}/") if part else 0
+            return {name[start:]: file.on_host(name) for name in held}
         if (
             "funnet.checkpoint" in file.header
             and not part
-            and "weights" not in {n.split("/")[0] for n in needed}
+            and "weights" not in {n.split("/")[0] for n in wanted}
         ):
             raise ValueError(f"{path} is a checkpoint; load its weights with part='weights'")
-        wanted = {join(part, name): shape for name, shape in needed.items()}
-        if faults := differences(held, wanted):
+        if strict and (faults := differences(held, wanted)):
             raise ValueError(f"{path} holds the weights of another network: {faults}")
-        return jax.tree.unflatten(jax.tree.structure(like), [file.array(name) for name in wanted])
+        leaves = [
+            file.array(name) if held.get(name) == shape else own
+            for (name, shape), own in zip(wanted.items(), jax.tree.leaves(like), strict=True)
+        ]
+    weights = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return weights if strict else (weights, _unmatched(held, wanted))
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -75,6 +131,16 @@ def require_destination(path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot save to {path}: the folder {target.parent} is not writable")
+
+
+def _unmatched(held: Mapping[str, _Shape], wanted: Mapping[str, _Shape]) -> Unmatched:
+    return Unmatched(
+        missing=tuple(name for name in wanted if name not in held),
+        unused=tuple(name for name in held if name not in wanted),
+        wrong_shape={
+            name: (held[name], shape) for name, shape in wanted.items() if held.get(name, shape) != shape
+        },
+    )
 
 
 def _json_value(value: Any) -> Any:

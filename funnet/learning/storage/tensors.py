@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,16 @@ from funnet.core.tracers import is_key, unwrap_key
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
 _NATIVE |= {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _DTYPES, _KEY = "funnet.dtypes", "key:"
+
+# Other libraries write these. safetensors cannot hand them to NumPy, so their bytes are read here.
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_PACKED = {"F4", "F6_E2M3", "F6_E3M2"}
 
 
 class Damaged(ValueError):
@@ -39,20 +50,42 @@ class Tensors:
 
     def stored(self, name: str) -> np.ndarray:
         """An array as the file has it."""
-        return self._file.get_tensor(name)
+        dtype = self._file.get_slice(name).get_dtype()
+        if dtype in _PACKED:
+            raise ValueError(
+                f"{name} in {self._path} is {dtype}, with values packed into less than a byte, "
+                "which funnet does not read; convert it to an 8-bit float or a wider one"
+            )
+        if dtype not in _FLOAT8:
+            return self._file.get_tensor(name)
+        start, end = self._byte_ranges[name]
+        content = np.fromfile(self._path, np.uint8, count=end - start, offset=start)
+        return content.view(jnp.dtype(_FLOAT8[dtype])).reshape(self.shapes[name])
 
-    def array(self, name: str) -> jax.Array:
-        """An array as it was given to `encoded`."""
+    def on_host(self, name: str) -> Any:
+        """An array as it was given to `encoded`. It is NumPy's, unless it holds random keys."""
         tensor, dtype = self.stored(name), self._dtypes.get(name)
         if dtype and dtype.startswith(_KEY):
             return jax.random.wrap_key_data(jnp.asarray(tensor), impl=dtype.removeprefix(_KEY))
-        if dtype:
-            tensor = tensor.view(jnp.dtype(dtype))[..., 0]
-        if jnp.result_type(tensor) != tensor.dtype:
+        return tensor.view(jnp.dtype(dtype))[..., 0] if dtype else tensor
+
+    def array(self, name: str) -> jax.Array:
+        """The same, as a JAX array."""
+        tensor = self.on_host(name)
+        if not is_key(tensor) and jnp.result_type(tensor) != tensor.dtype:
             raise ValueError(
                 f"{name} in {self._path} is {tensor.dtype}, which needs jax_enable_x64 to load whole"
             )
         return jnp.asarray(tensor)
+
+    @cached_property
+    def _byte_ranges(self) -> dict[str, tuple[int, int]]:
+        """Where each tensor is. A file has its header's length in 8 bytes, the header, and then the data."""
+        with Path(self._path).open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+        offsets = {name: header[name]["data_offsets"] for name in self.shapes}
+        return {name: (start + first, start + last) for name, (first, last) in offsets.items()}
 
 
 def encoded(arrays: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
