@@ -23,6 +23,7 @@ nav:
       - Autodiff, Flax and Equinox: autodiff.md
   - Training:
       - Training: training.md
+      - Regression: regression.md
       - Native kernels: native.md
       - Data files: data.md
       - Saving and resuming: checkpoints.md

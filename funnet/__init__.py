@@ -61,7 +61,7 @@ from funnet.layers.softmax import log_softmax, softmax
 from funnet.layers.transposed import conv_transpose2d
 from funnet.layers.upsampling import upsample1d, upsample2d
 from funnet.learning.backprop import backprop, statistics
-from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict
+from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict, r_squared, rmse
 from funnet.learning.run import Diverged, Interrupted
 from funnet.learning.storage.saving import load, load_metadata, save
 from funnet.learning.training.train import train
@@ -92,8 +92,8 @@ __all__ = [  # noqa: RUF022
     "automatic", "lift", "as_function", "swap_backward", "tap", "check", "compare", "probe", "summary",
     "diagram",
     # Learning
-    "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "mean_loss", "save",
-    "load", "load_metadata", "native",
+    "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "rmse", "r_squared",
+    "mean_loss", "save", "load", "load_metadata", "native",
     # Modules
     "datasets", "graph", "models",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from funnet.combinators.wrappers import frozen
 from funnet.core.arguments import whole_number
@@ -14,7 +15,7 @@ from funnet.core.chain import connect
 from funnet.core.layer import Layer
 from funnet.core.state import State
 from funnet.core.types import Weights
-from funnet.layers.activations import relu
+from funnet.layers.activations import relu, silu
 from funnet.layers.convolution import conv2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
@@ -23,9 +24,9 @@ from funnet.layers.pooling import max_pool2d
 from funnet.layers.shapes import flatten
 from funnet.learning.storage.saving import load, load_metadata
 
-__all__ = ["build", "restore"]
+__all__ = ["build", "fitted_scaling", "restore"]
 
-TABLE = "table-mlp"
+TABLE, REGRESSOR = "table-mlp", "table-regressor"
 
 # Saved files refer to these by name, so a name keeps its network for good.
 _NETWORKS: dict[str, Callable[[int], Layer]] = {
@@ -45,6 +46,11 @@ _NETWORKS: dict[str, Callable[[int], Layer]] = {
         scaling=frozen(batch_norm()),
         classifier=dense(128) >> relu() >> dropout(0.2) >> dense(64) >> relu() >> dense(classes),
     ),
+    REGRESSOR: lambda classes: connect(
+        scaling=frozen(batch_norm()),
+        regressor=dense(128) >> silu() >> dropout(0.2) >> dense(64) >> silu() >> dense(1),
+        units=frozen(batch_norm()),
+    ),
 }
 
 
@@ -52,6 +58,7 @@ def build(name: str, classes: int = 10) -> Layer:
     """A network with a logit for each class. The same arguments give the same object.
 
     `"cnn"`, `"paper-mlp"` and `"paper-cnn"` take `(n, 28, 28, 1)` images, and `"table-mlp"` rows of numbers.
+    `"table-regressor"` takes such rows too, but gives one number for each, whatever `classes` is.
     """
     if name not in _NETWORKS:
         raise ValueError(f"there is no model {name!r}; the models are {', '.join(_NETWORKS)}")
@@ -63,12 +70,37 @@ def _built(name: str, classes: int) -> Layer:
     return _NETWORKS[name](classes)
 
 
-def fitted_scaling(weights: Weights, x: np.ndarray) -> Weights:
-    """The table model's `weights`, set to give each column of `x` the mean 0 and the deviation 1."""
-    mean, deviation = x.mean(axis=0, dtype=np.float64), x.std(axis=0, dtype=np.float64)
-    scale = 1 / np.where(deviation > 1e-30, deviation, 1)
-    fitted = {"mean": State(jnp.asarray(mean, jnp.float32)), "scale": jnp.asarray(scale, jnp.float32)}
-    return weights | {"scaling": weights["scaling"] | fitted}
+def fitted_scaling(weights: Weights, x: ArrayLike, targets: ArrayLike | None = None) -> Weights:
+    """A table model's `weights`, set to give each column of `x` the mean 0 and the deviation 1.
+
+    For `"table-regressor"`, give the `targets` too. Its last layer then multiplies by their deviation and
+    adds their mean, so the network answers in their units. Training changes neither scaling.
+    """
+    if not (isinstance(weights, dict) and "scaling" in weights):
+        raise ValueError(f"fitted_scaling takes the weights of the model {TABLE} or {REGRESSOR}")
+    if ("units" in weights) != (targets is not None):
+        raise ValueError(f"fitted_scaling needs the targets for {REGRESSOR}, and takes none for {TABLE}")
+    mean, deviation = _mean_and_deviation(np.asarray(x), len(weights["scaling"]["scale"]), "x")
+    fitted = {"mean": State(jnp.asarray(mean, jnp.float32)), "scale": jnp.asarray(1 / deviation, jnp.float32)}
+    weights = weights | {"scaling": weights["scaling"] | fitted}
+    if targets is None:
+        return weights
+    column = np.asarray(targets)
+    mean, deviation = _mean_and_deviation(column[:, None] if column.ndim == 1 else column, 1, "the targets")
+    fitted = {"bias": jnp.asarray(mean, jnp.float32), "scale": jnp.asarray(deviation, jnp.float32)}
+    return weights | {"units": weights["units"] | fitted}
+
+
+def _mean_and_deviation(rows: np.ndarray, width: int, what: str) -> tuple[np.ndarray, np.ndarray]:
+    """Those of each column. A constant column's deviation counts as 1."""
+    if rows.shape[1:] != (width,) or not len(rows):
+        raise ValueError(
+            f"{what} must have the shape (rows, {width}), with one row or more, not {rows.shape}"
+        )
+    if not np.isfinite(rows).all():
+        raise ValueError(f"{what} must be finite, but row {np.argwhere(~np.isfinite(rows))[0, 0]} is not")
+    deviation = rows.std(axis=0, dtype=np.float64)
+    return rows.mean(axis=0, dtype=np.float64), np.where(deviation > 1e-30, deviation, 1)
 
 
 def restore(path: str | os.PathLike[str]) -> tuple[Layer, Weights]:

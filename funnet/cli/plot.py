@@ -1,10 +1,11 @@
-"""The picture of `funnet train --plot`: the learning curves, and the worst mistakes."""
+"""The picture of `funnet train --plot`: the learning curves, and the worst mistakes or the errors."""
 
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from funnet.cli.sources import Source
@@ -24,33 +25,59 @@ def require_drawable(path: str) -> None:
         raise ValueError("--plot needs Matplotlib: pip install matplotlib")
 
 
-def draw(path: str, history: Sequence[Epoch], source: Source, chances: np.ndarray) -> None:
-    """`chances` has the probability of each class, for each test example."""
+def draw(path: str, history: Sequence[Epoch], source: Source, outputs: np.ndarray) -> None:
+    """`outputs` are the network's, for each test example."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):  # A label is text.
         figure = Figure(figsize=(10, 5.6), layout="constrained")
         grid = figure.add_gridspec(2, 1, height_ratios=(1, 1) if source.is_table else (2, 1))
         top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-        losses, accuracies = top.subplots(1, 2)
-        tested = [epoch for epoch in history if "accuracy" in epoch.metrics]
-        style: dict[str, Any] = {"marker": "o", "markersize": 4 if len(history) < 30 else 0}
-        losses.plot(*zip(*((e.epoch, e.loss) for e in history), strict=True), label="training", **style)
-        losses.plot([e.epoch for e in tested], [e.validation_loss for e in tested], label="test", **style)
-        losses.set(title="Loss", ylim=(0, 1.08 * losses.get_ylim()[1]))
-        losses.legend(frameon=False)
-        accuracies.plot(
-            [e.epoch for e in tested], [e.metrics["accuracy"] for e in tested], color="C1", **style
-        )
-        accuracies.set_title("Test accuracy")
-        accuracies.yaxis.set_major_formatter(PercentFormatter(1))
-        for axes in losses, accuracies:
-            axes.set_xlabel("epoch")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        _mistakes(bottom, source, chances)
+        if source.is_regression:
+            _curves(top, history, "rmse", "Test RMSE")
+            _errors(bottom, source, outputs[:, 0])
+        else:
+            _curves(top, history, "accuracy", "Test accuracy")
+            _mistakes(bottom, source, np.asarray(jax.nn.softmax(outputs)))
         figure.savefig(path)
+
+
+def _curves(figure: Any, history: Sequence[Epoch], metric: str, title: str) -> None:
+    """The loss and one metric, by epoch."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    losses, scores = figure.subplots(1, 2)
+    tested = [epoch for epoch in history if metric in epoch.metrics]
+    style: dict[str, Any] = {"marker": "o", "markersize": 4 if len(history) < 30 else 0}
+    losses.plot(*zip(*((e.epoch, e.loss) for e in history), strict=True), label="training", **style)
+    losses.plot([e.epoch for e in tested], [e.validation_loss for e in tested], label="test", **style)
+    losses.set(title="Loss", ylim=(0, 1.08 * losses.get_ylim()[1]))
+    losses.legend(frameon=False)
+    scores.plot([e.epoch for e in tested], [e.metrics[metric] for e in tested], color="C1", **style)
+    scores.set_title(title)
+    if metric == "accuracy":
+        scores.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in losses, scores:
+        axes.set_xlabel("epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _errors(figure: Any, source: Source, predictions: np.ndarray) -> None:
+    """Each test row's prediction against its target, and its error against its prediction."""
+    targets = source.test[1]
+    figure.suptitle(
+        printable(f"The test set's {len(targets):,} rows, in the units of {source.facts['target']}")
+    )
+    fit, errors = figure.subplots(1, 2)
+    is_crowded = len(targets) > 1000
+    style = {"s": 3 if is_crowded else 12, "alpha": 0.3 if is_crowded else 0.8, "linewidths": 0}
+    fit.scatter(targets, predictions, rasterized=is_crowded, **style)
+    fit.axline((targets[0], targets[0]), slope=1, color="gray", linewidth=1)
+    fit.set(xlabel="target", ylabel="prediction")
+    errors.scatter(predictions, predictions - targets, rasterized=is_crowded, **style)
+    errors.axhline(0, color="gray", linewidth=1)
+    errors.set(xlabel="prediction", ylabel="prediction − target")
 
 
 def _mistakes(figure: Any, source: Source, chances: np.ndarray) -> None:

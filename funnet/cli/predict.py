@@ -1,4 +1,4 @@
-"""Classify pictures of digits, or the rows of tables, with a model that `funnet train` saved."""
+"""Answer for pictures of digits, or for the rows of tables, with a model that `funnet train` saved."""
 
 import argparse
 import math
@@ -14,6 +14,7 @@ from funnet.datasets.digits import scaled
 from funnet.datasets.pictures import is_picture, read_digit
 from funnet.datasets.tables import rows_like
 from funnet.display.table import printable
+from funnet.models import REGRESSOR
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,25 +28,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Print a line for each example: its place, class and probability. A bad file does not stop the rest."""
+    """Print a line for each example: its place and the answer. A bad file does not stop the rest."""
     (net, weights), model, status = fn.models.restore(options.model), fn.load_metadata(options.model), 0
-    classes = model.get("classes", range(10))
+    classes = [] if model["model"] == REGRESSOR else list(map(str, model.get("classes", range(10))))
     for name in options.files:
         try:
-            x, places = _examples(name, model, options.decimal)
+            x, places = _examples(name, model, classes, options.decimal)
         except (ValueError, OSError) as error:
             status = complain(error)
             continue
-        for place, chances in zip(
-            places, np.asarray(jax.nn.softmax(fn.predict(net, weights, x))), strict=True
-        ):
-            print(
-                printable(place), printable(str(classes[chances.argmax()])), f"{chances.max():.4f}", sep="\t"
-            )
+        for place, answer in zip(places, _answers(fn.predict(net, weights, x), classes), strict=True):
+            print(printable(place), answer, sep="\t")
     return status
 
 
-def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np.ndarray, list[str]]:
+def _answers(outputs: np.ndarray, classes: list[str]) -> list[str]:
+    """Each example's class and its probability or, for a regression, which has no classes, its value."""
+    if not classes:
+        return [f"{value:.7g}" for value in outputs[:, 0]]
+    rows = np.asarray(jax.nn.softmax(outputs))
+    return [f"{printable(classes[chances.argmax()])}\t{chances.max():.4f}" for chances in rows]
+
+
+def _examples(
+    name: str, model: dict[str, Any], classes: list[str], decimal: str | None
+) -> tuple[np.ndarray, list[str]]:
     path, shape = Path(name).expanduser(), model["input_shape"]
     if not path.is_file():
         raise FileNotFoundError(
@@ -55,7 +62,7 @@ def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np
         if "columns" in model:
             raise ValueError(f"{name} is a picture, but the model was trained on a table")
         return read_digit(path, (shape[0], shape[1]))[None], [name]
-    columns, classes = model.get("columns", [""] * math.prod(shape)), model.get("classes", range(10))
-    x, lines = rows_like(path, columns, list(map(str, classes)), model.get("label_at", 0), decimal)
+    columns = model.get("columns", [""] * math.prod(shape))
+    x, lines = rows_like(path, columns, classes, model.get("label_at", 0), decimal)
     x = x if "columns" in model else scaled(x, name).reshape(-1, *shape)
     return x, [f"{name}:{line}" for line in lines]

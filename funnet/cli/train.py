@@ -1,4 +1,4 @@
-"""Train a classifier of digits or of a table's rows, and print its test accuracy."""
+"""Train a classifier of digits or of a table's rows, or a regression on a table, and print its test score."""
 
 import argparse
 import math
@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import optax
 
 import funnet as fn
 from funnet.cli import plot, sources
 from funnet.cli.options import add_decimal, whole
+from funnet.cli.tasks import task_for
 from funnet.cpu import library
 from funnet.display.table import printable
 from funnet.learning.run import Run
 from funnet.learning.storage.saving import require_destination
-from funnet.models import TABLE, fitted_scaling
+from funnet.models import REGRESSOR, TABLE, fitted_scaling
 
 _TABLE_STEPS = 2000  # A table gets the epochs that take about this many steps, within the model's limits.
 
@@ -35,12 +35,19 @@ def _adamw(steps: int) -> optax.GradientTransformation:
     return optax.adamw(optax.warmup_cosine_decay_schedule(6e-4, 6e-3, warmup, steps), weight_decay=0.05)
 
 
+def _adamw_for_regression(steps: int) -> optax.GradientTransformation:
+    """A strong decay keeps a small table's noise from being learned. A long run gets the same in total."""
+    rate = optax.warmup_cosine_decay_schedule(2e-3, 2e-2, steps // 10, steps)
+    return optax.adamw(rate, weight_decay=0.75 * min(1, _TABLE_STEPS / steps))
+
+
 _PAPER = _Defaults(epochs=1, batch_size=128, optimizer=lambda steps: optax.sgd(0.1))
 _MODELS = {
     "cnn": _Defaults(epochs=6, batch_size=128, optimizer=_adamw),
     "paper-mlp": _PAPER,
     "paper-cnn": _PAPER,
     TABLE: _Defaults(epochs=100, batch_size=32, optimizer=_adamw),
+    REGRESSOR: _Defaults(epochs=100, batch_size=32, optimizer=_adamw_for_regression),
 }
 
 
@@ -71,9 +78,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole(0), default=0, metavar="N", help="for weights, order and dropout (default: 0)")
     add("--save", metavar="FILE", help="write the trained model to this safetensors file")
     add("--checkpoints", metavar="FOLDER", help="keep the run here, and carry on from what is here")
-    add("--plot", metavar="FILE", help="draw the learning curves and the worst mistakes in this file")
+    add("--plot", metavar="FILE", help="draw the learning curves and the test set's mistakes in this file")
     add(
         "--backward", choices=("hand", "auto"), default="hand", help="hand-written (the default), or autodiff"
+    )
+    add(
+        "--regression",
+        action="store_true",
+        help="predict the number in a table's --label column, not a class",
     )
     parser.set_defaults(run=run)
 
@@ -81,13 +93,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Everything that can be refused is refused before the first step."""
     _require_outputs(options)
-    source = sources.read(options.data, options.label, options.decimal, options.model == TABLE)
-    model, (x, labels) = options.model or (TABLE if source.is_table else "cnn"), source.train
-    if source.is_table != (model == TABLE):
+    if options.regression and options.model not in (None, REGRESSOR):
+        raise ValueError(f"the model {options.model} is not for regression; leave out --model")
+    asked = REGRESSOR if options.regression else options.model
+    source = sources.read(options.data, options.label, options.decimal, asked)
+    model, (x, labels) = asked or (TABLE if source.is_table else "cnn"), source.train
+    if source.is_table != (model in (TABLE, REGRESSOR)):
         raise ValueError(
             f"the model {model} is not for {'a table' if source.is_table else 'images'}; leave out --model"
         )
-    defaults, net = _MODELS[model], fn.models.build(model, len(source.classes))
+    task, defaults = task_for(source), _MODELS[model]
+    net = fn.models.build(model) if source.is_regression else fn.models.build(model, len(source.classes))
     batch_size = options.batch_size or defaults.batch_size
     steps = math.ceil(len(x) / batch_size)
     enough = max(10, _TABLE_STEPS // steps) if source.is_table else defaults.epochs
@@ -98,7 +114,7 @@ def run(options: argparse.Namespace) -> int:
     print(f"\n{fn.summary(net, x[:batch_size])}\n", flush=True)
 
     metadata = {"model": model, "input_shape": x.shape[1:], "input_dtype": "float32", **source.facts}
-    metadata |= {"output": "logits", "classes": source.classes, "data": options.data, "epochs": epochs}
+    metadata |= {**task.facts, "data": options.data, "epochs": epochs}
     metadata |= {
         "batch_size": batch_size,
         "seed": options.seed,
@@ -107,33 +123,34 @@ def run(options: argparse.Namespace) -> int:
     }
     init_key, train_key = jax.random.split(jax.random.key(options.seed))
     weights = net.init(init_key, x[:1])
+    if source.is_table:
+        weights = fitted_scaling(weights, x, labels if source.is_regression else None)
     try:
         trained = fn.train(
             fn.automatic(net) if is_twin else net,
-            fitted_scaling(weights, x) if source.is_table else weights,
+            weights,
             (x, labels),
-            loss=fn.softmax_cross_entropy(),
+            loss=task.loss,
             optimizer=defaults.optimizer(epochs * steps),
             batch_size=batch_size,
             epochs=epochs,
             key=train_key,
             validation=source.test if options.plot else None,
-            metrics={"accuracy": fn.accuracy} if options.plot else None,
+            metrics=task.metrics if options.plot else None,
             progress=True,
             checkpoints=options.checkpoints,
         )
     except (fn.Interrupted, fn.Diverged) as stop:
         _rescue(stop.run, options, metadata)
         raise
-    accuracy = fn.accuracy(net, trained.weights, source.test)
+    scores = {name: metric(net, trained.weights, source.test) for name, metric in task.metrics.items()}
     if options.save is not None:
-        fn.save(options.save, trained.weights, metadata | {"test_accuracy": accuracy})
+        fn.save(options.save, trained.weights, metadata | {f"test_{name}": scores[name] for name in scores})
         print(printable(f"Saved to {options.save}"))
     if options.plot is not None:
-        chances = np.asarray(jax.nn.softmax(fn.predict(net, trained.weights, source.test[0])))
-        plot.draw(options.plot, trained.history, source, chances)
+        plot.draw(options.plot, trained.history, source, fn.predict(net, trained.weights, source.test[0]))
         print(printable(f"Plotted in {options.plot}"))
-    print(f"Test accuracy: {accuracy:.2%}", flush=True)
+    print(task.report.format(**scores), flush=True)
     return 0
 
 

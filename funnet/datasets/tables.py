@@ -2,17 +2,20 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from funnet.core.arguments import require_flag
 from funnet.datasets.cells import LABEL_NAMES, Cells, read_cells
 from funnet.datasets.numerals import is_missing, number
 
 _INDEX_NAME = re.compile(r"(?i:|index|row|no\.?|nr|unnamed: 0|(.*[\W_])?id)|.*[a-z]I[dD]")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_TEXT_LABELS, _ALL_NUMBERS = "only the labels may be text", "regression takes only numbers"
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,9 @@ class Table:
 
     Attributes:
         x: The features, as float32 `(rows, columns)`.
-        labels: Each row's class, as an int32 index into `classes`.
+        labels: Each row's class, as an int32 index into `classes`. For regression, its target as float32.
         classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
+            For regression, there are none.
         columns: The header's name for each feature, or empty strings.
         label_column: The column of labels, in words: `"column 5 (species)"`.
         label_at: How many features come before the labels.
@@ -39,22 +43,39 @@ class Table:
 
 
 def table(
-    path: str | os.PathLike[str], *, label: str | int | None = None, decimal: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    label: str | int | None = None,
+    decimal: str | None = None,
+    regression: bool = False,
 ) -> Table:
     """Read a CSV file, or a table with tabs, semicolons, bars or spaces between its cells.
 
     Args:
         label: The column of labels, by name or by number from 1. It is needed only when it is not evident.
         decimal: The decimal mark, `"."` or `","`. It is needed only when the file leaves it open.
+        regression: Whether the labels are numbers to predict, and not classes. Then `label` is needed.
     """
+    require_flag(regression, "regression")
+    if regression and label is None:
+        raise ValueError(
+            f"for regression on {path}, give the name or number of the column to predict (--label)"
+        )
     cells = read_cells(Path(path).expanduser(), [label] if isinstance(label, str) else [])
     values, (used, ignored) = _values(cells, decimal), _columns(cells)
     at = _evident_label(cells, values, used) if label is None else _named_label(cells, label)
     features = [column for column in used if column != at]
     if not features:
         raise ValueError(f"{path} has labels, but no column of numbers beside them")
-    classes, labels = _classes(cells, values, at)
-    x, names = _features(cells, values, features), tuple(cells.names[column] for column in features)
+    classes: tuple[str, ...] = ()
+    if regression:
+        numbers = _features(cells, values, [*features, at], _ALL_NUMBERS)
+        _require_no_totals(cells, numbers)
+        x, labels = numbers[:, :-1].copy(), numbers[:, -1].copy()
+    else:
+        classes, labels = _classes(cells, values, at)
+        x = _features(cells, values, features, _TEXT_LABELS)
+    names = tuple(cells.names[column] for column in features)
     left_out = tuple(cells.column(column) for column in ignored if column != at)
     return Table(
         x, labels, classes, names, cells.column(at), sum(column < at for column in features), left_out
@@ -67,6 +88,7 @@ def rows_like(
     """The features that a model was trained on, and each row's line.
 
     If both tables have a header, columns go by name. Otherwise they go in order, with or without the labels.
+    A model for regression has no `classes`.
     """
     cells = read_cells(path, columns)
     (used, _), wanted = _columns(cells), [name.casefold() for name in columns]
@@ -77,6 +99,11 @@ def rows_like(
                 f"{path} must have one column named {unclear[0]!r}, which the model was trained on"
             )
         used = [names.index(name) for name in wanted]
+    elif len(used) == len(columns) + 1 and not classes:
+        target = cells.column(used.pop(label_at))
+        warnings.warn(
+            f"in {path}, {target} is taken for the target, as in training, and left out", stacklevel=2
+        )
     elif len(used) == len(columns) + 1:
         held = {
             at: {cells.texts[code] for code in np.unique(cells.codes[:, at])}
@@ -99,7 +126,9 @@ def rows_like(
         raise ValueError(
             f"{path} has {len(used)} columns, but the model takes {len(columns)}, and a label or none"
         )
-    return _features(cells, _values(cells, decimal), used), cells.lines
+    return _features(
+        cells, _values(cells, decimal), used, _TEXT_LABELS if classes else _ALL_NUMBERS
+    ), cells.lines
 
 
 def _values(cells: Cells, decimal: str | None) -> np.ndarray:
@@ -174,7 +203,7 @@ def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
         )
         raise ValueError(
             f"in {cells.path}, the column of labels is not evident: {doubt}; "
-            "give its name or number (--label)"
+            "give its name or number (--label), and say if it has numbers to predict (--regression)"
         )
     return found[0]
 
@@ -188,7 +217,10 @@ def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...]
         ):
             raise ValueError(f"{cells.place(row, at)} has no label")
         if np.isfinite(numbers).all() and value % 1:
-            raise ValueError(f"{cells.place(row, at)} has {text!r}, but labels must be text or whole numbers")
+            raise ValueError(
+                f"{cells.place(row, at)} has {text!r}, but labels must be text or whole numbers; "
+                "to predict a number, ask for regression (--regression)"
+            )
     is_numeric = np.isfinite(numbers).all()
     _, firsts, labels = np.unique(numbers if is_numeric else texts, return_index=True, return_inverse=True)
     classes, labels = tuple(texts[first] for first in firsts), labels[back].astype(np.int32)
@@ -199,6 +231,17 @@ def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...]
             f"in {cells.path}, every label in {cells.column(at)} is {classes[0]!r}; two classes are needed"
         )
     return classes, labels
+
+
+def _require_no_totals(cells: Cells, numbers: np.ndarray) -> None:
+    """Refuse a first or last row that is named as totals are, or that has the sums of the others."""
+    sums = numbers.sum(axis=0, dtype=np.float64)
+    for row in 0, len(numbers) - 1:
+        is_named = any(cells.texts[code].casefold().rstrip(":") in _SUMMARIES for code in cells.codes[row])
+        if is_named or (len(numbers) > 3 and np.allclose(numbers[row], sums / 2, rtol=1e-3, atol=0)):
+            raise ValueError(
+                f"{cells.path}, line {cells.lines[row]}, has totals of the other rows; remove it"
+            )
 
 
 def _require_meant(
@@ -231,17 +274,13 @@ def _is_summary(cells: Cells, values: np.ndarray, row: int, label: str) -> bool:
     return is_sum or label.casefold().rstrip(":") in _SUMMARIES
 
 
-def _features(cells: Cells, values: np.ndarray, columns: list[int]) -> np.ndarray:
+def _features(cells: Cells, values: np.ndarray, columns: list[int], rule: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         x = values.astype(np.float32)[cells.codes[:, columns]]
     if not np.isfinite(x).all():
         row, column = np.argwhere(~np.isfinite(x))[0]
         text = cells.text(row, columns[column])
-        fault = (
-            "too large for float32"
-            if np.isinf(x[row, column])
-            else "not a number; only the labels may be text"
-        )
+        fault = "too large for float32" if np.isinf(x[row, column]) else f"not a number; {rule}"
         raise ValueError(
             f"{cells.place(row, columns[column])} "
             + (f"has {text!r}, which is {fault}" if text else "is empty")

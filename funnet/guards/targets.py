@@ -76,13 +76,17 @@ def counted_steps(prediction: Tree, target: Tree) -> Mask:
     return common_mask(masks)
 
 
+def has_each_value(target: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `target` has this shape, or differs from it only by a last axis of size 1."""
+    return shape in (target.shape, (*target.shape, 1)) or target.shape == (*shape, 1)
+
+
 def holds_labels(target: Any, shape: tuple[int, ...]) -> bool:
     """Whether `target` has a class label for each row of a prediction of this shape.
 
-    Otherwise it has a value for each element: it has the same shape, or lacks only a last axis of
-    size 1. Anything else is refused, so that nothing broadcasts.
+    Otherwise it has a value for each element. Anything else is refused, so that nothing broadcasts.
     """
-    if shape in (target.shape, (*target.shape, 1)) or target.shape == (*shape, 1):
+    if has_each_value(target, shape):
         return False
     if target.shape == shape[:-1] and len(shape) > 1 and not is_float(target):
         return True

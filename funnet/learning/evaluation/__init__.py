@@ -1,1 +1,1 @@
-"""Predictions, accuracy and mean loss, on any amount of data."""
+"""Predictions, their scores and the mean loss, on any amount of data."""

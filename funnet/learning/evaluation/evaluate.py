@@ -19,7 +19,7 @@ from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
 from funnet.guards.targets import checked_ignore
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
-from funnet.learning.evaluation.scoring import real_hits
+from funnet.learning.evaluation.scoring import Squares, real_hits, real_rows
 
 _FLOAT32 = np.dtype("float32")
 _NO_REAL_STEP = "no step is real in both the output and the target"
@@ -63,6 +63,23 @@ def accuracy(
         ignored = "" if ignore is None else f"every label is {ignore}, which is ignored, or "
         raise ValueError(f"there is nothing to count: {ignored}{_NO_REAL_STEP}")
     return right / total
+
+
+def rmse(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
+    """The root of the mean squared error, in the target's units, over every value that is not padding."""
+    return float(np.sqrt(_squares(net, weights, data, batch_size).mean_squared_error.mean()))
+
+
+def r_squared(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
+    """R²: 1 less the mean squared error as a share of the target's variance.
+
+    It is 1 for a perfect fit, 0 for always answering this data's mean, and negative for worse than that.
+    With several outputs on the last axis, it is the mean of their own R².
+    """
+    squares = _squares(net, weights, data, batch_size)
+    if not squares.variance.all():
+        raise ValueError("R² needs a target that varies, but it is the same in every example; use rmse")
+    return float(np.mean(1 - squares.mean_squared_error / squares.variance))
 
 
 def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = 256) -> float:
@@ -142,6 +159,16 @@ def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tr
 
 def _pieces(data: Data, size: int) -> Iterator[Batch]:
     return (piece for batch in batches(data) for piece in slices(batch, size))
+
+
+def _squares(net: Layer, weights: Weights, data: Data, batch_size: int) -> Squares:
+    weights, batch_size = _prepare(net, weights, batch_size)
+    squares = Squares()
+    for x, target in _pieces(data, batch_size):
+        squares = squares.plus(*real_rows(_outputs_on_host(net, weights, x), target))
+    if not squares.rows:
+        raise ValueError(f"there is nothing to count: {_NO_REAL_STEP}")
+    return squares
 
 
 def _fetched(results: Tree) -> Tree:

@@ -1,4 +1,6 @@
-"""Which predictions are right, for each form that a target may take."""
+"""Which predictions are right, or how far off they are, for each form that a target may take."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -6,8 +8,64 @@ from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.types import Tree
 from funnet.guards.inputs import require_range
-from funnet.guards.targets import counted_steps, holds_labels, require_ignorable
+from funnet.guards.targets import counted_steps, has_each_value, holds_labels, require_ignorable
 from funnet.padding.padded import values_of
+
+
+class Squares(NamedTuple):
+    """Sums over rows, for each output, from which the errors' size and the target's variance follow.
+
+    Targets are measured from the first one, `origin`, so that a large offset costs the variance no digits.
+    """
+
+    rows: int = 0
+    origin: Any = None
+    targets: Any = 0.0
+    squared_targets: Any = 0.0
+    squared_errors: Any = 0.0
+
+    def plus(self, y: np.ndarray, t: np.ndarray) -> "Squares":
+        """The sums with these predictions and targets too, which are both `(rows, outputs)`."""
+        if not len(t):
+            return self
+        origin = self.origin if self.rows else t[0]
+        if t.shape[1] != len(origin):
+            raise LayerError(
+                f"one batch has {len(origin)} outputs on its last axis, and another {t.shape[1]}; "
+                "if those are steps, add a last axis of size 1"
+            )
+        return Squares(
+            self.rows + len(t),
+            origin,
+            self.targets + np.sum(t - origin, axis=0),
+            self.squared_targets + np.sum((t - origin) ** 2, axis=0),
+            self.squared_errors + np.sum((y - t) ** 2, axis=0),
+        )
+
+    @property
+    def mean_squared_error(self) -> np.ndarray:
+        return self.squared_errors / self.rows
+
+    @property
+    def variance(self) -> np.ndarray:
+        return self.squared_targets / self.rows - (self.targets / self.rows) ** 2
+
+
+def real_rows(y: Tree, target: Tree) -> tuple[np.ndarray, np.ndarray]:
+    """Predictions and their targets as float64 `(rows, outputs)`, leaving out those on padding."""
+    if not isinstance(values_of(y), np.ndarray):
+        raise LayerError(f"a regression's output must be one array of values, not {describe(y)}")
+    y, target = _on_real_steps(y, target)
+    if not has_each_value(target, y.shape):
+        raise LayerError(
+            f"the target is {describe(target)}, but it must have the prediction's shape {y.shape}; "
+            "for class labels, use accuracy"
+        )
+    outputs = y.shape[-1] if y.ndim > 1 else 1
+    y, target = (side.astype(np.float64).reshape(-1, outputs) for side in (y, target))
+    if not np.isfinite(target).all():
+        raise LayerError("a target is NaN or infinite; leave out its example, or mask its step with Padded")
+    return y, target
 
 
 def real_hits(y: Tree, target: Tree, ignore: int | None = None) -> np.ndarray:
