@@ -184,6 +184,8 @@ def test_a_saved_model_answers_in_the_target_s_units(tmp_path, capsys):
         answers = [float(line.split("\t")[1]) for line in out.splitlines()]
         np.testing.assert_allclose(answers, fn.predict(net, weights, X)[:, 0], rtol=1e-6)
         assert ("column 2 is taken for the target" in err) == (not header and len(rows[0]) == 3)
+    assert main(["predict", model, write(tmp_path / "new.csv", [(1, 0, 9), ("Total", 0, 9)], "id,a,b")]) == 2
+    assert "line 3, has totals" in capsys.readouterr().err
 
 
 @pytest.mark.slow

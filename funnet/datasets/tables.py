@@ -70,7 +70,7 @@ def table(
     classes: tuple[str, ...] = ()
     if regression:
         numbers = _features(cells, values, [*features, at], _ALL_NUMBERS)
-        _require_no_totals(cells, numbers)
+        _require_no_totals(cells, ignored, numbers)
         x, labels = numbers[:, :-1].copy(), numbers[:, -1].copy()
     else:
         classes, labels = _classes(cells, values, at)
@@ -91,7 +91,9 @@ def rows_like(
     A model for regression has no `classes`.
     """
     cells = read_cells(path, columns)
-    (used, _), wanted = _columns(cells), [name.casefold() for name in columns]
+    (used, ignored), wanted = _columns(cells), [name.casefold() for name in columns]
+    if not classes:
+        _require_no_totals(cells, ignored)
     names = [name.casefold() for name in cells.names]
     if all(wanted) and len(set(wanted)) == len(wanted) and any(names):
         if unclear := [name for name in columns if names.count(name.casefold()) != 1]:
@@ -233,12 +235,13 @@ def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...]
     return classes, labels
 
 
-def _require_no_totals(cells: Cells, numbers: np.ndarray) -> None:
-    """Refuse a first or last row that is named as totals are, or that has the sums of the others."""
-    sums = numbers.sum(axis=0, dtype=np.float64)
-    for row in 0, len(numbers) - 1:
-        is_named = any(cells.texts[code].casefold().rstrip(":") in _SUMMARIES for code in cells.codes[row])
-        if is_named or (len(numbers) > 3 and np.allclose(numbers[row], sums / 2, rtol=1e-3, atol=0)):
+def _require_no_totals(cells: Cells, index: list[int], numbers: np.ndarray | None = None) -> None:
+    """Refuse a first or last row that the `index` column names as totals, or whose `numbers` are sums."""
+    for row in 0, len(cells.lines) - 1:
+        is_total = any(cells.text(row, column).casefold().rstrip(":") in _SUMMARIES for column in index)
+        if numbers is not None and len(numbers) > 3:
+            is_total |= np.allclose(numbers[row], numbers.sum(axis=0, dtype=float) / 2, rtol=1e-3, atol=0)
+        if is_total:
             raise ValueError(
                 f"{cells.path}, line {cells.lines[row]}, has totals of the other rows; remove it"
             )
