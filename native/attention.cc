@@ -3,7 +3,8 @@
 //
 // A block's scores are (keys, queries), so that vectors run across the queries, and the softmax needs no sum
 // across lanes. Query i sees key j if `numbers[j] <= limits[i]`. Keys at the end of a block that no
-// query sees are skipped, which for causal attention is half of them.
+// query sees are skipped, which for causal attention is half of them. Dropout only zeroes probabilities,
+// by the hash of kernels/dropped_scores.py. The caller has already scaled the values.
 #include <cfloat>
 #include <cmath>
 
@@ -20,8 +21,8 @@ constexpr Index kQueries = 64, kKeys = 96;  // In a block.
 struct Attention {
   Index batch = kAny, queries = kAny, keys = kAny, features = kAny;
   const float *q, *k, *v;
-  const std::int32_t *limits, *numbers;
-  const Index heads;
+  const std::int32_t *limits, *numbers, *seeds = nullptr;
+  const Index heads, threshold;
   Index width = 0, step = 0;  // A head's features, and that rounded up to whole vectors.
   float scale = 0;
   Offsets in_order, by_step, by_queries;
@@ -32,8 +33,10 @@ struct Attention {
         v(call.input(batch, keys, features)),
         limits(call.input<std::int32_t>(batch, queries)),
         numbers(call.input<std::int32_t>(batch, keys)),
-        heads(call.setting("heads")) {
+        heads(call.setting("heads")),
+        threshold(call.setting("threshold")) {
     require(heads > 0 && features > 0 && features % heads == 0, "the heads must divide the features");
+    seeds = call.input<std::int32_t>(batch, heads, queries);
     width = features / heads;
     step = round_up(width, kLanes);
     scale = 1 / std::sqrt(float(width));
@@ -50,6 +53,21 @@ struct Attention {
   void for_heads(Call& call, const std::function<void(Index)>& task) const {
     call.share(batch * heads, queries * keys * (width + kCostOfMemory), [&](Range own) {
       for (Index head = own.start; head < own.stop; ++head) task(head);
+    });
+  }
+
+  // Zeroes the entries of a block of (keys, queries) that dropout drops.
+  void drop(Index head, Range own, Range block, float* entries) const {
+    if (threshold >= 1 << 24) return;
+    for_vectors(own.size(), [&](Index i, Index lanes) {
+      Unsigned seed = load_as<Unsigned>(seeds + head * queries + own.start + i, lanes);
+      for (Index j = 0; j < block.size(); ++j) {
+        Unsigned h = seed + std::uint32_t(block.start + j) * 0x9E3779B9u;
+        h = (h ^ h >> 16) * 0x85EBCA6Bu;
+        h = (h ^ h >> 13) * 0xC2B2AE35u;
+        float* entry = entries + j * kQueries + i;
+        store(entry, Integers((h ^ h >> 16) >> 8) < std::int32_t(threshold) ? load(entry) : Vector{});
+      }
     });
   }
 
@@ -159,6 +177,7 @@ FUNNET_KERNEL(attention) {
           for (Index w = 0; w < a.width; ++w)
             store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
         }
+        a.drop(head, {start, start + count}, block, scores);
         a.add_over_keys(v, block, scores, count, sums);
       });
       for_vectors(count, [&](Index i, Index lanes) {
@@ -207,6 +226,7 @@ FUNNET_KERNEL(attention_gradients) {
       });
       for_scores(a, head, {start, start + count}, q_columns, k, is_finite, [&](Range block, float* scores) {
         a.key_by_query(v, block, dout_columns, count, dscores);
+        a.drop(head, {start, start + count}, block, dscores);
         for (Index i = 0; i < count; i += kLanes) {
           for (Index at = i; at < block.size() * kQueries; at += kQueries) {
             Vector p = exp(load(scores + at) - top[i / kLanes]) * share[i / kLanes];
@@ -214,6 +234,7 @@ FUNNET_KERNEL(attention_gradients) {
             store(dscores + at, p * (load(dscores + at) - mean_dp[i / kLanes]));
           }
         }
+        a.drop(head, {start, start + count}, block, scores);
         a.add_over_queries(scores, block, dout + start * a.step, count, dv);
         a.add_over_queries(dscores, block, q + start * a.step, count, dk);
         a.add_over_keys(k, block, dscores, count, dq);

@@ -28,6 +28,7 @@ constexpr Index kLanes = 4, kRegisters = 16;
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Integers = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Unsigned = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 constexpr Index divide_up(Index n, Index by) { return (n + by - 1) / by; }

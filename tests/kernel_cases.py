@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 import funnet as fn
+import oracles
 from funnet.cpu import attention, blocks, convolution, dense, gelu, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
 from funnet.kernels.window import Window
@@ -313,16 +314,23 @@ def attention_case(draw):
     total = np.exp(scores - top[..., None]).sum(axis=-1)
     total[total == 0] = 1
     p = np.exp(scores - top[..., None]) / total[..., None]
-    out, dp = summed("nhqk,nkhw->nqhw", p, v), summed("nqhw,nkhw->nhqk", dout, v)
+    seeds, keep = draw.rng.integers(0, 2**32, (n, heads, time), np.uint32), draw.one_of(1, 1, 0.6)
+    is_kept = oracles.kept_scores(seeds, keys, keep)
+    out = summed("nhqk,nkhw->nqhw", np.where(is_kept, p, 0), v)
+    dp = is_kept * summed("nqhw,nkhw->nhqk", dout, v)
     dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) / width**0.5
     dq, dk = summed("nhqk,nkhw->nqhw", dscores, k), summed("nhqk,nqhw->nkhw", dscores, q)
-    dv = summed("nhqk,nqhw->nkhw", p, dout)
+    dv = summed("nhqk,nqhw->nkhw", np.where(is_kept, p, 0), dout)
     q, k, v, out, dout, *grads = (
         a.reshape(*a.shape[:2], heads * width) for a in (q, k, v, out, dout, dq, dk, dv)
     )
-    given, mixed = attention.Projected(q, k, v, limits, numbers), Attended(out, top, total)
-    yield attention.attention, (given,), dict(heads=heads), mixed
-    yield attention.attention_gradients, (given, mixed, dout), dict(heads=heads), grads
+    given, mixed = (
+        attention.Projected(q, k, v, limits, numbers, seeds.view(np.int32)),
+        Attended(out, top, total),
+    )
+    settings = dict(heads=heads, threshold=round(keep * 2**24))
+    yield attention.attention, (given,), settings, mixed
+    yield attention.attention_gradients, (given, mixed, dout), settings, grads
 
 
 def gather_case(draw):

@@ -5,6 +5,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -287,16 +288,40 @@ def recurrence(cell, features, carry=False):
     return plain
 
 
-def attention(heads, causal=False):
+def kept_scores(seeds, keys, keep):
+    """Attention's dropout mask, from each query's seed. It takes NumPy's arrays or JAX's."""
+    h = seeds[..., None] + (np.arange(keys) * 0x9E3779B9).astype(np.uint32).reshape(*[1] * seeds.ndim, keys)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        h = (h ^ h // 2**shift) * np.uint32(factor)
+    return h // 256 < round(keep * 2**24)
+
+
+def turned(x, base):
+    """Rotary positions, as a product of complex numbers."""
+    if base is None:
+        return x
+    real, imaginary = jnp.split(x, 2, -1)
+    angles = np.outer(np.arange(x.shape[1]), base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]))
+    points = lax.complex(real, imaginary) * np.exp(1j * angles)[None]
+    return jnp.concatenate([points.real, points.imag], -1).astype(x.dtype)
+
+
+def attention(heads, causal=False, bias=True, kv_heads=None, head_features=None, rotary=None, dropout=0):
     def plain(weights, x, mode):
         x, memory = x if isinstance(x, tuple) else (x, x)
-        sources = {"query": x, "key": memory, "value": memory}
-        q, k, v = (jnp.split(dense(weights[at], source, mode), heads, -1) for at, source in sources.items())
+        q = jnp.split(dense(weights["query"], x, mode), heads, -1)
+        k, v = (jnp.split(dense(weights[at], memory, mode), kv_heads or heads, -1) for at in ("key", "value"))
+        assert q[0].shape[-1] == (head_features or x.shape[-1] // heads)
         hidden = jnp.triu(jnp.ones((1, x.shape[1], memory.shape[1]), bool), 1) & causal
-        scores = [
-            jnp.where(hidden, -jnp.inf, a @ b.mT / a.shape[-1] ** 0.5) for a, b in zip(q, k, strict=True)
-        ]
-        mixed = [jax.nn.softmax(s) @ values for s, values in zip(scores, v, strict=True)]
+        mixed = []
+        for head, queries in enumerate(q):
+            own = head * len(k) // heads
+            scores = turned(queries, rotary) @ turned(k[own], rotary).mT / queries.shape[-1] ** 0.5
+            p = jax.nn.softmax(jnp.where(hidden, -jnp.inf, scores))
+            if dropout and mode.training:
+                seeds = jax.random.bits(mode.key, (len(x), heads, x.shape[1]), "uint32")[:, head]
+                p = p * kept_scores(seeds, memory.shape[1], 1 - dropout) / (1 - dropout)
+            mixed.append(p @ v[own])
         return dense(weights["out"], jnp.concatenate(mixed, -1), mode)
 
     return plain

@@ -115,6 +115,15 @@ LAYERS = {
     "attention": same("attention", small(2, 5, 6), 2),
     "attention causal, in blocks": same("attention", normal(1, 259, 4), 2, True)._replace(gain=0.25),
     "attention across": same("attention", both(small(2, 5, 4), small(2, 3, 7)), 2, True),
+    "attention as in Llama": same(
+        "attention", small(2, 5, 6), 4, True, False, kv_heads=2, head_features=4, rotary=100.0
+    ),
+    "attention across, rotary": same(
+        "attention", both(small(2, 3, 4), small(2, 5, 7)), 2, kv_heads=1, rotary=10.0, dropout=0.3
+    ),
+    "attention with dropout, in blocks": same("attention", normal(1, 259, 4), 2, True, dropout=0.25)._replace(
+        gain=0.25
+    ),
     "dense": Case(fn.dense(3), oracles.dense, normal(5, 7)),
     "dense square": Case(fn.dense(4), oracles.dense, normal(4, 4)),
     "dense on steps, no bias": Case(fn.dense(2, bias=False), oracles.dense, normal(3, 5, 7)),
@@ -226,7 +235,15 @@ VARIATIONS = {
     *("pool same, below zero", "pool uneven padding", "pool with many taps", "average, gaps and overlaps"),
     *("rms_norm, bare", "group_norm, no bias", "upsample1d of one step"),
     *("dense square", "dense on one image", "relu", "flatten", "batch_norm of one row"),
-    *("lstm", "attention across", "connect", "residual of a pair", "branch", "repeat"),
+    *(
+        "lstm",
+        "attention across",
+        "attention across, rotary",
+        "connect",
+        "residual of a pair",
+        "branch",
+        "repeat",
+    ),
     *("softmax loss, pixel labels", "softmax loss, one-hot", "softmax loss, integer one-hot"),
     *("sigmoid loss, flat logits", "sigmoid loss, labels", "sigmoid loss, booleans"),
     *("categorical loss, labels", "categorical loss, soft"),

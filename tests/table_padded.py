@@ -154,6 +154,10 @@ PADDED = {
         "bidirectional": each(*of_two("bidirectional", CONV, RNN))._replace(gain=0.5),
         "bidirectional, last steps": each(*of_two("bidirectional", LAST, LAST)),
         "attention": same("attention", 2, draw=small),
+        "attention, rotary": each(
+            fn.attention(2, True, kv_heads=1, rotary=10.0),
+            oracles.attention(2, True, kv_heads=1, rotary=10.0),
+        ),
         # Beside large biases, small inputs make keys so alike that their gradients cancel in float32.
         "attention across": Case(
             ATTENTION[0], across, both(padded(normal, 4), padded(normal, 3, mask=MEMORY)), gain=0.25

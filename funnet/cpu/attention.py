@@ -1,85 +1,106 @@
-"""`attention` on the kernels of `native/attention.cc`. Arrays are `(batch, time, heads × width)`."""
+"""`attention` on the kernels of `native/attention.cc`. Their arrays are `(batch, time, heads × width)`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from funnet.core.functions import Backward
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.state import Static
 from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
-from funnet.guards.inputs import is_pair
-from funnet.kernels.attention import Attended, AttentionMask, attend_at_once
-from funnet.layers.attention import merge_heads, products_of, split_heads, visible_keys
-from funnet.padding.masks import Mask
+from funnet.kernels.attention import Attended, AttentionMask
+from funnet.kernels.dropped_scores import DroppedScores, kept, threshold_of
+from funnet.layers.attention import products_of
+from funnet.layers.heads import merge_heads, split_heads
 
 
 class Projected(NamedTuple):
-    """Query i sees key j if `numbers[n, j] <= limits[n, i]`."""
+    """Query i sees key j if `numbers[n, j] <= limits[n, i]`. The seeds are `(batch, heads, queries)`."""
 
     q: jax.Array
     k: jax.Array
     v: jax.Array
     limits: jax.Array
     numbers: jax.Array
+    seeds: jax.Array
 
 
 @kernel
-def attention(given: Projected, *, heads: int) -> Attended:
-    q, k, v = (split_heads(each, heads) for each in given[:3])
-    mask = AttentionMask(given.limits, given.numbers, ordered=False)
-    out, top, total = attend_at_once(q * q.shape[-1] ** -0.5, k, v, mask)
-    return Attended(merge_heads(out), top[..., 0], total[..., 0])
+def attention(given: Projected, *, heads: int, threshold: int) -> Attended:
+    scores = _scores(given, heads)
+    top = jax.lax.stop_gradient(jnp.max(scores, axis=-1, initial=np.finfo(scores.dtype).min))
+    powers = jnp.exp(scores - top[..., None])
+    total = jnp.where(powers.sum(axis=-1) == 0, 1, powers.sum(axis=-1))
+    p = _undropped(powers / total[..., None], given, threshold)
+    return Attended(_by_step(p @ _by_head(given.v, heads)), top, total)
 
 
 @kernel
 def attention_gradients(
-    given: Projected, mixed: Attended, dout: jax.Array, *, heads: int
+    given: Projected, mixed: Attended, dout: jax.Array, *, heads: int, threshold: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v, out, dout = (split_heads(each, heads) for each in (*given[:3], mixed.out, dout))
-    scale, is_seen = q.shape[-1] ** -0.5, given.numbers[:, None, None] <= given.limits[:, None, :, None]
-    scores = jnp.where(is_seen, scale * q @ k.mT, -jnp.inf)
-    p = jnp.exp(scores - mixed.top[..., None]) / mixed.total[..., None]
-    dscores = scale * p * (dout @ v.mT - (dout * out).sum(axis=-1, keepdims=True))
-    return merge_heads(dscores @ k), merge_heads(dscores.mT @ q), merge_heads(p.mT @ dout)
+    q, k, v, out, dout = (_by_head(each, heads) for each in (*given[:3], mixed.out, dout))
+    p = jnp.exp(_scores(given, heads) - mixed.top[..., None]) / mixed.total[..., None]
+    dp = _undropped(dout @ v.mT, given, threshold)
+    dscores = p * (dp - (dout * out).sum(axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
+    return (
+        _by_step(dscores @ k),
+        _by_step(dscores.mT @ q),
+        _by_step(_undropped(p, given, threshold).mT @ dout),
+    )
 
 
-class _Cache(NamedTuple):
-    x: jax.Array
-    memory: jax.Array | None
-    projected: Projected
+class _MixCache(NamedTuple):
+    given: Projected
     mixed: Attended
+    keep: Static[float]
+
+
+def _mix(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None, dropped: DroppedScores | None
+) -> tuple[jax.Array, _MixCache]:
+    batch, time, heads, _ = q.shape
+    mask = mask or AttentionMask(jnp.zeros((batch, time), "int32"), jnp.zeros(k.shape[:2], "int32"), False)
+    dropped = dropped or DroppedScores(jnp.zeros((batch, heads, time, 1), "uint32"), keep=1)
+    numbers = mask.limits.astype("int32"), mask.keys.astype("int32"), dropped.seeds[..., 0].view("int32")
+    given = Projected(merge_heads(q), merge_heads(k), merge_heads(v / dropped.keep), *numbers)
+    mixed = attention(given, heads=heads, threshold=threshold_of(dropped.keep))
+    return split_heads(mixed.out, heads), _MixCache(given, mixed, Static(dropped.keep))
+
+
+def _mix_back(cache: _MixCache, dout: jax.Array) -> tuple[jax.Array, ...]:
+    heads, keep = dout.shape[2], cache.keep.value
+    dq, dk, dv = attention_gradients(*cache[:2], merge_heads(dout), heads=heads, threshold=threshold_of(keep))
+    return tuple(split_heads(each, heads) for each in (dq, dk, dv / keep))
 
 
 def formula(bare: Layer) -> Layer:
-    """`attention`."""
-    heads, causal = int(bare.settings["heads"]), bare.settings["causal"]
+    """`attention`, with other kernels for its projections and its mixing."""
+    forward: Any = bare.forward
+    backward: Any = bare.backward
+    return bare.replace(
+        forward=partial(forward, mix=_mix, dense_forward=dense.forward),
+        backward=partial(backward, mix_back=_mix_back, dense_back=dense.backward),
+        products=products_of(partial(backward, mix_back=_mix_back, dense_back=dense.products)),
+    )
 
-    def forward(weights: Weights, given: Tree, mode: Mode, **masks: Mask) -> tuple[jax.Array, Cache]:
-        x, memory = given if is_pair(given) else (given, None)
-        source = x if memory is None else memory
-        q = dense.forward(weights["query"], x)
-        k, v = dense.forward(weights["key"], source), dense.forward(weights["value"], source)
-        everything = AttentionMask(jnp.zeros(q.shape[:2], "int32"), jnp.zeros(k.shape[:2], "int32"), False)
-        mask = visible_keys(x, memory, causal, **masks) or everything
-        projected = Projected(q, k, v, mask.limits.astype("int32"), mask.keys.astype("int32"))
-        mixed = attention(projected, heads=heads)
-        return dense.forward(weights["out"], mixed.out), _Cache(x, memory, projected, mixed)
 
-    def backward(
-        weights: Weights, cache: _Cache, dy: jax.Array, dense_back: Backward = dense.backward
-    ) -> tuple[Tree, Weights]:
-        source, grads = cache.x if cache.memory is None else cache.memory, {}
-        dout, grads["out"] = dense_back(weights["out"], cache.mixed.out, dy)
-        dq, dk, dv = attention_gradients(cache.projected, cache.mixed, dout, heads=heads)
-        dx, grads["query"] = dense_back(weights["query"], cache.x, dq)
-        by_keys, grads["key"] = dense_back(weights["key"], source, dk)
-        by_values, grads["value"] = dense_back(weights["value"], source, dv)
-        return dx + by_keys + by_values if cache.memory is None else (dx, by_keys + by_values), grads
+def _scores(given: Projected, heads: int) -> jax.Array:
+    q, k = _by_head(given.q, heads), _by_head(given.k, heads)
+    is_seen = given.numbers[:, None, None] <= given.limits[:, None, :, None]
+    return jnp.where(is_seen, q * q.shape[-1] ** -0.5 @ k.mT, -jnp.inf)
 
-    products = products_of(partial(backward, dense_back=dense.products))
-    return bare.replace(forward=forward, backward=backward, products=products)
+
+def _undropped(values: jax.Array, given: Projected, threshold: int) -> jax.Array:
+    return jnp.where(kept(given.seeds[..., None].view("uint32"), values, threshold), values, 0)
+
+
+def _by_head(x: jax.Array, heads: int) -> jax.Array:
+    return split_heads(x, heads).swapaxes(1, 2)
+
+
+def _by_step(x: jax.Array) -> jax.Array:
+    return merge_heads(x.swapaxes(1, 2))

@@ -44,10 +44,10 @@ class _Outer(Outer):
         return dense_weight_gradients(as_rows(self.left), as_rows(scaled(self.right, scales)))[0]
 
 
-def forward(weights: Weights, x: jax.Array) -> jax.Array:
-    """A dense layer's output."""
+def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    """A dense layer's output and cache."""
     bias = bias_of(weights, weights["kernel"].shape[-1])
-    return like_rows_of(x, dense(as_rows(x), weights["kernel"], bias))
+    return like_rows_of(x, dense(as_rows(x), weights["kernel"], bias)), x
 
 
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
@@ -64,8 +64,4 @@ def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, 
 
 def formula(bare: Layer) -> Layer:
     """`dense`."""
-
-    def keeping_x(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return forward(weights, x), x
-
-    return bare.replace(forward=keeping_x, backward=backward, products=products)
+    return bare.replace(forward=forward, backward=backward, products=products)

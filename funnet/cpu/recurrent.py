@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.layer import Layer
+from funnet.core.mode import INFERENCE
 from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
@@ -67,7 +68,7 @@ def _forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, 
     if weights["hidden_kernel"].size > max(_CACHED_WEIGHTS, _WEIGHTS_A_SEQUENCE * x.shape[1]):
         return forward_in_time(cell, weights, x, first, mask)
     real = jnp.ones(x.shape[:2], bool) if mask is None else mask
-    a = dense.forward({"kernel": weights["input_kernel"], "bias": weights["bias"]}, x)
+    a, _ = dense.forward({"kernel": weights["input_kernel"], "bias": weights["bias"]}, x, INFERENCE)
     own_bias = weights["hidden_bias"] if cell.hidden_bias else jnp.zeros(0, x.dtype)
     hidden_bias = jnp.pad(own_bias, (a.shape[-1] - len(own_bias), 0))
     last, (states, steps) = time_loop(weights["hidden_kernel"], real, hidden_bias, a, first, cell=cell)

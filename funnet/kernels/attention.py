@@ -1,15 +1,15 @@
 """`softmax(q kᵀ) v` and its gradients, a block of queries at a time, so that no `(time, time)` array exists.
 
-Arrays are `(batch, heads, time, width)`. Which keys a query sees is told by `AttentionMask`. A query that
-sees none gets zeros. On the CPU, long sequences go one head at a time, so that a block's scores stay in
-the cache.
+`mix` and `mix_back` take `(batch, time, heads, width)`, and the functions under them put the heads before
+time. Which keys a query sees is told by `AttentionMask`. A query that sees none gets zeros. On the CPU, long
+sequences go one head at a time, so that a block's scores stay in the cache.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from funnet.kernels.backend import choose
+from funnet.kernels.dropped_scores import DroppedScores, undropped
 from funnet.kernels.precision import wide
 
 _BLOCK = 256  # Queries at a time, at most.
@@ -41,59 +42,89 @@ class Attended(NamedTuple):
     total: jax.Array
 
 
-def attend_at_once(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
+class _Heads(NamedTuple):
+    """The queries, divided by √width, the keys, and the values, divided by the share that dropout keeps."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    mask: AttentionMask | None
+    dropped: DroppedScores | None
+
+    @classmethod
+    def of(cls, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, dropped: DroppedScores | None) -> Self:
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+        return cls(q * q.shape[-1] ** -0.5, k, v if dropped is None else v / dropped.keep, mask, dropped)
+
+
+class _MixCache(NamedTuple):
+    heads: _Heads
+    top: jax.Array
+    total: jax.Array
+
+
+def mix_at_once(*given: Any) -> tuple[jax.Array, None]:
     """Each query's mean of the values, weighted by the softmax of its scores: the plain definition."""
-    return _every_head(_attend, q, k, v, mask)
+    q, k, v, mask, dropped = _Heads.of(*given)
+    return _every_head(_attend, (q, dropped), k, v, mask).out.swapaxes(1, 2), None
+
+
+def mix(*given: Any) -> tuple[jax.Array, _MixCache]:
+    """`mix_at_once` of `q, k, v, mask, dropped`, in blocks."""
+    heads = _Heads.of(*given)
+    out, top, total = _attend_in_blocks(heads)
+    return out.swapaxes(1, 2), _MixCache(heads, top, total)
+
+
+def mix_back(cache: _MixCache, dout: jax.Array) -> tuple[jax.Array, ...]:
+    """The gradients of `q`, `k` and `v`."""
+    (dq, dk, dv), dropped = _attend_back(*cache, dout.swapaxes(1, 2)), cache.heads.dropped
+    gradients = dq * dq.shape[-1] ** -0.5, dk, dv if dropped is None else dv / dropped.keep
+    return tuple(each.swapaxes(1, 2) for each in gradients)
 
 
 @jax.jit
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
-    """`attend_at_once`, in blocks."""
+def _attend_in_blocks(heads: _Heads) -> Attended:
+    def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
+        return _in_blocks(lambda *block: (_attend(*block), ()), rows, k, v, mask, ())[0]
 
-    def head(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
-        return _in_blocks(lambda *block: (_attend(*block), ()), q, k, v, mask, ())[0]
-
-    return _head_by_head(head, q, k, v, mask)
+    return _head_by_head(head, (heads.q, heads.dropped), heads.k, heads.v, heads.mask)
 
 
 @jax.jit
-def attend_back(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    mask: AttentionMask | None,
-    top: jax.Array,
-    total: jax.Array,
-    dout: jax.Array,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of `q`, `k` and `v`. Each block's probabilities are computed again."""
+def _attend_back(heads: _Heads, top: jax.Array, total: jax.Array, dout: jax.Array) -> tuple[jax.Array, ...]:
+    """Each block's probabilities are computed again."""
+    q, k, v, mask, dropped = heads
 
     def block(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
-        q, dout, top, share = rows
-        p, dp = jnp.exp(_scores(q, k, mask) - top) * share, _product("qw,kw->qk", dout, v)
+        q, dout, top, share, dropped = rows
+        p, dp = jnp.exp(_scores(q, k, mask) - top) * share, undropped(_product("qw,kw->qk", dout, v), dropped)
         dscores = p * (dp - jnp.einsum("qk,qk->q", p, dp, precision="highest")[:, None])
         # The sums over queries come out as (width, keys), so that only the narrow factor is transposed.
         sums = (
             _product("wq,qk->wk", q.T, dscores.astype(q.dtype)),
-            _product("wq,qk->wk", dout.T, p.astype(q.dtype)),
+            _product("wq,qk->wk", dout.T, undropped(p, dropped).astype(q.dtype)),
         )
         return _product("qk,kw->qw", dscores, k), sums
 
     def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
         return _in_blocks(block, rows, k, v, mask, (jnp.zeros(k.T.shape, top.dtype),) * 2)
 
-    dq, (dk, dv) = _head_by_head(head, (q, dout.astype(q.dtype), top, 1 / total), k, v, mask)
+    dq, (dk, dv) = _head_by_head(head, (q, dout.astype(q.dtype), top, 1 / total, dropped), k, v, mask)
     return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
+def _attend(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
     """One head, on `(time, width)` arrays."""
+    q, dropped = rows
     scores = _scores(q, k, mask)
     top = lax.stop_gradient(jnp.max(scores, axis=-1, keepdims=True, initial=np.finfo(scores.dtype).min))
     powers = jnp.exp(scores - top)
     total = jnp.sum(powers, axis=-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
-    return Attended((_product("qk,kw->qw", powers, v) / total).astype(v.dtype), top, total)
+    return Attended(
+        (_product("qk,kw->qw", undropped(powers, dropped), v) / total).astype(v.dtype), top, total
+    )
 
 
 def _scores(q: jax.Array, k: jax.Array, mask: AttentionMask | None) -> jax.Array:

@@ -1,5 +1,6 @@
 """Multi-head attention, in three stages: projection, mixing and output. `kernels/attention.py` mixes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,17 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core.arguments import require_flag, whole_number
+from funnet.core.arguments import positive_number, require_flag, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward
+from funnet.core.functions import Backward, Forward
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, is_pair
-from funnet.kernels.attention import Attended, AttentionMask, attend, attend_at_once, attend_back
+from funnet.kernels.attention import AttentionMask, mix, mix_at_once, mix_back
+from funnet.kernels.dropped_scores import DroppedScores
 from funnet.layers import dense
+from funnet.layers.dropout import needs_a_key, share_kept
+from funnet.layers.heads import merge_heads, rotated, shared, shared_back, split_heads
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, step_numbers
@@ -28,11 +32,9 @@ class _AttentionCache(NamedTuple):
     x: jax.Array
     memory: jax.Array | None
     """`None` if `x` reads from itself."""
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
-    visible: AttentionMask | None
-    mixed: Attended
+    positions: tuple[jax.Array, jax.Array]
+    mixing: Cache
+    mixed: jax.Array
 
 
 @builtin
@@ -43,12 +45,16 @@ def attention(
     *,
     kernel_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
+    kv_heads: int | None = None,
+    head_features: int | None = None,
+    rotary: float | None = None,
+    dropout: float = 0.0,
 ) -> Layer:
     """Let each step of `x (batch, time, features)` read from the others, or from `memory` in `(x, memory)`.
 
-    Weights: `query`, `key`, `value` and `out`, each a `dense` to `features`. Each head takes its own
-    block of w = features / heads columns. If `causal`, step t reads only from steps up to t. A step
-    with nothing to read gives zeros.
+    Weights: `query`, `key`, `value` and `out`, each a `dense`. Each head takes its own block of w columns,
+    and `out` leads back to `features`. If `causal`, step t reads only from steps up to t. A step with
+    nothing to read gives zeros.
 
         q, k, v = query(x) / √w, key(memory), value(memory)      p = softmax(q kᵀ)      y = out(p v)
 
@@ -57,19 +63,41 @@ def attention(
         dv = pᵀ d      dp = d vᵀ      ds = p × (dp − Σ p × dp)      dq = ds k      dk = dsᵀ q
 
     `p` is not kept. It is computed again, a block of queries at a time, so memory is linear in time.
+
+    Args:
+        kv_heads: Fewer heads for the keys and values. Query head h reads head `h // (heads / kv_heads)`.
+        head_features: The width w of a head. By default it is `features / heads`.
+        rotary: The base of rotary positions, such as 10000.0. Feature i of a head pairs with `i + w / 2`.
+        dropout: The share of the entries of `p` that training drops.
     """
     heads = whole_number(heads, "attention's heads")
+    kv_heads = heads if kv_heads is None else whole_number(kv_heads, "attention's kv_heads")
+    if heads % kv_heads:
+        raise ValueError(f"attention's kv_heads ({kv_heads}) must divide its heads ({heads})")
+    if rotary is not None:
+        rotary = positive_number(rotary, "attention's rotary, which is a base such as 10000.0,")
+    if head_features is not None:
+        head_features = whole_number(head_features, "attention's head_features")
+        _require_pairs(head_features, rotary)
+    keep = share_kept(dropout, "attention's dropout")
     require_flag(causal, "attention's causal")
     require_options("attention", bias, kernel_init=kernel_init, bias_init=bias_init)
 
     def projections(given: Tree) -> dict[str, Shapes]:
         x, memory = given if is_pair(given) else (given, given)
-        if x.shape[-1] % heads:
+        if head_features is None and x.shape[-1] % heads:
             raise LayerError(f"heads ({heads}) must divide the features of the input, of shape {x.shape}")
         if x.shape[0] != memory.shape[0]:
             raise LayerError(f"x and memory must have one batch size, but are {describe((x, memory))}")
-        sources = {"query": x, "key": memory, "value": memory, "out": x}
-        return {at: kernel_and_bias((source.shape[-1], x.shape[-1]), bias) for at, source in sources.items()}
+        width = head_features or x.shape[-1] // heads
+        _require_pairs(width, rotary)
+        kernels = {
+            "query": (x.shape[-1], heads * width),
+            "key": (memory.shape[-1], kv_heads * width),
+            "value": (memory.shape[-1], kv_heads * width),
+            "out": (heads * width, x.shape[-1]),
+        }
+        return {at: kernel_and_bias(kernel, bias) for at, kernel in kernels.items()}
 
     def shapes(given: Tree) -> Shapes:
         return {f"{at}/{name}": own[name] for at, own in projections(given).items() for name in own}
@@ -82,61 +110,55 @@ def attention(
         }
 
     def forward(
-        weights: Weights, given: Tree, mode: Mode, mix: Any = attend, **masks: Mask
+        weights: Weights,
+        given: Tree,
+        mode: Mode,
+        mask: Mask = None,
+        memory_mask: Mask = None,
+        mix: Callable[..., Any] = mix,
+        dense_forward: Forward = dense.forward,
     ) -> tuple[jax.Array, Cache]:
-        x, memory = given if is_pair(given) else (given, None)
-        q, k, v = _project(weights, x, x if memory is None else memory, heads)
-        visible = visible_keys(x, memory, causal, **masks)
-        mixed = mix(q, k, v, visible)
-        return _output(weights, mixed.out), _AttentionCache(x, memory, q, k, v, visible, mixed)
+        def project(name: str, source: jax.Array) -> jax.Array:
+            return dense_forward(weights[name], source, INFERENCE)[0]
 
-    def plain(weights: Weights, given: Tree, mode: Mode, **masks: Mask) -> jax.Array:
-        return forward(weights, given, mode, attend_at_once, **masks)[0]
+        x, memory = given if is_pair(given) else (given, None)
+        source = x if memory is None else memory
+        positions = _positions(x, mask), _positions(source, memory_mask)
+        q = rotated(split_heads(project("query", x), heads), positions[0], rotary)
+        k = rotated(split_heads(project("key", source), kv_heads), positions[1], rotary)
+        v = split_heads(project("value", source), kv_heads)
+        visible = _visible_keys(*positions, causal, memory is None, memory_mask)
+        dropped = DroppedScores.drawn(mode.key, q.shape, keep) if keep < 1 and mode.training else None
+        mixed, mixing = mix(q, shared(k, heads), shared(v, heads), visible, dropped)
+        mixed = merge_heads(mixed)
+        return project("out", mixed), _AttentionCache(x, memory, positions, mixing, mixed)
+
+    def plain(weights: Weights, given: Tree, mode: Mode, **masks: Any) -> jax.Array:
+        return forward(weights, given, mode, mix=mix_at_once, **masks)[0]
 
     def backward(
-        weights: Weights, cache: _AttentionCache, dy: jax.Array, dense_back: Backward = dense.backward
+        weights: Weights,
+        cache: _AttentionCache,
+        dy: jax.Array,
+        mix_back: Callable[..., Any] = mix_back,
+        dense_back: Backward = dense.backward,
     ) -> tuple[Tree, Weights]:
-        x, mixed = cache.x, cache.mixed
-        memory = x if cache.memory is None else cache.memory
-        dmixed, out_grads = _output_back(dense_back, weights, mixed.out, dy)
-        dq, dk, dv = attend_back(cache.q, cache.k, cache.v, cache.visible, mixed.top, mixed.total, dmixed)
-        dx, dmemory, grads = _project_back(dense_back, weights, x, memory, (dq, dk, dv))
-        return dx + dmemory if cache.memory is None else (dx, dmemory), out_grads | grads
+        source, grads = cache.x if cache.memory is None else cache.memory, {}
+        dmixed, grads["out"] = dense_back(weights["out"], cache.mixed, dy)
+        dq, dk, dv = mix_back(cache.mixing, split_heads(dmixed, heads))
+        dq = rotated(dq, -cache.positions[0], rotary)
+        dk = rotated(shared_back(dk, kv_heads), -cache.positions[1], rotary)
+        dv = shared_back(dv, kv_heads)
+        dx, grads["query"] = dense_back(weights["query"], cache.x, merge_heads(dq))
+        by_keys, grads["key"] = dense_back(weights["key"], source, merge_heads(dk))
+        by_values, grads["value"] = dense_back(weights["value"], source, merge_heads(dv))
+        dsource = by_keys + by_values
+        return dx + dsource if cache.memory is None else (dx, dsource), grads
 
     products = products_of(partial(backward, dense_back=dense.products))
     bare = Layer(init, forward, backward, name="attention", plain=plain, products=products)
-    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending)
-
-
-def _project(weights: Weights, x: jax.Array, memory: jax.Array, heads: int) -> tuple[jax.Array, ...]:
-    """The queries, keys and values of every head."""
-    q = split_heads(dense.forward(weights["query"], x, INFERENCE)[0], heads)
-    k = split_heads(dense.forward(weights["key"], memory, INFERENCE)[0], heads)
-    v = split_heads(dense.forward(weights["value"], memory, INFERENCE)[0], heads)
-    return q * q.shape[-1] ** -0.5, k, v
-
-
-def _project_back(
-    dense_back: Backward, weights: Weights, x: jax.Array, memory: jax.Array, dqkv: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array, Weights]:
-    """The gradients of `x`, of `memory`, which made both the keys and the values, and of the weights."""
-    (dq, dk, dv), grads = dqkv, {}
-    dx, grads["query"] = dense_back(weights["query"], x, merge_heads(dq * dq.shape[-1] ** -0.5))
-    by_keys, grads["key"] = dense_back(weights["key"], memory, merge_heads(dk))
-    by_values, grads["value"] = dense_back(weights["value"], memory, merge_heads(dv))
-    return dx, by_keys + by_values, grads
-
-
-def _output(weights: Weights, mixed: jax.Array) -> jax.Array:
-    """What all the heads read, as one vector a step."""
-    return dense.forward(weights["out"], merge_heads(mixed), INFERENCE)[0]
-
-
-def _output_back(
-    dense_back: Backward, weights: Weights, mixed: jax.Array, dy: jax.Array
-) -> tuple[jax.Array, Weights]:
-    dmerged, grads = dense_back(weights["out"], merge_heads(mixed), dy)
-    return split_heads(dmerged, mixed.shape[1]), {"out": grads}
+    needs = partial(needs_a_key, keep) if keep < 1 else lambda weights, mode: None
+    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending, needs=needs)
 
 
 def products_of(backward: Backward) -> Backward:
@@ -151,33 +173,29 @@ def products_of(backward: Backward) -> Backward:
     return products
 
 
-def split_heads(x: jax.Array, heads: int) -> jax.Array:
-    """From `(batch, time, features)` to `(batch, heads, time, width)`."""
-    return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads).swapaxes(1, 2)
+def _positions(x: jax.Array, mask: Mask) -> jax.Array:
+    """The number that each step has in its sequence alone."""
+    return jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1) if mask is None else step_numbers(mask)
 
 
-def merge_heads(x: jax.Array) -> jax.Array:
-    batch, heads, time, width = x.shape
-    return x.swapaxes(1, 2).reshape(batch, time, heads * width)
-
-
-def visible_keys(
-    x: jax.Array, memory: jax.Array | None, causal: bool, mask: Mask = None, memory_mask: Mask = None
+def _visible_keys(
+    queries: jax.Array, keys: jax.Array, causal: bool, reads_itself: bool, real_keys: Mask
 ) -> AttentionMask | None:
-    """Steps go by their numbers in their sequence alone. A key on padding gets one past every limit."""
-    if memory_mask is None and not causal:
+    """From the positions of the queries and of the keys. A key on padding gets one past every limit."""
+    if real_keys is None and not causal:
         return None
+    most = queries.shape[1] + keys.shape[1]
+    limits = queries if causal else jnp.full_like(queries, most)
+    ordered = causal and (reads_itself or real_keys is None)
+    return AttentionMask(limits, masked(keys, real_keys, most + 1), ordered)
 
-    def numbers(values: jax.Array, real: Mask) -> jax.Array:
-        return (
-            jax.lax.broadcasted_iota(jnp.int32, values.shape[:2], 1) if real is None else step_numbers(real)
+
+def _require_pairs(width: int, rotary: float | None) -> None:
+    if rotary is not None and width % 2:
+        raise LayerError(
+            f"rotary positions turn a head's features in pairs, so its width must be even, not {width}; "
+            "change heads or head_features"
         )
-
-    ordered = causal and (memory is None or memory_mask is None)
-    memory = x if memory is None else memory
-    most = x.shape[1] + memory.shape[1]
-    limits = numbers(x, mask) if causal else jnp.full(x.shape[:2], most, jnp.int32)
-    return AttentionMask(limits, masked(numbers(memory, memory_mask), memory_mask, most + 1), ordered)
 
 
 def _sequence_and_memory(x: Tree) -> None:

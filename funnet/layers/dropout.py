@@ -1,6 +1,7 @@
 """Dropout."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,9 +22,7 @@ def dropout(rate: float) -> Layer:
     The survivors are divided by 1 − rate, which keeps the mean. For a given mask that is a product
     with a constant, so `dy` goes through the same mask and the same division.
     """
-    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
-        raise ValueError(f"dropout's rate must be at least 0 and less than 1, not {rate!r}")
-    keep = 1 - float(rate)
+    keep = share_kept(rate, "dropout's rate")
 
     def forward(weights: Weights, x: jax.Array, mode: Any) -> tuple[jax.Array, jax.Array | None]:
         if not mode.training or keep == 1:
@@ -34,9 +33,18 @@ def dropout(rate: float) -> Layer:
     def backward(weights: Weights, mask: jax.Array | None, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return dy if mask is None else jnp.where(mask, dy / keep, 0), ()
 
-    def needs_a_key(weights: Weights, mode: Mode) -> None:
-        require_mode(mode)
-        if mode.training and keep < 1 and mode.key is None:
-            raise LayerError("dropout needs a key in training; pass fn.training(key) as the mode")
+    return guarded(Layer(no_weights, forward, backward, name="dropout"), needs=partial(needs_a_key, keep))
 
-    return guarded(Layer(no_weights, forward, backward, name="dropout"), needs=needs_a_key)
+
+def share_kept(rate: float, what: str) -> float:
+    """`1 − rate`, or say why `rate` cannot be `what`."""
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < 1:
+        raise ValueError(f"{what} must be at least 0 and less than 1, not {rate!r}")
+    return 1 - float(rate)
+
+
+def needs_a_key(keep: float, weights: Weights, mode: Mode) -> None:
+    """Refuse a mode from which no mask could be drawn."""
+    require_mode(mode)
+    if mode.training and keep < 1 and mode.key is None:
+        raise LayerError("dropout needs a key in training; pass fn.training(key) as the mode")
