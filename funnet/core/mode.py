@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.errors import LayerError, describe
+from funnet.core.exporting import serializable
 from funnet.core.tracers import is_key
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mode:

@@ -34,7 +34,8 @@ class Objective(NamedTuple):
 def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree, mode: Mode) -> Objective:
     """Finish a forward pass of `net`, which gave `output` and `cache`."""
     losses, loss_cache = example_losses(loss, output, target, _apart(mode))
-    share = 1 / len(losses)
+    batch = losses.shape[0]
+    share = 1 / batch
     (doutput, _), _ = loss.backward(
         weights_of(loss, output, target), loss_cache, jnp.full_like(losses, share)
     )
@@ -43,7 +44,7 @@ def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree,
     def counted(note: PenaltyNote) -> PenaltyNote:
         return replace(note, dvalues=jnp.where(note.real, share, 0).astype(note.values.dtype))
 
-    penalties = {name: jnp.mean(each) for name, each in example_penalties(net, cache, len(losses)).items()}
+    penalties = {name: jnp.mean(each) for name, each in example_penalties(net, cache, batch).items()}
     cache = map_notes(numbered(cache), PenaltyNote, counted)
     return Objective(sum(penalties.values(), jnp.mean(losses)), penalties, doutput, cache)
 
@@ -57,7 +58,7 @@ def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple
             "",
             loss.name,
         )
-    if not len(losses):
+    if losses.shape == (0,):
         raise ValueError("the batch is empty: a mean loss needs at least one example")
     if notes_in(cache, PenaltyNote):
         raise LayerError("a loss cannot hold a penalty; move it to the end of the network", "", loss.name)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.errors import LayerError, describe
+from funnet.core.exporting import serializable
 from funnet.core.paths import join, keys_of
 from funnet.core.types import Cache, Tree, Weights
 
@@ -47,6 +48,7 @@ def _register(kind: type[State]) -> None:
         lambda state: ([(jax.tree_util.DictKey(""), state.value)], None),
         lambda _, children: kind(*children),
     )
+    serializable(kind)
 
 
 _register(State)

@@ -16,6 +16,7 @@ from jax import lax
 from funnet.kernels import patches
 from funnet.kernels.backend import choose
 from funnet.kernels.precision import wide
+from funnet.kernels.sizes import expected_size
 from funnet.kernels.window import Window, pad_space
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
@@ -61,7 +62,7 @@ def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
 
 
 def _is_small(x: jax.Array, kernel: jax.Array, window: Window) -> bool:
-    return len(x) * math.prod(window.output) * kernel.size < _SMALL
+    return expected_size(x.shape[0]) * math.prod(window.output) * kernel.size < _SMALL
 
 
 def _by_backend(
@@ -139,14 +140,14 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
     inner = Window(window.output, size, ones, window.dilation, tuple(padding))
     dx = _convolve_on_cpu(dy, flip_kernel(small.reshape(*size, -1, outputs), groups), inner, groups)
 
-    dx = dx.reshape(len(dy), *inner.output, groups, *phases, inputs)
+    dx = dx.reshape(dy.shape[0], *inner.output, groups, *phases, inputs)
     dx = dx.transpose(
         0, *(axis for at in range(1, rank + 1) for axis in (at, at + rank + 1)), rank + 1, 2 * rank + 2
     )
     gaps = (pair for r, s in zip(phases, window.stride, strict=True) for pair in ((0, 0), (0, s - r)))
     whole = (m * s for m, s in zip(inner.output, window.stride, strict=True))
     dx = jnp.pad(dx, [(0, 0), *gaps, (0, 0), (0, 0)])
-    return pad_space(dx.reshape(len(dy), *whole, groups * inputs), crops)
+    return pad_space(dx.reshape(dy.shape[0], *whole, groups * inputs), crops)
 
 
 def flip_kernel(kernel: jax.Array, groups: int = 1) -> jax.Array:
@@ -162,7 +163,7 @@ def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Ar
 
     def tap(offset: jax.Array) -> jax.Array:
         zero = jnp.zeros((), offset.dtype)
-        seen = lax.dynamic_slice(x, (zero, *offset, zero), (len(x), *window.reach, x.shape[-1]))
+        seen = lax.dynamic_slice(x, (zero, *offset, zero), (x.shape[0], *window.reach, x.shape[-1]))
         seen = lax.slice(seen, (0,) * x.ndim, seen.shape, (1, *window.stride, 1))
         return jnp.sum(seen.astype(wide(x.dtype)) * dy.astype(wide(x.dtype)), axis=range(x.ndim - 1))
 

@@ -15,6 +15,7 @@ from jax import lax
 
 from funnet.kernels.precision import wide
 from funnet.kernels.products import product
+from funnet.kernels.sizes import expected_size
 from funnet.kernels.window import Window
 
 _BAND_ELEMENTS = 2**20
@@ -32,7 +33,7 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
 
     # Every element is overwritten. Zeros would depend on nothing, so XLA would make them far too early.
     filler = lax.stop_gradient(x[(slice(None), *(slice(1),) * (x.ndim - 1))])
-    return _over_bands(write, jnp.broadcast_to(filler, (len(x), *window.output, kernel.shape[-1])), x, window)
+    return _over_bands(write, jnp.broadcast_to(filler, (x.shape[0], *window.output, kernel.shape[-1])), x, window)
 
 
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -42,10 +43,10 @@ def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) ->
     def add(total: jax.Array, row: jax.Array, patches: jax.Array) -> jax.Array:
         band = lax.dynamic_slice_in_dim(dy, row, patches.shape[1], axis=1).reshape(-1, outputs)
         if groups == 1:  # As (out, taps × in), so that the factor to transpose is dy, not the patches.
-            return total + product(band.T, patches.reshape(len(band), patches.shape[-1]), x.dtype)
+            return total + product(band.T, patches.reshape(band.shape[0], patches.shape[-1]), x.dtype)
         blocks = (
-            band.reshape(len(band), groups, outputs // groups),
-            patches.reshape(len(band), window.area, groups, inputs),
+            band.reshape(band.shape[0], groups, outputs // groups),
+            patches.reshape(band.shape[0], window.area, groups, inputs),
         )
         return total + jnp.einsum("pgo,ptgi->goti", *blocks, preferred_element_type=total.dtype).reshape(
             total.shape
@@ -68,7 +69,7 @@ def _over_bands(
 ) -> jax.Array:
     """Fold `step(result, first row, patches)` over two or more equal bands, if there are that many rows."""
     height, *others = window.output
-    per_row = len(x) * math.prod(others) * window.area * x.shape[-1]
+    per_row = expected_size(x.shape[0]) * math.prod(others) * window.area * x.shape[-1]
     fits = (r for r in range(1, height // 2 + 1) if height % r == 0 and r * per_row <= _BAND_ELEMENTS)
     rows, x = max(fits, default=1), window.pad(x, 0)
     starts = jnp.arange(0, height, rows, dtype=jnp.int32)
@@ -89,8 +90,8 @@ def _patches(x: jax.Array, window: Window, row: jax.Array, rows: int) -> jax.Arr
         corners = corners.at[..., -1].multiply(channels)
     within = tuple(range(rank + 1, rank + 1 + len(spans)))
     numbers = lax.GatherDimensionNumbers((0, *within), (), tuple(range(1, rank + 1)))
-    seen = lax.gather(x, corners, numbers, (len(x), *spans), mode="promise_in_bounds")
+    seen = lax.gather(x, corners, numbers, (x.shape[0], *spans), mode="promise_in_bounds")
     taps = lax.slice(
         seen, (0,) * seen.ndim, seen.shape, (1,) * (rank + 1) + (*window.dilation, 1)[: len(spans)]
     )
-    return taps.reshape(len(x), *stops, window.area * channels)
+    return taps.reshape(x.shape[0], *stops, window.area * channels)

@@ -113,7 +113,7 @@ class Convolved:
 
     @classmethod
     def of(cls, x: jax.Array, dy: jax.Array, window: Window, groups: int = 1, **more: Any) -> Self:
-        return cls(x, dy, jnp.ones((len(x), math.prod(window.output)), bool), window, groups, **more)
+        return cls(x, dy, jnp.ones((x.shape[0], math.prod(window.output)), bool), window, groups, **more)
 
     def each(self) -> jax.Array:
         return self.outer().each()
@@ -154,6 +154,6 @@ def product_of(axes: str, first: jax.Array, second: jax.Array) -> jax.Array:
 
 def _and(real: jax.Array, mask: jax.Array) -> jax.Array:
     """`mask` has a value for each example or each step, and a step may be several positions."""
-    steps = mask[:, None] if mask.ndim == 1 else mask.reshape(len(mask), math.prod(mask.shape[1:]))
+    steps = mask[:, None] if mask.ndim == 1 else mask.reshape(mask.shape[0], math.prod(mask.shape[1:]))
     spread = jnp.repeat(steps, real.shape[-1] // max(steps.shape[1], 1), axis=1)
     return real & jnp.broadcast_to(spread, real.shape)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.kernels.precision import wide
+from funnet.kernels.sizes import expected_size
 
 
 def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -18,7 +19,7 @@ def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     Narrower floats take the plain order: in a scan of one step, JAX 0.10 cannot run the other in bfloat16.
     """
     dtype = wide(matrix.dtype)
-    if matrix.dtype == dtype and rows.ndim == 2 and 4 * len(rows) <= len(matrix):
+    if matrix.dtype == dtype and rows.ndim == 2 and 4 * expected_size(rows.shape[0]) <= len(matrix):
         return lax.optimization_barrier(jnp.einsum("io,no->in", matrix, rows, preferred_element_type=dtype)).T
     return jnp.einsum("...o,io->...i", rows, matrix, preferred_element_type=dtype)
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError, describe, shapes
+from funnet.core.exporting import serializable
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Padded:
