@@ -29,8 +29,64 @@ def in_place(xp, a, b):
     return total
 
 
-# Each is the formula and its arguments' shapes. Values are from 0.5 to 2.5.
+def einsum(subscripts, *shapes):
+    return lambda xp, *operands: xp.einsum(subscripts, *operands), *shapes
+
+
+def joined(pieces):
+    """Each piece with a factor of its own, so that a cut in the wrong place shows."""
+    return sum((at + 1) * (piece**2).sum() for at, piece in enumerate(pieces))
+
+
+# Each is the formula and its arguments' shapes. Values are from 0.5 to 2.5. These run on plain NumPy too.
+ARRAY_FORMULAS = {
+    **{
+        f"einsum {subscripts} of {shapes}": einsum(subscripts, *shapes)
+        for subscripts, *shapes in [
+            ("ij, jk -> ki", M, (3, 4)),
+            ("kj,jB", M, (3, 4)),
+            ("...ij,...j", (2, 1, 2, 3), (4, 3)),
+            ("i...k,k...->...i", T, (4, 2, 1)),
+            ("ij->...j", M),
+            ("bi,ioj,bj->bo", M, (3, 2, 4), (2, 4)),
+            ("ijk,l->j", T, (2,)),
+            ("ii", (3, 3)),
+            ("iji,ik->ki", (3, 2, 3), (3, 2)),
+            ("iii,j->ij", (2, 2, 2), V),
+            ("ij,ij->i", (2, 1), M),
+            ("ij,ij->j", (1, 3), (2, 1)),
+            ("ii,i->i", (1, 1), V),
+            (",i", (), V),
+        ]
+    },
+    "einsum of one node twice": (
+        lambda xp, a: xp.einsum("ij,kj,k->ik", a, a, np.arange(2.0), optimize=True),
+        M,
+    ),
+    "swapaxes": (lambda xp, a: xp.swapaxes(a, 0, -1) * a.swapaxes(1, 1).swapaxes(2, 0), T),
+    "transpose, as a method": (
+        lambda xp, a: a.transpose(2, 0, 1) * a.transpose((-1, 0, 1)) + a.transpose().transpose([0, 2, 1]),
+        T,
+    ),
+    "expand_dims": (lambda xp, a: xp.expand_dims(a, 1) * xp.expand_dims(a, (0, -2)), M),
+    "squeeze": (lambda xp, a: xp.squeeze(a, 0) * a.squeeze() + a.squeeze((0, -1)), (1, 3, 1)),
+    "split equally": (lambda xp, a: joined(xp.split(a, 2, -1) + xp.split(a, 3, 1) + xp.split(a, 1)), T),
+    "split at indices": (lambda xp, a: joined(xp.split(a, [1, 3, 4], axis=2) + xp.split(a, (2, 2), -2)), T),
+    "broadcast_to": (lambda xp, a, b: xp.broadcast_to(a, T) * xp.broadcast_to(b, 4), (3, 1), ()),
+    "repeat": (lambda xp, a: xp.repeat(a, 2, axis=0).repeat(3, -1), M),
+    "repeat of all entries": (lambda xp, a: a.repeat(2), M),
+    "repeat by counts": (lambda xp, a: xp.repeat(a, np.array([2, 0, 3]), 1), M),
+    "pad": (lambda xp, a: xp.pad(a, 1) * xp.pad(a, ((0, 2), (2, 0)), constant_values=1.5), M),
+    **{
+        f"pad, {mode}": (lambda xp, a, mode=mode: xp.pad(a, ((1, 0), (2, 7)), mode), M)
+        for mode in ["edge", "reflect", "symmetric", "wrap"]
+    },
+    "var": (lambda xp, a: xp.var(a) * a.var((0, 2), ddof=1, keepdims=True), T),
+    "std": (lambda xp, a: xp.std(a, -1, ddof=1) * a.std(), T),
+    "astype": (lambda xp, a: xp.astype(a, np.float64) * a.astype(int) * (a - 1).astype(int).astype(bool), T),
+}
 FORMULAS = {
+    **ARRAY_FORMULAS,
     "add": (lambda xp, a, b: a + b, (2, 1), V),
     "subtract": (lambda xp, a, b: a - b, V, (2, 1, 1)),
     "multiply": (lambda xp, a, b: a * b, (), M),

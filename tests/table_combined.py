@@ -1,5 +1,6 @@
 """The combinators' rows of the test table."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -53,12 +54,78 @@ def with_parameter(x, inner):
     return np.tanh(inner(x) * fn.graph.parameter("gain", np.ones(3)))
 
 
+def attend(x, project):
+    """Causal attention with two heads."""
+    batch, time, _ = x.shape
+    q, k, v = (part.reshape(batch, time, 2, -1).swapaxes(1, 2) for part in np.split(project(x), 3, axis=-1))
+    scores = np.einsum("...qw,...kw->...qk", q, k) / np.sqrt(q.shape[-1])
+    scores = np.where(np.tri(time, dtype=bool), scores, -np.inf)
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed = np.einsum("bhqk,bhkw->bhqw", powers / powers.sum(axis=-1, keepdims=True), v)
+    return mixed.transpose(0, 2, 1, 3).reshape(batch, time, -1)
+
+
+def attend_plainly(weights, x, mode):
+    qkv, heads = oracles.dense(weights["project"], x, mode), []
+    for head in 0, 2:
+        q, k, v = (qkv[..., start + head : start + head + 2] for start in (0, 4, 8))
+        hidden = np.triu(np.full((1, x.shape[1], x.shape[1]), -np.inf), 1)
+        heads.append(jax.nn.softmax(q @ k.mT / 2**0.5 + hidden) @ v)
+    return jnp.concatenate(heads, axis=-1)
+
+
+def bilinear(x, inner):
+    """Three operands, a diagonal, an axis that is broadcast, and an index that only one operand has."""
+    h, form = inner(x), fn.graph.parameter("form", np.ones((3, 3, 2)))
+    return np.einsum("bti,iio,bts->bo", h, form, x[:, :1])
+
+
+def bilinear_plainly(weights, x, mode):
+    diagonal = jnp.stack([weights["form"][i, i] for i in range(3)])
+    return oracles.dense(weights["inner"], x, mode).sum(1) @ diagonal * x[:, 0].sum(1, keepdims=True)
+
+
+def copies(x, inner):
+    first, rest = np.split(inner(x), [1], axis=1)
+    wide = np.broadcast_to(np.expand_dims(first.squeeze(1), -1), (x.shape[0], 6))
+    return wide * np.pad(rest.repeat(2, axis=1), ((0, 0), (1, 1)), constant_values=2) + np.pad(
+        np.repeat(rest, [1, 2], axis=1), ((0, 0), (2, 1)), "reflect"
+    )
+
+
+def copies_plainly(weights, x, mode):
+    a, b, c = oracles.dense(weights["inner"], x, mode).T
+    return jnp.stack([2 * a + c, a * b + c, a * b + b, a * c + c, a * c + c, 2 * a + c], axis=1)
+
+
+def spreads(x, inner):
+    h = inner(x)
+    return h.var(axis=1, ddof=1) * (x[:, 0, :1] > 0).astype("int32") + np.std(h, axis=(1, 2))[:, None]
+
+
+def spreads_plainly(weights, x, mode):
+    h = oracles.dense(weights["inner"], x, mode)
+    variance = ((h**2).sum(1) - h.sum(1) ** 2 / 4) / 3
+    deviation = jnp.sqrt((h**2).mean((1, 2)) - h.mean((1, 2)) ** 2)
+    return jnp.where(x[:, 0, :1] > 0, variance, 0) + deviation[:, None]
+
+
 DENSE, TANH = (fn.dense(3), oracles.dense), (fn.tanh(), oracles.tanh)
 EMBEDDING = fn.embedding(5, 3, float), oracles.embedding
 RNN, GRU = ((getattr(fn, name)(2), oracles.recurrent(name, 2)) for name in ("rnn", "gru"))
 PAIR = fn.parallel(DENSE[0], TANH[0]), oracles.parallel({0: DENSE[1], 1: TANH[1]})
 
+NUMPY = {
+    "wire, attention by einsum": Case(
+        fn.wire(attend, project=fn.dense(12)), attend_plainly, small(3, 5, 4), 0.5
+    ),
+    "wire, einsum of three": Case(fn.wire(bilinear, inner=fn.dense(3)), bilinear_plainly, normal(5, 4, 2)),
+    "wire, copies": Case(fn.wire(copies, inner=fn.dense(3)), copies_plainly, normal(5, 2)),
+    "wire, variances and a cast": Case(fn.wire(spreads, inner=fn.dense(3)), spreads_plainly, normal(5, 4, 2)),
+}
+
 COMBINED = {
+    **NUMPY,
     "residual": Case(*around("residual", block(3)), small(5, 3)),
     "residual of a pair": Case(*around("residual", PAIR), both(normal(2, 3), normal(2, 5))),
     "recompute": Case(fn.recompute(block(4)[0]), block(4)[1], small(5, 3)),

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from formulas import FORMULAS, random_formula
+from formulas import ARRAY_FORMULAS, FORMULAS, random_formula
 from funnet import graph
 
 METHODS = ["backward", "forward", "paths"]
@@ -93,6 +93,34 @@ def test_every_operator_against_jax(name):
     for method in METHODS:
         found = traced.gradient(method)
         assert_close((found.value, found.partials), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARRAY_FORMULAS)
+def test_an_array_function_has_numpy_s_value(name):
+    formula, *shapes = ARRAY_FORMULAS[name]
+    args = [np.random.default_rng(at).uniform(0.5, 2.5, shape) for at, shape in enumerate(shapes)]
+    assert_close(graph.trace(partial(formula, np), *args).value, formula(np, *args))
+
+
+def test_split_reads_its_indices_as_slices():
+    pieces = graph.trace(lambda x: np.split(x, [3, -3, 9]), np.arange(4.0)).value
+    assert [piece.tolist() for piece in pieces] == [[0, 1, 2], [], [1, 2, 3], []]
+
+
+@each_method
+def test_astype_rounds_and_the_graph_keeps_its_dtype(method):
+    value, partials = graph.value_and_grad(lambda x: (x.astype("float16"), x.astype(int)), method)(1.1)
+    assert value == (float(np.float16(1.1)), 1) and partials == ((1,), (0,))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((value, partials))} == {"float64"}
+
+
+def test_array_functions_take_their_shapes_when_the_graph_runs():
+    x = graph.input("x")
+    left, right = np.split(np.pad(x, 1).swapaxes(0, -1), 2)
+    g = graph.Graph(np.einsum("...i,...i", left, right).sum())
+    assert (g.at(x=[1, 2, 3, 4]).value, g.at(x=[[1, 2, 3, 4], [5, 6, 7, 8]]).value) == (4, 44)
+    assert "einsum[...i,...i->...](#" in repr(g.at(x=[1, 2]).evaluate())
 
 
 @pytest.mark.slow
@@ -255,6 +283,33 @@ X = graph.input("x", np.ones(3))
         (lambda x: jnp.maximum(x, 0), "graph.primitive"),
         (np.arctan, "np.arctan has no graph operator"),
         (np.cumsum, "graph.primitive"),
+        *((f, "fn.lift") for f in (np.cumsum, np.arctan, jnp.cumsum, math.exp, np.asarray)),
+        (lambda x: x.split(3), "try np.split(node)"),
+        (lambda x: np.einsum(x, [0]), "subscripts first"),
+        (lambda x: np.einsum("i..", x), "letters with at most one '...'"),
+        (lambda x: np.einsum("i,j", x), "are for 2 operands, not 1"),
+        (lambda x: np.einsum("i->j", x), "index j, which no operand has"),
+        (lambda x: np.einsum("i->ii", x), "index i more than once"),
+        (lambda x: np.einsum("ij", x), "'ij' do not fit an operand of rank 1"),
+        (lambda x: np.einsum("...->", x), "needs '...' too"),
+        (lambda x: np.einsum("i,i", x, x[:2]), "has the sizes 3 and 2"),
+        (lambda x: np.einsum("ii", x[None]), "has the sizes 1 and 3"),
+        (lambda x: np.split(x, 2), "size 3, which is no multiple of 2"),
+        (lambda x: np.split(x, 0), "the number of pieces must be a whole number"),
+        (lambda x: np.split(x, 1, axis=1), "axis 1 is out of bounds"),
+        (lambda x: np.split(x, x), "must be fixed"),
+        (lambda x: x.repeat(x), "must be fixed"),
+        (lambda x: x.repeat(1.5), "must be whole numbers"),
+        (lambda x: x.repeat([1, 2]), "repeat: it cannot take operands of the shapes (3,)"),
+        (lambda x: np.pad(x, -1), "0 or more"),
+        (lambda x: np.pad(x, [(1, 1), (1, 1)]), "a pair for each of 1 axes"),
+        (lambda x: np.pad(x, 1, "median"), "the modes constant, edge"),
+        (lambda x: np.pad(x, 1, "edge", constant_values=2), "goes with np.pad's mode 'constant'"),
+        (lambda x: np.pad(x, 1, constant_values=x[0]), "must be fixed"),
+        (lambda x: np.broadcast_to(x, (3, 2)), "broadcast_to: it cannot take operands"),
+        (lambda x: x.squeeze(0), "squeeze: it cannot take operands"),
+        (lambda x: x.swapaxes(0, 1), "axis 1 is out of bounds"),
+        (lambda x: x.astype(complex), "cannot become complex128"),
         (np.add.reduce, "np.add.reduce has no graph operator"),
         (lambda x: np.array([x, x]), "np.stack"),
         (lambda x: np.sum(x, dtype=int), "takes only (x, axis, keepdims)"),

@@ -8,6 +8,7 @@ import pytest
 import funnet as fn
 from cases import normal
 from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand
+from table_combined import NUMPY
 from table_padded import MASK, alone, padded
 
 X = jax.random.normal(KEY, (5, 4))
@@ -73,6 +74,46 @@ def test_constants_keep_the_input_s_dtype():
     assert net(net.init(KEY, x), x).dtype == jnp.bfloat16
 
 
+def test_astype_sets_the_dtype_and_the_gradient_comes_back_in_the_input_s():
+    net = fn.wire(lambda x: (3 * x).astype(jnp.bfloat16))
+    y, dx, _ = by_hand(net, fn.INFERENCE)((), X, jnp.ones(X.shape, jnp.bfloat16))
+    assert_identical((y, dx), ((3 * X).astype(jnp.bfloat16), jnp.full(X.shape, 3, X.dtype)))
+
+
+def test_ids_may_be_made_with_astype_and_stay_ids_when_they_are_moved():
+    def function(x, embed):
+        return embed(np.pad(np.split(x.astype(int), 2, axis=1)[1].repeat(2, 1), ((0, 0), (1, 0))))
+
+    net, x = fn.wire(function, embed=fn.embedding(3, 2)), jnp.array([[1.5, 2.5]])
+    weights = net.init(KEY, x)
+    y, dx, _ = by_hand(net, fn.INFERENCE)(weights, x, jnp.ones((1, 3, 2)))
+    assert_identical((y, dx), (weights["embed"]["table"][np.array([[0, 2, 2]])], jnp.zeros((1, 2))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "bool"])
+def test_check_finds_no_fault_in_a_cast(dtype):
+    fn.check(fn.wire(lambda x, f: f(x).astype(dtype) * x, f=fn.dense(4)), X).assert_ok()
+    fn.check(fn.graph.trace(lambda x: x.astype(dtype) * x, X).layer(), X).assert_ok()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("name", NUMPY)
+def test_statistics_pass_through_numpy_s_functions(name):
+    net, oracle, draw, gain = NUMPY[name]
+    weights, x, target = arguments(net, draw, gain=gain)
+
+    def length(x, target):
+        def loss(weights):
+            return ((oracle(weights, x[None], fn.INFERENCE) - target[None]) ** 2).sum() / 2
+
+        return jnp.sqrt(sum((grad**2).sum() for grad in jax.tree.leaves(jax.grad(loss)(weights))))
+
+    found = jax.jit(fn.statistics(net, fn.sum_of_squares()))(weights, x, target, fn.INFERENCE)
+    assert_same(found.norms, jax.jit(jax.vmap(length))(x, target))
+
+
 @pytest.mark.slow
 def test_a_mask_may_be_made_in_the_function():
     net = fn.wire(lambda ids, f: f(fn.Padded(ids, ids != 0)), f=fn.embedding(3, 2) >> fn.last_step())
@@ -93,6 +134,14 @@ def test_a_mask_may_be_made_in_the_function():
         lambda x, np: np.transpose(np.stack([x, -x], axis=2), (0, 1, 3, 2))[:, :, 1],
         lambda x, np: x.reshape(*x.shape[:2], 2, 2).mean(axis=-1),
         lambda x, np: np.exp(x).sum(axis=1),
+        lambda x, np: np.einsum("...i,io,...j->...oj", x, MATRIX, x).swapaxes(2, 3).transpose(0, 1, 3, 2),
+        lambda x, np: np.einsum("btii,bti->bt", x.reshape(*x.shape[:2], 2, 2), x[..., :2])[..., None],
+        lambda x, np: np.split(x, 2, axis=-1)[1] / np.split(x, [2], axis=2)[0],
+        lambda x, np: np.pad(x.repeat(2, axis=2), ((0, 0), (0, 0), (1, 2)), constant_values=3),
+        lambda x, np: np.pad(np.repeat(x, MATRIX[:, 0].astype(int), -1), ((0, 0), (0, 0), (2, 0)), "reflect"),
+        lambda x, np: np.broadcast_to(np.expand_dims(x, 2), (*x.shape[:2], 3, 4))[:, :, :1].squeeze(2),
+        lambda x, np: x / x.std(axis=-1, keepdims=True) + np.var(x, 2, keepdims=True),
+        lambda x, np: (x > 0).astype(float) * x.astype(float) + (3 * x).astype("int32"),
     ],
 )
 def test_operators_on_padded_give_each_sequence_what_it_gets_alone(function):
@@ -113,6 +162,21 @@ def test_operators_on_padded_give_each_sequence_what_it_gets_alone(function):
         lambda x: np.ones((5, 5)) @ x,
         lambda x: x.reshape(5, 20),
         lambda x: x.sum(axis=-1) * np.ones((5, 5, 5)),
+        lambda x: np.einsum("btf,bsf->bts", x, x),
+        lambda x: np.einsum("btf,ts->bsf", x, np.ones((5, 5))),
+        lambda x: np.einsum("btf->tbf", x),
+        lambda x: np.einsum("btt->bt", np.concatenate([x, x[..., :1]], -1)),
+        lambda x: np.einsum("...f,n...f->n...", x, np.ones((5, 5, 5, 4))),
+        lambda x: x.swapaxes(0, 1),
+        lambda x: x.transpose(),
+        lambda x: np.split(x, 5, axis=1),
+        lambda x: np.split(x, [2], axis=-2),
+        lambda x: x.repeat([2, 0, 1, 1, 1], axis=1),
+        lambda x: np.pad(x, ((0, 0), (1, 0), (0, 0))),
+        lambda x: np.broadcast_to(x, (5, 5, 5, 4)),
+        lambda x: np.expand_dims(x, 1),
+        lambda x: x.var(axis=1),
+        lambda x: x.std(axis=0),
     ],
 )
 def test_operators_that_would_mix_steps_are_refused(function):

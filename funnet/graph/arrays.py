@@ -1,74 +1,21 @@
-"""Operators that move or combine the entries of arrays.
+"""Operators that take arrays apart and join them. Going back, each entry of `dy` returns to its source."""
 
-Most are linear, and so are their own forward rule. Their backward rule is their transpose, which
-returns each entry of `dy` to where it came from.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import takewhile
+import numbers
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from jax.export import is_symbolic_dim
+from numpy.lib.array_utils import normalize_axis_index
 
+from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError
-from funnet.graph.operator import Arrays, Changes, FirstMixed, Operator, Pull, Symbolic, operator, unbroadcast
-
-Axis = int | tuple[int, ...] | None
-
-
-def sum(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
-    """The sum over `axis`, by default all. Every term gets the sum's gradient."""
-
-    def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
-        return [_restored(dy, operands[0], axis)]
-
-    return _linear("sum", lambda x: jnp.sum(x, axis, keepdims=keepdims), pull, _along(axis))(x)
-
-
-def mean(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
-    """The mean over `axis`, by default all. Every term gets an equal share of its gradient."""
-
-    def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
-        [x] = operands
-        return [_restored(dy, x, axis) / math.prod(x.shape[at] for at in _axes(x, axis))]
-
-    return _linear("mean", lambda x: jnp.mean(x, axis, keepdims=keepdims), pull, _along(axis))(x)
-
-
-def largest(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
-    """The largest entry over `axis`. The first of equal ones takes the whole gradient."""
-    return _chosen("amax", jnp.max, jnp.argmax, axis, keepdims)(x)
-
-
-def smallest(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
-    """As `largest`, for the smallest."""
-    return _chosen("amin", jnp.min, jnp.argmin, axis, keepdims)(x)
-
-
-def reshape(x: Any, shape: int | Sequence[int]) -> Any:
-    """The same entries in another shape."""
-    shape = tuple(np.atleast_1d(shape).tolist())
-    return _moving(
-        "reshape",
-        lambda x: x.reshape(shape),
-        lambda xs, y, dy: [dy.reshape(xs[0].shape)],
-        lambda ranks, at: ranks[at],
-    )(x)
-
-
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
-    """The axes in the order `axes`, by default reversed."""
-    order = None if axes is None else normalize_axis_tuple(tuple(axes), len(axes))
-    back = None if order is None else np.argsort(order).tolist()
-    moved = _along(None if order is None else tuple(at for at, axis in enumerate(order) if at != axis))
-    return _moving(
-        "transpose", lambda x: jnp.transpose(x, order), lambda xs, y, dy: [jnp.transpose(dy, back)], moved
-    )(x)
+from funnet.graph.axes import reshape, reshaping
+from funnet.graph.linear import along, moving
+from funnet.graph.operator import Arrays, Changes, Symbolic, require_fixed
 
 
 def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
@@ -77,9 +24,9 @@ def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:
         return concatenate([reshape(part, -1) for part in parts])
 
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
-        return jnp.split(dy, np.cumsum([x.shape[axis] for x in operands[:-1]], dtype=int), axis)
+        return jax.lax.split(dy, [x.shape[axis] for x in operands], axis % dy.ndim)
 
-    return _moving("concatenate", lambda *xs: jnp.concatenate(xs, axis), pull, _along(axis))(*parts)
+    return moving("concatenate", lambda *xs: jnp.concatenate(xs, axis), pull, along(axis))(*parts)
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Any:
@@ -91,7 +38,7 @@ def stack(parts: Sequence[Any], axis: int = 0) -> Any:
     def first_mixed(ranks: Sequence[int], at: int) -> int:
         return axis % (ranks[at] + 1)
 
-    return _moving("stack", lambda *xs: jnp.stack(xs, axis), pull, first_mixed)(*parts)
+    return moving("stack", lambda *xs: jnp.stack(xs, axis), pull, first_mixed)(*parts)
 
 
 def index(x: Any, key: Any, length: int | None = None) -> Any:
@@ -104,7 +51,7 @@ def index(x: Any, key: Any, length: int | None = None) -> Any:
     def value(x: jax.Array) -> jax.Array:
         if length is not None and x.shape[:1] != (length,):
             raise LayerError(f"it unpacks {length} values, but is given the shape {x.shape}")
-        np.broadcast_to(False, x.shape)[keys]  # NumPy refuses an index out of range, which JAX would clamp.
+        _require_in_range(keys, x.shape)
         return x[keys]
 
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
@@ -119,7 +66,7 @@ def index(x: Any, key: Any, length: int | None = None) -> Any:
             return ranks[0] - int(np.sum(taken[whole + 1 :]))
         return whole if whole < len(keys) else ranks[0]
 
-    return _moving("index", value, pull, first_mixed, f"[{', '.join(map(_shown, keys))}]")(x)
+    return moving("index", value, pull, first_mixed, f"[{', '.join(map(_shown, keys))}]")(x)
 
 
 def unpack(x: Any, length: int) -> list[Any]:
@@ -127,81 +74,44 @@ def unpack(x: Any, length: int) -> list[Any]:
     return [index(x, row, length) for row in range(length)]
 
 
-def _matmul_pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
-    """`da = dy @ bᵀ` and `db = aᵀ @ dy`, with a vector as one row on the left or one column on the right."""
-    a, b = operands
-    if b.ndim == 1:
-        b, dy = b[:, None], dy[..., None]
-    if a.ndim == 1:
-        a, dy = a[None], dy[..., None, :]
-    gradients = unbroadcast(dy @ b.mT, a.shape), unbroadcast(a.mT @ dy, b.shape)
-    return [gradient.reshape(x.shape) for gradient, x in zip(gradients, operands, strict=True)]
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    """`x`, cut along `axis` into so many equal pieces, or at these indices."""
+    require_fixed(indices_or_sections, "where np.split cuts")
+    if not isinstance(indices_or_sections, numbers.Number):
+        cuts = [None, *np.asarray(indices_or_sections).tolist(), None]
+        return [index(x, _on_axis(axis, slice(start, stop))) for start, stop in pairwise(cuts)]
+    count = whole_number(indices_or_sections, "the number of pieces")
+
+    def in_pieces(x: jax.Array) -> jax.Array:
+        at = normalize_axis_index(axis, x.ndim)
+        if x.shape[at] % count != 0:
+            raise ValueError(f"axis {axis} has the size {x.shape[at]}, which is no multiple of {count}")
+        return x.reshape(*x.shape[:at], count, x.shape[at] // count, *x.shape[at + 1 :])
+
+    pieces = reshaping("split", in_pieces)(x)
+    return [index(pieces, _on_axis(axis if axis >= 0 else axis - 1, piece)) for piece in range(count)]
 
 
-def _matmul_push(operands: Arrays, y: jax.Array, changes: Changes) -> jax.Array:
-    (a, b), (da, db) = operands, changes
-    return jnp.zeros_like(y) + (0 if da is None else da @ b) + (0 if db is None else a @ db)
+def _on_axis(axis: int, key: Any) -> tuple[Any, ...]:
+    """The index that applies `key` to one axis, and takes the others whole."""
+    whole = (slice(None),)
+    return (*whole * axis, key) if axis >= 0 else (..., key, *whole * (-axis - 1))
 
 
-def _matmul_mixes(ranks: Sequence[int], at: int) -> int:
-    """Times one matrix on the right, each row on the left stays apart."""
-    return ranks[0] - 1 if at == 0 and ranks[1] <= 2 else 0
+def _require_in_range(keys: tuple[Any, ...], shape: tuple[int, ...]) -> None:
+    """NumPy refuses an index out of range, which JAX would clamp. A symbolic size may be as small as 1."""
 
+    def stand_in(key: Any) -> Any:
+        if isinstance(key, slice) and any(map(is_symbolic_dim, (key.start, key.stop, key.step))):
+            return slice(None)
+        return 0 if is_symbolic_dim(key) else key
 
-matmul = operator("matmul", jnp.matmul, _matmul_pull, _matmul_push, _matmul_mixes, "@")
-
-
-def _linear(
-    name: str,
-    value: Callable[..., jax.Array],
-    pull: Pull,
-    mixed: FirstMixed,
-    symbol: str = "",
-    moves: bool = False,
-) -> Operator:
-    def push(operands: Arrays, y: jax.Array, changes: Changes) -> jax.Array:
-        return value(
-            *(jnp.zeros_like(x) if dx is None else dx for x, dx in zip(operands, changes, strict=True))
-        )
-
-    return operator(name, value, pull, push, mixed, symbol, moves)
-
-
-_moving = partial(_linear, moves=True)
-
-
-def _along(axis: Axis) -> FirstMixed:
-    """For an operator that works along these axes, by default all."""
-    return lambda ranks, at: (
-        0 if axis is None else min(normalize_axis_tuple(axis, ranks[at]), default=ranks[at])
-    )
-
-
-def _chosen(name: str, reduce: Any, position: Any, axis: Axis, keepdims: bool) -> Operator:
-    def winners(x: jax.Array) -> jax.Array:
-        axes = sorted(_axes(x, axis))
-        moved = jnp.moveaxis(x, axes, range(len(axes)))
-        rows = moved.reshape(-1, *moved.shape[len(axes) :])
-        mask = jax.nn.one_hot(position(rows, 0), len(rows), dtype=bool, axis=0)
-        return jnp.moveaxis(mask.reshape(moved.shape), range(len(axes)), axes)
-
-    def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
-        return [jnp.where(winners(operands[0]), _restored(dy, operands[0], axis), 0)]
-
-    def push(operands: Arrays, y: jax.Array, changes: Any) -> jax.Array:
-        return jnp.sum(jnp.where(winners(operands[0]), changes[0], 0), axis, keepdims=keepdims)
-
-    return operator(name, lambda x: reduce(x, axis, keepdims=keepdims), pull, push, _along(axis))
-
-
-def _axes(x: jax.Array, axis: Axis) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-
-
-def _restored(dy: jax.Array, x: jax.Array, axis: Axis) -> jax.Array:
-    """`dy`, copied along the axes that a reduction took from `x`."""
-    axes = _axes(x, axis)
-    return jnp.broadcast_to(dy.reshape([1 if at in axes else n for at, n in enumerate(x.shape)]), x.shape)
+    try:
+        np.broadcast_to(False, [1 if is_symbolic_dim(n) else n for n in shape])[tuple(map(stand_in, keys))]
+    except IndexError as error:
+        if any(map(is_symbolic_dim, shape)):
+            raise IndexError(f"{error}, where each symbolic size counts as 1") from None
+        raise
 
 
 def _shown(key: Any) -> str:

@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 from jax.nn.initializers import Initializer
 
 from funnet.core.calls import output_like
 from funnet.core.errors import LayerError, describe
-from funnet.graph import arrays, protocols
+from funnet.graph import arrays, axes, casts, copies, protocols, reductions
 from funnet.graph.operator import Operator, Symbolic
 
-_ADVICE = "use funnet.graph's or NumPy's function, such as np.exp, or make an operator with graph.primitive"
+_ADVICE = f"use funnet.graph's or NumPy's function, such as np.exp; {protocols.OTHER_FUNCTIONS}"
 
 
 class _Advising(ABCMeta):
@@ -31,7 +32,8 @@ class _Advising(ABCMeta):
 class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     """One immutable step of a formula. Python's operators and NumPy's functions make new nodes of it.
 
-    As an array does, it has `ndim`, `size`, `T`, `reshape`, `sum`, `mean`, `max` and `min`.
+    As an array does, it has `ndim`, `size`, `T`, `reshape`, `transpose`, `swapaxes`, `squeeze`, `repeat`,
+    `astype`, `sum`, `mean`, `max`, `min`, `var` and `std`.
 
     Attributes:
         kind: `"input"`, `"parameter"`, `"const"` or `"operator"`.
@@ -73,7 +75,8 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
         raise TypeError("a graph node is immutable; make a new one with np.where or np.concatenate")
 
     def __getattr__(self, name: str) -> NoReturn:
-        advice = f"; try np.{name}(node)" if name in ("ravel", "dot", "transpose", "clip") else ""
+        is_function = any(function.__name__ == name for function in protocols.FUNCTIONS)
+        advice = f"; try np.{name}(node)" if is_function else ""
         raise AttributeError(f"a graph node has no attribute {name!r}{advice}")
 
     def __iter__(self) -> Iterator["Node"]:
@@ -82,7 +85,9 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     def __len__(self) -> int:
         if not self._known_shape:
             raise TypeError("a scalar node has no length, and cannot be unpacked")
-        return self._known_shape[0]
+        if is_symbolic_dim(length := self._known_shape[0]):
+            raise TypeError(f"len cannot give the symbolic size {length}; write x.shape[0] for len(x)")
+        return length
 
     @property
     def ndim(self) -> int:
@@ -94,22 +99,44 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
 
     @property
     def T(self) -> "Node":
-        return arrays.transpose(self)
+        return axes.transpose(self)
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return arrays.sum(self, axis, keepdims=keepdims)
+        return reductions.sum(self, axis, keepdims=keepdims)
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return arrays.mean(self, axis, keepdims=keepdims)
+        return reductions.mean(self, axis, keepdims=keepdims)
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return arrays.largest(self, axis, keepdims=keepdims)
+        return reductions.largest(self, axis, keepdims=keepdims)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
-        return arrays.smallest(self, axis, keepdims=keepdims)
+        return reductions.smallest(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> "Node":
+        return reductions.var(self, axis, ddof=ddof, keepdims=keepdims)
+
+    def std(self, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> "Node":
+        return reductions.std(self, axis, ddof=ddof, keepdims=keepdims)
 
     def reshape(self, *shape: Any) -> "Node":
-        return arrays.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return axes.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *order: Any) -> "Node":
+        is_packed = len(order) == 1 and not isinstance(order[0], int | np.integer)
+        return axes.transpose(self, order[0] if is_packed else order or None)
+
+    def swapaxes(self, axis1: int, axis2: int) -> "Node":
+        return axes.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis: Any = None) -> "Node":
+        return axes.squeeze(self, axis)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> "Node":
+        return copies.repeat(self, repeats, axis)
+
+    def astype(self, dtype: Any) -> "Node":
+        return casts.astype(self, dtype)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -136,7 +163,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     @property
     def _is_truth(self) -> bool:
         if self.operands:
-            return self.name in (*protocols.COMPARISONS.values(), "&", "|", "~")
+            return self.name in (*protocols.COMPARISONS.values(), "&", "|", "~", "bool")
         return protocols.is_boolean(self.value)
 
     @property
@@ -177,6 +204,8 @@ def numbers(value: Any, what: str) -> Any:
     """`value` as a Python number or an array that nobody can alter."""
     if isinstance(value, int | float) and not isinstance(value, np.generic):
         return value
+    if is_symbolic_dim(value):  # Under `jax.export`, as in `x / x.shape[0]`.
+        return jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{what} is a masked array, whose mask a graph would lose; use its .filled(0)")
     array = value if isinstance(value, jax.Array) else np.array(value)

@@ -90,8 +90,8 @@ def operator(
     """
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        if moves and not any(map(is_float, _listed(x))):
-            return (y := value(*map(jnp.asarray, _listed(x)))), (x, y)
+        if moves and not any(map(is_float, listed(x))):
+            return (y := value(*map(jnp.asarray, listed(x)))), (x, y)
         operands = _as_floats(x)
         y = jnp.asarray(value(*operands), operands[0].dtype)
         return y, (x, y)
@@ -99,8 +99,7 @@ def operator(
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         x, y = cache
         changes = pull(_as_floats(x), y, checked_dy(dy, y))
-        dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
-        return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
+        return gradient_like(x, changes), ()
 
     functions = weightless(forward, backward, name)
     return Operator(*functions, name=name, symbol=symbol, push=push, first_mixed=first_mixed)
@@ -115,13 +114,26 @@ def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.sum(array, axes, wide(array.dtype)).reshape(shape).astype(array.dtype)
 
 
-def _listed(x: Tree) -> Sequence[Any]:
+def require_fixed(argument: Any, what: str) -> None:
+    """Refuse a node where an operator needs a setting, such as a shape."""
+    if any(isinstance(leaf, Symbolic) for leaf in jax.tree.leaves(argument)):
+        raise TypeError(f"{what} must be fixed, and cannot be a graph node")
+
+
+def listed(x: Tree) -> Sequence[Any]:
+    """The operands in an operator's input, which is their tuple, or a lone operand bare."""
     return x if type(x) in (tuple, list) else (x,)
+
+
+def gradient_like(x: Tree, changes: Changes) -> Tree:
+    """A gradient for each operand, in the form and the dtypes of the operator's input `x`."""
+    dx = [_like(given, change) for given, change in zip(listed(x), changes, strict=True)]
+    return type(x)(dx) if type(x) in (tuple, list) else dx[0]
 
 
 def _as_floats(x: Tree) -> Arrays:
     """The operands in one float dtype."""
-    if not (operands := [jnp.asarray(operand) for operand in _listed(x)]):
+    if not (operands := [jnp.asarray(operand) for operand in listed(x)]):
         raise TypeError("an operator needs at least one operand")
     dtype = jnp.result_type(*operands, float)
     return [operand if operand.dtype == dtype else operand.astype(dtype) for operand in operands]

@@ -38,10 +38,16 @@ def ordered(roots: Iterable[Node], beyond: Container[Node] = ()) -> tuple[Node, 
 
 
 def evaluate(layers: Mapping[Node, Layer], leaves: Mapping[Node, Any], modes: Sequence[Mode]) -> "Tape":
-    """Run each node's layer once. `layers` has the operator nodes, operands first."""
+    """Run each node's layer once. `layers` has the operator nodes, operands first.
+
+    The leaves have one dtype, and so has every value: `astype` only rounds.
+    """
     values, caches = dict(leaves), {}
     for (node, layer), mode in zip(layers.items(), modes, strict=True):
-        values[node], caches[node] = call(layer, "forward", (), operands_of(node, values), mode)
+        operands = operands_of(node, values)
+        values[node], caches[node] = call(layer, "forward", (), operands, mode)
+        if node.operator is not None and node.operator.name == "astype":
+            values[node] = values[node].astype(operands[0].dtype)
     return Tape(layers, values, caches)
 
 

@@ -7,10 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.graph import arrays
+from funnet.graph import arrays, axes, casts, copies, products, reductions
 from funnet.graph import elementwise as each
 from funnet.graph.operator import Symbolic
 
+OTHER_FUNCTIONS = (
+    "in wire, any JAX function can be one of the layers, as fn.lift(function); "
+    "an elementwise one can also become an operator, with graph.primitive"
+)
 COMPARISONS = {
     "less": "<",
     "less_equal": "<=",
@@ -60,7 +64,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.bitwise_or: _of_tests(_OR),
     np.logical_not: _NOT,
     np.invert: _of_tests(_NOT),
-    np.matmul: arrays.matmul,
+    np.matmul: products.matmul,
     np.positive: lambda x: x,
     np.fabs: each.abs,
     np.square: lambda x: each.power(x, 2),
@@ -72,7 +76,7 @@ def _dot(a: Any, b: Any) -> Any:
     ranks = [len(shape) for x in (a, b) if (shape := np.shape(x)) is not None]
     if max(ranks, default=0) > 2:
         raise TypeError("np.dot of graph nodes takes scalars, vectors and matrices; for more axes use @")
-    return each.multiply(a, b) if 0 in ranks else arrays.matmul(a, b)
+    return each.multiply(a, b) if 0 in ranks else products.matmul(a, b)
 
 
 def _clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
@@ -81,15 +85,26 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
 
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    np.sum: arrays.sum,
-    np.mean: arrays.mean,
-    np.max: arrays.largest,
-    np.amax: arrays.largest,
-    np.min: arrays.smallest,
-    np.amin: arrays.smallest,
-    np.reshape: arrays.reshape,
-    np.ravel: lambda x: arrays.reshape(x, -1),
-    np.transpose: arrays.transpose,
+    np.sum: reductions.sum,
+    np.mean: reductions.mean,
+    np.max: reductions.largest,
+    np.amax: reductions.largest,
+    np.min: reductions.smallest,
+    np.amin: reductions.smallest,
+    np.var: reductions.var,
+    np.std: reductions.std,
+    np.reshape: axes.reshape,
+    np.ravel: lambda x: axes.reshape(x, -1),
+    np.expand_dims: axes.expand_dims,
+    np.squeeze: axes.squeeze,
+    np.transpose: axes.transpose,
+    np.swapaxes: axes.swapaxes,
+    np.broadcast_to: copies.broadcast_to,
+    np.repeat: copies.repeat,
+    np.pad: copies.pad,
+    np.astype: casts.astype,
+    np.einsum: products.einsum,
+    np.split: arrays.split,
     np.concatenate: arrays.concatenate,
     np.stack: arrays.stack,
     np.where: lambda condition, a, b: each.where(condition, a, b),
@@ -127,6 +142,4 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], options: 
 
 
 def _unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"np.{name} has no graph operator; use those in funnet.graph, or make one with graph.primitive"
-    )
+    return TypeError(f"np.{name} has no graph operator; {OTHER_FUNCTIONS}")

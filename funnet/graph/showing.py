@@ -133,5 +133,5 @@ def _formula(node: Node, names: Mapping[Node, str]) -> str:
         return node.kind
     if node.name.startswith("["):
         return operands[0] + node.name
-    is_infix = len(operands) > 1 and not node.name.isidentifier()
+    is_infix = len(operands) > 1 and not node.name[0].isidentifier()
     return f" {node.name} ".join(operands) if is_infix else f"{node.name}({', '.join(operands)})"

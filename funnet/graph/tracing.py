@@ -60,9 +60,7 @@ def _same_at_other_shapes(
 
     @lru_cache(maxsize=16)
     def retraced(shapes: tuple[Any, ...]) -> list[Any]:
-        resized = [
-            input(node.name, np.zeros(shape, bool)) for node, shape in zip(sources, shapes, strict=True)
-        ]
+        resized = [_input_of_shape(node.name, shape) for node, shape in zip(sources, shapes, strict=True)]
         inputs = jax.tree.unflatten(structure, resized)
         return [outline(node, node.shape) for node in Graph(function(*inputs), inputs).nodes]
 
@@ -77,6 +75,13 @@ def _same_at_other_shapes(
             )
 
     return verify
+
+
+def _input_of_shape(name: str, shape: tuple[int, ...]) -> Node:
+    """An input of zeros, or with no value if a size is symbolic, as under `jax.export`."""
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        return Node("input", name, shape)
+    return input(name, np.zeros(shape, bool))
 
 
 def _names(function: Callable[..., Any], count: int) -> list[str]:

@@ -33,7 +33,9 @@ def convolve(x: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
 
     # Every element is overwritten. Zeros would depend on nothing, so XLA would make them far too early.
     filler = lax.stop_gradient(x[(slice(None), *(slice(1),) * (x.ndim - 1))])
-    return _over_bands(write, jnp.broadcast_to(filler, (x.shape[0], *window.output, kernel.shape[-1])), x, window)
+    return _over_bands(
+        write, jnp.broadcast_to(filler, (x.shape[0], *window.output, kernel.shape[-1])), x, window
+    )
 
 
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
