@@ -13,6 +13,7 @@ from funnet.analysis.recording import run_sending, send
 from funnet.core.arguments import require_arrays
 from funnet.core.calls import Ends, Part, call, forward_with_ends, round_trip
 from funnet.core.errors import LayerError
+from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
@@ -42,7 +43,7 @@ def probe(
     require_arrays(weights)
     require_mode(mode)
     _require_one_start(dy, loss, target)
-    log, start = _Log(), dy if loss is None else target
+    log, (x, start) = _Log(), as_arrays((x, dy if loss is None else target))
 
     def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
         if loss is None:

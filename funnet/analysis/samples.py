@@ -10,6 +10,7 @@ import numpy as np
 from funnet.analysis.recording import jit_quickly
 from funnet.core.arguments import require_arrays
 from funnet.core.calls import call, forward_without_cache, input_like
+from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import locating
@@ -27,6 +28,7 @@ def arguments(
     key = jax.random.key(0) if key is None else key
     require_key(key)
     weights_key, x_key, key = jax.random.split(key, 3)
+    x = as_arrays(x)
     like, rng = input_like(x), generator(x_key)
     x = jax.tree.map(
         lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like

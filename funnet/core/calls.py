@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import with_known_dtypes
 from funnet.core.functions import checked_result
 from funnet.core.gradients import ShapeTree, abstract, as_gradient, has_floats, require_dx, zero_gradient
 from funnet.core.layer import Layer
@@ -97,4 +98,4 @@ def input_like(x: Tree) -> Tree:
     """The shapes and dtypes of an example input. The usual slip is to give a bare shape."""
     if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(x)):
         raise LayerError(f"x must be arrays, or jax.ShapeDtypeStruct(shape, dtype), not {describe(x)}")
-    return abstract(x)
+    return abstract(with_known_dtypes(x))

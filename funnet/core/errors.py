@@ -41,6 +41,8 @@ def shapes(tree: Tree) -> str:
     """Show a pytree with each array as its dtype and shape: `{'bias': float32(10,)}`."""
 
     def show(leaf: Any) -> Any:
+        if hasattr(leaf, "columns") and hasattr(leaf, "shape"):  # A data frame has no one dtype.
+            return _Verbatim(f"{type(leaf).__name__}{tuple(leaf.shape)}")
         is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
         return _Verbatim(f"{leaf.dtype}{tuple(leaf.shape)}") if is_array else leaf
 

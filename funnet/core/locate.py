@@ -15,6 +15,7 @@ import jax
 
 from funnet.core.calls import call, input_like, output_like
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import as_arrays, with_known_dtypes
 from funnet.core.functions import ARGUMENTS
 from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.paths import join
@@ -22,6 +23,9 @@ from funnet.core.types import Tree, Weights
 
 # What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
 MISMATCHES = (ValueError, TypeError, LookupError)
+
+# The second argument of these is `x`, which may be the array of another library.
+_READ_X = {"init": with_known_dtypes, "forward": as_arrays}
 
 
 class _Found(Exception):
@@ -69,6 +73,8 @@ def locating(net: Layer, what: str = "the network") -> Layer:
         def located(*args: Any, **named: Any) -> Any:
             if named:  # Located functions take their arguments by position.
                 return located(*inspect.signature(function).bind(*args, **named).args)
+            if role in _READ_X and len(args) > 1:
+                args = (args[0], _READ_X[role](args[1]), *args[2:])
             try:
                 return call(net, role, *args)
             except MISMATCHES:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from funnet.core.builtin import remembering_guards
 from funnet.core.calls import Ends
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import as_arrays, with_known_dtypes
 from funnet.core.functions import Backward, Forward, Plain
 from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, has_floats, zero_gradient
 from funnet.core.layer import Layer
@@ -59,13 +60,13 @@ def guarded(
         if bare.init is not no_weights:
             require_key(key)
         if shapes or bare.parts:
-            takes(x)
+            takes(x := with_known_dtypes(x))
         if shapes:
             shapes(_values(x))
         return bare.init(key, _values(x) if shapes else x)
 
     def around(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        takes(x)
+        takes(x := as_arrays(x))
         if not bare.parts:
             _require_weights(weights, shapes(_values(x)) if shapes else {}, x)
         needs(weights, mode)
