@@ -102,9 +102,8 @@ def _require_in_range(keys: tuple[Any, ...], shape: tuple[int, ...]) -> None:
     """NumPy refuses an index out of range, which JAX would clamp. A symbolic size may be as small as 1."""
 
     def stand_in(key: Any) -> Any:
-        if isinstance(key, slice) and any(map(is_symbolic_dim, (key.start, key.stop, key.step))):
-            return slice(None)
-        return 0 if is_symbolic_dim(key) else key
+        ends = (key.start, key.stop, key.step) if isinstance(key, slice) else ()
+        return slice(None) if any(map(is_symbolic_dim, ends)) else key
 
     try:
         np.broadcast_to(False, [1 if is_symbolic_dim(n) else n for n in shape])[tuple(map(stand_in, keys))]
