@@ -48,4 +48,4 @@ found = fn.predict(net, run.weights, images) > 0
 baseline = max(overlap(images > threshold, ink) for threshold in np.arange(0, 2, 0.1))
 print(f"Overlap with the ink, by the best threshold: {baseline:.1%}")
 print(f"Overlap with the ink, by the U-Net: {overlap(found, ink):.1%}")
-print(f"Test accuracy: {np.mean(found == ink):.2%} of the pixels, of which {np.mean(~ink):.2%} are blank")
+print(f"Pixels right: {np.mean(found == ink):.2%}, where {np.mean(~ink):.2%} are blank")

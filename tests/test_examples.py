@@ -21,7 +21,7 @@ SHOWS = {
     "formula_scaling": r"64 inputs, 1 output: forward 3,328, backward 115.*forward 115, backward 3,328",
     "saliency": r"gradient: [1-5]\d%.*guided: [6-9]\d%",
     "shakespeare": r"Held-out loss: 2\.\d\d nats a character\n.{301}",
-    "unet": r"by the best threshold: 4\d\..*by the U-Net: [78]\d\..*Test accuracy: 9[5-9]",
+    "unet": r"by the best threshold: 4\d\..*by the U-Net: [78]\d\..*Pixels right: 9[5-9]",
     "vae": r"Negative ELBO of the test digits: 1[0-5]\d\.",
 }
 BRIEFLY = {

@@ -21,7 +21,9 @@ X = jax.random.normal(KEY, (5, 3, 4))
 
 def any_batch(tree):
     [batch] = export.symbolic_shape("batch")
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((batch, *leaf.shape[1:]), leaf.dtype), tree)
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((batch, *leaf.shape[1:]), jnp.result_type(leaf)), tree
+    )
 
 
 def through_bytes(function, *like):

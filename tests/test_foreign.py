@@ -1,4 +1,4 @@
-"""PyTorch's tensors and pandas's frames as inputs. Stand-ins run everywhere, and the real ones where installed."""
+"""Tensors and data frames as inputs. Stand-ins run everywhere, and PyTorch and pandas where installed."""
 
 import jax
 import numpy as np
