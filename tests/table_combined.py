@@ -99,12 +99,13 @@ def copies_plainly(weights, x, mode):
 
 
 def spreads(x, inner):
-    h = inner(x)
+    """A variance ignores a plain shift. Without the factor, most of the bias's gradient would cancel."""
+    h = inner(x) * x[..., 1:]
     return h.var(axis=1, ddof=1) * (x[:, 0, :1] > 0).astype("int32") + np.std(h, axis=(1, 2))[:, None]
 
 
 def spreads_plainly(weights, x, mode):
-    h = oracles.dense(weights["inner"], x, mode)
+    h = oracles.dense(weights["inner"], x, mode) * x[..., 1:]
     variance = ((h**2).sum(1) - h.sum(1) ** 2 / 4) / 3
     deviation = jnp.sqrt((h**2).mean((1, 2)) - h.mean((1, 2)) ** 2)
     return jnp.where(x[:, 0, :1] > 0, variance, 0) + deviation[:, None]
