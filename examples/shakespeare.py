@@ -45,9 +45,8 @@ weights = fn.train(net, net.init(jax.random.key(0), data[0]), data, **recipe, ke
 held_out = passages(test, np.arange(0, len(test) - CONTEXT, CONTEXT))
 print(f"Held-out loss: {fn.mean_loss(net, weights, held_out, loss) / CONTEXT:.2f} nats a character")
 
-# Padding keeps the shape the same as the text grows, so this compiles once.
-next_logits, written = jax.jit(net >> fn.last_step()), [train[0]]
-for _ in range(300):
-    logits = np.asarray(next_logits((weights, ()), fn.Padded.stack([written[-CONTEXT:]], CONTEXT)))[0]
-    written.append(np.argmax(logits / 0.8 + rng.gumbel(size=len(alphabet))))
+# There are only CONTEXT positions, so each piece of the text continues the end of the piece before.
+written, half = [train[0]], CONTEXT // 2
+for key in jax.random.split(jax.random.key(2), 300 // half):
+    written += fn.generate(net, weights, [written[-half:]], steps=half, temperature=0.8, key=key)[0].tolist()
 print("".join(alphabet[written]))

@@ -1,6 +1,7 @@
 """Purely functional neural networks on JAX, with every backward pass written by hand."""
 
 from funnet import datasets, graph, models
+from funnet.adapters.lora import lora, merge_lora
 from funnet.analysis.as_function import as_function
 from funnet.analysis.automatic import automatic, lift
 from funnet.analysis.checking.check import check
@@ -25,6 +26,7 @@ from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.state import Kept, State, Static, next_state, update_state
 from funnet.cpu.rewrite import native
+from funnet.generation.generate import generate
 from funnet.layers.activations import (
     activation,
     elu,
@@ -94,6 +96,8 @@ __all__ = [  # noqa: RUF022
     # Learning
     "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "rmse", "r_squared",
     "mean_loss", "save", "load", "load_metadata", "native",
+    # Fine-tuning and generating
+    "lora", "merge_lora", "generate",
     # Modules
     "datasets", "graph", "models",
 ]

@@ -28,9 +28,9 @@ add_library(handler OBJECT xla.cc)
 target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 
 function(add_kernels name)
-  add_library(${name} MODULE $<TARGET_OBJECTS:handler> attention.cc barrier.cc batch_norm.cc convolution.cc
-              convolution_gradients.cc dense.cc gather.cc gelu.cc layer_norm.cc multiply.cc pooling.cc
-              recurrent.cc winners.cc winograd.cc)
+  add_library(${name} MODULE $<TARGET_OBJECTS:handler> attention.cc attention_step.cc barrier.cc batch_norm.cc
+              convolution.cc convolution_gradients.cc dense.cc gather.cc gelu.cc layer_norm.cc multiply.cc
+              pooling.cc recurrent.cc winners.cc winograd.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS ${name} DESTINATION funnet/cpu)

@@ -183,6 +183,31 @@ void multiply_rows(Call& call, const Product& p) {
   (are_many ? multiply_many_rows : multiply_in_blocks)(call, p);
 }
 
+// For a few rows times a transposed factor, which is then read once and in order, as dot products.
+void multiply_by_dot_products(Call& call, const Product& p) {
+  constexpr Index kAtOnce = 4;
+  call.share(divide_up(p.columns, kAtOnce), kAtOnce * p.depth * kCostOfMemory, [&](Range own) {
+    for (Index j = own.start * kAtOnce; j < own.stop * kAtOnce; j += kAtOnce) {
+      const float* right[kAtOnce];
+      for (Index n = 0; n < kAtOnce; ++n) right[n] = p.right.from(0, std::min(j + n, p.columns - 1)).data;
+      for (Index i = 0; i < p.rows; ++i) {
+        Vector sums[kAtOnce] = {};
+        for_vectors(p.depth, [&](Index k, Index lanes) {
+          Vector left = load(p.left.from(i, k).data, lanes);
+          for (Index n = 0; n < kAtOnce; ++n) sums[n] += left * load(right[n] + k, lanes);
+        });
+        for (Index n = 0; n < std::min(kAtOnce, p.columns - j); ++n)
+          p.result[i * p.columns + j + n] = sum_of_lanes(sums[n]);
+      }
+    }
+  });
+}
+
+void multiply_forward(Call& call, const Product& p) {
+  bool are_few = p.rows <= 32 && p.depth >= 256 && p.columns >= 128 && p.columns % kLanes == 0;
+  (are_few ? multiply_few_rows : multiply_rows)(call, p);
+}
+
 }  // namespace
 
 // y = x @ kernel + bias
@@ -192,10 +217,20 @@ FUNNET_KERNEL(dense) {
   const float* kernel = call.input(inputs, outputs);
   const float* bias = call.input(outputs);
   float* y = call.output(rows, outputs);
-  Product product{rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias};
-  if (rows <= 32 && inputs >= 256 && outputs >= 128 && outputs % kLanes == 0)
-    return multiply_few_rows(call, product);
-  multiply_rows(call, product);
+  multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
+}
+
+// y = x @ kernels[block] + bias
+FUNNET_KERNEL(dense_of_block) {
+  Index rows = kAny, blocks = kAny, inputs = kAny, outputs = kAny;
+  const float* x = call.input(rows, inputs);
+  const float* kernels = call.input(blocks, inputs, outputs);
+  const Index block = *call.input<std::int32_t>();
+  const float* bias = call.input(outputs);
+  float* y = call.output(rows, outputs);
+  require(block >= 0 && block < blocks, "the block is out of range");
+  const float* kernel = kernels + block * inputs * outputs;
+  multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
 }
 
 // dx = dy @ transpose(kernel)
@@ -204,7 +239,8 @@ FUNNET_KERNEL(dense_input_gradient) {
   const float* dy = call.input(rows, outputs);
   const float* kernel = call.input(inputs, outputs);
   float* dx = call.output(rows, inputs);
-  multiply_rows(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
+  Product product{rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx};
+  (rows <= 4 && outputs >= 256 ? multiply_by_dot_products : multiply_rows)(call, product);
 }
 
 // dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.

@@ -28,11 +28,14 @@ MAY_IMPORT = {
     "combinators": "core kernels padding guards layers graph",
     "cpu": "core kernels padding guards layers",
     "analysis": "core kernels display padding guards cpu",
-    "per_example": "core kernels padding guards analysis",
-    "learning": "core kernels display padding guards combinators cpu analysis per_example",
+    "adapters": "core kernels guards combinators",
+    "per_example": "core kernels padding guards analysis adapters",
+    "generation": "core kernels padding guards layers combinators cpu analysis adapters",
+    "learning": "core kernels display padding guards combinators cpu analysis adapters per_example",
     "datasets": "core",
     "models": "core layers combinators learning",
-    "__init__": "core padding layers graph combinators cpu analysis learning datasets models",
+    "__init__": "core padding layers graph combinators cpu analysis adapters generation learning "
+    "datasets models",
     "cli": "__init__ core display guards cpu analysis learning datasets models",
     "__main__": "cli",
 }

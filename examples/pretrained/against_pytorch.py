@@ -1,4 +1,4 @@
-"""Hold both networks' outputs, and the gradient of every weight, against PyTorch's.
+"""Hold each network's outputs, the gradient of every weight and any generated tokens against PyTorch's.
 
 An error is the length of the difference over the length of PyTorch's array. One over 1e-3 fails.
 
@@ -17,6 +17,7 @@ import transformers
 import distilgpt2
 import funnet as fn
 import resnet18
+import smollm2
 
 LIMIT = 1e-3
 
@@ -59,19 +60,30 @@ def report(title, module, model, x, target, mode, theirs, loss):
     return all(value <= LIMIT for value in (output, *errors.values()))
 
 
-def language():
+def language(module):
     """Two sentences of unequal length in one batch, which PyTorch is given one at a time."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2.NAME).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(module.NAME, dtype=torch.float32).eval()
     texts = [
         "A layer is three pure functions: init, forward and backward, side by side.",
         "Gradients add up.",
     ]
-    ids = transformers.AutoTokenizer.from_pretrained(distilgpt2.NAME)(texts).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(module.NAME)(texts).input_ids
     logits = torch.cat([model(torch.tensor([row[:-1]])).logits[0] for row in ids])
     following = torch.tensor([token for row in ids for token in row[1:]])
     loss = torch.nn.functional.cross_entropy(logits, following, reduction="sum") / len(ids)
     x, target = fn.Padded.stack(row[:-1] for row in ids), fn.Padded.stack(row[1:] for row in ids)
-    return report(distilgpt2.NAME, distilgpt2, model, x, target, fn.INFERENCE, logits, loss)
+    is_close = report(module.NAME, module, model, x, target, fn.INFERENCE, logits, loss)
+    return same_tokens(module, model, ids) and is_close
+
+
+def same_tokens(module, model, prompts):
+    ours = np.asarray(fn.generate(module.net, module.port(module.published()), prompts, steps=32))
+    options = dict(max_new_tokens=32, do_sample=False, eos_token_id=None, pad_token_id=0)
+    rows = [torch.tensor([prompt]) for prompt in prompts]
+    theirs = [model.generate(row, attention_mask=torch.ones_like(row), **options)[0, -32:] for row in rows]
+    same = ours == np.stack(theirs)
+    print(f"  {same.sum()} of {same.size} greedy tokens are the same")
+    return same.all()
 
 
 def vision(mode, dtype):
@@ -85,5 +97,6 @@ def vision(mode, dtype):
         return report(title, resnet18, model, x, labels, mode, logits, loss)
 
 
-if not all([language(), vision(fn.INFERENCE, "float32"), vision(fn.training(jax.random.key(0)), "float64")]):
-    sys.exit(f"an error is over {LIMIT:g}")
+languages = [language(smollm2), language(distilgpt2)]
+if not all([*languages, vision(fn.INFERENCE, "float32"), vision(fn.training(jax.random.key(0)), "float64")]):
+    sys.exit(f"an error is over {LIMIT:g}, or a token differs")

@@ -5,7 +5,6 @@ import sys
 import jax
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 
 import funnet as fn
 
@@ -19,7 +18,7 @@ net = fn.tied(fn.embedding(50257, 768), fn.position_embedding(1024) >> fn.repeat
 
 
 def published():
-    return load_file(hf_hub_download(NAME, "model.safetensors"))
+    return fn.load(hf_hub_download(NAME, "model.safetensors"))
 
 
 def port(tensors):
@@ -51,7 +50,4 @@ if __name__ == "__main__":
 
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     ids = tokenizer.encode(" ".join(sys.argv[1:]) or "The chain rule says that").ids
-    next_logits, weights = jax.jit(net >> fn.last_step()), (jax.device_put(port(published())), ())
-    for length in [len(ids) + 20] * 20:
-        ids.append(int(next_logits(weights, fn.Padded.stack([ids], length)).argmax()))
-    print(tokenizer.decode(ids))
+    print(tokenizer.decode(ids + fn.generate(net, port(published()), [ids], steps=20)[0].tolist()))

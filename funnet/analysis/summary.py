@@ -9,7 +9,8 @@ from funnet.core.calls import input_like, output_like
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import weights_like
-from funnet.core.mode import Mode
+from funnet.core.mode import INFERENCE, Mode
+from funnet.core.plain import next_shapes
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.display.table import Printed, render
@@ -43,15 +44,17 @@ class Summary(Printed):
 
     Attributes:
         rows: In the order that the layers are called, the whole network first.
-        weights: How many numbers the network learns.
+        weights: How many numbers the network has, other than state.
         state: How many it keeps in `State`.
         bytes: The size of both.
+        trainable: How many of the weights are neither frozen nor the base of a `lora`.
     """
 
     rows: tuple[SummaryRow, ...]
     weights: int
     state: int
     bytes: int
+    trainable: int
 
     def __repr__(self) -> str:
         whole, *parts = self.rows
@@ -61,7 +64,8 @@ class Summary(Printed):
         )
         table = render({"path": "left", "layer": "left", "output": "left", "weights": "right"}, cells)
         state = f" and {self.state:,} more as state" if self.state else ""
-        return f"{table}\n{self.weights:,} weights{state}, {self.bytes:,} bytes"
+        trainable = "" if self.trainable == self.weights else f" ({self.trainable:,} trainable)"
+        return f"{table}\n{self.weights:,} weights{trainable}{state}, {self.bytes:,} bytes"
 
 
 def summary(net: Layer, x: Tree) -> Summary:
@@ -80,7 +84,12 @@ def summary(net: Layer, x: Tree) -> Summary:
     weights = weights_like(net, x)
     output_like(rewrite(net, recording), weights, input_like(x))
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
-    return Summary(tuple(row for place in calls for row in place), *_counts(weights), size)
+    held = next_shapes(net.forward, weights, input_like(x), INFERENCE)
+    rows, (learnt, state) = tuple(row for place in calls for row in place), _counts(weights)
+    frozen = _counts(
+        jax.tree.map(lambda w, new: None if new is None else w, weights, held, is_leaf=is_state)
+    )[0]
+    return Summary(rows, learnt, state, size, learnt - frozen)
 
 
 def _counts(weights: Weights) -> tuple[int, int]:

@@ -41,6 +41,11 @@ def unedited(layer: Layer) -> str | None:
     return layer._unedited
 
 
+def kind_inside(layer: Layer) -> str | None:
+    """`unedited` of the layer under any rules, taps and native kernels. Its forward is that layer's."""
+    return unedited(layer) if layer._inside is None else kind_inside(layer._inside.layer)
+
+
 def remembering_guards(new: Layer, guard_again: Callable[..., Layer] | None) -> Layer:
     """A layer that has just been made, with the function that `with_formula` calls."""
     object.__setattr__(new, "_guard_again", guard_again)

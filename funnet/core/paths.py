@@ -1,6 +1,6 @@
 """Paths: the keys that lead to a layer or a weight, joined by `/`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -27,6 +27,33 @@ def by_path(tree: Tree) -> dict[str, Any]:
             raise ValueError(f"two weights share the path {path!r}; rename one of their keys")
         leaves[path] = leaf
     return leaves
+
+
+def is_under(path: str, outer: str) -> bool:
+    """Whether `path` is `outer`, or leads on from it."""
+    return not outer or f"{path}/".startswith(f"{outer}/")
+
+
+def subtree(tree: Tree, path: str) -> Tree:
+    """What `tree` has at `path`, or `None`."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=_is_at({path}), is_leaf_takes_path=True)
+    return next((node for key_path, node in found if join(*keys_of(key_path)) == path), None)
+
+
+def replaced(tree: Tree, new: Mapping[str, Tree]) -> Tree:
+    """`tree`, with these subtrees in place of those at their paths."""
+    if not new:
+        return tree
+    return jax.tree.map_with_path(
+        lambda key_path, old: new.get(join(*keys_of(key_path)), old),
+        tree,
+        is_leaf=_is_at(new),
+        is_leaf_takes_path=True,
+    )
+
+
+def _is_at(paths: Container[str]) -> Callable[..., bool]:
+    return lambda key_path, node: join(*keys_of(key_path)) in paths
 
 
 def nested_as(like: Tree, tree: Tree) -> Tree:

@@ -59,9 +59,10 @@ class _MixCache(NamedTuple):
     keep: Static[float]
 
 
-def _mix(
+def mix(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: AttentionMask | None, dropped: DroppedScores | None
 ) -> tuple[jax.Array, _MixCache]:
+    """As `mix` in `kernels/attention.py`."""
     batch, time, heads, _ = q.shape
     mask = mask or AttentionMask(jnp.zeros((batch, time), "int32"), jnp.zeros(k.shape[:2], "int32"), False)
     dropped = dropped or DroppedScores(jnp.zeros((batch, heads, time, 1), "uint32"), keep=1)
@@ -71,7 +72,8 @@ def _mix(
     return split_heads(mixed.out, heads), _MixCache(given, mixed, Static(dropped.keep))
 
 
-def _mix_back(cache: _MixCache, dout: jax.Array) -> tuple[jax.Array, ...]:
+def mix_back(cache: _MixCache, dout: jax.Array) -> tuple[jax.Array, ...]:
+    """The gradients of `q`, `k` and `v`."""
     heads, keep = dout.shape[2], cache.keep.value
     dq, dk, dv = attention_gradients(*cache[:2], merge_heads(dout), heads=heads, threshold=threshold_of(keep))
     return tuple(split_heads(each, heads) for each in (dq, dk, dv / keep))
@@ -82,9 +84,9 @@ def formula(bare: Layer) -> Layer:
     forward: Any = bare.forward
     backward: Any = bare.backward
     return bare.replace(
-        forward=partial(forward, mix=_mix, dense_forward=dense.forward),
-        backward=partial(backward, mix_back=_mix_back, dense_back=dense.backward),
-        products=products_of(partial(backward, mix_back=_mix_back, dense_back=dense.products)),
+        forward=partial(forward, mix=mix, dense_forward=dense.forward),
+        backward=partial(backward, mix_back=mix_back, dense_back=dense.backward),
+        products=products_of(partial(backward, mix_back=mix_back, dense_back=dense.products)),
     )
 
 

@@ -18,6 +18,11 @@ def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 @kernel
+def dense_of_block(x: jax.Array, kernels: jax.Array, block: jax.Array, bias: jax.Array) -> jax.Array:
+    return x @ kernels[block] + bias[None]
+
+
+@kernel
 def dense_input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
     return dy @ kernel.T
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
+from funnet.adapters.lora import showing_adapters
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part, call
 from funnet.core.gradients import abstract, zero_gradient
@@ -26,6 +27,8 @@ def showing_products(layer: Layer) -> Layer:
         return inside.again(showing_products(inside.layer))
     if (shown := showing(layer)) is not None:
         return shown
+    if unedited(layer) == "lora":
+        return showing_adapters(layer) or _with_fallback(layer, None)
     if layer.rebuild is None:
         has_no_weights = is_plain_builtin(layer) and not (unedited(layer) or "").endswith("batch_norm")
         return layer if has_no_weights else _with_fallback(layer, None)

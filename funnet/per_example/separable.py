@@ -1,30 +1,20 @@
 """Whether each example has a gradient of its own. It has none if a layer lets one example affect another."""
 
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
-import jax
-
-from funnet.analysis.places import Place, places, rewrite_places
-from funnet.core.builtin import unedited
-from funnet.core.calls import call
+from funnet.analysis.places import Place, places
+from funnet.analysis.trials import Call, calls_in
+from funnet.core.builtin import kind_inside
 from funnet.core.errors import LayerError
 from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer, layers_in, under_rules
 from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.types import Tree, Weights
 from funnet.per_example.batches import batch_of, is_plain_builtin
 from funnet.per_example.trial import NO_OWN_GRADIENT, objection
 
 _PASSED = WeakKeyDictionary[Layer, set[Any]]()
-
-
-class _Call(NamedTuple):
-    """A layer, and the shapes of its weights and its input."""
-
-    layer: Layer
-    arguments: ShapeTree
-    is_training: bool
 
 
 def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None:
@@ -37,14 +27,14 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
     signature = ShapeTree.of((weights, x)), mode.training
     if signature in _PASSED.setdefault(net, set()):
         return
-    every, calls = places(net, under_rules), _calls(net, weights, x, mode)
+    every, calls = places(net, under_rules), calls_in(net, weights, x, mode)
     for place in every:
         if _is_batch_norm(place.layer) and any(each.is_training for each in calls[place.number]):
             advice = "use layer_norm or group_norm, or freeze it"
             reason = f"its batch statistics tie the examples together, {NO_OWN_GRADIENT}; {advice}"
             raise LayerError(reason, place.path, place.name)
 
-    tried: dict[_Call, str | None] = {}
+    tried: dict[Call, str | None] = {}
 
     def fault_of(place: Place) -> str | None:
         for each in calls[place.number]:
@@ -62,23 +52,5 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
     _PASSED[net].add(signature)
 
 
-def _calls(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, list[_Call]]:
-    """The calls of each layer, by the number of its place."""
-    calls: dict[int, list[_Call]] = {}
-
-    def recording(place: Place, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            calls[place.number].append(_Call(place.layer, ShapeTree.of((weights, x)), mode.training))
-            return call(layer, "forward", weights, x, mode)
-
-        calls[place.number] = []
-        return layer.replace(forward=forward)
-
-    jax.eval_shape(rewrite_places(net, recording, under_rules), weights, x, mode)
-    return calls
-
-
 def _is_batch_norm(layer: Layer) -> bool:
-    if (inside := layer._inside) is not None:
-        return _is_batch_norm(inside.layer)
-    return unedited(layer) == "batch_norm"
+    return kind_inside(layer) == "batch_norm"

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.recording import jit_quickly
+from funnet.analysis.trials import differ, length_of, random_weight
 from funnet.core.calls import Part
 from funnet.core.errors import describe
 from funnet.core.gradients import as_gradient, is_float
@@ -77,7 +78,7 @@ def _results(layer: Layer, mode: Callable[[], Mode], weights: Weights, x: Tree, 
 
 def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch: int) -> str | None:
     rng = np.random.default_rng(0)
-    weights = jax.tree.map(partial(_random_weight, rng), weights, is_leaf=is_state)
+    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
 
     def draw(id_: int) -> Tree:
         x, dy = jax.tree.map(partial(_random_input, rng, id_), inputs)
@@ -90,12 +91,12 @@ def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch:
         pairs = zip(jax.tree.leaves(found.by_example), jax.tree.leaves(other.by_example), strict=True)
         # The others may decide which way a norm is computed, and so how it rounds.
         for a, b, tolerance in (*((a, b, 1e-6) for a, b in pairs), (found.norms, other.norms, 1e-3)):
-            if a.shape[:1] == (batch,) and _differ(np.asarray(a)[kept], np.asarray(b)[kept], tolerance):
+            if a.shape[:1] == (batch,) and differ(np.asarray(a)[kept], np.asarray(b)[kept], tolerance):
                 return f"one example's results depend on the others in the batch, {NO_OWN_GRADIENT}"
     grads, summed = by_path(found.grads), by_path(found.summed)
-    floor = max(map(_length, grads.values()), default=0) / 100
+    floor = max(map(length_of, grads.values()), default=0) / 100
     for path, grad in grads.items():
-        if _differ(np.asarray(grad), np.asarray(summed[path]), 1e-3, floor):
+        if differ(np.asarray(grad), np.asarray(summed[path]), 1e-3, floor):
             return (
                 f"a batch's gradient of {path or 'its weight'} is not the mean of the examples' own. "
                 "Look for products that disagree with the backward, a rule that is not linear in dy, or a "
@@ -118,27 +119,8 @@ def _mixed(kept: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarra
     return np.where(kept.reshape(-1, *(1,) * (first.ndim - 1)), first, second)
 
 
-def _random_weight(rng: np.random.Generator, like: Any) -> Any:
-    if is_state(like):
-        return jax.tree.map(lambda a: rng.uniform(0.5, 1, a.shape).astype(a.dtype), like)
-    return np.asarray(rng.normal(size=like.shape) / np.sqrt(max(like.shape[-2:], default=1)), like.dtype)
-
-
 def _random_input(rng: np.random.Generator, id_: int, like: Any) -> np.ndarray:
     """Positive values suit most functions, and small ids any table. A mask is all true."""
     if is_float(like):
         return rng.uniform(0.1, 0.9, like.shape).astype(like.dtype)
     return np.full(like.shape, True if like.dtype == bool else id_, like.dtype)
-
-
-def _differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) -> bool:
-    """By more than rounding explains. Entries that are not finite say nothing."""
-    if is_float(a):
-        tolerance = max(tolerance, 16 * float(jnp.finfo(a.dtype).eps))  # type: ignore[no-untyped-call]
-    a, b = a.astype(np.complex128), b.astype(np.complex128)
-    is_finite = np.isfinite(a) & np.isfinite(b)
-    return _length(a[is_finite] - b[is_finite]) > tolerance * (_length(a[is_finite]) + floor)
-
-
-def _length(array: Any) -> float:
-    return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))

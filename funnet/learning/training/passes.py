@@ -10,10 +10,11 @@ import optax
 from jax import lax
 from jax.sharding import NamedSharding
 
+from funnet.adapters.base import with_bases
 from funnet.core.layer import Layer
 from funnet.core.messages import Message
 from funnet.core.mode import Mode, training
-from funnet.core.state import Kept, is_state, next_state, update_state
+from funnet.core.state import Kept, is_state, next_state, state_of, update_state
 from funnet.core.types import Tree, Weights
 from funnet.cpu.rewrite import native
 from funnet.guards.casts import cast_floats
@@ -132,7 +133,9 @@ def one_pass(
         found, messages = pass_through(net, recipe.loss, change and change(net))(narrow, x, target, mode)
     statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
     positions = each.positions() if recipe.statistics else {}
-    grads, next_values = found.grads, next_state(narrow, found.cache)
+    # A base stays as it is, so no loop need carry it.
+    grads = found.grads
+    next_values = with_bases(net, next_state(narrow, found.cache), state_of(weights))
 
     def widened(weight: Any, rounded: Any, new: Any) -> Any:
         # A frozen weight's next value is itself, rounded. It must keep all of its digits.

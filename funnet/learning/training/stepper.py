@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
+from funnet.adapters.base import with_bases
 from funnet.learning.run import Position, Run, after_epoch, after_steps, map_arrays
 from funnet.learning.training.chunks import Chunk
 from funnet.learning.training.devices import Devices
@@ -69,7 +70,8 @@ class Stepper:
                         raise diverged(self._recipe, self.run, chunk.batch(start), self._key, nonfinite)
                     suspect = stop
                     continue
-                arrays = {"weights": carry.weights, "optimizer_state": carry.optimizer_state}
+                weights = with_bases(self._recipe.net, carry.weights, run.weights)
+                arrays = {"weights": weights, "optimizer_state": carry.optimizer_state}
                 penalties = {name: means[start:stop].tolist() for name, means in penalties.items()}
                 self._run = after_steps(run, arrays, losses[start:stop].tolist(), penalties, chunk.batch_size)
                 if is_paced:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from funnet.adapters.base import with_bases, without_bases
 from funnet.core.mode import Mode
 from funnet.core.objective import penalties_in
 from funnet.core.state import Kept, update_state
@@ -49,11 +50,14 @@ def _update_after_backward(
 ) -> tuple[Weights, Tree, Pass]:
     run = partial(accumulated, recipe, batch=batch, mode=mode)
     found = run(carry.weights)
-    loss, grads, extras = found.means.loss, found.means.grads, found.means.statistics
-    extras = extras | {"taps": found.taps} if recipe.statistics else {}
+    trained, whole = partial(without_bases, recipe.net), partial(with_bases, recipe.net, source=carry.weights)
+    loss, grads, extras = found.means.loss, trained(found.means.grads), found.means.statistics
+    if recipe.statistics:
+        extras = extras | {"squares": trained(extras["squares"]), "taps": found.taps}
     grads = grads if recipe.kernels is None else all_at_once(grads)
-    arguments = grads, carry.optimizer_state, carry.weights, loss
-    return *_updated(recipe, lambda weights: run(weights).means.loss, *arguments, **extras), found
+    arguments = grads, carry.optimizer_state, trained(carry.weights), loss
+    weights, state = _updated(recipe, lambda weights: run(whole(weights)).means.loss, *arguments, **extras)
+    return whole(weights), state, found
 
 
 def _update_in_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Weights, Tree, Pass]:
@@ -99,19 +103,26 @@ def steps(
 
     It returns the new carry, the losses at their batches' indices, and for each weight whether the steps
     made it NaN or infinite. The bounds are ordinary arguments, so any number of steps runs the same
-    compiled code, and gives the same bits however the steps are divided among calls.
+    compiled code, and gives the same bits however the steps are divided among calls. The base of
+    a `lora` is left out of the new carry, since returning it would copy it.
     """
+    given = carry.weights
+
+    def trained(carry: Carry) -> Carry:
+        return carry._replace(weights=without_bases(recipe.net, carry.weights))
 
     def one(index: jax.Array, state: tuple[Carry, Losses]) -> tuple[Carry, Losses]:
         carry, losses = state
         batch = jax.tree.map(partial(_at, index), stacked, is_leaf=is_rows)
+        carry = carry._replace(weights=with_bases(recipe.net, carry.weights, given))
         carry, (loss, penalties) = step(recipe, carry, batch, key)
         new = loss, {name: penalties.get(name, jnp.zeros(())) for name in names}
-        return carry, jax.tree.map(
+        return trained(carry), jax.tree.map(
             lambda each, value: each.at[index].set(value.astype(each.dtype)), losses, new
         )
 
     names, zeros = [name for _, name in penalties_in(recipe.net)], jnp.zeros(count(stacked), float)
+    carry = trained(carry)
     first = carry, (zeros, dict.fromkeys(names, zeros))
     last, losses = lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
     if recipe.sharding is not None:

@@ -14,6 +14,7 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from funnet.adapters.base import loras_in, without_bases
 from funnet.core.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
 from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
@@ -183,6 +184,8 @@ def _with_backward_options(recipe: Recipe, clip: float | None, statistics: bool,
                 f"update_in_backward cannot go with {name}, with which no update is known before the "
                 "backward pass has ended"
             )
+    if is_early and loras_in(recipe.net):
+        raise ValueError("update_in_backward would save nothing with lora, whose gradients are small already")
     if statistics and not isinstance(recipe.optimizer, optax.GradientTransformationExtraArgs):
         raise TypeError(
             "statistics are handed to the optimizer by name, so it must be an "
@@ -216,12 +219,13 @@ def _start(recipe: Recipe, weights: Weights, resume: Run | None, epochs: int, de
             f"epochs counts the {len(run.history)} already run, so it must be more than that to resume"
         )
     run = map_arrays(devices.gathered, run)
+    trained = without_bases(recipe.net, run.weights)
     if run.steps:
-        needed = jax.eval_shape(recipe.optimizer.init, run.weights)
+        needed = jax.eval_shape(recipe.optimizer.init, trained)
         if faults := differences(shapes_by_path(run.optimizer_state), shapes_by_path(needed)):
             raise ValueError(f"the run to resume used another optimizer: in its state, {faults}")
     else:
-        run = new_run(run.weights, recipe.optimizer.init(run.weights))
+        run = new_run(run.weights, recipe.optimizer.init(trained))
     return map_arrays(lambda arrays: jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), arrays), run)
 
 

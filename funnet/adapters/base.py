@@ -1,0 +1,34 @@
+"""The base of each `lora` in a network, which training keeps away from the optimiser and out of its loop."""
+
+import jax
+
+from funnet.core.builtin import unedited
+from funnet.core.layer import Layer, layers_in
+from funnet.core.paths import join, replaced, subtree
+from funnet.core.state import is_state
+from funnet.core.types import Tree, Weights
+
+
+def loras_in(net: Layer) -> dict[str, Layer]:
+    """Each `lora` by its path, those in an automatic twin included."""
+    found = {}
+    for path, layer in layers_in(net):
+        if unedited(layer) == "lora":
+            found[path] = layer
+        elif unedited(layer) == "automatic":
+            found |= {join(path, at): each for at, each in loras_in(layer.settings["net"]).items()}
+    return found
+
+
+def without_bases(net: Layer, tree: Tree) -> Tree:
+    """`tree`, which nests as the weights do, with `None` for each weight of a base."""
+    return replaced(tree, jax.tree.map(lambda leaf: None, _bases(net, tree), is_leaf=is_state))
+
+
+def with_bases(net: Layer, tree: Tree, source: Weights) -> Tree:
+    """`tree`, with the bases of `source`."""
+    return replaced(tree, _bases(net, source))
+
+
+def _bases(net: Layer, tree: Tree) -> dict[str, Tree]:
+    return {join(path, "base"): subtree(tree, join(path, "base")) for path in loras_in(net)}

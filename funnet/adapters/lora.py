@@ -1,0 +1,212 @@
+"""`lora` and `merge_lora`."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from funnet.adapters.adapted import Adapted, adapted, adapters_in, map_adapted
+from funnet.adapters.base import loras_in
+from funnet.adapters.choosing import Patterns, chosen_kernels
+from funnet.combinators.wrappers import frozen
+from funnet.core.arguments import positive_number, require_arrays, whole_number
+from funnet.core.builtin import kind_inside, marked, unedited
+from funnet.core.calls import Part
+from funnet.core.combinator import combinator
+from funnet.core.errors import LayerError, outline
+from funnet.core.gradients import zero_gradient
+from funnet.core.layer import Layer, require_layer, rewrite_as, under_rules
+from funnet.core.messages import of_kind, opened, sent, under
+from funnet.core.mode import Mode, require_key
+from funnet.core.paths import by_path, differences, is_under, join, replaced, shapes_by_path, subtree
+from funnet.core.state import Kept
+from funnet.core.types import PartKey, Tree, Weights
+from funnet.guards.showing import showing
+from funnet.kernels.precision import wide
+
+
+def lora(
+    net: Layer,
+    weights: Weights,
+    *,
+    rank: int,
+    key: jax.Array,
+    path: Patterns = None,
+    alpha: float | None = None,
+) -> tuple[Layer, Weights]:
+    """A network that learns a low-rank change to the kernels of `net`, and its weights.
+
+    Those are `{"base": weights, "adapters": ...}`. A chosen kernel becomes `base + alpha / rank × down @ up`,
+    and `up` starts at zero, so the outputs start as those of `net`. Training leaves the base bit for bit.
+
+    Args:
+        rank: The width of `down` and the height of `up`.
+        key: The source of the first `down`.
+        path: One or several paths of layers or kernels, in which `*` stands for any text. By default, every
+            kernel that is not frozen. A matrix of another name, such as a table, is chosen by its own path.
+        alpha: By default the rank, which leaves the change unscaled.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> net = fn.repeat(fn.residual(fn.attention(2)), 3)
+        >>> weights = net.init(jax.random.key(0), jnp.ones((1, 5, 8)))
+        >>> tuned, weights = lora(net, weights, rank=2, key=jax.random.key(1), path="query")
+        >>> jax.tree.map(jnp.shape, weights["adapters"])
+        {'query/kernel': {'down': (3, 8, 2), 'up': (3, 2, 8)}}
+    """
+    require_layer(net, "the network")
+    require_arrays(weights)
+    require_key(key)
+    if loras_in(net):
+        raise ValueError("the network has adapters already; fold them in with merge_lora first")
+    rank = whole_number(rank, "lora's rank")
+    alpha = float(rank) if alpha is None else positive_number(alpha, "lora's alpha")
+    plan = _Plan(chosen_kernels(net, weights, path), rank, alpha)
+
+    def holding_statistics(path: str, layer: Layer) -> Layer:
+        return frozen(layer) if kind_inside(layer) == "batch_norm" else layer
+
+    base = rewrite_as(under_rules, net, holding_statistics)
+    return plan({"base": base}), {"base": weights, "adapters": plan.first_adapters(key, weights)}
+
+
+def merge_lora(net: Layer, weights: Weights) -> Weights:
+    """Weights for the network that `lora` was given, with the adapters added to their kernels.
+
+    `net` and `weights` are as `lora` returned them, or are a network that has those as a part.
+    """
+    require_layer(net, "the network")
+    if not loras_in(net):
+        raise ValueError("the network has no adapters; pass the network that lora returned, not its base")
+    return replaced(weights, merged_bases(net, weights))
+
+
+def merged_bases(net: Layer, weights: Weights) -> dict[str, Weights]:
+    """The merged weights of each `lora` in `net`, by its path."""
+    return {
+        path: map_adapted(_plan_of(layer).joined(subtree(weights, path)), lambda path, each: each.merged())
+        for path, layer in loras_in(net).items()
+    }
+
+
+def showing_adapters(layer: Layer) -> Layer | None:
+    """A `lora` whose backward also sends its adapters' products, or `None` if some layer has none."""
+    plan = _plan_of(layer)
+    owners = _owners(layer["base"], plan.kernels)
+    return replace(plan, sends_products=True)(layer.parts) if all(map(showing, owners)) else None
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What `lora` has chosen. It makes the layer of its part, and so is that layer's `rebuild`.
+
+    `kernels` has the number of each chosen kernel's axes that stack blocks, by path.
+    """
+
+    kernels: Mapping[str, int]
+    rank: int
+    alpha: float
+    sends_products: bool = False
+
+    def __call__(self, parts: Mapping[PartKey, Layer]) -> Layer:
+        base = parts["base"]
+        part = Part(_with_adapters(base, self.kernels, self.sends_products), "base", conform=False)
+
+        def init(key: jax.Array, x: Tree) -> Weights:
+            weights = base.init(key, x)
+            return {"base": weights, "adapters": self.first_adapters(jax.random.fold_in(key, 1), weights)}
+
+        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+            y, cache = part.forward(self.joined(weights), x, mode)
+            return y, Kept({"base": weights["base"]}, cache)  # As in `frozen`, it is its own next value.
+
+        def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+            dx, grads = part.backward(self.joined(weights), kept.rest, dy)
+            grads, messages = opened(grads)
+            adapters = {at: {"down": each.down, "up": each.up} for at, each in adapters_in(grads).items()}
+            heard = under("base", of_kind("tap", messages)) + under("adapters", of_kind("product", messages))
+            return dx, sent({"base": zero_gradient(weights["base"]), "adapters": adapters}, heard)
+
+        bare = Layer(init, forward, backward, name="lora", parts=parts, rebuild=self)
+        return marked(
+            combinator(bare), "lora", dict(rank=self.rank, alpha=self.alpha, path=dict(self.kernels))
+        )
+
+    def first_adapters(self, key: jax.Array, base: Weights) -> Weights:
+        """`down` is normal, with columns of length near 1, and `up` is zeros."""
+        adapters, weights = {}, by_path(base)
+        for (path, axes), own_key in zip(
+            self.kernels.items(), jax.random.split(key, len(self.kernels)), strict=True
+        ):
+            shapes, dtype = self._shapes(path, jnp.shape(weights[path])), wide(jnp.result_type(weights[path]))
+            down = (
+                jax.random.normal(own_key, shapes["down"], dtype) / math.prod(shapes["down"][axes:-1]) ** 0.5
+            )
+            adapters[path] = {"down": down, "up": jnp.zeros(shapes["up"], dtype)}
+        return adapters
+
+    def joined(self, weights: Weights) -> Weights:
+        """The base, as a constant, with an `Adapted` for each chosen kernel."""
+        if not (isinstance(weights, Mapping) and weights.keys() >= {"base", "adapters"}):
+            raise LayerError(
+                f"the weights must be a dict of the base and the adapters, not {outline(weights)}; "
+                "pass the weights that lora returned"
+            )
+        base = jax.lax.stop_gradient(weights["base"])
+        kernels, adapters = by_path(base), by_path(weights["adapters"])
+        if missing := [path for path in self.kernels if path not in kernels]:
+            raise LayerError(f"the base has no {missing[0]}; pass the weights that lora was given")
+        needed = {
+            join(path, name): shape
+            for path in self.kernels
+            for name, shape in self._shapes(path, kernels[path].shape).items()
+        }
+        if faults := differences(shapes_by_path(weights["adapters"]), needed):
+            raise LayerError(f"the adapters are for other kernels or another rank: {faults}")
+        factors = {path: (adapters[join(path, "down")], adapters[join(path, "up")]) for path in self.kernels}
+        scale = self.alpha / self.rank
+        return replaced(base, {path: Adapted(kernels[path], *factors[path], scale) for path in self.kernels})
+
+    def _shapes(self, path: str, kernel: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {
+            "down": (*kernel[:-1], self.rank),
+            "up": (*kernel[: self.kernels[path]], self.rank, kernel[-1]),
+        }
+
+
+def _plan_of(layer: Layer) -> _Plan:
+    return _Plan(layer.settings["path"], layer.settings["rank"], layer.settings["alpha"])
+
+
+def _with_adapters(layer: Layer, kernels: Collection[str], sends_products: bool) -> Layer:
+    """`layer`, in which the innermost layer that reads each of these kernels takes it as `Adapted`."""
+    own, inner = _divided(layer, kernels)
+    if layer.rebuild is not None and any(inner.values()):
+        parts = {at: _with_adapters(part, inner[at], sends_products) for at, part in layer.parts.items()}
+        layer = layer.rebuild(parts)
+    return adapted(layer, own, sends_products) if own else layer
+
+
+def _owners(layer: Layer, kernels: Collection[str]) -> list[Layer]:
+    own, inner = _divided(layer, kernels)
+    inside = [owner for at in inner for owner in _owners(layer[at], inner[at])]
+    return [layer, *inside] if own else inside
+
+
+def _divided(layer: Layer, kernels: Collection[str]) -> tuple[list[str], dict[PartKey, list[str]]]:
+    """The kernels that this layer may read itself, and those of each part, by their paths from there.
+
+    A user's combinator may read any, and `tied` reads its table.
+    """
+    inner: dict[PartKey, list[str]] = {at: [] for at in layer.parts}
+    own = []
+    for path in kernels:
+        at = next((at for at in layer.parts if is_under(path, str(at))), None)
+        if at is None or unedited(layer) is None or (unedited(layer), path) == ("tied", "embedding/table"):
+            own.append(path)
+        else:
+            inner[at].append(path.removeprefix(str(at)).removeprefix("/"))
+    return own, inner

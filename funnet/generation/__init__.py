@@ -1,0 +1,1 @@
+"""`generate`: a trained network, rewritten to take one token at a time."""

@@ -1,0 +1,139 @@
+"""A simplified network, rewritten so that its layers read what came before from a `Past`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funnet.combinators.recurrence import recurrence
+from funnet.core.builtin import unedited
+from funnet.core.chain import connect
+from funnet.core.layer import Layer
+from funnet.core.paths import keys_of
+from funnet.core.types import Tree, Weights
+from funnet.cpu import dense
+from funnet.cpu.rewrite import native
+from funnet.cpu.swapping import suit_the_kernels
+from funnet.generation.attending import attend
+from funnet.generation.past import Appended, Past, is_appended
+from funnet.generation.stacked import Block, copied_out, projected
+from funnet.guards.sliding import sizes
+from funnet.kernels.precision import wide
+from funnet.kernels.rows import take_rows
+from funnet.layers.convolution import conv1d
+from funnet.layers.recurrent import gru, lstm, rnn
+from funnet.padding.masks import masked
+from funnet.padding.padded import Padded
+
+RECURRENT: dict[str | None, Callable[..., Layer]] = {
+    "rnn": rnn,
+    "lstm": lstm,
+    "gru": gru,
+    "recurrence": recurrence,
+}
+CHAINS = "connect", "native connect"
+
+
+def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
+    """`layer`, for one pass. It has no backward. If it `is_last`, it need give only its last step."""
+    kind, settings = unedited(layer), layer.settings
+
+    def of(function: Callable[[Weights, Tree], Tree]) -> Layer:
+        return Layer(layer.init, lambda weights, x, mode: (function(weights, x), ()), layer.backward)
+
+    def needed(x: jax.Array) -> jax.Array:
+        return x[:, -1] if is_last and x.ndim == 3 else x
+
+    if kind in RECURRENT:
+        return of(partial(_carrying, native(RECURRENT[kind](**settings | {"carry": True})), past))  # type: ignore[operator]
+    last = [*layer.parts][-1] if is_last and kind in CHAINS and layer.parts else None
+    parts = {at: stepping(part, past, at == last) for at, part in layer.parts.items()}
+    match kind:
+        case "dense":
+            return of(lambda weights, x: projected(weights, needed(x)))
+        case "attention":
+            return of(partial(attend, settings, past))
+        case "position_embedding":
+            return of(partial(_positioned, past))
+        case "conv1d":
+            return of(partial(_sliding, layer, past))
+        case "repeat":
+            return of(partial(_scanned, parts[""], settings["times"], past))
+        case "reversible":
+            return of(partial(_reversible, parts["f"], parts["g"], settings["times"], past))
+        case "tied":
+            chain = connect(embedding=parts["embedding"], body=parts["body"])
+            return of(lambda weights, x: _scores(weights["embedding"]["table"], needed(chain(weights, x))))
+    rebuilt = native(layer) if layer.rebuild is None else layer.rebuild(parts)
+    if kind == "wire":  # Its parts take a `Block`, and its parameters do not.
+        return of(lambda weights, x: rebuilt(_but_for_parts(layer, weights), x))
+    return of(lambda weights, x: rebuilt(weights if kind and parts else copied_out(weights), x))
+
+
+def _but_for_parts(layer: Layer, weights: Weights) -> Weights:
+    return {at: weights[at] if at in layer.parts else copied_out(weights[at]) for at in weights} or ()
+
+
+def _carrying(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Array:
+    """A recurrent layer, which remembers its state."""
+    given = Padded(x, past.positions(x.shape[1]) >= 0) if past.is_prompt else x
+    y, state = layer(copied_out(weights), (given, past.recall()))
+    past.remember(state)
+    return y.values if past.is_prompt else y
+
+
+def _positioned(past: Past, weights: Weights, x: jax.Array) -> jax.Array:
+    return x + take_rows(weights["table"], jnp.maximum(past.positions(x.shape[1]), 0)).astype(x.dtype)
+
+
+def _sliding(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Array:
+    """A causal convolution, which remembers the inputs that its window can still reach."""
+    earlier, steps = past.recall(), x.shape[1]
+    if past.is_prompt:
+        earlier = jnp.zeros((x.shape[0], reach_of(layer), x.shape[2]), x.dtype)
+    x = jnp.concatenate([earlier, masked(x, past.positions(steps) >= 0)], axis=1)
+    past.remember(x[:, steps:])
+    return native(conv1d(**{**layer.settings, "padding": "valid"}))(copied_out(weights), x)
+
+
+def reach_of(convolution: Layer) -> int:
+    """How many steps a `conv1d`'s window spans, other than its last."""
+    [size], [dilation] = (sizes(convolution.settings[name], 1, name) for name in ("window", "dilation"))
+    return (size - 1) * dilation
+
+
+def _scanned(block: Callable[..., Tree], times: int, past: Past, weights: Weights, x: Tree) -> Tree:
+    """A stack of blocks, whose entries are stacked too. Kernels, keys and values are left in their stacks."""
+    weights, memory = copied_out((weights, past.recall()))
+
+    def step(x: Tree, number: jax.Array) -> tuple[Tree, list[Tree]]:
+        def own_weight(key_path: jax.tree_util.KeyPath[Any], stack: jax.Array) -> Any:
+            return Block(stack, number) if keys_of(key_path)[-1:] == ["kernel"] else stack[number]
+
+        def own_entry(entry: Any) -> Any:
+            return Appended(Block(entry.values, number)) if is_appended(entry) else entry[number]
+
+        own = jax.tree.map_with_path(own_weight, weights)
+        return past.inside(jax.tree.map(own_entry, memory, is_leaf=is_appended), lambda: block(own, x))
+
+    y, entries = jax.lax.scan(step, x, jnp.arange(times, dtype=jnp.int32))
+    past.remember(entries)
+    return y
+
+
+def _reversible(f: Layer, g: Layer, times: int, past: Past, weights: Weights, x: jax.Array) -> jax.Array:
+    def block(weights: Weights, halves: jax.Array) -> jax.Array:
+        a, b = jnp.split(halves, 2, axis=-1)
+        a += f(weights["f"], b.astype(x.dtype))
+        return jnp.concatenate([a, b + g(weights["g"], a.astype(x.dtype))], axis=-1)
+
+    return _scanned(block, times, past, weights, x.astype(wide(x.dtype))).astype(x.dtype)
+
+
+def _scores(table: jax.Array, hidden: jax.Array) -> jax.Array:
+    """`hidden @ tableᵀ`, which is also a dense layer's `dx`."""
+    if hidden.ndim == 2 and suit_the_kernels(table, hidden):
+        return dense.dense_input_gradient(hidden, table)
+    return hidden @ table.T.astype(hidden.dtype)
