@@ -12,7 +12,7 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from funnet.cpu import attention, blocks, convolution, dense, gelu, norms, pooling, recurrent, rows
+from funnet.cpu import attention, blocks, convolution, dense, gelu, next_step, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
 from funnet.kernels.window import Window
 
@@ -121,6 +121,9 @@ def wide_dense_case(draw):
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
+    block = draw.one_of(0, 1)
+    kernels = np.stack([kernel, -kernel][:: 1 - 2 * block])
+    yield dense.dense_of_block, (x, kernels, np.int32(block), bias), {}, summed("ni,io->no", x, kernel) + bias
     yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
     yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
     examples, positions = draw.batch(), draw.size(300)
@@ -331,6 +334,26 @@ def attention_case(draw):
     settings = dict(heads=heads, threshold=round(keep * 2**24))
     yield attention.attention, (given,), settings, mixed
     yield attention.attention_gradients, (given, mixed, dout), settings, grads
+
+
+def attention_step_case(draw):
+    n, kv_heads, each, width = draw.batch(), draw.one_of(1, 3), draw.one_of(1, 2), max(draw.size(), 1)
+    columns, block = max(draw.size(300), 1), draw.one_of(0, 1)
+    stop = draw.rng.integers(columns + 1)
+    first = draw.rng.integers(stop + 1, size=n)
+    q, k, v = (
+        draw.values(n, heads, width, spoilers=[np.nan]) for heads in (each * kv_heads, kv_heads, kv_heads)
+    )
+    keys, values = (draw.values(2, n, kv_heads, columns, width, spoilers=[0]) for _ in range(2))
+    out = np.zeros_like(q)
+    for at, head in np.ndindex(q.shape[:2]):
+        own_keys, own_values = (
+            np.vstack([old[block, at, head // each, first[at] : stop], new[at, head // each]])
+            for old, new in ((keys, k), (values, v))
+        )
+        powers = np.exp(summed("kw,w->k", own_keys, q[at, head]) / width**0.5)
+        out[at, head] = summed("k,kw->w", powers / powers.sum(), own_values)
+    yield next_step.attention_step, (q, k, v, keys, values, np.int32(block), first, np.int32(stop)), {}, out
 
 
 def gather_case(draw):

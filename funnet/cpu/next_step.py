@@ -24,7 +24,10 @@ def attention_step(
     each example's `first` up to `stop`. All the others must be finite.
     """
     batch, kv_heads, width = k.shape
-    grouped, columns = q.reshape(batch, kv_heads, -1, width) * width**-0.5, jnp.arange(keys.shape[-2])
+    grouped, columns = (
+        q.reshape(batch, kv_heads, q.shape[1] // kv_heads, width) * width**-0.5,
+        jnp.arange(keys.shape[-2]),
+    )
     is_seen = (columns[None] >= first[:, None]) & (columns < stop)[None]
     scores = jnp.where(is_seen[:, None, None], product_of("nghw,ngkw->nghk", grouped, keys[block]), -jnp.inf)
     own_score = product_of("nghw,ngw->ngh", grouped, k)

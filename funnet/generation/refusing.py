@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.analysis.checking.report import quote
 from funnet.analysis.places import Place, places
 from funnet.analysis.recording import jit_quickly
 from funnet.analysis.trials import Call, calls_in, differ, random_weight
@@ -99,20 +100,26 @@ def _objection(layer: Layer, length: int, weights: Weights, x: Tree) -> str | No
         return None  # It comes after `last_step`.
     if not all(has_steps):
         return "its input has arrays both with steps and without"
+    rng = np.random.default_rng(0)
+    draws = rng.normal, partial(rng.uniform, 0.1, 0.9)  # A logarithm needs positive values.
+    inputs = [jax.tree.map(partial(_random_input, draw), x) for draw in draws]
+    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
     try:
         with jax.default_matmul_precision("highest"):
-            run = jit_quickly(partial(_both_ways, layer, length)).lower(weights, x).compile()
+            run = jit_quickly(partial(_both_ways, layer, length)).lower(weights, inputs[0]).compile()
+        pairs = [pair for given in inputs for pair in jax.device_get(run(weights, given))]
     except Exception as error:  # A user's code may raise anything.
-        return f"on part of a sequence it fails with {type(error).__name__}: {str(error).splitlines()[0]}"
-    rng = np.random.default_rng(0)
-    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
-    for draw in rng.normal, partial(rng.uniform, 0.1, 0.9):  # A logarithm needs positive values.
-        for whole, by_steps in run(weights, jax.tree.map(partial(_random_input, draw), x)):
-            if whole.shape != by_steps.shape or differ(np.asarray(whole), np.asarray(by_steps), 1e-4):
-                return (
-                    "on random input, a step's output depends on other steps, on other examples, or on its "
-                    "position; only attention, recurrent layers, conv1d and position_embedding may do that"
-                )
+        advice = (
+            "; your combinator must call its parts outside any scan or jit"
+            if unedited(layer) is None and layer.parts
+            else ""
+        )
+        return f"on part of a sequence it fails with {quote(error)}{advice}"
+    if any(whole.shape != by_steps.shape or differ(whole, by_steps, 1e-4) for whole, by_steps in pairs):
+        return (
+            "on random input, a step's output depends on other steps, on other examples, or on its position; "
+            "only attention, recurrent layers, conv1d and position_embedding may do that"
+        )
     return None
 
 

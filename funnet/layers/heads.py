@@ -26,7 +26,7 @@ def rotated(x: jax.Array, positions: jax.Array, base: float | None) -> jax.Array
         return x
     half = x.shape[-1] // 2
     speeds = jnp.asarray(base ** (-np.arange(half) / half), wide(x.dtype))
-    angles = positions[:, :, None, None].astype(speeds.dtype) * speeds
+    angles = positions[:, :, None, None].astype(speeds.dtype) * speeds[None, None, None]
     cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 

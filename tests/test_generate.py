@@ -1,0 +1,213 @@
+"""`generate`, against running the network on each whole sequence again."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funnet as fn
+from cases import labels
+from funnet.generation.generate import _decode
+from support import KEY, arguments, fan, stack
+
+VOCABULARY, WIDTH = 23, 8
+PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
+CAUSAL = fn.attention(2, causal=True)
+LLAMA = fn.attention(4, True, False, kv_heads=2, head_features=4, rotary=100.0, dropout=0.5)
+GATED = fn.wire(lambda x, a, b: np.tanh(a(x)) * b(x), a=fn.dense(WIDTH), b=fn.dense(WIDTH))
+
+
+def language(*body):
+    return fn.connect(
+        embed=fn.embedding(VOCABULARY, WIDTH), body=fn.connect(*body), head=fn.dense(VOCABULARY)
+    )
+
+
+BIGRAM, POSITIONS = fn.embedding(5, 5), language(fn.position_embedding(10))
+
+
+def weights_of(net, seed=0):
+    return arguments(net, labels(VOCABULARY, 1, 4), seed, gain=0.7)[0]
+
+
+def rerun(net, weights, prompts, steps):
+    """Each prompt alone, with no padding and no cache."""
+    run, rows = jax.jit(net), []
+    for prompt in prompts:
+        row = list(prompt)
+        for _ in range(steps):
+            row.append(int(np.asarray(run(weights, np.array([row]))).reshape(-1, VOCABULARY)[-1].argmax()))
+        rows.append(row[len(prompt) :])
+    return np.array(rows)
+
+
+def cell(x, mix):
+    h = np.tanh(mix(np.concatenate(x, axis=-1)))
+    return h, h
+
+
+def with_a_rule(net):
+    def rule(weights, seen, dy):
+        return *seen.backward(weights, dy), seen.state
+
+    return fn.swap_backward(net, rule, name=["attention", "tanh"], init=lambda key, w, x: jnp.ones(2))
+
+
+def adapted(net):
+    return fn.lora(net, weights_of(net), rank=2, key=KEY)[0]
+
+
+BLOCK = fn.residual(fn.rms_norm() >> LLAMA) >> fn.residual(fn.layer_norm() >> GATED)
+QUICK = {
+    "llama": fn.tied(fn.embedding(VOCABULARY, WIDTH), fn.repeat(BLOCK, 2) >> fn.dense(WIDTH)),
+    "recurrent": language(fn.lstm(WIDTH), fn.last_step(), fn.lift(jnp.sin)),
+}
+OTHERS = {
+    "gpt": language(fn.position_embedding(10), fn.recompute(fn.residual(CAUSAL)), fn.batch_norm(), fn.gelu()),
+    "stacks in stacks": language(fn.repeat(fn.repeat(fn.residual(CAUSAL >> fn.gru(WIDTH)), 2) >> GATED, 2)),
+    "convolutions": language(fn.repeat(fn.conv1d(WIDTH, 3, 1, (4, 0), 2) >> fn.tanh(), 2), fn.conv1d(5, 1)),
+    "a cell": language(fn.recurrence(fn.wire(cell, mix=fn.dense(4)), 4), fn.rnn(6)),
+    "reversible": language(fn.reversible(CAUSAL, fn.dense(4) >> fn.tanh(), 2)),
+    "one layer called twice": language(fn.repeat(fn.wire(lambda x, f: x + f(np.tanh(f(x))), f=CAUSAL), 2)),
+    "a parameter": language(
+        fn.repeat(fn.wire(lambda x: np.tanh(x @ fn.graph.parameter("kernel", np.eye(WIDTH)))), 2), CAUSAL
+    ),
+    "side by side": language(fn.branch(CAUSAL, fn.frozen(fn.gru(3))), fn.concat(), fn.dropout(0.5)),
+    "a user's combinator": language(
+        fn.repeat(fan(a=CAUSAL, b=fn.dense(WIDTH)), 2), stack(fn.dense(WIDTH), 2)
+    ),
+    "a rule with state": with_a_rule(
+        language(fn.residual(CAUSAL), fn.tanh(), fn.penalty(lambda x: x.sum(axis=(1, 2))))
+    ),
+    "adapters": adapted(language(fn.repeat(BLOCK, 2))),
+    "automatic": fn.automatic(language(fn.residual(LLAMA))),
+    "native": fn.native(language(fn.conv1d(WIDTH, 2, padding=(1, 0)), fn.relu(), fn.residual(LLAMA))),
+}
+NETS = QUICK | OTHERS
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+def test_the_tokens_are_those_of_rerunning_each_prompt_alone(name):
+    net, seen = NETS[name], set()
+    for weights in (weights_of(net, seed) for seed in range(4)):
+        expected = rerun(net, weights, PROMPTS, 6)
+        assert fn.generate(net, weights, PROMPTS, steps=6).tolist() == expected.tolist()
+        seen |= set(map(tuple, expected))
+    assert len(seen) > 8, "a network that ignores its prompt would show little"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["on XLA", "in float64", "under jit", "padded anywhere", "long"])
+def test_other_ways_give_the_same_tokens(way, monkeypatch):
+    net, ids, steps = NETS["llama"], fn.Padded.stack(PROMPTS), 70 if way == "long" else 6
+    weights, run = weights_of(net), lambda weights, ids: fn.generate(net, weights, ids, steps=steps)
+    if way == "on XLA":
+        monkeypatch.setenv("FUNNET_NATIVE", "0")
+    if way == "padded anywhere":
+        values = np.array([[3, 1, -9, 4, 1, 5], [99, 99, 9, 0, 0, 0], [0, 2, 0, 6, 5, 0]])
+        ids = fn.Padded(values, (values > 0) & (values < VOCABULARY))
+    with jax.enable_x64(way == "in float64"):
+        weights = jax.tree.map(lambda w: w.astype(float), weights)
+        found = np.asarray((jax.jit(run) if way == "under jit" else run)(weights, ids))
+    for prompt, row in zip(PROMPTS, found, strict=True):  # The network is causal, so one pass shows them all.
+        logits = net(weights_of(net), np.array([[*prompt, *row[:-1]]]))
+        assert logits[0, -steps:].argmax(-1).tolist() == row.tolist()
+
+
+def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once():
+    net, weights = NETS["llama"], weights_of(NETS["llama"])
+    free = np.asarray(fn.generate(net, weights, PROMPTS, steps=9))
+    for stops in [free[0, 2], free[1, 4]], free[:, 1].tolist():
+        expected = free.copy()
+        for row in expected:
+            if (ends := np.flatnonzero(np.isin(row, stops))).size:
+                row[ends[0] :] = row[ends[0]]
+        assert fn.generate(net, weights, PROMPTS, steps=9, stop=stops).tolist() == expected.tolist()
+    compiled = _decode._cache_size()
+    shorter = fn.generate(net, weights, [[*row, *free[at, :2]] for at, row in enumerate(PROMPTS)], steps=4)
+    assert (shorter.tolist(), _decode._cache_size()) == (free[:, 2:6].tolist(), compiled)
+
+
+CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (dict(temperature=0.5), CHANCES**2),
+        (dict(temperature=1, top_k=3), [0, 0.4, 0, 0.3, 0.15]),
+        (dict(temperature=1, top_p=0.6), [0, 0.4, 0, 0.3, 0]),
+        (dict(temperature=1, top_p=0.01), [0, 1, 0, 0, 0]),
+        (dict(temperature=1, top_k=3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
+        (dict(temperature=1, top_k=99, top_p=1), CHANCES),
+    ],
+)
+def test_draws_follow_the_distribution_and_are_independent(options, expected):
+    net, weights, expected = (
+        BIGRAM,
+        {"table": np.tile(np.log(CHANCES), (5, 1))},
+        np.divide(expected, sum(expected)),
+    )
+    tokens = np.asarray(fn.generate(net, weights, np.zeros((400, 1), int), steps=50, key=KEY, **options))
+    shares = np.bincount(tokens.ravel(), minlength=5) / tokens.size
+    assert np.array_equal(shares > 0, expected > 0) and abs(shares - expected).max() < 0.015
+    for pairs in tokens[:, 1:] == tokens[:, :-1], tokens[1:] == tokens[:-1]:
+        assert pairs.mean() == pytest.approx((expected**2).sum(), abs=0.02)
+
+
+TABLE = np.random.default_rng(0).normal(size=(200, WIDTH))
+REFUSED = {
+    "causal=True": fn.attention(2),
+    "from a memory": fn.branch(fn.identity(), fn.tanh()) >> CAUSAL,
+    r"padding=\(2, 0\)": fn.conv1d(WIDTH, 3, padding="same"),
+    "mixes or moves": fn.group_norm(2),
+    "mixes or": fn.bidirectional(fn.gru(2)),
+    "depends on other steps": fn.lift(lambda x: jnp.cumsum(x, axis=1)),
+    "on other steps": fn.wire(lambda x, f: f(x - x.mean(axis=1, keepdims=True)), f=CAUSAL),
+    "on other examples": fn.lift(lambda x: x - x.mean(axis=0, keepdims=True)),
+    "on its position": fn.wire(lambda x: x + TABLE[None, : x.shape[1]]),
+    "its position": fn.lift(lambda x: x / x.shape[1] ** 0.5),
+    "part of a sequence": stack(CAUSAL, 2),
+    "with steps and without": fn.branch(fn.identity(), fn.last_step())
+    >> fn.wire(lambda x: x[0] + x[1][:, None]),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
+    net = language(fn.tanh(), fn.connect(culprit=REFUSED[reason]))
+    with pytest.raises(fn.LayerError, match=reason) as caught:
+        fn.generate(net, weights_of(net), PROMPTS, steps=3)
+    assert caught.value.path.removesuffix("/1") == "body/1/culprit"
+
+
+def test_the_innermost_layer_takes_the_blame():
+    net = language(fn.repeat(fn.wire(lambda x, f: f(x), f=fn.tanh() >> fn.lift(lambda x: x[:, ::-1])), 2))
+    with pytest.raises(fn.LayerError, match=r"layer body/0/f/1 \(lift\)"):
+        fn.generate(net, weights_of(net), PROMPTS, steps=3)
+
+
+@pytest.mark.parametrize(
+    ("message", "ids", "options"),
+    [
+        (r"body/0 \(position_embedding\).* need 11 positions, but there are only 10", PROMPTS, dict(steps=7)),
+        ("prompt 1 is empty", [[1], []], {}),
+        (r"write one prompt as \[ids\]", [1, 2], {}),
+        ("must be integer ids", np.ones((1, 2)), {}),
+        ("the id 23 is out of range", [[1, 23]], {}),
+        ("steps must be a whole number", PROMPTS, dict(steps=0)),
+        ("needs a key", PROMPTS, dict(temperature=1)),
+        ("temperature must be 0 or more", PROMPTS, dict(temperature=-1)),
+        ("need a temperature", PROMPTS, dict(top_k=3)),
+        ("top_p must be from 0 to 1", PROMPTS, dict(temperature=1, key=KEY, top_p=90)),
+        ("a stop token's id", PROMPTS, dict(stop="</s>")),
+    ],
+)
+def test_bad_arguments_are_named(message, ids, options):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fn.generate(POSITIONS, weights_of(POSITIONS), ids, **{"steps": 2} | options)
+
+
+def test_nan_logits_are_refused_and_not_read_as_a_token():
+    with pytest.raises(ValueError, match="logits hold NaN"):
+        fn.generate(BIGRAM, {"table": np.full((5, 5), np.nan)}, [[1]], steps=2)
