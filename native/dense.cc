@@ -208,6 +208,19 @@ void multiply_forward(Call& call, const Product& p) {
   (are_few ? multiply_few_rows : multiply_rows)(call, p);
 }
 
+void multiply_back(Call& call, const Product& p) {
+  (p.rows <= 4 && p.depth >= 256 ? multiply_by_dot_products : multiply_rows)(call, p);
+}
+
+// Takes the next two inputs, a stack of kernels and the number of one, and returns that one.
+const float* block_of_stack(Call& call, Index& inputs, Index& outputs) {
+  Index blocks = kAny;
+  const float* kernels = call.input(blocks, inputs, outputs);
+  const Index block = *call.input<std::int32_t>();
+  require(block >= 0 && block < blocks, "the block is out of range");
+  return kernels + block * inputs * outputs;
+}
+
 }  // namespace
 
 // y = x @ kernel + bias
@@ -222,14 +235,11 @@ FUNNET_KERNEL(dense) {
 
 // y = x @ kernels[block] + bias
 FUNNET_KERNEL(dense_of_block) {
-  Index rows = kAny, blocks = kAny, inputs = kAny, outputs = kAny;
+  Index rows = kAny, inputs = kAny, outputs = kAny;
   const float* x = call.input(rows, inputs);
-  const float* kernels = call.input(blocks, inputs, outputs);
-  const Index block = *call.input<std::int32_t>();
+  const float* kernel = block_of_stack(call, inputs, outputs);
   const float* bias = call.input(outputs);
   float* y = call.output(rows, outputs);
-  require(block >= 0 && block < blocks, "the block is out of range");
-  const float* kernel = kernels + block * inputs * outputs;
   multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
 }
 
@@ -239,8 +249,16 @@ FUNNET_KERNEL(dense_input_gradient) {
   const float* dy = call.input(rows, outputs);
   const float* kernel = call.input(inputs, outputs);
   float* dx = call.output(rows, inputs);
-  Product product{rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx};
-  (rows <= 4 && outputs >= 256 ? multiply_by_dot_products : multiply_rows)(call, product);
+  multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
+}
+
+// dx = dy @ transpose(kernels[block])
+FUNNET_KERNEL(dense_input_gradient_of_block) {
+  Index rows = kAny, inputs = kAny, outputs = kAny;
+  const float* dy = call.input(rows, outputs);
+  const float* kernel = block_of_stack(call, inputs, outputs);
+  float* dx = call.output(rows, inputs);
+  multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
 }
 
 // dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.

@@ -109,7 +109,9 @@ def tall_dense_case(draw):
 
 def short_dense_case(draw):
     """So few rows that the kernel is read a strip at a time."""
-    return dense_calls(draw, draw.one_of(1, 2, 4, 5, 32), draw.one_of(256, 301, 803), draw.one_of(128, 144))
+    return dense_calls(
+        draw, draw.one_of(1, 2, 4, 5, 32), draw.one_of(256, 301, 803), draw.one_of(128, 144, 272, 259)
+    )
 
 
 def wide_dense_case(draw):
@@ -125,6 +127,12 @@ def dense_calls(draw, n, i, o):
     kernels = np.stack([kernel, -kernel][:: 1 - 2 * block])
     yield dense.dense_of_block, (x, kernels, np.int32(block), bias), {}, summed("ni,io->no", x, kernel) + bias
     yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
+    yield (
+        dense.dense_input_gradient_of_block,
+        (dy, kernels, np.int32(block)),
+        {},
+        summed("no,io->ni", dy, kernel),
+    )
     yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
     examples, positions = draw.batch(), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)

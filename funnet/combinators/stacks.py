@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
 from funnet.core.arguments import whole_number
@@ -15,6 +16,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
 from funnet.core.paths import shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
+from funnet.kernels.stacked import noting_places
 
 _WIDTH = "change the width before the stack"
 
@@ -30,10 +32,11 @@ def repeat(layer: Layer, times: int) -> Layer:
 
 def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
     def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
-        weights, cache = each
-        return part.backward(weights, cache, dy)
+        own, number, cache = each
+        with noting_places(own, weights, number):
+            return part.backward(own, cache, dy)
 
-    return jax.lax.scan(step, dy, (weights, caches), times, reverse=True)
+    return jax.lax.scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)
 
 
 def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weights]]) -> Layer:
@@ -45,11 +48,13 @@ def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weig
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         def step(x: Tree, each: Tree) -> tuple[Tree, Cache]:
-            weights, mode = each
-            y, cache = part.forward(weights, x, mode)
+            own, number, mode = each
+            with noting_places(own, weights, number):
+                y, cache = part.forward(own, x, mode)
             return same_as_input(x, y, _WIDTH), cache
 
-        return jax.lax.scan(step, x, (stack_of(times, weights), stacked(mode, times)), times)
+        numbers = jnp.arange(times, dtype=jnp.int32)
+        return jax.lax.scan(step, x, (stack_of(times, weights), numbers, stacked(mode, times)))
 
     def backward(weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
         return back_through(part, times, weights, caches, dy)

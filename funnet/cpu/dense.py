@@ -10,6 +10,7 @@ from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, bias_of, like_rows_of
 from funnet.kernels.per_example import Each, Outer, scaled
+from funnet.kernels.stacked import place_of
 
 
 @kernel
@@ -25,6 +26,11 @@ def dense_of_block(x: jax.Array, kernels: jax.Array, block: jax.Array, bias: jax
 @kernel
 def dense_input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
     return dy @ kernel.T
+
+
+@kernel
+def dense_input_gradient_of_block(dy: jax.Array, kernels: jax.Array, block: jax.Array) -> jax.Array:
+    return dy @ kernels[block].T
 
 
 @kernel
@@ -52,13 +58,18 @@ class _Outer(Outer):
 def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
     """A dense layer's output and cache."""
     bias = bias_of(weights, weights["kernel"].shape[-1])
-    return like_rows_of(x, dense(as_rows(x), weights["kernel"], bias)), x
+    rows, place = as_rows(x), place_of(weights["kernel"])
+    y = dense(rows, weights["kernel"], bias) if place is None else dense_of_block(rows, *place, bias)
+    return like_rows_of(x, y), x
 
 
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
     """A dense layer's gradients."""
     dkernel, dbias = dense_weight_gradients(as_rows(x), as_rows(dy))
-    dx = dense_input_gradient(as_rows(dy), weights["kernel"])
+    if (place := place_of(weights["kernel"])) is None:
+        dx = dense_input_gradient(as_rows(dy), weights["kernel"])
+    else:
+        dx = dense_input_gradient_of_block(as_rows(dy), *place)
     return like_rows_of(x, dx), {"kernel": dkernel, "bias": dbias}
 
 

@@ -10,10 +10,12 @@ from funnet.core.types import Weights
 from funnet.cpu import attention as on_kernels
 from funnet.cpu.library import choice
 from funnet.cpu.next_step import attention_step
+from funnet.cpu.rewrite import native
 from funnet.cpu.swapping import suit_the_kernels
 from funnet.generation.past import Appended, Past
-from funnet.generation.stacked import Block, projected
 from funnet.kernels.attention import AttentionMask, mix
+from funnet.kernels.stacked import Block, place_of
+from funnet.layers.dense import dense
 from funnet.layers.heads import merge_heads, rotated, shared, split_heads
 from funnet.padding.masks import masked
 
@@ -23,9 +25,9 @@ def attend(settings: Mapping[str, Any], past: Past, weights: Weights, x: jax.Arr
     heads, base, positions = settings["heads"], settings["rotary"], past.positions(x.shape[1])
     kv_heads = settings["kv_heads"] or heads
     x = masked(x, positions >= 0)
-    q = rotated(split_heads(projected(weights["query"], x), heads), positions, base)
-    k = rotated(split_heads(projected(weights["key"], x), kv_heads), positions, base)
-    v = split_heads(projected(weights["value"], x), kv_heads)
+    q = rotated(split_heads(_projected(weights["query"], x), heads), positions, base)
+    k = rotated(split_heads(_projected(weights["key"], x), kv_heads), positions, base)
+    v = split_heads(_projected(weights["value"], x), kv_heads)
     earlier, is_native = past.recall(), suit_the_kernels((), q) and choice().instruction_set is not None
     if past.is_prompt:
         visible = AttentionMask(positions, jnp.where(positions >= 0, positions, x.shape[1]), ordered=True)
@@ -33,9 +35,13 @@ def attend(settings: Mapping[str, Any], past: Past, weights: Weights, x: jax.Arr
             q, shared(k, heads), shared(v, heads), visible, None
         )
     else:
-        keys, values = (Block.of(each.values) for each in earlier)
+        keys, values = (place_of(each.values) or Block(each.values[None], jnp.int32(0)) for each in earlier)
         step = attention_step if is_native else attention_step.__wrapped__  # type: ignore[attr-defined]
         where = keys.number, past.first, jnp.int32(past.start)
         mixed = step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
     past.remember((Appended(k.swapaxes(1, 2)), Appended(v.swapaxes(1, 2))))
-    return projected(weights["out"], merge_heads(mixed))
+    return _projected(weights["out"], merge_heads(mixed))
+
+
+def _projected(weights: Weights, x: jax.Array) -> jax.Array:
+    return native(dense(weights["kernel"].shape[-1], bias="bias" in weights))(weights, x)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +10,16 @@ from funnet.combinators.recurrence import recurrence
 from funnet.core.builtin import unedited
 from funnet.core.chain import connect
 from funnet.core.layer import Layer
-from funnet.core.paths import keys_of
 from funnet.core.types import Tree, Weights
 from funnet.cpu import dense
 from funnet.cpu.rewrite import native
 from funnet.cpu.swapping import suit_the_kernels
 from funnet.generation.attending import attend
-from funnet.generation.past import Appended, Past, is_appended
-from funnet.generation.stacked import Block, copied_out, projected
+from funnet.generation.past import Past
 from funnet.guards.sliding import sizes
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import take_rows
+from funnet.kernels.stacked import noting_places
 from funnet.layers.convolution import conv1d
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.padding.masks import masked
@@ -51,8 +49,8 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
     last = [*layer.parts][-1] if is_last and kind in CHAINS and layer.parts else None
     parts = {at: stepping(part, past, at == last) for at, part in layer.parts.items()}
     match kind:
-        case "dense":
-            return of(lambda weights, x: projected(weights, needed(x)))
+        case "dense" if is_last:
+            return of(lambda weights, x: native(layer)(weights, needed(x)))
         case "attention":
             return of(partial(attend, settings, past))
         case "position_embedding":
@@ -66,20 +64,13 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
         case "tied":
             chain = connect(embedding=parts["embedding"], body=parts["body"])
             return of(lambda weights, x: _scores(weights["embedding"]["table"], needed(chain(weights, x))))
-    rebuilt = native(layer) if layer.rebuild is None else layer.rebuild(parts)
-    if kind == "wire":  # Its parts take a `Block`, and its parameters do not.
-        return of(lambda weights, x: rebuilt(_but_for_parts(layer, weights), x))
-    return of(lambda weights, x: rebuilt(weights if kind and parts else copied_out(weights), x))
-
-
-def _but_for_parts(layer: Layer, weights: Weights) -> Weights:
-    return {at: weights[at] if at in layer.parts else copied_out(weights[at]) for at in weights} or ()
+    return native(layer) if layer.rebuild is None else layer.rebuild(parts)
 
 
 def _carrying(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Array:
     """A recurrent layer, which remembers its state."""
     given = Padded(x, past.positions(x.shape[1]) >= 0) if past.is_prompt else x
-    y, state = layer(copied_out(weights), (given, past.recall()))
+    y, state = layer(weights, (given, past.recall()))
     past.remember(state)
     return y.values if past.is_prompt else y
 
@@ -95,7 +86,7 @@ def _sliding(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Ar
         earlier = jnp.zeros((x.shape[0], reach_of(layer), x.shape[2]), x.dtype)
     x = jnp.concatenate([earlier, masked(x, past.positions(steps) >= 0)], axis=1)
     past.remember(x[:, steps:])
-    return native(conv1d(**{**layer.settings, "padding": "valid"}))(copied_out(weights), x)
+    return native(conv1d(**{**layer.settings, "padding": "valid"}))(weights, x)
 
 
 def reach_of(convolution: Layer) -> int:
@@ -105,20 +96,15 @@ def reach_of(convolution: Layer) -> int:
 
 
 def _scanned(block: Callable[..., Tree], times: int, past: Past, weights: Weights, x: Tree) -> Tree:
-    """A stack of blocks, whose entries are stacked too. Kernels, keys and values are left in their stacks."""
-    weights, memory = copied_out((weights, past.recall()))
+    """A stack of blocks, whose entries in the memory are stacked as their weights are."""
+    stacks = weights, past.recall()
 
-    def step(x: Tree, number: jax.Array) -> tuple[Tree, list[Tree]]:
-        def own_weight(key_path: jax.tree_util.KeyPath[Any], stack: jax.Array) -> Any:
-            return Block(stack, number) if keys_of(key_path)[-1:] == ["kernel"] else stack[number]
+    def step(x: Tree, each: Tree) -> tuple[Tree, list[Tree]]:
+        (weights, memory), number = each
+        with noting_places((weights, memory), stacks, number):
+            return past.inside(memory, lambda: block(weights, x))
 
-        def own_entry(entry: Any) -> Any:
-            return Appended(Block(entry.values, number)) if is_appended(entry) else entry[number]
-
-        own = jax.tree.map_with_path(own_weight, weights)
-        return past.inside(jax.tree.map(own_entry, memory, is_leaf=is_appended), lambda: block(own, x))
-
-    y, entries = jax.lax.scan(step, x, jnp.arange(times, dtype=jnp.int32))
+    y, entries = jax.lax.scan(step, x, (stacks, jnp.arange(times, dtype=jnp.int32)))
     past.remember(entries)
     return y
 

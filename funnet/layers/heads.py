@@ -27,7 +27,8 @@ def rotated(x: jax.Array, positions: jax.Array, base: float | None) -> jax.Array
     half = x.shape[-1] // 2
     speeds = jnp.asarray(base ** (-np.arange(half) / half), wide(x.dtype))
     angles = positions[:, :, None, None].astype(speeds.dtype) * speeds[None, None, None]
-    cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # Once, for all the heads.
+    a, b = x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
