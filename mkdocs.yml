@@ -11,6 +11,7 @@ nav:
       - The contract: contract.md
       - Layers and losses: layers.md
       - Sequences: sequences.md
+      - Generating text: generating.md
       - Combinators: combinators.md
       - Example networks: examples.md
   - Backward passes:
@@ -23,10 +24,12 @@ nav:
       - Autodiff, Flax and Equinox: autodiff.md
   - Training:
       - Training: training.md
+      - Fine-tuning: finetuning.md
       - Regression: regression.md
       - Native kernels: native.md
       - Data files: data.md
       - Saving and resuming: checkpoints.md
+      - Exporting: export.md
       - The command: command.md
   - Choosing funnet:
       - From Flax, PyTorch or stax: porting.md

@@ -25,6 +25,16 @@ def dense(weights, x, mode):
     return biased(jnp.tensordot(x, weights["kernel"], 1), weights)
 
 
+def lora_of_dense(scale):
+    def plain(weights, x, mode):
+        adapter = weights["adapters"]["kernel"]
+        return (
+            dense(lax.stop_gradient(weights["base"]), x, mode) + scale * (x @ adapter["down"]) @ adapter["up"]
+        )
+
+    return plain
+
+
 def conv2d(features, window, stride=1, padding="valid", dilation=1, groups=1, bias=True):
     def plain(weights, x, mode):
         assert weights["kernel"].shape == (*pair(window), x.shape[-1] // groups, features)

@@ -146,6 +146,11 @@ LAYERS = {
         ),
         normal(5, 3),
     ),
+    "lora": Case(
+        fn.lora(fn.dense(4), {"kernel": np.ones((3, 4))}, rank=2, alpha=1, key=np.zeros(2, np.uint32))[0],
+        oracles.lora_of_dense(0.5),
+        normal(5, 2, 3),
+    ),
     "automatic": Case(
         fn.automatic(fn.dense(4) >> fn.dropout(0.5)),
         oracles.chain({0: oracles.dense, 1: oracles.dropout(0.5)}),

@@ -43,6 +43,14 @@ NETWORKS = {
         fn.bidirectional(fn.gru(3), fn.lstm(5)) >> fn.layer_norm() >> fn.attention(2, True) >> fn.rms_norm(),
         normal(2, 7, 3),
     ),
+    "bare norms": (
+        fn.batch_norm(scale=False, bias=False) >> fn.relu() >> fn.rms_norm(scale=False) >> fn.upsample1d(2),
+        normal(2, 7, 5),
+    ),
+    "a stack of Llama's attention": (
+        fn.repeat(fn.attention(4, True, kv_heads=2, head_features=6, rotary=10.0, dropout=0.2), 2),
+        padded(normal, 4),
+    ),
     "padded": (
         fn.conv1d(6, 2) >> fn.relu() >> fn.batch_norm() >> fn.relu() >> fn.rnn(4) >> fn.attention(2),
         padded(normal, 4),
@@ -170,6 +178,14 @@ def test_neighbours_are_fused_and_the_first_input_gradient_is_dropped():
         1,
         0,
     ]
+
+
+def test_a_stack_s_kernels_are_read_in_place_and_never_copied():
+    gated = fn.wire(lambda x, f: x * f(x), f=fn.dense(7) >> fn.dense(5))
+    net, x = fn.native(fn.repeat(fn.residual(gated), 3)), jnp.zeros((2, 5))
+    program = jax.jit(by_hand(net, TRAINING)).lower(jax.eval_shape(net.init, KEY, x), x, x).as_text()
+    assert program.count('kernel = "dense_of_block"') == program.count('"dense_input_gradient_of_block"') == 2
+    assert not re.search(r"dynamic_slice.*-> tensor<1x(5x7|7x5)xf32>", program)
 
 
 def test_a_batch_norm_s_output_is_not_kept():

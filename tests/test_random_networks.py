@@ -55,4 +55,5 @@ def test_the_networks_hold_every_layer():
         fn.rewrite(network(seed)[0], lambda path, layer: names.add(layer.name) or layer)
     others = "automatic", "lift", "swap_backward", "graph", "multiply", *LOSSES
     others += "tap", "penalty", "stop_gradient"  # These have tests of their own, through the combinators.
+    others += "upsample1d", "upsample2d", "lora"
     assert names == {case.layer.name for case in CASES.values() if not case.layer.name.endswith(others)}

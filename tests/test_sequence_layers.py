@@ -157,6 +157,24 @@ def test_nothing_to_attend_to_gives_zeros(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rewrite", [lambda layer: layer, fn.native], ids=["XLA", "native"])
+def test_attention_drops_each_probability_on_its_own(rewrite):
+    """Equal scores, and values that are one-hot rows, make the output the mask itself."""
+    layer, time = rewrite(fn.attention(2, bias=False, kv_heads=1, head_features=300, dropout=0.3)), 300
+    x, eye = np.tile(np.eye(time, dtype="float32"), (2, 1, 1)), np.eye(time, dtype="float32")
+    kernels = {"query": np.zeros((time, 600)), "key": eye, "value": eye, "out": np.vstack([eye, 2 * eye])}
+    weights = {at: {"kernel": kernel.astype("float32")} for at, kernel in kernels.items()}
+    both_heads = np.asarray(layer(weights, x, TRAINING)) * time * 0.7
+    np.testing.assert_allclose(both_heads, both_heads.round(), atol=1e-4)
+    mask = np.stack(np.divmod(both_heads.round(), 2))
+    assert mask.mean() == pytest.approx(0.7, abs=0.004)
+    for axis in range(4):
+        assert (mask * np.roll(mask, 1, axis)).mean() == pytest.approx(0.49, abs=0.005)
+    np.testing.assert_allclose(layer(weights, x), 3 / time, rtol=1e-5)
+    with pytest.raises(fn.LayerError, match="needs a key"):
+        layer(weights, x, fn.Mode(training=True))
+
+
 def test_attention_memory_is_linear_in_length():
     def scratch(layer, time):
         x = jax.ShapeDtypeStruct((1, time, 16), jnp.float32)
@@ -165,6 +183,9 @@ def test_attention_memory_is_linear_in_length():
 
     layer = fn.attention(2, causal=True)
     assert scratch(layer, 4096) < 4.2 * scratch(layer, 1024)
+    llama = fn.attention(2, causal=True, kv_heads=1, head_features=6, rotary=1e4, dropout=0.1)
+    for each in llama, fn.native(llama):
+        assert scratch(each, 4096) < 4.2 * scratch(each, 1024)
     assert scratch(fn.automatic(layer), 4096) > 14 * scratch(fn.automatic(layer), 1024)
 
 
@@ -175,6 +196,13 @@ def test_attention_memory_is_linear_in_length():
         (lambda: fn.batch_norm(64), "momentum must be from 0 to 1"),
         (lambda: fn.lstm(32, 64), "carry must be True or False.*width is inferred"),
         (lambda: fn.attention(128, 4), "causal must be True or False"),
+        (lambda: fn.attention(4, kv_heads=3), r"kv_heads \(3\) must divide its heads \(4\)"),
+        (lambda: fn.attention(4, head_features=5, rotary=1e4), "width must be even, not 5"),
+        (lambda: fn.attention(4, rotary=True), "a base such as 10000.0"),
+        (lambda: fn.attention(4, dropout=1), "dropout must be at least 0 and less than 1"),
+        (lambda: fn.layer_norm(bias=None), "bias must be True or False"),
+        (lambda: fn.upsample2d(1.5), "factor must be a whole number"),
+        (lambda: fn.upsample2d(2, "cubic"), "'nearest' or 'bilinear'"),
         (lambda: fn.embedding(10, 4, jnp.int32), "dtype must be a float"),
         (lambda: fn.gelu("tanh"), "approximate must be True or False"),
         (lambda: fn.leaky_relu(float("nan")), "slope must be a finite number"),
@@ -191,6 +219,7 @@ def test_a_wrong_argument_is_named(make, words):
     ("layer", "x", "words"),
     [
         (fn.attention(3), X, r"heads \(3\) must divide the features"),
+        (fn.attention(4, rotary=1e4), X, "width must be even, not 1"),
         (fn.attention(2), (X, X[:2]), "one batch size"),
         (fn.attention(2), (X, X, X), r"the pair \(x, memory\)"),
         (fn.group_norm(3), X, r"groups \(3\) must divide"),

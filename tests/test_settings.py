@@ -20,7 +20,7 @@ def test_settings_are_the_arguments_by_name_with_their_defaults():
 
 def test_every_built_in_has_all_its_arguments_and_its_mark():
     built = {case.layer.name: case.layer for case in CASES.values()}
-    for name in built.keys() - {"swap_backward", "tap", "graph", "multiply"}:
+    for name in built.keys() - {"swap_backward", "tap", "graph", "multiply", "lora"}:
         assert list(built[name].settings) == list(inspect.signature(getattr(fn, name)).parameters)
         assert unedited(built[name]) == name
 

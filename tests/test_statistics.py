@@ -145,6 +145,13 @@ NETWORKS = {
         fn.swap_backward(fn.tied(fn.embedding(9, 2, float), fn.dense(2)), rule, name="embedding"),
         IDS,
     ),
+    "a Llama's attention, and bare norms": (
+        fn.layer_norm(scale=False, bias=False)
+        >> fn.attention(4, True, kv_heads=2, head_features=2, rotary=10.0, dropout=0.2)
+        >> fn.upsample1d(2, "linear")
+        >> fn.group_norm(2, scale=False),
+        padded(normal, 4, mask=MASK),
+    ),
     "shared": (fn.wire(shared, f=fn.dense(9), g=fn.layer_norm()), normal(3, 9)),
     "a shared stack": (fn.wire(shared, f=fn.repeat(fn.dense(4), 2), g=fn.gru(4)), SEQUENCES),
     "a stack in a cell": (
