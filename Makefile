@@ -57,7 +57,7 @@ gpu: $(VENV)/.bench $(VENV)/.cuda
 
 pretrained: $(VENV)/.pretrained
 	$(BIN)/python examples/pretrained/against_pytorch.py
-	$(BIN)/python examples/finetune.py
+	$(BIN)/python examples/pretrained/finetune.py
 	$(BIN)/python bench/llama.py $(ARGS)
 
 # Each stamp in the environment records one install, which a change to pyproject.toml or the kernels repeats.

@@ -23,7 +23,7 @@ import funnet as fn
 sys.path.append(str(Path(__file__).parent.parent / "examples" / "pretrained"))
 import smollm2
 
-KEY, NEW, BATCH, CONTEXT, STEPS = jax.random.key(0), 32, 2, 128, 3
+KEY, NEW, BATCH, CONTEXT, STEPS = jax.random.key(0), 32, 2, 128, 4
 ADAPTED = {
     "query and value": (["*/query", "*/value"], ["q_proj", "v_proj"]),
     "every kernel": (None, "all-linear"),

@@ -16,6 +16,7 @@ struct Product {
   float* result;
   const float* bias = nullptr;
   float* right_sums = nullptr;  // If given, it gets the sum of the right factor's rows.
+  bool is_added_to = false;     // Only `multiply_in_blocks` can add to the result.
 };
 
 Span rows_of(const float* array, Range rows, Index width) {
@@ -35,7 +36,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   Matrix own = !is_copied ? p.left : is_transposed ? Matrix{copied, 1, step} : Matrix{copied, step, 1};
   Offsets left_rows = evenly(rows.size(), own.row_step), left_columns = evenly(most, own.column_step);
   Offsets result_rows = evenly(rows.size(), p.columns);
-  Result result{p.result + rows.start * p.columns + columns.start, result_rows.data()};
+  Result result{p.result + rows.start * p.columns + columns.start, result_rows.data(), p.is_added_to};
   result.bias = p.bias ? p.bias + columns.start : nullptr;
   float* sums = p.right_sums && rows.start == 0 ? p.right_sums + columns.start : nullptr;
   if (sums) std::fill_n(sums, width, 0.f);
@@ -221,6 +222,21 @@ const float* block_of_stack(Call& call, Index& inputs, Index& outputs) {
   return kernels + block * inputs * outputs;
 }
 
+// The next two inputs, whose narrow product is to be added to a result of this shape.
+struct LowRank {
+  Index rows, columns, rank = kAny;
+  const float *left, *right;
+
+  LowRank(Call& call, Index rows, Index columns)
+      : rows(rows), columns(columns), left(call.input(rows, rank)), right(call.input(rank, columns)) {}
+
+  void add_to(Call& call, float* result) const {
+    if (rank == 0) return;
+    multiply_in_blocks(
+        call, {rows, rank, columns, {left, rank, 1}, {right, columns, 1}, result, nullptr, nullptr, true});
+  }
+};
+
 }  // namespace
 
 // y = x @ kernel + bias
@@ -233,14 +249,16 @@ FUNNET_KERNEL(dense) {
   multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
 }
 
-// y = x @ kernels[block] + bias
-FUNNET_KERNEL(dense_of_block) {
+// y = x @ kernels[block] + bias + left @ right
+FUNNET_KERNEL(dense_of_parts) {
   Index rows = kAny, inputs = kAny, outputs = kAny;
   const float* x = call.input(rows, inputs);
   const float* kernel = block_of_stack(call, inputs, outputs);
   const float* bias = call.input(outputs);
+  LowRank adapter(call, rows, outputs);
   float* y = call.output(rows, outputs);
   multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
+  adapter.add_to(call, y);
 }
 
 // dx = dy @ transpose(kernel)
@@ -252,13 +270,15 @@ FUNNET_KERNEL(dense_input_gradient) {
   multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
 }
 
-// dx = dy @ transpose(kernels[block])
-FUNNET_KERNEL(dense_input_gradient_of_block) {
+// dx = dy @ transpose(kernels[block]) + left @ right
+FUNNET_KERNEL(dense_input_gradient_of_parts) {
   Index rows = kAny, inputs = kAny, outputs = kAny;
   const float* dy = call.input(rows, outputs);
   const float* kernel = block_of_stack(call, inputs, outputs);
+  LowRank adapter(call, rows, inputs);
   float* dx = call.output(rows, inputs);
   multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
+  adapter.add_to(call, dx);
 }
 
 // dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.

@@ -14,6 +14,7 @@ import funnet as fn
 import oracles
 from funnet.cpu import attention, blocks, convolution, dense, gelu, next_step, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
+from funnet.kernels.origins import Block
 from funnet.kernels.window import Window
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
@@ -123,16 +124,17 @@ def wide_dense_case(draw):
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
     yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
-    block = draw.one_of(0, 1)
-    kernels = np.stack([kernel, -kernel][:: 1 - 2 * block])
-    yield dense.dense_of_block, (x, kernels, np.int32(block), bias), {}, summed("ni,io->no", x, kernel) + bias
     yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
-    yield (
-        dense.dense_input_gradient_of_block,
-        (dy, kernels, np.int32(block)),
-        {},
-        summed("no,io->ni", dy, kernel),
+    number, rank = draw.one_of(0, 1), draw.one_of(0, 1, 8, 300)
+    block, left = (
+        Block(np.stack([kernel, -kernel][:: 1 - 2 * number]), np.int32(number)),
+        draw.values(n, rank),
     )
+    up, down = draw.values(rank, o), draw.values(rank, i)
+    y = summed("ni,io->no", x, kernel) + bias + summed("nr,ro->no", left, up)
+    yield dense.dense_of_parts, (x, block, bias, left, up), {}, y
+    dx = summed("no,io->ni", dy, kernel) + summed("nr,ri->ni", left, down)
+    yield dense.dense_input_gradient_of_parts, (dy, block, left, down), {}, dx
     yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
     examples, positions = draw.batch(), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)

@@ -184,7 +184,7 @@ def test_a_stack_s_kernels_are_read_in_place_and_never_copied():
     gated = fn.wire(lambda x, f: x * f(x), f=fn.dense(7) >> fn.dense(5))
     net, x = fn.native(fn.repeat(fn.residual(gated), 3)), jnp.zeros((2, 5))
     program = jax.jit(by_hand(net, TRAINING)).lower(jax.eval_shape(net.init, KEY, x), x, x).as_text()
-    assert program.count('kernel = "dense_of_block"') == program.count('"dense_input_gradient_of_block"') == 2
+    assert program.count('kernel = "dense_of_parts"') == program.count('"dense_input_gradient_of_parts"') == 2
     assert not re.search(r"dynamic_slice.*-> tensor<1x(5x7|7x5)xf32>", program)
 
 

@@ -11,7 +11,8 @@ the narrow products are taken first, and G is never formed:
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import field, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from funnet.core.paths import by_path, join, keys_of, replaced
 from funnet.core.state import Kept, find_next_values, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
+from funnet.kernels.origins import LowRank, noting
 from funnet.kernels.per_example import Each, Product
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import take_rows
@@ -46,8 +48,13 @@ class Adapted:
 
     def merged(self) -> jax.Array:
         """The kernel."""
+        base, down, up = self.parts()
+        return (base + (down @ up).reshape(base.shape)).astype(base.dtype)
+
+    def parts(self) -> LowRank:
+        """The kernel's parts, with the scale in `up`."""
         down, up = self._factors()
-        return (self.base + (down @ (self.scale * up)).reshape(self.base.shape)).astype(self.base.dtype)
+        return LowRank(self.base, down, self.scale * up)
 
     def from_gradient(self, dkernel: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The gradients of `down` and `up`, from the kernel's. It may have a first axis for the examples."""
@@ -82,16 +89,23 @@ def adapted(layer: Layer, kernels: Collection[str], sends_products: bool) -> Lay
     """`layer`, whose weights at these paths are `Adapted`, as are their gradients."""
     shown = showing(layer)
 
-    def merged(weights: Weights) -> Weights:
-        return map_adapted(weights, lambda path, each: each.merged() if path in kernels else each)
+    @contextmanager
+    def merging(weights: Weights) -> Iterator[Weights]:
+        given = adapters_in(weights)
+        sums = {path: given[path].merged() for path in kernels}
+        with noting(
+            (sums[path], given[path].parts()) for path in kernels if given[path].base.dtype == "float32"
+        ):
+            yield replaced(weights, sums)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        own = merged(weights)
-        y, cache = call(layer, "forward", own, x, mode)
+        with merging(weights) as own:
+            y, cache = call(layer, "forward", own, x, mode)
         return y, Kept(find_next_values(own, cache), cache)
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        dx, grads = call(shown or layer, "backward", merged(weights), cache.rest, dy)
+        with merging(weights) as own:
+            dx, grads = call(shown or layer, "backward", own, cache.rest, dy)
         grads, messages = opened(grads)
         products = {} if shown is None else {each.path: each.value for each in of_kind("product", messages)}
         messages = [each for each in messages if shown is None or each.kind != "product"]

@@ -16,7 +16,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
 from funnet.core.paths import shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.stacked import noting_places
+from funnet.kernels.origins import noting_blocks
 
 _WIDTH = "change the width before the stack"
 
@@ -33,7 +33,7 @@ def repeat(layer: Layer, times: int) -> Layer:
 def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
     def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
         own, number, cache = each
-        with noting_places(own, weights, number):
+        with noting_blocks(own, weights, number):
             return part.backward(own, cache, dy)
 
     return jax.lax.scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)
@@ -49,7 +49,7 @@ def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weig
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         def step(x: Tree, each: Tree) -> tuple[Tree, Cache]:
             own, number, mode = each
-            with noting_places(own, weights, number):
+            with noting_blocks(own, weights, number):
                 y, cache = part.forward(own, x, mode)
             return same_as_input(x, y, _WIDTH), cache
 

@@ -10,6 +10,7 @@ import numpy as np
 from funnet.core.layer import Layer
 from funnet.core.state import Static
 from funnet.cpu import dense
+from funnet.cpu.barrier import barrier
 from funnet.cpu.kernel import kernel
 from funnet.kernels.attention import Attended, AttentionMask
 from funnet.kernels.dropped_scores import DroppedScores, kept, threshold_of
@@ -84,7 +85,7 @@ def formula(bare: Layer) -> Layer:
     forward: Any = bare.forward
     backward: Any = bare.backward
     return bare.replace(
-        forward=partial(forward, mix=mix, dense_forward=dense.forward),
+        forward=partial(forward, mix=mix, dense_forward=dense.forward, once=barrier),
         backward=partial(backward, mix_back=mix_back, dense_back=dense.backward),
         products=products_of(partial(backward, mix_back=mix_back, dense_back=dense.products)),
     )

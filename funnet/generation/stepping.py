@@ -17,9 +17,9 @@ from funnet.cpu.swapping import suit_the_kernels
 from funnet.generation.attending import attend
 from funnet.generation.past import Past
 from funnet.guards.sliding import sizes
+from funnet.kernels.origins import noting_blocks
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import take_rows
-from funnet.kernels.stacked import noting_places
 from funnet.layers.convolution import conv1d
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.padding.masks import masked
@@ -101,7 +101,7 @@ def _scanned(block: Callable[..., Tree], times: int, past: Past, weights: Weight
 
     def step(x: Tree, each: Tree) -> tuple[Tree, list[Tree]]:
         (weights, memory), number = each
-        with noting_places((weights, memory), stacks, number):
+        with noting_blocks((weights, memory), stacks, number):
             return past.inside(memory, lambda: block(weights, x))
 
     y, entries = jax.lax.scan(step, x, (stacks, jnp.arange(times, dtype=jnp.int32)))

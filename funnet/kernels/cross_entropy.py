@@ -11,10 +11,15 @@ def loss_and_softmax(z: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Ar
 
     One gather reads both the top logit and the label's. Nothing needs `z` after the powers, so XLA writes
     them over it, and then the gradient over them. With `jnp.max` it would keep a second copy.
+    With an axis for the steps it keeps one anyway, so there the quicker `max` is used.
     """
     labels = labels.astype(int)
-    indices = jnp.stack([jnp.argmax(z, axis=-1), jnp.where(labels < 0, z.shape[-1], labels)], axis=-1)
-    top, chosen = jnp.split(jnp.take_along_axis(z, indices, axis=-1, mode="fill"), 2, axis=-1)
+    labels = jnp.where(labels < 0, z.shape[-1], labels)[..., None]
+    if z.ndim == 2:
+        indices = jnp.concatenate([jnp.argmax(z, axis=-1, keepdims=True), labels], axis=-1)
+        top, chosen = jnp.split(jnp.take_along_axis(z, indices, axis=-1, mode="fill"), 2, axis=-1)
+    else:
+        top, chosen = z.max(axis=-1, keepdims=True), jnp.take_along_axis(z, labels, axis=-1, mode="fill")
     powers = jnp.exp(z - top)
     total = jnp.sum(powers, axis=-1, keepdims=True)
     return jnp.log(total) - (chosen - top), powers / total

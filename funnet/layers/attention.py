@@ -22,7 +22,16 @@ from funnet.kernels.attention import AttentionMask, mix, mix_at_once, mix_back
 from funnet.kernels.dropped_scores import DroppedScores
 from funnet.layers import dense
 from funnet.layers.dropout import needs_a_key, share_kept
-from funnet.layers.heads import merge_heads, rotated, shared, shared_back, split_heads
+from funnet.layers.heads import (
+    Turns,
+    merge_heads,
+    rotated,
+    rotated_back,
+    shared,
+    shared_back,
+    split_heads,
+    turns_at,
+)
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, step_numbers
@@ -32,7 +41,8 @@ class _AttentionCache(NamedTuple):
     x: jax.Array
     memory: jax.Array | None
     """`None` if `x` reads from itself."""
-    positions: tuple[jax.Array, jax.Array]
+    query_turns: Turns | None
+    key_turns: Turns | None
     mixing: Cache
     mixed: jax.Array
 
@@ -117,6 +127,7 @@ def attention(
         memory_mask: Mask = None,
         mix: Callable[..., Any] = mix,
         dense_forward: Forward = dense.forward,
+        once: Callable[..., Any] = jax.lax.optimization_barrier,
     ) -> tuple[jax.Array, Cache]:
         def project(name: str, source: jax.Array) -> jax.Array:
             return dense_forward(weights[name], source, INFERENCE)[0]
@@ -124,14 +135,16 @@ def attention(
         x, memory = given if is_pair(given) else (given, None)
         source = x if memory is None else memory
         positions = _positions(x, mask), _positions(source, memory_mask)
-        q = rotated(split_heads(project("query", x), heads), positions[0], rotary)
-        k = rotated(split_heads(project("key", source), kv_heads), positions[1], rotary)
-        v = split_heads(project("value", source), kv_heads)
+        q = split_heads(project("query", x), heads)
+        k, v = split_heads(project("key", source), kv_heads), split_heads(project("value", source), kv_heads)
+        query_turns = turns_at(positions[0], q, rotary, once)
+        key_turns = query_turns if memory is None else turns_at(positions[1], k, rotary, once)
+        q, k = rotated(q, query_turns), rotated(k, key_turns)
         visible = _visible_keys(*positions, causal, memory is None, memory_mask)
         dropped = DroppedScores.drawn(mode.key, q.shape, keep) if keep < 1 and mode.training else None
         mixed, mixing = mix(q, shared(k, heads), shared(v, heads), visible, dropped)
         mixed = merge_heads(mixed)
-        return project("out", mixed), _AttentionCache(x, memory, positions, mixing, mixed)
+        return project("out", mixed), _AttentionCache(x, memory, query_turns, key_turns, mixing, mixed)
 
     def plain(weights: Weights, given: Tree, mode: Mode, **masks: Any) -> jax.Array:
         return forward(weights, given, mode, mix=mix_at_once, **masks)[0]
@@ -146,8 +159,8 @@ def attention(
         source, grads = cache.x if cache.memory is None else cache.memory, {}
         dmixed, grads["out"] = dense_back(weights["out"], cache.mixed, dy)
         dq, dk, dv = mix_back(cache.mixing, split_heads(dmixed, heads))
-        dq = rotated(dq, -cache.positions[0], rotary)
-        dk = rotated(shared_back(dk, kv_heads), -cache.positions[1], rotary)
+        dq = rotated_back(dq, cache.query_turns)
+        dk = rotated_back(shared_back(dk, kv_heads), cache.key_turns)
         dv = shared_back(dv, kv_heads)
         dx, grads["query"] = dense_back(weights["query"], cache.x, merge_heads(dq))
         by_keys, grads["key"] = dense_back(weights["key"], source, merge_heads(dk))

@@ -1,5 +1,7 @@
 """What attention does to its heads before it mixes them. Arrays are `(batch, time, heads, width)`."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,19 +19,37 @@ def merge_heads(x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
 
 
-def rotated(x: jax.Array, positions: jax.Array, base: float | None) -> jax.Array:
-    """Turn features i and i + width / 2, as a point in a plane, by the angle `position / base^(2i / width)`.
+class Turns(NamedTuple):
+    """The cosines and sines of rotary positions, as `(batch, time, 1, width / 2)`."""
 
-    A rotation's transpose is its inverse, so the gradient is `dy`, rotated by the negative positions.
+    cos: jax.Array
+    sin: jax.Array
+
+
+def turns_at(positions: jax.Array, like: jax.Array, base: float | None, once: Any) -> Turns | None:
+    """Pair i turns by the angle `position / base^(2i / width)`.
+
+    `once` is a barrier. Without one, XLA would compute the sines again for every head.
     """
     if base is None:
-        return x
-    half = x.shape[-1] // 2
-    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide(x.dtype))
+        return None
+    half = like.shape[-1] // 2
+    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide(like.dtype))
     angles = positions[:, :, None, None].astype(speeds.dtype) * speeds[None, None, None]
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # Once, for all the heads.
-    a, b = x[..., :half], x[..., half:]
+    return Turns(once(jnp.cos(angles)), once(jnp.sin(angles)))
+
+
+def rotated(x: jax.Array, turns: Turns | None) -> jax.Array:
+    """Turn features i and i + width / 2 of each head, as a point in a plane."""
+    if turns is None:
+        return x
+    (a, b), (cos, sin) = jnp.split(x, 2, axis=-1), turns
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def rotated_back(dy: jax.Array, turns: Turns | None) -> jax.Array:
+    """The gradient of `rotated`. A rotation's transpose is its inverse."""
+    return dy if turns is None else rotated(dy, Turns(turns.cos, -turns.sin))
 
 
 def shared(x: jax.Array, heads: int) -> jax.Array:

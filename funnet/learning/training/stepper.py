@@ -19,6 +19,9 @@ from funnet.learning.training.steps import Carry, program_of, steps, suits_a_loo
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
 _SECONDS_A_CALL = 0.5
+# Each call gets its scratch memory anew from the system, which can take a sixth of a large model's step. So a
+# call of fewer steps than this may take this many times as long.
+_FEW_STEPS = 8
 # The pace of each program's latest call. Until it has one, a call takes one step.
 _SECONDS_A_STEP = WeakKeyDictionary[Any, float]()
 
@@ -85,4 +88,5 @@ class Stepper:
     def _steps_a_call(self, program: Any, chunk: Chunk) -> int:
         if self._devices.processes.are_several:  # They must make the same calls, whatever their clocks say.
             return chunk.steps
-        return max(1, int(_SECONDS_A_CALL / _SECONDS_A_STEP.get(program, math.inf)))
+        fitting = _SECONDS_A_CALL / _SECONDS_A_STEP.get(program, math.inf)
+        return max(1, int(fitting), min(_FEW_STEPS, int(_FEW_STEPS * fitting)))

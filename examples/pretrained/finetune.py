@@ -1,14 +1,18 @@
 """Teach SmolLM2 Shakespeare with LoRA: a third of a percent of its weights are trained, and saved alone."""
 
 import argparse
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 
-import _data
 import funnet as fn
-from pretrained import smollm2
+import smollm2
+
+sys.path.append(str(Path(__file__).parent.parent))
+import _data
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", nargs="?", help="a text file (default: $FUNNET_DATA/tinyshakespeare/input.txt)")
@@ -43,7 +47,7 @@ print(f"Held-out loss: {before:.3f} before and {after:.3f} after, in nats a toke
 if args.save:
     fn.save(args.save, weights["adapters"])
 
-prompt = "ROMEO:\n"
+prompt = "ROMEO:\nWhat is"
 new = fn.generate(
     net, weights, [words.encode(prompt).ids], steps=60, temperature=0.8, top_p=0.9, key=jax.random.key(2)
 )
