@@ -67,7 +67,7 @@ def generated(ids, steps):
 def bare_loop(model, step, make_cache, ids, steps):
     cache, tokens = make_cache(), [torch.tensor(ids)]
     for forward in [model] + [step] * (steps - 1):
-        logits = forward(tokens[-1], past_key_values=cache, logits_to_keep=1).logits
+        logits = forward(tokens[-1], cache=cache, logits_to_keep=1).logits
         tokens.append(logits[:, -1].argmax(-1, keepdim=True))
     return torch.cat(tokens[1:], 1).numpy()
 

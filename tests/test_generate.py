@@ -12,6 +12,7 @@ from support import KEY, arguments, fan, stack
 
 VOCABULARY, WIDTH = 23, 8
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6, 5]]
+TABLE = np.random.default_rng(0).normal(size=(200, WIDTH))
 CAUSAL = fn.attention(2, causal=True)
 LLAMA = fn.attention(4, True, False, kv_heads=2, head_features=4, rotary=100.0, dropout=0.5)
 GATED = fn.wire(lambda x, a, b: np.tanh(a(x)) * b(x), a=fn.dense(WIDTH), b=fn.dense(WIDTH))
@@ -44,6 +45,10 @@ def rerun(net, weights, prompts, steps):
 def cell(x, mix):
     h = np.tanh(mix(np.concatenate(x, axis=-1)))
     return h, h
+
+
+def best_two(x):
+    return x * jnp.take_along_axis(x, jax.lax.top_k(x, 2)[1], axis=-1).sum(axis=-1, keepdims=True)
 
 
 def with_a_rule(net):
@@ -80,6 +85,12 @@ OTHERS = {
         language(fn.residual(CAUSAL), fn.tanh(), fn.penalty(lambda x: x.sum(axis=(1, 2))))
     ),
     "adapters": adapted(language(fn.repeat(BLOCK, 2))),
+    "adapters in a stack": language(
+        fn.repeat(fn.lora(CAUSAL, CAUSAL.init(KEY, TABLE[None]), rank=2, key=KEY)[0], 2)
+    ),
+    "experts": language(
+        CAUSAL, fn.lift(best_two), fn.lift(lambda x: jnp.sort(x.reshape(-1, 4, 2)).reshape(x.shape))
+    ),
     "automatic": fn.automatic(language(fn.residual(LLAMA))),
     "native": fn.native(language(fn.conv1d(WIDTH, 2, padding=(1, 0)), fn.relu(), fn.residual(LLAMA))),
 }
@@ -155,7 +166,6 @@ def test_draws_follow_the_distribution_and_are_independent(options, expected):
         assert pairs.mean() == pytest.approx((expected**2).sum(), abs=0.02)
 
 
-TABLE = np.random.default_rng(0).normal(size=(200, WIDTH))
 REFUSED = {
     "causal=True": fn.attention(2),
     "from a memory": fn.branch(fn.identity(), fn.tanh()) >> CAUSAL,
@@ -167,6 +177,16 @@ REFUSED = {
     "on other examples": fn.lift(lambda x: x - x.mean(axis=0, keepdims=True)),
     "on its position": fn.wire(lambda x: x + TABLE[None, : x.shape[1]]),
     "its position": fn.lift(lambda x: x / x.shape[1] ** 0.5),
+    "depends on other": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
+    "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),
+    "reduce_max works across the steps": fn.lift(lambda x: x / jnp.maximum(x.max(axis=1, keepdims=True), 99)),
+    "iota works": fn.lift(lambda x: jnp.where(x > 100, jnp.arange(x.shape[1])[None, :, None], x)),
+    "across the examples": fn.lift(lambda x: jnp.where(x.sum(axis=0, keepdims=True) > 1000, 0, x)),
+    "(slice|gather) works": fn.lift(lambda x: x[:, -1:]),
+    "fails with AttributeError.*plain arrays": fn.lift(lambda x: fn.Padded(2 * x.values, x.mask)),
+    "is given Padded": fn.wire(lambda x: fn.Padded(x, x[..., 0] != 0)) >> CAUSAL,
+    "not the prompts and the steps": fn.connect(fn.last_step() >> fn.lift(lambda x: x[:, None]), fn.gru(3)),
+    "sum works across the examples": fn.recurrence(fn.lift(lambda x: (x[0] - x[0].mean(0)[None], x[1])), 2),
     "part of a sequence": stack(CAUSAL, 2),
     "with steps and without": fn.branch(fn.identity(), fn.last_step())
     >> fn.wire(lambda x: x[0] + x[1][:, None]),
@@ -176,8 +196,10 @@ REFUSED = {
 @pytest.mark.parametrize("reason", REFUSED)
 def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
     net = language(fn.tanh(), fn.connect(culprit=REFUSED[reason]))
+    ids = fn.Padded.stack(PROMPTS) if "AttributeError" in reason else np.zeros((1, 4), int)
+    weights = net.init(KEY, ids)
     with pytest.raises(fn.LayerError, match=reason) as caught:
-        fn.generate(net, weights_of(net), PROMPTS, steps=3)
+        fn.generate(net, weights, PROMPTS, steps=3)
     assert caught.value.path.removesuffix("/1") == "body/1/culprit"
 
 
@@ -209,5 +231,26 @@ def test_bad_arguments_are_named(message, ids, options):
 
 
 def test_nan_logits_are_refused_and_not_read_as_a_token():
+    def run(table):
+        return fn.generate(BIGRAM, {"table": table}, [[1]], steps=2)
+
     with pytest.raises(ValueError, match="logits hold NaN"):
-        fn.generate(BIGRAM, {"table": np.full((5, 5), np.nan)}, [[1]], steps=2)
+        run(np.full((5, 5), np.nan))
+    assert jax.jit(run)(np.full((5, 5), np.nan)).tolist() == [[-1, -1]]
+
+
+def test_a_faint_position_code_is_found_in_bfloat16_too():
+    faint = fn.lift(lambda x: x + (0.03 * TABLE[None, : x.shape[1]]).astype(x.dtype))
+    net = fn.embedding(VOCABULARY, WIDTH, jnp.bfloat16) >> faint >> fn.dense(VOCABULARY)
+    with pytest.raises(fn.LayerError, match="on its position"):
+        fn.generate(net, weights_of(net), PROMPTS, steps=3)
+
+
+@pytest.mark.slow
+def test_it_exports_on_xla(monkeypatch):
+    monkeypatch.setenv("FUNNET_NATIVE", "0")
+    net, ids = NETS["llama"], np.array([[3, 1, 4]], np.int32)
+    run = jax.jit(lambda ids: fn.generate(net, weights, ids, steps=4))
+    weights = weights_of(net)
+    exported = jax.export.deserialize(jax.export.export(run)(ids).serialize())
+    assert exported.call(ids).tolist() == rerun(net, weights, ids, 4).tolist()

@@ -220,3 +220,14 @@ def test_a_loss_works_with_check_statistics_native_and_train(loss):
     recipe = dict(loss=loss, optimizer=optax.sgd(0.01), batch_size=6, epochs=1, key=KEY)
     stepped = jax.tree.map(lambda w, g: w - 0.01 * g.mean(0), weights, each)
     assert_same(fn.train(net, weights, (x, labels), **recipe).weights, stepped, 1e-5)
+
+
+def test_a_loss_that_sums_the_wrong_axis_is_refused_even_where_the_sizes_are_equal():
+    square, steps = (
+        np.ones((3, 3), "float32"),
+        fn.Padded(np.ones((3, 3, 3), "float32"), np.eye(3, dtype=bool)),
+    )
+    for axis, y in (0, square), (1, steps):
+        with pytest.raises(fn.LayerError, match="keep the first axes"):
+            fn.loss(lambda y, t, axis=axis: (y * t).sum(axis))((), (y, y))
+        assert fn.loss(lambda y, t: (y * t).sum(-1))((), (y, y)).tolist() == [3, 3, 3]

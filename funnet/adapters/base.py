@@ -1,5 +1,7 @@
 """The base of each `lora` in a network, which training keeps away from the optimiser and out of its loop."""
 
+from collections.abc import Iterator
+
 import jax
 
 from funnet.core.builtin import unedited
@@ -9,15 +11,17 @@ from funnet.core.state import is_state
 from funnet.core.types import Tree, Weights
 
 
+def every_layer(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
+    """`layers_in`, with those in an automatic twin too."""
+    for at, layer in layers_in(net, path):
+        yield at, layer
+        if unedited(layer) == "automatic":
+            yield from every_layer(layer.settings["net"], at)
+
+
 def loras_in(net: Layer) -> dict[str, Layer]:
-    """Each `lora` by its path, those in an automatic twin included."""
-    found = {}
-    for path, layer in layers_in(net):
-        if unedited(layer) == "lora":
-            found[path] = layer
-        elif unedited(layer) == "automatic":
-            found |= {join(path, at): each for at, each in loras_in(layer.settings["net"]).items()}
-    return found
+    """Each `lora` by its path."""
+    return {path: layer for path, layer in every_layer(net) if unedited(layer) == "lora"}
 
 
 def without_bases(net: Layer, tree: Tree) -> Tree:

@@ -3,27 +3,29 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from funnet.adapters.base import every_layer
 from funnet.core.builtin import unedited
 from funnet.core.errors import describe
-from funnet.core.layer import Layer, layers_in
+from funnet.core.layer import Layer
 from funnet.core.paths import by_path, is_under
 from funnet.core.state import without_state
 from funnet.core.types import Weights
 
 Patterns = str | int | Iterable[str | int] | None
+STACKS = "repeat", "reversible"
 
 
 def chosen_kernels(net: Layer, weights: Weights, patterns: Patterns) -> dict[str, int]:
     """The path of each chosen weight, and how many of its first axes stack the blocks of a `repeat`."""
-    layers = [(path, unedited(layer)) for path, layer in layers_in(net)]
+    layers = [(path, unedited(layer)) for path, layer in every_layer(net)]
 
     def around(weight: str, *kinds: str) -> int:
         return sum(kind in kinds and is_under(weight, path) for path, kind in layers)
 
     matrices = {
-        path: around(path, "repeat", "reversible")
+        path: around(path, *STACKS)
         for path, weight in by_path(without_state(weights)).items()
-        if weight.ndim - around(path, "repeat", "reversible") >= 2
+        if weight.ndim - around(path, *STACKS) >= 2
     }
     if patterns is None:
         found = [path for path in matrices if path.endswith("kernel") and not around(path, "frozen")]

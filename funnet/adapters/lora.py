@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from funnet.adapters.adapted import Adapted, adapted, adapters_in, map_adapted
-from funnet.adapters.base import loras_in
-from funnet.adapters.choosing import Patterns, chosen_kernels
+from funnet.adapters.base import every_layer, loras_in
+from funnet.adapters.choosing import STACKS, Patterns, chosen_kernels
 from funnet.combinators.wrappers import frozen
 from funnet.core.arguments import positive_number, require_arrays, whole_number
 from funnet.core.builtin import kind_inside, marked, unedited
@@ -86,10 +86,13 @@ def merge_lora(net: Layer, weights: Weights) -> Weights:
 
 def merged_bases(net: Layer, weights: Weights) -> dict[str, Weights]:
     """The merged weights of each `lora` in `net`, by its path."""
-    return {
-        path: map_adapted(_plan_of(layer).joined(subtree(weights, path)), lambda path, each: each.merged())
-        for path, layer in loras_in(net).items()
-    }
+    merged = {}
+    for path, layer in loras_in(net).items():
+        merge = _plan_of(layer).merged
+        for _ in range(_stacks_around(net, path)):
+            merge = jax.vmap(merge)
+        merged[path] = merge(subtree(weights, path))
+    return merged
 
 
 def showing_adapters(layer: Layer) -> Layer | None:
@@ -170,11 +173,20 @@ class _Plan:
         scale = self.alpha / self.rank
         return replaced(base, {path: Adapted(kernels[path], *factors[path], scale) for path in self.kernels})
 
+    def merged(self, weights: Weights) -> Weights:
+        """The base, with the adapters added."""
+        return map_adapted(self.joined(weights), lambda path, each: each.merged())
+
     def _shapes(self, path: str, kernel: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {
             "down": (*kernel[:-1], self.rank),
             "up": (*kernel[: self.kernels[path]], self.rank, kernel[-1]),
         }
+
+
+def _stacks_around(net: Layer, path: str) -> int:
+    """How many `repeat`s hold the `lora` at this path. Those inside it have longer paths."""
+    return sum(unedited(layer) in STACKS and is_under(path, at) for at, layer in every_layer(net))
 
 
 def _plan_of(layer: Layer) -> _Plan:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from funnet.analysis.automatic import lift
 from funnet.core.builtin import builtin
-from funnet.core.calls import Part, PartCache
+from funnet.core.calls import Part, PartCache, output_like
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, is_float
 from funnet.core.layer import Layer
+from funnet.core.locate import MISMATCHES
 from funnet.core.mode import Mode
 from funnet.core.objective import weights_of
 from funnet.core.types import Tree, Weights
@@ -57,6 +58,7 @@ def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer
             t = as_values(target, y, "values")
         terms, own = part.forward(weights_of(layer, y, t), (y, t), mode)
         _require_terms(terms, y.shape, mask)
+        _require_kept_axes(layer, y, terms, mask)
         losses = jnp.sum(masked(terms, mask), axis=range(1, terms.ndim))
         return losses, _LossCache(own, ShapeTree.of(target), ShapeTree.of(terms), mask)
 
@@ -71,6 +73,19 @@ def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer
         no_weights, forward, backward, name="loss", parts={"": layer}, rebuild=lambda parts: loss(parts[""])
     )
     return guarded(bare, takes=prediction_and_target("values"), padding=rules.real_in_both)
+
+
+def _require_kept_axes(layer: Layer, y: jax.Array, terms: jax.Array, mask: Mask) -> None:
+    """Where two axes are equally long, only a trace at other sizes can tell which one was summed."""
+    kept = 1 if mask is None else mask.ndim
+    if terms.shape == y.shape or len(set(y.shape)) == y.ndim:
+        return
+    other = jax.ShapeDtypeStruct((*(1013, 1009)[:kept], *y.shape[kept:]), y.dtype)
+    try:
+        other_terms = output_like(layer, weights_of(layer, other, other), (other, other))
+    except MISMATCHES:  # It holds constants of the batch's own shape.
+        return
+    _require_terms(other_terms, other.shape, mask)
 
 
 def _require_terms(terms: Tree, shape: tuple[int, ...], mask: Mask) -> None:

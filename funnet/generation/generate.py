@@ -77,7 +77,7 @@ def generate(
     )
     if known(saw_nan):
         _explain_nan(net, weights, aligned, tokens[:, :steps])
-    return tokens[:, :steps]
+    return jnp.where(saw_nan, -1, tokens[:, :steps])  # Under the caller's `jit`, nothing can be raised.
 
 
 class _Progress(NamedTuple):
@@ -142,7 +142,9 @@ def _prompts(ids: Any) -> Padded:
         ids = Padded.stack(ids) if any(map(len, ids)) else np.zeros((len(ids), 0), int)
     ids = as_arrays(ids)
     values = values_of(ids, needs_time=True)
-    if not (getattr(values, "ndim", 0) == 2 and len(values) and jnp.issubdtype(values.dtype, jnp.integer)):
+    if not (
+        getattr(values, "ndim", 0) == 2 and values.shape[0] != 0 and jnp.issubdtype(values.dtype, jnp.integer)
+    ):
         raise TypeError(
             "the prompts must be integer ids of the shape (batch, time), Padded, or a list of lists, "
             f"not {describe(ids)}; write one prompt as [ids]"

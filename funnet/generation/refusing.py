@@ -1,37 +1,39 @@
-"""Which layers can take a sequence one step at a time. Built-ins are known, and other code is tried."""
+"""Which layers can take a sequence one step at a time. Built-ins are known. Other code is tried and read."""
 
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from funnet.analysis.checking.report import quote
-from funnet.analysis.places import Place, places
-from funnet.analysis.recording import jit_quickly
-from funnet.analysis.trials import Call, calls_in, differ, random_weight
+from funnet.analysis.places import Place, places, rewrite_places
+from funnet.analysis.trials import Call, calls_in
 from funnet.core.builtin import unedited
 from funnet.core.errors import LayerError
-from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE
-from funnet.core.state import is_state
-from funnet.core.types import Tree, Weights
-from funnet.generation.past import Past, updated, with_room
-from funnet.generation.stepping import CHAINS, RECURRENT, reach_of, stepping
+from funnet.core.mode import INFERENCE, Mode
+from funnet.core.types import Cache, Tree, Weights
+from funnet.generation.stepping import CHAINS, RECURRENT, reach_of
+from funnet.generation.structure import BATCH, LENGTH, crossing
+from funnet.generation.trial import ONLY_BUILT_INS, objection
 from funnet.guards.inputs import is_pair
 from funnet.guards.sliding import sliding
+from funnet.padding.padded import is_padded
 
+_ALONG_TIME = "attention", "conv1d", "position_embedding", "last_step", *RECURRENT
 _KNOWN = {
-    *("dense", "embedding", "position_embedding", "layer_norm", "rms_norm", "batch_norm", "dropout"),
+    *("dense", "embedding", "layer_norm", "rms_norm", "batch_norm", "dropout"),
     *("identity", "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh", "softmax"),
-    *("log_softmax", "stop_gradient", "add", "concat", "last_step", "attention", "conv1d", *RECURRENT),
+    *("log_softmax", "stop_gradient", "add", "concat", *_ALONG_TIME),
     *("branch", "parallel", "residual", "repeat", "reversible", "tied", "rule", *CHAINS),
 }
 _USERS_CODE = None, "activation", "lift", "wire"
 _CANNOT = "generate cannot take it one step at a time"
+_PLAIN = "give it a network that takes plain arrays"
+
+
+class _Refused(Exception):
+    """Carries an error that has its path already past the combinators around the layer."""
 
 
 def most_steps(net: Layer) -> tuple[int, str] | None:
@@ -42,26 +44,23 @@ def most_steps(net: Layer) -> tuple[int, str] | None:
 
 def require_stepping(net: Layer, weights: Weights, length: int) -> None:
     """Refuse a layer that might give other results step by step than on `length` steps at once."""
-    every, ids = _along_time(net), jax.ShapeDtypeStruct((2, length), jnp.int32)
-    for place in every:
+    for place in _along_time(net):
         if reason := _known_fault(place.layer):
-            raise LayerError(f"{_CANNOT}: {reason}", place.path, place.name)
-    jax.eval_shape(locating(net), weights, ids)  # This names the path of any mismatch.
-    calls = calls_in(net, weights, ids, INFERENCE)
-    for place in every:
-        if unedited(place.layer) == "attention" and any(
-            is_pair(c.arguments.tree[1]) for c in calls[place.number]
-        ):
-            raise LayerError(
-                f"{_CANNOT}: it reads from a memory, and not from itself", place.path, place.name
-            )
+            raise _refusal(place, reason)
+    _try_users_code(net, weights, length)
+    _read_users_code(net, weights)
 
-    tried: dict[Call, str | None] = {}
+
+def _try_users_code(net: Layer, weights: Weights, length: int) -> None:
+    """A trial finds what a program's text does not show, such as a constant for each position."""
+    every, ids = _along_time(net), jax.ShapeDtypeStruct((2, length), jnp.int32)
+    jax.eval_shape(locating(rewrite_places(net, _on_plain_arrays)), weights, ids)  # It names any mismatch.
+    calls, tried = calls_in(net, weights, ids, INFERENCE), dict[Call, str | None]()
 
     def fault_of(place: Place) -> str | None:
         for each in calls[place.number]:
             if each not in tried:
-                tried[each] = _objection(each.layer, length, *each.arguments.tree)
+                tried[each] = objection(each.layer, length, *each.arguments.tree)
         return next(filter(None, map(tried.get, calls[place.number])), None)
 
     # Only the outermost count, since inside a `wire` time may be on any axis. Their parts take the blame.
@@ -69,7 +68,57 @@ def require_stepping(net: Layer, weights: Weights, length: int) -> None:
     for outer in unknown:
         if not any(outer.number in other.inside for other in unknown) and fault_of(outer):
             place = next(each for each in unknown if each.number >= outer.inside.start and fault_of(each))
-            raise LayerError(f"{_CANNOT}: {fault_of(place)}", place.path, place.name)
+            raise _refusal(place, str(fault_of(place)))
+
+
+def _on_plain_arrays(place: Place, layer: Layer) -> Layer:
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        if any(map(is_padded, jax.tree.leaves(x, is_leaf=is_padded))):
+            raise LayerError(f"{_CANNOT}: it is given Padded, but generate does the padding itself; {_PLAIN}")
+        if unedited(place.layer) == "attention" and is_pair(x):
+            raise LayerError(f"{_CANNOT}: it reads from a memory, and not from itself")
+        try:
+            return layer.forward(weights, x, mode)
+        except AttributeError as error:  # It may have been written for `Padded` alone.
+            raise LayerError(f"{_CANNOT}: it fails with {quote(error)}; {_PLAIN}") from error
+
+    return layer.replace(forward=forward)
+
+
+def _read_users_code(net: Layer, weights: Weights) -> None:
+    """Its program shows what a trial may miss, such as steps that are mixed only after some token.
+
+    The built-ins that work along time are stood in for, once they are seen to get the steps themselves.
+    """
+    along_time = {place.number for place in _along_time(net)}
+
+    def watched(place: Place, layer: Layer) -> Layer:
+        kind = unedited(place.layer)
+
+        def standing_in(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            if x.shape[:2] != (BATCH, LENGTH):
+                raise _Refused(
+                    _refusal(place, "the first axes of its input are not the prompts and the steps")
+                )
+            like = x if kind == "position_embedding" else jax.eval_shape(layer, weights, x)
+            return jnp.zeros(like.shape, like.dtype), ()
+
+        def reading(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            program, like = jax.make_jaxpr(layer, return_shape=True)(weights, x)
+            if reason := crossing(program.jaxpr):
+                raise _Refused(_refusal(place, f"{reason}; {ONLY_BUILT_INS}"))
+            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like), ()
+
+        if kind in _ALONG_TIME and place.number in along_time:
+            return layer.replace(forward=standing_in)
+        return layer.replace(forward=reading) if kind in _USERS_CODE else layer
+
+    try:
+        jax.eval_shape(
+            rewrite_places(net, watched), weights, jax.ShapeDtypeStruct((BATCH, LENGTH), jnp.int32)
+        )
+    except _Refused as refused:
+        raise refused.args[0] from None
 
 
 def _along_time(net: Layer) -> list[Place]:
@@ -93,58 +142,5 @@ def _known_fault(layer: Layer) -> str | None:
     return None if kind in (*_KNOWN, *_USERS_CODE) else "it mixes or moves the steps"
 
 
-def _objection(layer: Layer, length: int, weights: Weights, x: Tree) -> str | None:
-    """Run it on two random sequences at once, and on the first alone with its last steps one by one."""
-    has_steps = [_has_steps(leaf, length) for leaf in jax.tree.leaves(x)]
-    if not any(has_steps):
-        return None  # It comes after `last_step`.
-    if not all(has_steps):
-        return "its input has arrays both with steps and without"
-    rng = np.random.default_rng(0)
-    draws = rng.normal, partial(rng.uniform, 0.1, 0.9)  # A logarithm needs positive values.
-    inputs = [jax.tree.map(partial(_random_input, draw), x) for draw in draws]
-    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
-    try:
-        with jax.default_matmul_precision("highest"):
-            run = jit_quickly(partial(_both_ways, layer, length)).lower(weights, inputs[0]).compile()
-        pairs = [pair for given in inputs for pair in jax.device_get(run(weights, given))]
-    except Exception as error:  # A user's code may raise anything.
-        advice = (
-            "; your combinator must call its parts outside any scan or jit"
-            if unedited(layer) is None and layer.parts
-            else ""
-        )
-        return f"on part of a sequence it fails with {quote(error)}{advice}"
-    if any(whole.shape != by_steps.shape or differ(whole, by_steps, 1e-4) for whole, by_steps in pairs):
-        return (
-            "on random input, a step's output depends on other steps, on other examples, or on its position; "
-            "only attention, recurrent layers, conv1d and position_embedding may do that"
-        )
-    return None
-
-
-def _both_ways(layer: Layer, length: int, weights: Weights, x: Tree) -> list[tuple[jax.Array, jax.Array]]:
-    """Pairs of results that should be equal."""
-    whole, pairs = jax.tree.leaves(layer(weights, x)), []
-    first, memory, start = jnp.zeros(1, jnp.int32), None, 0
-    for stop in range(max(length - 2, 1), length + 1):
-        past = Past(first, start, memory)
-        y = stepping(layer, past)(weights, jax.tree.map(lambda a: a[:1, start:stop], x))  # noqa: B023
-        for at_once, own in zip(whole, jax.tree.leaves(y), strict=True):
-            if _has_steps(at_once, length):
-                pairs.append((at_once[:1, start:stop], own))
-            elif stop == length:
-                pairs.append((at_once[:1], own))
-        memory = with_room(past.new, length) if memory is None else updated(memory, past.new, start)
-        start = stop
-    return pairs
-
-
-def _has_steps(leaf: Any, length: int) -> bool:
-    """Ids are `(batch, time)`. Floats need features too, or the layers after them would mix steps."""
-    return leaf.shape[:2] == (2, length) and (leaf.ndim > 2 or not is_float(leaf))
-
-
-def _random_input(draw: Any, like: Any) -> np.ndarray:
-    values = draw(size=like.shape)
-    return (values if is_float(like) else values > 0.5).astype(like.dtype)  # Any table has the ids 0 and 1.
+def _refusal(place: Place, reason: str) -> LayerError:
+    return LayerError(f"{_CANNOT}: {reason}", place.path, place.name)
