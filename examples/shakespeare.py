@@ -47,6 +47,6 @@ print(f"Held-out loss: {fn.mean_loss(net, weights, held_out, loss) / CONTEXT:.2f
 
 # There are only CONTEXT positions, so each piece of the text continues the end of the piece before.
 written, half = [train[0]], CONTEXT // 2
-for key in jax.random.split(jax.random.key(2), 300 // half):
+for key in jax.random.split(jax.random.key(2), 10):
     written += fn.generate(net, weights, [written[-half:]], steps=half, temperature=0.8, key=key)[0].tolist()
 print("".join(alphabet[written]))

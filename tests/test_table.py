@@ -181,7 +181,10 @@ def assert_close_in(case, dtype, weight_dtype):
     weights, x, dy = cast(drawn(case), jnp.dtype(dtype))
     output_dtype = "float32" if layer.name.endswith(LOSSES) else dtype
     if any(map(is_float, jax.tree.leaves(x))):
-        for leaf in jax.tree.leaves(jax.eval_shape(layer.init, KEY, x), is_leaf=is_state):
+        first = jax.eval_shape(layer.init, KEY, x)
+        if layer.name == "lora":  # Adapters are float32 beside any base.
+            assert {leaf.dtype.name for leaf in jax.tree.leaves(first.pop("adapters"))} == {"float32"}
+        for leaf in jax.tree.leaves(first, is_leaf=is_state):
             assert leaf.value.dtype == "float32" if is_state(leaf) else leaf.dtype == dtype
     else:  # Ids have no float dtype, so the table's rules.
         output_dtype = weight_dtype

@@ -85,7 +85,11 @@ def _require_kept_axes(layer: Layer, y: jax.Array, terms: jax.Array, mask: Mask)
         other_terms = output_like(layer, weights_of(layer, other, other), (other, other))
     except MISMATCHES:  # It holds constants of the batch's own shape.
         return
-    _require_terms(other_terms, other.shape, mask)
+    if other_terms.shape[:kept] != other.shape[:kept]:
+        raise LayerError(
+            f"its function sums over the {'batch' if kept == 1 else 'batch or the steps'}; keep the first "
+            f"axes {y.shape[:kept]}, and sum only over the last ones"
+        )
 
 
 def _require_terms(terms: Tree, shape: tuple[int, ...], mask: Mask) -> None:

@@ -1,6 +1,5 @@
 """Which layers can take a sequence one step at a time. Built-ins are known. Other code is tried and read."""
 
-
 import jax
 import jax.numpy as jnp
 
