@@ -11,10 +11,9 @@ the narrow products are taken first, and G is never formed:
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -135,11 +134,6 @@ def adapters_in(tree: Tree) -> dict[str, Adapted]:
     """Each `Adapted` in `tree`, by path."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_adapted)
     return {join(*keys_of(key_path)): leaf for key_path, leaf in leaves if _is_adapted(leaf)}
-
-
-def map_adapted(tree: Tree, change: Callable[[str, Adapted], Any]) -> Tree:
-    """`tree`, with `change(path, adapted)` for each `Adapted`."""
-    return replaced(tree, {path: change(path, each) for path, each in adapters_in(tree).items()})
 
 
 def _is_adapted(node: object) -> bool:

@@ -1,22 +1,12 @@
 """The base of each `lora` in a network, which training keeps away from the optimiser and out of its loop."""
 
-from collections.abc import Iterator
-
 import jax
 
-from funnet.core.builtin import unedited
-from funnet.core.layer import Layer, layers_in
+from funnet.core.builtin import every_layer, unedited
+from funnet.core.layer import Layer
 from funnet.core.paths import join, replaced, subtree
 from funnet.core.state import is_state
 from funnet.core.types import Tree, Weights
-
-
-def every_layer(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
-    """`layers_in`, with those in an automatic twin too."""
-    for at, layer in layers_in(net, path):
-        yield at, layer
-        if unedited(layer) == "automatic":
-            yield from every_layer(layer.settings["net"], at)
 
 
 def loras_in(net: Layer) -> dict[str, Layer]:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from funnet.adapters.base import every_layer
-from funnet.core.builtin import unedited
+from funnet.core.builtin import every_layer, unedited
 from funnet.core.errors import describe
 from funnet.core.layer import Layer
 from funnet.core.paths import by_path, is_under

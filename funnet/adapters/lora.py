@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 
-from funnet.adapters.adapted import Adapted, adapted, adapters_in, map_adapted
-from funnet.adapters.base import every_layer, loras_in
+from funnet.adapters.adapted import Adapted, adapted, adapters_in
+from funnet.adapters.base import loras_in
 from funnet.adapters.choosing import STACKS, Patterns, chosen_kernels
 from funnet.combinators.wrappers import frozen
 from funnet.core.arguments import positive_number, require_arrays, whole_number
-from funnet.core.builtin import kind_inside, marked, unedited
+from funnet.core.builtin import every_layer, kind_inside, marked, unedited
 from funnet.core.calls import Part
 from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, outline
@@ -175,7 +175,8 @@ class _Plan:
 
     def merged(self, weights: Weights) -> Weights:
         """The base, with the adapters added."""
-        return map_adapted(self.joined(weights), lambda path, each: each.merged())
+        joined = self.joined(weights)
+        return replaced(joined, {path: each.merged() for path, each in adapters_in(joined).items()})
 
     def _shapes(self, path: str, kernel: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {

@@ -1,14 +1,15 @@
-"""What a trial of a user's layer on random values needs: its calls, weights for it, and a comparison."""
+"""What a trial of a user's layer on random values needs: its calls, weights, and who takes the blame."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.places import Place, rewrite_places
 from funnet.core.calls import call
-from funnet.core.gradients import ShapeTree, is_float
+from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer, under_rules
 from funnet.core.mode import Mode
 from funnet.core.state import is_state
@@ -39,22 +40,27 @@ def calls_in(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, lis
     return calls
 
 
+def first_fault(
+    suspects: Sequence[Place], calls: Mapping[int, Sequence[Call]], objection: Callable[[Call], str | None]
+) -> tuple[Place, str] | None:
+    """The layer to blame and the reason, if a call of one of the outermost suspects meets an objection.
+
+    Only the outermost count, since inside a `wire` the axes may be in any order. Their parts take the blame.
+    """
+    tried = functools.cache(objection)
+
+    def fault_of(place: Place) -> str | None:
+        return next(filter(None, [tried(each) for each in calls[place.number]]), None)
+
+    for outer in suspects:
+        if not any(outer.number in other.inside for other in suspects) and fault_of(outer):
+            place = next(each for each in suspects if each.number >= outer.inside.start and fault_of(each))
+            return place, str(fault_of(place))
+    return None
+
+
 def random_weight(rng: np.random.Generator, like: Any) -> Any:
     """A weight that keeps values near 1 in size, or a state that could be a variance."""
     if is_state(like):
         return jax.tree.map(lambda a: rng.uniform(0.5, 1, a.shape).astype(a.dtype), like)
     return np.asarray(rng.normal(size=like.shape) / np.sqrt(max(like.shape[-2:], default=1)), like.dtype)
-
-
-def differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) -> bool:
-    """By more than rounding explains. Entries that are not finite say nothing."""
-    if is_float(a):
-        tolerance = max(tolerance, 16 * float(jnp.finfo(a.dtype).eps))  # type: ignore[no-untyped-call]
-    a, b = a.astype(np.complex128), b.astype(np.complex128)
-    is_finite = np.isfinite(a) & np.isfinite(b)
-    return length_of(a[is_finite] - b[is_finite]) > tolerance * (length_of(a[is_finite]) + floor)
-
-
-def length_of(array: Any) -> float:
-    """The Euclidean length."""
-    return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ParamSpec
 
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, layers_in
 
 P = ParamSpec("P")
 
@@ -44,6 +44,14 @@ def unedited(layer: Layer) -> str | None:
 def kind_inside(layer: Layer) -> str | None:
     """`unedited` of the layer under any rules, taps and native kernels. Its forward is that layer's."""
     return unedited(layer) if layer._inside is None else kind_inside(layer._inside.layer)
+
+
+def every_layer(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
+    """`layers_in`, with those in an automatic twin too."""
+    for at, layer in layers_in(net, path):
+        yield at, layer
+        if unedited(layer) == "automatic":
+            yield from every_layer(layer.settings["net"], at)
 
 
 def remembering_guards(new: Layer, guard_again: Callable[..., Layer] | None) -> Layer:

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core.builtin import unedited
+from funnet.core.builtin import every_layer, unedited
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, require_dx
-from funnet.core.layer import Layer, layers_in
+from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.notes import PenaltyNote, map_notes, notes_in, numbered
-from funnet.core.paths import join
 from funnet.core.types import Cache, Tree, Weights
 
 
@@ -67,13 +66,9 @@ def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple
 
 def penalties_in(net: Layer) -> list[tuple[str, str]]:
     """The path and the name of each penalty, those in an automatic twin included."""
-    found = []
-    for path, layer in layers_in(net):
-        if unedited(layer) == "penalty":
-            found.append((path, layer.settings["name"]))
-        elif unedited(layer) == "automatic":
-            found += [(join(path, inner), name) for inner, name in penalties_in(layer.settings["net"])]
-    return found
+    return [
+        (path, layer.settings["name"]) for path, layer in every_layer(net) if unedited(layer) == "penalty"
+    ]
 
 
 def example_penalties(net: Layer, cache: Cache, batch: int) -> dict[str, jax.Array]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from funnet.analysis.checking.report import quote
 from funnet.analysis.places import Place, places, rewrite_places
-from funnet.analysis.trials import Call, calls_in
+from funnet.analysis.trials import calls_in, first_fault
 from funnet.core.builtin import unedited
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
@@ -54,20 +54,10 @@ def _try_users_code(net: Layer, weights: Weights, length: int) -> None:
     """A trial finds what a program's text does not show, such as a constant for each position."""
     every, ids = _along_time(net), jax.ShapeDtypeStruct((2, length), jnp.int32)
     jax.eval_shape(locating(rewrite_places(net, _on_plain_arrays)), weights, ids)  # It names any mismatch.
-    calls, tried = calls_in(net, weights, ids, INFERENCE), dict[Call, str | None]()
-
-    def fault_of(place: Place) -> str | None:
-        for each in calls[place.number]:
-            if each not in tried:
-                tried[each] = objection(each.layer, length, *each.arguments.tree)
-        return next(filter(None, map(tried.get, calls[place.number])), None)
-
-    # Only the outermost count, since inside a `wire` time may be on any axis. Their parts take the blame.
     unknown = [place for place in every if unedited(place.layer) in _USERS_CODE]
-    for outer in unknown:
-        if not any(outer.number in other.inside for other in unknown) and fault_of(outer):
-            place = next(each for each in unknown if each.number >= outer.inside.start and fault_of(each))
-            raise _refusal(place, str(fault_of(place)))
+    calls = calls_in(net, weights, ids, INFERENCE)
+    if fault := first_fault(unknown, calls, lambda call: objection(call.layer, length, *call.arguments.tree)):
+        raise _refusal(*fault)
 
 
 def _on_plain_arrays(place: Place, layer: Layer) -> Layer:

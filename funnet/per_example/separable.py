@@ -3,8 +3,8 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from funnet.analysis.places import Place, places
-from funnet.analysis.trials import Call, calls_in
+from funnet.analysis.places import places
+from funnet.analysis.trials import Call, calls_in, first_fault
 from funnet.core.builtin import kind_inside
 from funnet.core.errors import LayerError
 from funnet.core.gradients import ShapeTree
@@ -34,21 +34,14 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
             reason = f"its batch statistics tie the examples together, {NO_OWN_GRADIENT}; {advice}"
             raise LayerError(reason, place.path, place.name)
 
-    tried: dict[Call, str | None] = {}
+    def objection_to(call: Call) -> str | None:
+        own, given = call.arguments.tree
+        return objection(call.layer, own, given, call.is_training) if batch_of(given) == batch_of(x) else None
 
-    def fault_of(place: Place) -> str | None:
-        for each in calls[place.number]:
-            if each not in tried and batch_of(each.arguments.tree[1]) == batch_of(x):
-                own, given = each.arguments.tree
-                tried[each] = objection(each.layer, own, given, each.is_training)
-        return next(filter(None, map(tried.get, calls[place.number])), None)
-
-    # Only the outermost count, since inside a `wire` the first axis may be any. Their parts take the blame.
     unknown = [place for place in every if not is_plain_builtin(place.layer)]
-    for outer in unknown:
-        if not any(outer.number in other.inside for other in unknown) and fault_of(outer):
-            place = next(each for each in unknown if each.number >= outer.inside.start and fault_of(each))
-            raise LayerError(str(fault_of(place)), place.path, place.name)
+    if fault := first_fault(unknown, calls, objection_to):
+        place, reason = fault
+        raise LayerError(reason, place.path, place.name)
     _PASSED[net].add(signature)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.recording import jit_quickly
-from funnet.analysis.trials import differ, length_of, random_weight
+from funnet.analysis.trials import random_weight
 from funnet.core.calls import Part
 from funnet.core.errors import describe
 from funnet.core.gradients import as_gradient, is_float
@@ -91,12 +91,12 @@ def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch:
         pairs = zip(jax.tree.leaves(found.by_example), jax.tree.leaves(other.by_example), strict=True)
         # The others may decide which way a norm is computed, and so how it rounds.
         for a, b, tolerance in (*((a, b, 1e-6) for a, b in pairs), (found.norms, other.norms, 1e-3)):
-            if a.shape[:1] == (batch,) and differ(np.asarray(a)[kept], np.asarray(b)[kept], tolerance):
+            if a.shape[:1] == (batch,) and _differ(np.asarray(a)[kept], np.asarray(b)[kept], tolerance):
                 return f"one example's results depend on the others in the batch, {NO_OWN_GRADIENT}"
     grads, summed = by_path(found.grads), by_path(found.summed)
-    floor = max(map(length_of, grads.values()), default=0) / 100
+    floor = max(map(_length, grads.values()), default=0) / 100
     for path, grad in grads.items():
-        if differ(np.asarray(grad), np.asarray(summed[path]), 1e-3, floor):
+        if _differ(np.asarray(grad), np.asarray(summed[path]), 1e-3, floor):
             return (
                 f"a batch's gradient of {path or 'its weight'} is not the mean of the examples' own. "
                 "Look for products that disagree with the backward, a rule that is not linear in dy, or a "
@@ -124,3 +124,16 @@ def _random_input(rng: np.random.Generator, id_: int, like: Any) -> np.ndarray:
     if is_float(like):
         return rng.uniform(0.1, 0.9, like.shape).astype(like.dtype)
     return np.full(like.shape, True if like.dtype == bool else id_, like.dtype)
+
+
+def _differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) -> bool:
+    """By more than rounding explains. Entries that are not finite say nothing."""
+    if is_float(a):
+        tolerance = max(tolerance, 16 * float(jnp.finfo(a.dtype).eps))  # type: ignore[no-untyped-call]
+    a, b = a.astype(np.complex128), b.astype(np.complex128)
+    is_finite = np.isfinite(a) & np.isfinite(b)
+    return _length(a[is_finite] - b[is_finite]) > tolerance * (_length(a[is_finite]) + floor)
+
+
+def _length(array: Any) -> float:
+    return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))

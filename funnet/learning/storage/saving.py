@@ -11,7 +11,7 @@ import jax
 
 from funnet.core.arguments import require_arrays, require_flag
 from funnet.core.errors import describe
-from funnet.core.paths import by_path, differences, join, shapes_by_path
+from funnet.core.paths import by_path, differences, is_under, join, shapes_by_path
 from funnet.core.types import Weights
 from funnet.learning.storage.tensors import encoded, opened, require_format, write
 
@@ -87,11 +87,7 @@ def load(
     wanted = {join(part, name): shape for name, shape in shapes_by_path(like).items()}
     with opened(path) as file:
         require_format(path, file.header.get(_FORMAT, _VERSION), _VERSION)
-        held = {
-            name: shape
-            for name, shape in file.shapes.items()
-            if not part or f"{name}/".startswith(f"{part}/")
-        }
+        held = {name: shape for name, shape in file.shapes.items() if is_under(name, part)}
         if part and (wanted or like is None) and not held:
             raise ValueError(f"{path} has no weights under {part!r}; it holds {describe(list(file.shapes))}")
         if like is None:

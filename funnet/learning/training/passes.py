@@ -133,8 +133,8 @@ def one_pass(
         found, messages = pass_through(net, recipe.loss, change and change(net))(narrow, x, target, mode)
     statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
     positions = each.positions() if recipe.statistics else {}
-    # A base stays as it is, so no loop need carry it.
     grads = found.grads
+    # A base stays as it is, so no loop need carry it.
     next_values = with_bases(net, next_state(narrow, found.cache), state_of(weights))
 
     def widened(weight: Any, rounded: Any, new: Any) -> Any:
