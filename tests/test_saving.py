@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 from pathlib import Path
 
@@ -245,3 +246,64 @@ def test_what_matches_is_taken_and_the_rest_is_listed(file):
     weights, unmatched = fn.load(file, zeros, part="encoder", strict=False)
     assert_identical(weights, saved["encoder"])
     assert not unmatched
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o400], ids=oct)
+def test_a_replaced_file_keeps_its_mode_and_its_draft_is_no_more_open(file, monkeypatch, mode):
+    drafts = []
+    monkeypatch.setattr("os.fsync", lambda descriptor: drafts.append(os.fstat(descriptor).st_mode & 0o777))
+    file.chmod(mode)
+    fn.save(file, X)
+    assert (file.stat().st_mode & 0o777, drafts[0] & ~mode) == (mode, 0)
+
+
+def test_a_new_file_has_the_usual_mode(file):
+    (other := file.with_name("other")).touch()
+    assert file.stat().st_mode == other.stat().st_mode
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner_and_group(file):
+    os.chown(file, 1234, 5678)
+    fn.save(file, X)
+    assert (file.stat().st_uid, file.stat().st_gid) == (1234, 5678)
+
+
+@pytest.mark.parametrize(
+    ("weights", "cause"),
+    [
+        ({"__metadata__": X}, "'__metadata__', which safetensors reserves"),
+        ({"": {"__metadata__": fn.State(X)}}, "'__metadata__', which safetensors reserves"),
+        ({"a": [X], "a/0": X}, "share the path 'a/0'"),
+        ({"": {"a": X}, "a": X}, "share the path 'a'"),
+        ({"caf\udce9": X}, "not valid Unicode"),
+    ],
+)
+def test_a_path_that_could_not_be_loaded_is_refused(file, weights, cause):
+    before = file.read_bytes()
+    with pytest.raises(ValueError, match=cause):
+        fn.save(file, weights)
+    assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], before)
+
+
+def test_metadata_that_could_not_be_loaded_is_refused(file):
+    with pytest.raises(ValueError, match="safetensors allows 100,000,000"):
+        fn.save(file, (), {"text": "a" * 10**8})
+    assert fn.load_metadata(file) == {}
+
+
+def test_any_other_path_survives(file):
+    weights = {"a": {"__metadata__": X}, 'ü"\\\n\0😀': 2 * X, "dtype": 3 * X}
+    fn.save(file, weights)
+    assert_identical(fn.load(file, weights), weights)
+
+
+def test_the_library_reads_every_dtype_that_it_has_and_finds_it_aligned(file):
+    weights = {name: np.arange(3).astype(name) for name in DTYPES if name in DTYPES[:5] or "int" in name}
+    weights = {name: value for name, value in weights.items() if not name.endswith("int4")}
+    fn.save(file, weights)
+    assert_identical(safetensors.numpy.load_file(file), weights)
+    content = file.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    table = json.loads(content[8:start])
+    assert all((start + table[name]["data_offsets"][0]) % w.itemsize == 0 for name, w in weights.items())

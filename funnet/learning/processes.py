@@ -1,13 +1,22 @@
 """The processes that train together, and how they stay in step."""
 
 import hashlib
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree
+from funnet.learning.transfers import bytes_of, is_scattered, on_host
+
+_T = TypeVar("_T")
+
+_BYTES_A_MESSAGE = 2**22  # Every device holds a few copies of a message.
 
 
 @dataclass(frozen=True)
@@ -21,30 +30,68 @@ class Processes:
         """Whether this is the process that reports, and that reads and writes checkpoints."""
         return not self.are_several or jax.process_index() == 0
 
-    def broadcast(self, value: int | np.ndarray) -> np.ndarray:
-        """The value that the leader gave. The others give one of the same shape and dtype."""
+    def broadcast(self, value: ArrayLike) -> np.ndarray:
+        """The value that the leader gave, bit for bit. The others give one of the same shape and dtype."""
+        value = np.asarray(value)
         if not self.are_several:
-            return np.asarray(value)
+            return value
         from jax.experimental.multihost_utils import broadcast_one_to_all
 
-        return np.asarray(broadcast_one_to_all(value)).astype(np.asarray(value).dtype)
+        result = value if self.is_leader else np.empty(value.shape, value.dtype)
+        content = bytes_of(result)
+        for start in range(0, len(content), _BYTES_A_MESSAGE):
+            part = content[start : start + _BYTES_A_MESSAGE]
+            message = broadcast_one_to_all(part)
+            if not self.is_leader:
+                part[:] = message
+        return result
 
-    def broadcast_bytes(self, content: bytes) -> bytes:
-        """The leader's `content`, whose length the others need not know."""
-        size = int.from_bytes(self.broadcast(np.frombuffer(len(content).to_bytes(8), np.uint8)))
-        own = np.frombuffer(content, np.uint8) if self.is_leader else np.zeros(size, np.uint8)
-        return self.broadcast(own).tobytes() if size else b""
-
-    def require_agreement(self, what: str, tree: Tree) -> None:
-        """Refuse, in every process, values that are not the same in all."""
+    def broadcast_object(self, value: _T) -> _T:
+        """The leader's small Python object. What the others give is not used."""
         if not self.are_several:
-            return
+            return value
+        own = np.frombuffer(pickle.dumps(value), np.uint8)
+        size = int(self.broadcast(len(own)))
+        content = self.broadcast(own if self.is_leader else np.empty(size, np.uint8))
+        return value if self.is_leader else pickle.loads(content.tobytes())
+
+    def gather(self, value: ArrayLike) -> np.ndarray:
+        """Every process's small value, stacked in their order. All give the same shape and dtype."""
+        value = np.asarray(value)
+        if not self.are_several:
+            return value[None]
         from jax.experimental.multihost_utils import process_allgather
 
+        rows = process_allgather(bytes_of(value))  # As bytes, since JAX would round 64-bit numbers.
+        return rows.view(value.dtype).reshape(len(rows), *value.shape)
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """If the leader's block raises an error, every process raises it, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_leader:
+                self.broadcast_object(error)
+            raise
+        if (leaders_error := self.broadcast_object(None)) is not None:
+            raise leaders_error
+
+    def require_agreement(self, what: str, tree: Tree) -> None:
+        """Refuse, in every process, values that are not the same in all.
+
+        Of an array that no process has whole, only the shape and dtype are compared.
+        """
+        if not self.are_several:
+            return
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(tree):
-            digest.update(np.asarray(unwrap_key(leaf)).tobytes())
-        if len(np.unique(process_allgather(np.frombuffer(digest.digest(), np.uint8)), axis=0)) > 1:
+            has_values = not (isinstance(leaf, jax.ShapeDtypeStruct) or is_scattered(leaf))
+            array = on_host(leaf) if has_values else leaf
+            digest.update(f"{array.dtype} {array.shape}".encode())
+            if has_values:
+                digest.update(bytes_of(array).data)
+        if len(np.unique(self.gather(np.frombuffer(digest.digest(), np.uint8)), axis=0)) > 1:
             raise ValueError(
                 f"every process must give train the same {what}; each takes its own share of a batch"
             )

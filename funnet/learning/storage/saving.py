@@ -3,9 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, BinaryIO, Literal, overload
 
 import jax
 
@@ -13,7 +14,9 @@ from funnet.core.arguments import require_arrays, require_flag
 from funnet.core.errors import describe
 from funnet.core.paths import by_path, differences, is_under, join, shapes_by_path
 from funnet.core.types import Weights
-from funnet.learning.storage.tensors import encoded, opened, require_format, write
+from funnet.learning.storage.drafts import replacing
+from funnet.learning.storage.reading import opened, require_format
+from funnet.learning.storage.writing import write
 
 _FORMAT, _VERSION = "funnet.format", "1"
 _METADATA = "funnet.metadata"
@@ -46,13 +49,20 @@ class Unmatched:
 
 
 def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, Any] | None = None) -> None:
-    """Write `weights`, and a dict of JSON values. A file already there is replaced whole or not at all."""
-    require_destination(path)
+    """Write `weights`, and a dict of JSON values. A file already there is replaced whole or not at all.
+
+    If a weight is sharded so that some process lacks a part of it, every process must call `save`, and
+    only process 0 writes.
+    """
+
+    def destination() -> AbstractContextManager[BinaryIO]:
+        require_destination(path)
+        return replacing(path)
+
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"metadata must be a dict, not {describe(metadata)}")
     header = {_FORMAT: _VERSION, _METADATA: json.dumps(dict(metadata or {}), default=_json_value)}
-    tensors, dtypes = encoded(by_path(weights))
-    write(path, tensors, header | dtypes)
+    write(destination, by_path(weights), header)
 
 
 @overload
@@ -72,7 +82,8 @@ def load(
 
     Args:
         path: A safetensors file, from `save` or from another library.
-        like: Weights, or their `ShapeDtypeStruct`s. Without it, the result is a flat dict of NumPy
+        like: Weights, or their `ShapeDtypeStruct`s. Where one is sharded over several devices, the
+            array that is read is sharded likewise. Without it, the result is a flat dict of NumPy
             arrays by path.
         part: A layer's path, such as `"encoder"`. Only that layer's weights are read, and `like` is
             like them.
@@ -102,7 +113,7 @@ def load(
         if strict and (faults := differences(held, wanted)):
             raise ValueError(f"{path} holds the weights of another network: {faults}")
         leaves = [
-            file.array(name) if held.get(name) == shape else own
+            file.array(name, own) if held.get(name) == shape else own
             for (name, shape), own in zip(wanted.items(), jax.tree.leaves(like), strict=True)
         ]
     weights = jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -1,0 +1,108 @@
+"""One checkpoint: a safetensors file with a run's arrays, a record of the rest, and a checksum."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+
+from funnet.core.paths import by_path, differences, is_under, shapes_by_path
+from funnet.core.types import Tree
+from funnet.learning.processes import Processes
+from funnet.learning.storage.entries import Checksum, Entry
+from funnet.learning.storage.reading import Damaged, Tensors, opened, require_format
+from funnet.learning.storage.writing import write
+
+_FORMAT, _RUN, _DIGEST = "funnet.checkpoint", "funnet.run", "funnet.sha256"
+
+
+def write_checkpoint(
+    destination: Callable[[], AbstractContextManager[BinaryIO]],
+    version: str,
+    arrays: Mapping[str, Any],
+    record: Mapping[str, Any],
+) -> None:
+    """Write arrays by path, and a record of JSON values."""
+    write(destination, arrays, {_FORMAT: version, _RUN: json.dumps(record)}, checksum_field=_DIGEST)
+
+
+def read_checkpoint(
+    path: Path, version: str, like: Mapping[str, Tree], facts: Mapping[str, object], processes: Processes
+) -> tuple[dict[str, Tree], dict[str, Any]]:
+    """The arrays, sharded as those of `like` are, and the record. A file from another run is refused.
+
+    The leader alone opens the file. It reads each tensor once, and sends it to the other processes.
+    """
+    leaves, arrays, contents = by_path(like), {}, None
+    with ExitStack() as stack:
+        with processes.sharing_errors():
+            if processes.is_leader:
+                file = stack.enter_context(opened(path))
+                contents, checksum = _contents(file, version, like, facts), Checksum(file.header, _DIGEST)
+        contents = processes.broadcast_object(contents)
+        assert contents is not None
+        record, entries = contents
+        for name, entry in entries.items():
+            with processes.sharing_errors():
+                if processes.is_leader:
+                    checksum.add(name, tensor := file.stored(name))
+                else:
+                    tensor = np.empty(entry.shape, entry.dtype)
+            tensor = processes.broadcast(tensor)
+            arrays[name] = entry.placed(tensor, leaves[name])
+            del tensor  # Or there would be two while the next is read.
+        with processes.sharing_errors():
+            if processes.is_leader:
+                _require_checksum(file, checksum)
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in leaves]), record
+
+
+def _contents(
+    file: Tensors, version: str, like: Mapping[str, Tree], facts: Mapping[str, object]
+) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """The record, and the entries in the checksum's order, if the header is that of this run."""
+    try:
+        require_format(file.path, file.header[_FORMAT], version)
+        record = json.loads(file.header[_RUN])
+        if faults := _other_facts(record["facts"], facts) + _other_arrays(file, like):
+            raise ValueError(
+                f"the checkpoint in {Path(file.path).parent} is from a different run: {'; '.join(faults)}. "
+                "Use another folder for this one"
+            )
+        return record, {name: file.entry(name) for name in sorted(file.shapes)}
+    except Exception:
+        # Damage can look like any other fault. The checksum is the same in every format, so it can tell.
+        checksum = Checksum(file.header, _DIGEST)
+        for name in sorted(file.shapes):
+            checksum.add(name, file.stored(name))
+        _require_checksum(file, checksum)
+        raise
+
+
+def _other_facts(held: Mapping[str, object], needed: Mapping[str, object]) -> list[str]:
+    return [
+        "its data had other labels, or another order"
+        if fact == "labels"
+        else f"its {fact} is {held.get(fact)}, not {value}"
+        for fact, value in needed.items()
+        if held.get(fact) != value
+    ]
+
+
+def _other_arrays(file: Tensors, like: Mapping[str, Tree]) -> list[str]:
+    """The faults of the first part that has any, since other weights would bring other states too."""
+    both = file.shapes, shapes_by_path(like)
+    for part in dict.fromkeys([*like, *(name.split("/")[0] for name in file.shapes)]):
+        held, needed = ({name: shape for name, shape in s.items() if is_under(name, part)} for s in both)
+        if unlike := differences(held, needed):
+            return [unlike]
+    dtypes = ((name, file.entry(name).array_dtype, leaf.dtype) for name, leaf in by_path(like).items())
+    return [f"{name} is {held}, not {needed}" for name, held, needed in dtypes if held != needed]
+
+
+def _require_checksum(file: Tensors, checksum: Checksum) -> None:
+    if file.header.get(_DIGEST) != str(checksum):
+        raise Damaged(f"{file.path} is damaged: its checksum is wrong")

@@ -1,0 +1,72 @@
+"""The lock that keeps a second run out of a folder of checkpoints.
+
+It is the system's `flock` on a file, which ends with its process however that ends. So a file that a
+killed run left behind is in nobody's way.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+from weakref import WeakSet
+
+_open_files: WeakSet[BinaryIO] = WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked process shares its parent's locks, and a loader's worker may outlive its parent."""
+    for file in _open_files:
+        file.close()
+
+
+if sys.platform != "win32":
+    import fcntl
+
+    os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Lock:
+    """The lock of `folder`. Where the system has no locks, taking it always succeeds."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / ".lock"
+        self._file: BinaryIO | None = None
+
+    def take(self) -> None:
+        """Take the lock, or take it anew if its file has been deleted."""
+        if sys.platform == "win32":
+            return
+        while not self._is_held():  # Its last holder may delete the file between the opening and the locking.
+            self.release()
+            # NFS locks only a file that is open for writing, which one that another user left cannot be.
+            is_anothers = self._path.exists() and not os.access(self._path, os.W_OK)
+            file = self._path.open("rb" if is_anothers else "ab", buffering=0)
+            _open_files.add(file)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+                raise BlockingIOError(
+                    f"another run is keeping its checkpoints in {self._path.parent}; "
+                    "wait for it to end, or use another folder"
+                ) from None
+            except OSError:
+                pass  # This file system has no locks.
+            self._file = file
+
+    def release(self) -> None:
+        """Give the lock up, and leave no file."""
+        if self._is_held():
+            with suppress(OSError):
+                self._path.unlink()
+        if self._file is not None:
+            self._file.close()
+
+    def _is_held(self) -> bool:
+        if self._file is None or self._file.closed:
+            return False
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except OSError:
+            return False
