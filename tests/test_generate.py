@@ -7,7 +7,6 @@ import pytest
 
 import funnet as fn
 from cases import labels
-from funnet.generation.generate import _decode
 from support import KEY, arguments, fan, stack
 
 VOCABULARY, WIDTH = 23, 8
@@ -125,7 +124,7 @@ def test_other_ways_give_the_same_tokens(way, monkeypatch):
         assert logits[0, -steps:].argmax(-1).tolist() == row.tolist()
 
 
-def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once():
+def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once(monkeypatch):
     net, weights = NETS["llama"], weights_of(NETS["llama"])
     free = np.asarray(fn.generate(net, weights, PROMPTS, steps=9))
     for stops in [free[0, 2], free[1, 4]], free[:, 1].tolist():
@@ -134,9 +133,10 @@ def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once():
             if (ends := np.flatnonzero(np.isin(row, stops))).size:
                 row[ends[0] :] = row[ends[0]]
         assert fn.generate(net, weights, PROMPTS, steps=9, stop=stops).tolist() == expected.tolist()
-    compiled = _decode._cache_size()
+    traces = []
+    monkeypatch.setattr("funnet.generation.generate.require_stepping", lambda *_: traces.append(1))
     shorter = fn.generate(net, weights, [[*row, *free[at, :2]] for at, row in enumerate(PROMPTS)], steps=4)
-    assert (shorter.tolist(), _decode._cache_size()) == (free[:, 2:6].tolist(), compiled)
+    assert (shorter.tolist(), traces) == (free[:, 2:6].tolist(), [])
 
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])

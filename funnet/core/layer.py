@@ -195,25 +195,28 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
 
 def rewrite_as(view: Callable[[Layer], Layer], net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     """`rewrite`, which finds each layer's `parts` and `rebuild` in `view(layer)`."""
-
-    def visit(path: str, layer: Layer) -> Layer:
-        old = view(layer)
-        parts = {key: visit(join(path, key), part) for key, part in old.parts.items()}
-        if old.rebuild is not None and parts != old.parts:
-            layer = old.rebuild(parts)
-            require_layer(layer, f"what rebuild returns at {path!r}")
-            if layer.parts == old.parts:
-                raise LayerError(
-                    "its rebuild must use the parts that it is given, not the old ones", path, old.name
-                )
-            if any(new in parts.values() and new is not parts.get(key) for key, new in layer.parts.items()):
-                raise LayerError("its rebuild must leave each part under its own key", path, old.name)
-        layer = f(path, layer)
-        require_layer(layer, f"what rewrite's function returns at {path!r}")
-        return layer
-
     require_layer(net, "the network")
-    return visit("", net)
+    return _visit(view, f, "", net)
+
+
+def _visit(
+    view: Callable[[Layer], Layer], f: Callable[[str, Layer], Layer], path: str, layer: Layer
+) -> Layer:
+    """Nested in `rewrite_as`, it would refer to itself, and keep `f` alive until a garbage collection."""
+    old = view(layer)
+    parts = {key: _visit(view, f, join(path, key), part) for key, part in old.parts.items()}
+    if old.rebuild is not None and parts != old.parts:
+        layer = old.rebuild(parts)
+        require_layer(layer, f"what rebuild returns at {path!r}")
+        if layer.parts == old.parts:
+            raise LayerError(
+                "its rebuild must use the parts that it is given, not the old ones", path, old.name
+            )
+        if any(new in parts.values() and new is not parts.get(key) for key, new in layer.parts.items()):
+            raise LayerError("its rebuild must leave each part under its own key", path, old.name)
+    layer = f(path, layer)
+    require_layer(layer, f"what rewrite's function returns at {path!r}")
+    return layer
 
 
 def under_rules(layer: Layer) -> Layer:

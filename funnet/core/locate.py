@@ -72,7 +72,7 @@ def locating(net: Layer, what: str = "the network") -> Layer:
         @functools.wraps(function)
         def located(*args: Any, **named: Any) -> Any:
             if named:  # Located functions take their arguments by position.
-                return located(*inspect.signature(function).bind(*args, **named).args)
+                args = inspect.signature(function).bind(*args, **named).args
             if role in _READ_X and len(args) > 1:
                 args = (args[0], _READ_X[role](args[1]), *args[2:])
             try:

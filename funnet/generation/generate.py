@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.arguments import positive_number, real_number, require_arrays, whole_number
+from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import abstract, is_float
@@ -89,7 +90,7 @@ class _Progress(NamedTuple):
     saw_nan: jax.Array
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(fixed=1, static_argnames=("kernels", "room"))
 def _decode(
     net: Layer,
     kernels: str | None,

@@ -1,12 +1,12 @@
 """Inference on any amount of data, one compiled batch at a time."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 import numpy as np
 
 from funnet.core.arguments import require_arrays, whole_number
+from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
@@ -88,7 +88,7 @@ def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_si
     require_layer(loss, "the loss")
     summed, total = 0.0, 0
     for x, target in _pieces(data, batch_size):
-        losses = _fetched(_losses(net, choice().instruction_set, loss, weights, x, target)).astype(np.float64)
+        losses = _fetched(_losses(net, loss, choice().instruction_set, weights, x, target)).astype(np.float64)
         if np.isnan(losses).any():
             explain_nan(net, loss, weights, (x, target))
         summed, total = summed + float(losses.sum()), total + losses.size
@@ -116,15 +116,15 @@ def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
         example_losses(locating(loss), _outputs_on_host(net, weights, x), target, INFERENCE)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(fixed=1, static_argnames="kernels")
 def _outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree:
     """`kernels` is the instruction set of the native kernels, or `None` to stay on XLA."""
     return locating(net if kernels is None else native(net))(weights, x)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@compiled(fixed=2, static_argnames="kernels")
 def _losses(
-    net: Layer, kernels: str | None, loss: Layer, weights: Weights, x: Tree, target: Tree
+    net: Layer, loss: Layer, kernels: str | None, weights: Weights, x: Tree, target: Tree
 ) -> jax.Array:
     y, cache = locating(net if kernels is None else native(net)).forward(weights, x, INFERENCE)
     losses = example_losses(locating(loss), y, target, INFERENCE)[0]
@@ -186,7 +186,7 @@ def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
     return y
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(fixed=1, static_argnames="kernels")
 def _batch_of_outputs(net: Layer, kernels: str | None, weights: Weights, x: Tree) -> Tree:
     y = _outputs(net, kernels, weights, x)
     if any(leaf.shape[:1] != (count(x),) for leaf in jax.tree.leaves(y)):

@@ -1,0 +1,126 @@
+"""`jax.jit` for functions of layers, whose compiled code goes when the layers go.
+
+`jax.jit` keeps every static argument that it has seen, with the code compiled for it. A search that makes new
+layers for each trial would fill the memory, and crash when Linux allows the process no more memory maps. But
+JAX does drop a function's code when the function itself goes. So each set of layers gets a jitted function of
+its own here, which holds them only during a call, and which is forgotten as soon as one of them is gone.
+"""
+
+import dataclasses
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any
+
+import jax
+
+# A search may keep all its networks. So a function forgets the least recently used of more than this many.
+MOST_PROGRAMS = 64
+
+_CLOCK = itertools.count()
+
+
+def compiled(fixed: int, **options: Any) -> Callable[[Callable[..., Any]], "Compiled"]:
+    """A decorator like `jax.jit(static_argnums=range(fixed), **options)`.
+
+    The first `fixed` arguments go by position. They may be layers, optimisers, plain values, or tuples of
+    these. `options` must refer to the other arguments by name, as `static_argnames` and `donate_argnames` do.
+    """
+    return lambda function: Compiled(function, fixed, options)
+
+
+class Compiled:
+    """A function that is jitted once for each set of fixed arguments."""
+
+    def __init__(self, function: Callable[..., Any], fixed: int, options: dict[str, Any]) -> None:
+        self._function, self._fixed, self._options = function, fixed, options
+        self._programs: dict[Hashable, _Program] = {}
+
+    def __call__(self, *args: Any, _method: str | None = None, **named: Any) -> Any:
+        fixed = args[: self._fixed]
+        # The key of layers alone is their ids. `predict` on one example has no time for more than that.
+        program = self._programs.get(tuple(map(id, fixed))) or self._program_for(fixed)
+        use = program.jitted if _method is None else getattr(program.jitted, _method)
+        program.last_used = next(_CLOCK)
+        program.lent.append(fixed)
+        try:
+            return use(*args[self._fixed :], **named)
+        finally:
+            program.lent.pop()
+
+    def trace(self, *args: Any, **named: Any) -> Any:
+        """As a jitted function's `trace`. What it lowers and compiles takes no fixed arguments."""
+        return self(*args, _method="trace", **named)
+
+    def lower(self, *args: Any, **named: Any) -> Any:
+        """As a jitted function's `lower`."""
+        return self(*args, _method="lower", **named)
+
+    def eval_shape(self, *args: Any, **named: Any) -> Any:
+        """As a jitted function's `eval_shape`."""
+        return self(*args, _method="eval_shape", **named)
+
+    def _program_for(self, fixed: tuple[Any, ...]) -> "_Program":
+        programs, objects = self._programs, list[Any]()
+        key = tuple(_key(each, objects) for each in fixed)
+        if (program := programs.get(key)) is not None:
+            return program
+        if len(programs) >= MOST_PROGRAMS:
+            last_used = {old: program.last_used for old, program in programs.copy().items()}
+            programs.pop(min(last_used, key=last_used.__getitem__), None)
+        watches = [_watch(each, lambda _: programs.pop(key, None)) for each in objects]
+        return programs.setdefault(key, _Program(self._function, self._fixed, self._options, watches))
+
+
+class _Program:
+    """The jitted function for one set of fixed arguments.
+
+    Attributes:
+        lent: The fixed arguments of the calls under way. They are all equal, and a trace reads the last.
+        watches: What `_watch` returned for each object in them.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], fixed: int, options: dict[str, Any], watches: list[Any]
+    ) -> None:
+        lent: list[tuple[Any, ...]] = []
+
+        def of_the_rest(*args: Any, **named: Any) -> Any:
+            return function(*lent[-1], *args, **named)
+
+        # JAX finds arguments by their names in the signature, and calls the program by the function's name.
+        rest = list(inspect.signature(function).parameters.values())[fixed:]
+        of_the_rest.__signature__ = inspect.Signature(rest)  # type: ignore[attr-defined]
+        of_the_rest.__name__ = function.__name__
+        self.jitted = jax.jit(of_the_rest, **options)
+        self.lent, self.watches, self.last_used = lent, watches, next(_CLOCK)
+
+
+def _key(value: Any, objects: list[Any]) -> Hashable:
+    """A key that is the same for equal values, and keeps no layer or function alive.
+
+    Those are equal only to themselves, so the key has their ids. They are added to `objects`.
+    """
+    kind: Any = type(value)
+    if kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+        objects.append(value)
+        return id(value)
+    if isinstance(value, tuple):
+        parts = value
+    elif kind is MethodType:
+        parts = value.__self__, value.__func__
+    elif dataclasses.is_dataclass(value):
+        parts = tuple(getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
+    else:
+        return kind, value
+    return kind, *[_key(part, objects) for part in parts]
+
+
+def _watch(value: Any, when_gone: Callable[[Any], object]) -> Any:
+    """A weak reference to `value`. If Python allows none, `value` itself, so that no other gets its id."""
+    try:
+        return weakref.ref(value, when_gone)
+    except TypeError:
+        return value
