@@ -22,6 +22,7 @@ from funnet.core.state import Kept, RuleState, after_call, latest_values, state_
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
+from funnet.kernels.control import scan
 from funnet.kernels.precision import wide
 from funnet.layers.through_time import swap_time
 from funnet.padding import rules
@@ -87,7 +88,7 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
             return carried, (y, _StepCache(cache, running, ShapeTree.of(outputs)))
 
         each = *swap_time((x, mask)), stacked(mode, x.shape[1])
-        (last, latest), (ys, steps) = jax.lax.scan(step, (first, weights), each)
+        (last, latest), (ys, steps) = scan(step, (first, weights), each)
         cache = Kept(latest_values(latest, steps.cell), _LoopCache(steps, mask, ShapeTree.of(last)))
         return (swap_time(ys), last) if carry else swap_time(ys), cache
 
@@ -108,7 +109,7 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         sums = jax.tree.map(lambda w: jnp.zeros(jnp.shape(w), wide(jnp.result_type(w))), weights)
         last = starting_state(dlast, zero_gradient(state.tree)), sums, state_of(weights, RuleState)
         each = steps, *swap_time((dy, mask))
-        (dfirst, sums, rule_state), (drows, messages) = jax.lax.scan(step, last, each, reverse=True)
+        (dfirst, sums, rule_state), (drows, messages) = scan(step, last, each, reverse=True)
         any_real = None if mask is None else mask.any()
         grads = ShapeTree.of(weights).gradient(masked(total, any_real) for total in jax.tree.leaves(sums))
         grads = sent(grads, [_of_all_steps(each, rule_state) for each in messages])

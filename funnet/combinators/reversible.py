@@ -19,6 +19,7 @@ from funnet.core.state import Kept, Wrapped, find_next_values, record
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats
+from funnet.kernels.control import scan
 from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, moved
@@ -76,7 +77,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
             )
 
         halves = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
-        (a, b), (next_values, notes) = jax.lax.scan(block, halves, (weights, stacked(mode, times)), times)
+        (a, b), (next_values, notes) = scan(block, halves, (weights, stacked(mode, times)), times)
         y = jnp.concatenate([a, b], axis=-1).astype(x.dtype)
         return y, Kept(next_values, _ReversibleCache(a, b, mask, mode, notes))
 
@@ -96,7 +97,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
 
         last = cache.a, cache.b, *jnp.split(dy.astype(cache.a.dtype), 2, axis=-1)
         each = weights, stacked(cache.mode, times), cache.notes
-        (_, _, da, db), grads = jax.lax.scan(block, last, each, times, reverse=True)
+        (_, _, da, db), grads = scan(block, last, each, times, reverse=True)
         return jnp.concatenate([da, db], axis=-1), grads
 
     def needs(weights: Weights, mode: Mode) -> None:

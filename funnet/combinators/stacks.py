@@ -16,6 +16,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
 from funnet.core.paths import shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
+from funnet.kernels.control import scan
 from funnet.kernels.origins import noting_blocks
 
 _WIDTH = "change the width before the stack"
@@ -36,7 +37,7 @@ def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: T
         with noting_blocks(own, weights, number):
             return part.backward(own, cache, dy)
 
-    return jax.lax.scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)
+    return scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)
 
 
 def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weights]]) -> Layer:
@@ -54,7 +55,7 @@ def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weig
             return same_as_input(x, y, _WIDTH), cache
 
         numbers = jnp.arange(times, dtype=jnp.int32)
-        return jax.lax.scan(step, x, (stack_of(times, weights), numbers, stacked(mode, times)))
+        return scan(step, x, (stack_of(times, weights), numbers, stacked(mode, times)))
 
     def backward(weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
         return back_through(part, times, weights, caches, dy)

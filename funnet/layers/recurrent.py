@@ -34,17 +34,18 @@ def rnn(
     Going back, the sum inside the tanh gets `da = dh × (1 − h²)`, and the step before gets
     `da @ hidden_kernelᵀ`, which is added to its own `dy`.
     """
-
-    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, jax.Array]:
-        h = jnp.tanh(a + b)
-        return (h,), h
-
-    def step_back(state: Arrays, h: jax.Array, dnew: Arrays) -> StepGradients:
-        [dh] = dnew
-        return StepGradients(da=dh * (1 - h * h), db=None, dstate=(jnp.zeros_like(dh),))
-
-    cell = Cell(step, step_back, gates=1)
+    cell = Cell(_rnn_step, _rnn_step_back, gates=1)
     return recurrent_layer("rnn", cell, features, carry, kernel_init, hidden_init, bias_init)
+
+
+def _rnn_step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, jax.Array]:
+    h = jnp.tanh(a + b)
+    return (h,), h
+
+
+def _rnn_step_back(state: Arrays, h: jax.Array, dnew: Arrays) -> StepGradients:
+    [dh] = dnew
+    return StepGradients(da=dh * (1 - h * h), db=None, dstate=(jnp.zeros_like(dh),))
 
 
 class _LstmCache(NamedTuple):
@@ -73,25 +74,24 @@ def lstm(
     Going back, `dc` gains `dh × σ(o) × (1 − tanh² c)`, each gate gets `dc` or `dh` times its partner
     in the product, and the step before gets `dc × σ(f)`: a way back that no kernel shrinks.
     """
-
-    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _LstmCache]:
-        i, f, g, o = jnp.split(a + b, 4, axis=-1)
-        i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
-        c = f * state[1] + i * g
-        tanh_c = jnp.tanh(c)
-        return (o * tanh_c, c), _LstmCache(i, f, g, o, tanh_c)
-
-    def step_back(state: Arrays, cache: _LstmCache, dnew: Arrays) -> StepGradients:
-        (i, f, g, o, tanh_c), (dh, dc) = cache, dnew
-        dc = dc + dh * o * (1 - tanh_c * tanh_c)
-        di, df, dg, do = dc * g, dc * state[1], dc * i, dh * tanh_c
-        da = jnp.concatenate(
-            [di * i * (1 - i), df * f * (1 - f), dg * (1 - g * g), do * o * (1 - o)], axis=-1
-        )
-        return StepGradients(da, db=None, dstate=(jnp.zeros_like(dh), dc * f))
-
-    cell = Cell(step, step_back, gates=4, states=2)
+    cell = Cell(_lstm_step, _lstm_step_back, gates=4, states=2)
     return recurrent_layer("lstm", cell, features, carry, kernel_init, hidden_init, bias_init)
+
+
+def _lstm_step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _LstmCache]:
+    i, f, g, o = jnp.split(a + b, 4, axis=-1)
+    i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+    c = f * state[1] + i * g
+    tanh_c = jnp.tanh(c)
+    return (o * tanh_c, c), _LstmCache(i, f, g, o, tanh_c)
+
+
+def _lstm_step_back(state: Arrays, cache: _LstmCache, dnew: Arrays) -> StepGradients:
+    (i, f, g, o, tanh_c), (dh, dc) = cache, dnew
+    dc = dc + dh * o * (1 - tanh_c * tanh_c)
+    di, df, dg, do = dc * g, dc * state[1], dc * i, dh * tanh_c
+    da = jnp.concatenate([di * i * (1 - i), df * f * (1 - f), dg * (1 - g * g), do * o * (1 - o)], axis=-1)
+    return StepGradients(da, db=None, dstate=(jnp.zeros_like(dh), dc * f))
 
 
 class _GruCache(NamedTuple):
@@ -120,20 +120,21 @@ def gru(
 
     Going back, `n` gets `dh × (1 − z)`, `z` gets `dh × (hₜ₋₁ − n)`, and the step before `dh × z`.
     """
-
-    def step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _GruCache]:
-        (a_r, a_z, a_n), (b_r, b_z, b_n) = jnp.split(a, 3, axis=-1), jnp.split(b, 3, axis=-1)
-        r, z = jax.nn.sigmoid(a_r + b_r), jax.nn.sigmoid(a_z + b_z)
-        n = jnp.tanh(a_n + r * b_n)
-        return ((1 - z) * n + z * state[0],), _GruCache(r, z, n, b_n)
-
-    def step_back(state: Arrays, cache: _GruCache, dnew: Arrays) -> StepGradients:
-        (r, z, n, b_n), [dh] = cache, dnew
-        da_n = dh * (1 - z) * (1 - n * n)
-        da_r, da_z = da_n * b_n * r * (1 - r), dh * (state[0] - n) * z * (1 - z)
-        da = jnp.concatenate([da_r, da_z, da_n], axis=-1)
-        db = jnp.concatenate([da_r, da_z, da_n * r], axis=-1)
-        return StepGradients(da, db, dstate=(dh * z,))
-
-    cell = Cell(step, step_back, gates=3, hidden_bias=True)
+    cell = Cell(_gru_step, _gru_step_back, gates=3, hidden_bias=True)
     return recurrent_layer("gru", cell, features, carry, kernel_init, hidden_init, bias_init)
+
+
+def _gru_step(a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, _GruCache]:
+    (a_r, a_z, a_n), (b_r, b_z, b_n) = jnp.split(a, 3, axis=-1), jnp.split(b, 3, axis=-1)
+    r, z = jax.nn.sigmoid(a_r + b_r), jax.nn.sigmoid(a_z + b_z)
+    n = jnp.tanh(a_n + r * b_n)
+    return ((1 - z) * n + z * state[0],), _GruCache(r, z, n, b_n)
+
+
+def _gru_step_back(state: Arrays, cache: _GruCache, dnew: Arrays) -> StepGradients:
+    (r, z, n, b_n), [dh] = cache, dnew
+    da_n = dh * (1 - z) * (1 - n * n)
+    da_r, da_z = da_n * b_n * r * (1 - r), dh * (state[0] - n) * z * (1 - z)
+    da = jnp.concatenate([da_r, da_z, da_n], axis=-1)
+    db = jnp.concatenate([da_r, da_z, da_n * r], axis=-1)
+    return StepGradients(da, db, dstate=(dh * z,))

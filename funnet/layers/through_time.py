@@ -25,6 +25,7 @@ from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.casts import cast_floats
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, sequence_and_state, starting_state
+from funnet.kernels.control import scan
 from funnet.kernels.per_example import Each, Outer
 from funnet.kernels.precision import wide
 from funnet.kernels.products import product, summed_outer, summed_rows, times_transposed
@@ -37,6 +38,9 @@ Arrays = tuple[jax.Array, ...]
 
 class Cell(NamedTuple):
     """One step of a recurrent layer, forward and back.
+
+    The native loops are traced once for each cell, and JAX keeps those traces. So `step` and `step_back` are
+    functions of a module, which all the layers of one kind share.
 
     Attributes:
         step: `(a, b, state) -> (new state, cache)`. A state is a tuple that starts with `h`.
@@ -88,7 +92,7 @@ def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, m
         new, cache = _step(cell, weights, a, times_transposed(state[0].astype(x.dtype), transposed), state)
         return where_real(real, new, state), (state, cache)
 
-    last, (states, steps) = jax.lax.scan(step, first, (product(x, weights["input_kernel"], x.dtype), mask))
+    last, (states, steps) = scan(step, first, (product(x, weights["input_kernel"], x.dtype), mask))
     return jnp.concatenate([states[0], last[0][None]])[1:], last, _LoopCache(x, mask, states, steps)
 
 
@@ -105,7 +109,7 @@ def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array,
         return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
 
     each = cache.states, cache.steps, dy, cache.mask
-    dfirst, (da, db) = jax.lax.scan(step_back, dlast, each, reverse=True)
+    dfirst, (da, db) = scan(step_back, dlast, each, reverse=True)
     terms = Terms(cache.x, cache.states[0].astype(dtype), da, da if db is None else db)
     return product(da, weights["input_kernel"].T, dtype), dfirst, terms
 
@@ -140,7 +144,7 @@ def _plainly_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, 
         new, _ = _step(cell, weights, a, product(state[0], weights["hidden_kernel"], x.dtype), state)
         return where_real(now[1], new, state), new[0].astype(x.dtype)
 
-    last, hs = jax.lax.scan(step, first, (x, mask))
+    last, hs = scan(step, first, (x, mask))
     return hs, last, None
 
 

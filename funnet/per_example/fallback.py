@@ -13,6 +13,7 @@ from funnet.core.messages import opened
 from funnet.core.mode import Mode
 from funnet.core.notes import Note, PenaltyNote, map_notes, with_notes
 from funnet.core.types import Tree, Weights
+from funnet.kernels.control import map_in_turn
 from funnet.padding.masks import masked
 from funnet.per_example.batches import batch_of
 
@@ -58,7 +59,7 @@ def example_gradients(
         own_dy = jax.tree.map(lambda leaf: masked(leaf, is_own), dy)
         return opened(part.unchecked_backward(weights, own_cache, own_dy)[1])[0]
 
-    return jax.lax.map(within_the_batch, jnp.arange(batch))
+    return map_in_turn(within_the_batch, jnp.arange(batch))
 
 
 def _is_random(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:

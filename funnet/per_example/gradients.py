@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
 from funnet.core.types import Weights
+from funnet.kernels.control import cond
 from funnet.kernels.precision import wide
 from funnet.per_example.measures import Factors, Uses
 
@@ -44,7 +45,7 @@ class ExampleGradients:
         if in_doubt:
             # If an example's positions nearly cancel, as two close inputs of one layer do, the rounding of
             # their inner products swamps its norm. Then the gradients are formed after all.
-            doubtful = jax.lax.cond(
+            doubtful = cond(
                 jnp.any(sure + doubtful < apart / 1000),
                 lambda quick: sum((uses.squared_norms_by_forming() for uses in in_doubt), zeros),
                 lambda quick: quick,

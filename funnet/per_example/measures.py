@@ -19,6 +19,7 @@ import jax.numpy as jnp
 
 from funnet.core.messages import Message
 from funnet.core.types import Tree
+from funnet.kernels.control import map_in_turn, scan
 from funnet.kernels.per_example import Each, Outer, Product, product_of
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import add_to_rows
@@ -51,7 +52,7 @@ class Uses:
     def squared_norms_by_forming(self) -> jax.Array:
         """The same lengths, from one example's gradient at a time."""
         return _over_blocks(
-            self._for_each_block(partial(jax.lax.map, lambda one: _squares_of_one(one).sum()))
+            self._for_each_block(partial(map_in_turn, lambda one: _squares_of_one(one).sum()))
         )
 
     def summed_squares(self) -> jax.Array:
@@ -207,7 +208,7 @@ def _summed_squares(products: list[Product]) -> jax.Array:
     def add(total: jax.Array, example: list[Outer]) -> tuple[jax.Array, None]:
         return total + _squares_of_one(example), None
 
-    return jax.lax.scan(add, jnp.zeros(first.inputs * math.prod(right.shape[2:]), right.dtype), outers)[0]
+    return scan(add, jnp.zeros(first.inputs * math.prod(right.shape[2:]), right.dtype), outers)[0]
 
 
 def _positions(outers: list[Outer]) -> jax.Array:
