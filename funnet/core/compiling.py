@@ -16,6 +16,8 @@ from typing import Any
 
 import jax
 
+from funnet.core.layer import Layer
+
 # A search may keep all its networks. So a function forgets the least recently used of more than this many.
 MOST_PROGRAMS = 64
 
@@ -38,29 +40,39 @@ class Compiled:
         self._function, self._fixed, self._options = function, fixed, options
         self._programs: dict[Hashable, _Program] = {}
 
-    def __call__(self, *args: Any, _method: str | None = None, **named: Any) -> Any:
-        fixed = args[: self._fixed]
-        # The key of layers alone is their ids. `predict` on one example has no time for more than that.
-        program = self._programs.get(tuple(map(id, fixed))) or self._program_for(fixed)
-        use = program.jitted if _method is None else getattr(program.jitted, _method)
-        program.last_used = next(_CLOCK)
-        program.lent.append(fixed)
-        try:
-            return use(*args[self._fixed :], **named)
-        finally:
-            program.lent.pop()
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        return self._use("__call__", args, named)
 
     def trace(self, *args: Any, **named: Any) -> Any:
         """As a jitted function's `trace`. What it lowers and compiles takes no fixed arguments."""
-        return self(*args, _method="trace", **named)
+        return self._use("trace", args, named)
 
     def lower(self, *args: Any, **named: Any) -> Any:
         """As a jitted function's `lower`."""
-        return self(*args, _method="lower", **named)
+        return self._use("lower", args, named)
 
     def eval_shape(self, *args: Any, **named: Any) -> Any:
         """As a jitted function's `eval_shape`."""
-        return self(*args, _method="eval_shape", **named)
+        return self._use("eval_shape", args, named)
+
+    def of_layer(self, layer: Layer) -> Any:
+        """The jitted function of the other arguments, if the only fixed one is `layer`. Keep `layer` alive.
+
+        This saves the few microseconds that `predict` on one example would notice.
+        """
+        program = self._programs.get((id(layer),)) or self._program_for((layer,))
+        program.last_used = next(_CLOCK)
+        return program.jitted
+
+    def _use(self, method: str, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        fixed, others = args[: self._fixed], args[self._fixed :]
+        program = self._program_for(fixed)
+        program.last_used = next(_CLOCK)
+        program.lent.append(fixed)
+        try:
+            return getattr(program.jitted, method)(*others, **named)
+        finally:
+            program.lent.pop()
 
     def _program_for(self, fixed: tuple[Any, ...]) -> "_Program":
         programs, objects = self._programs, list[Any]()
@@ -88,7 +100,8 @@ class _Program:
         lent: list[tuple[Any, ...]] = []
 
         def of_the_rest(*args: Any, **named: Any) -> Any:
-            return function(*lent[-1], *args, **named)
+            given = lent[-1] if lent else (watches[0](),)  # `of_layer` lends nothing.
+            return function(*given, *args, **named)
 
         # JAX finds arguments by their names in the signature, and calls the program by the function's name.
         rest = list(inspect.signature(function).parameters.values())[fixed:]

@@ -151,7 +151,7 @@ def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tr
     if not (is_plain and isinstance(net, Layer) and 0 < len(x) <= batch_size):
         return None
     try:
-        y = _batch_of_outputs(net, choice().instruction_set, weights, x)
+        y = _batch_of_outputs.of_layer(net)(choice().instruction_set, weights, x)
         return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
     except TypeError:
         return None  # The usual checks say it better.
