@@ -79,7 +79,7 @@ class Compiled:
         key = tuple(_key(each, objects) for each in fixed)
         if (program := programs.get(key)) is not None:
             return program
-        if len(programs) >= MOST_PROGRAMS:
+        while len(programs) >= MOST_PROGRAMS:
             last_used = {old: program.last_used for old, program in programs.copy().items()}
             programs.pop(min(last_used, key=last_used.__getitem__), None)
         watches = [_watch(each, lambda _: programs.pop(key, None)) for each in objects]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag
+from funnet.core.compiling import compiled
 from funnet.core.types import Weights
 from funnet.guards.guarded import Shapes
 from funnet.kernels.precision import wide
@@ -29,7 +30,17 @@ def draw_each(key: jax.Array, shapes: Shapes, dtype: Any, *initializers: Initial
 def draw(initializer: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """One weight. It is drawn in float32 or wider, since some initializers take nothing narrower."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
+    is_default = initializer is GLOROT_UNIFORM or initializer is ZEROS
+    return (_compiled_draw if is_default else _draw)(initializer, shape, dtype, key)
+
+
+def _draw(initializer: Initializer, shape: tuple[int, ...], dtype: Any, key: jax.Array) -> jax.Array:
     return jnp.asarray(initializer(key, shape, wide(dtype)), dtype)
+
+
+# Outside `jit`, JAX keeps code for every shape that it has drawn, which a search over widths cannot afford.
+# This keeps only the latest. Other initializers may not be pure, or may round differently once compiled.
+_compiled_draw = compiled(fixed=3)(_draw)
 
 
 def require_options(layer: str, bias: object = True, **initializers: object) -> None:
