@@ -33,10 +33,9 @@ def whole_bits(leaf: Any) -> Any:
         return leaf
     with jax.set_mesh(None):
         array = unwrap_key(leaf)
-        if jnp.issubdtype(array.dtype, jnp.floating):  # XLA would widen narrow ones, and alter NaNs.
-            array = jax.lax.bitcast_convert_type(
-                array, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(array.dtype)}")
-            )
+        bits = jax.dtypes.itemsize_bits(array.dtype)
+        if bits < 32 and jnp.issubdtype(array.dtype, jnp.floating):  # XLA would widen it, and alter its NaNs.
+            array = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{bits}"))
         gather = jax.jit(_same, out_shardings=NamedSharding(leaf.sharding.mesh, jax.P()))
         return gather(array).block_until_ready()
 
