@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +20,10 @@ import funnet as fn
 import runs
 from funnet.learning.storage import checkpoints
 from funnet.learning.training import stepper
-from runs import LABELS, NET, X, train
+from runs import LABELS, NET, X, assert_same_run, steps_in, train
 from support import KEY, assert_identical
 
 BATCHES = [(X[at : at + 8], LABELS[at : at + 8]) for at in range(0, 43, 8)]
-
-
-def assert_same_run(run, expected):
-    assert_identical((run.weights, run.optimizer_state), (expected.weights, expected.optimizer_state))
-    assert run.history == expected.history
-
-
-def steps_in(folder):
-    return sorted(int(path.stem.removeprefix("step-")) for path in folder.glob("step-*.safetensors"))
 
 
 @pytest.fixture
@@ -48,7 +40,7 @@ def interrupt(monkeypatch):
                 signal.default_int_handler(signal.SIGINT, None)
             return result
 
-        monkeypatch.setattr(stepper, "steps", step)
+        monkeypatch.setattr(stepper, "steps", mock.Mock(wraps=steps, side_effect=step))
 
     monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 0)
     return at
@@ -56,6 +48,7 @@ def interrupt(monkeypatch):
 
 @pytest.mark.long
 def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
+    jax.clear_caches()  # Other tests compile the same run unoptimised, which rounds differently.
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["funnet"])  # Importing takes longer than the rest of a child's life.

@@ -1,10 +1,7 @@
 """Training on several devices and processes gives what one device does."""
 
 import contextlib
-import os
-import socket
-import subprocess
-import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -41,10 +38,12 @@ def test_a_mesh_reaches_the_weights_of_one_device(name, is_set):
 
 @pytest.mark.slow
 def test_each_device_computes_only_its_share(monkeypatch):
-    steps, calls = stepper.steps, []
-    monkeypatch.setattr(stepper, "steps", lambda *args: calls.append(args) or steps(*args))
+    steps, spy = stepper.steps, mock.Mock(wraps=stepper.steps)
+    monkeypatch.setattr(stepper, "steps", spy)
     train(mesh=MESHES["explicit"], batch_size=32, epochs=1)
-    for args, share in zip(calls, (8, 11), strict=True):  # A quarter of 32, and all of the last 11.
+    for (args, _), share in zip(
+        spy.call_args_list, (8, 11), strict=True
+    ):  # A quarter of 32, and all of the last 11.
         convolutions = [
             line for line in steps.lower(*args).compile().as_text().splitlines() if " convolution(" in line
         ]
@@ -81,18 +80,7 @@ def test_a_checkpoint_moves_between_meshes(tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_reach_the_weights_of_one_device_and_one_writes(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    command = [sys.executable, runs.__file__, tmp_path, port]
-    options = dict(env=environment | {"JAX_PLATFORMS": "cpu"}, stdout=subprocess.PIPE, text=True)
-    processes = [subprocess.Popen([*command, number], **options) for number in "01"]
-    try:
-        outputs = [process.communicate(timeout=400)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
+    outputs = runs.in_two_processes(runs.__file__, tmp_path)
     assert all("every process must give train the same" in output for output in outputs)
     alone = train(epochs=4)
     for file in tmp_path / "weights-0", tmp_path / "weights-1":

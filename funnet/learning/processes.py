@@ -17,6 +17,7 @@ from funnet.learning.transfers import bytes_of, is_scattered, on_host
 _T = TypeVar("_T")
 
 _BYTES_A_MESSAGE = 2**22  # Every device holds a few copies of a message.
+_SHARED = "Every process stops for this, which happened in process "
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,34 @@ class Processes:
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If the leader's block raises an error, every process raises it, so that none is left waiting."""
+        """If the block raises an error in any process, it does in every one, so that none is left waiting."""
         try:
             yield
-        except Exception as error:
-            if self.is_leader:
-                self.broadcast_object(error)
+        except BaseException as error:
+            if self.are_several:
+                self._first_error(error)
+                error.add_note(f"{_SHARED}{jax.process_index()}.")
             raise
-        if (leaders_error := self.broadcast_object(None)) is not None:
-            raise leaders_error
+        if self.are_several and (others := self._first_error(None)) is not None:
+            raise others
+
+    def have_shared(self, error: BaseException) -> bool:
+        """Whether every process is raising an error, as `sharing_errors` makes sure."""
+        return not self.are_several or any(
+            note.startswith(_SHARED) for note in getattr(error, "__notes__", ())
+        )
+
+    def _first_error(self, own: BaseException | None) -> BaseException | None:
+        """A copy of the error of the first process that has one."""
+        content = b"" if own is None else _pickled(own)
+        sizes = self.gather(len(content))
+        if not sizes.any():
+            return None
+        first = int(np.flatnonzero(sizes)[0])
+        contents = self.gather(np.frombuffer(content.ljust(sizes.max()), np.uint8))
+        error = pickle.loads(contents[first, : sizes[first]].tobytes())
+        error.add_note(f"{_SHARED}{first}.")
+        return error
 
     def require_agreement(self, what: str, tree: Tree) -> None:
         """Refuse, in every process, values that are not the same in all.
@@ -95,3 +115,12 @@ class Processes:
             raise ValueError(
                 f"every process must give train the same {what}; each takes its own share of a batch"
             )
+
+
+def _pickled(error: BaseException) -> bytes:
+    """`error` as bytes or, if it cannot be made again from those, an error with its words."""
+    try:
+        pickle.loads(content := pickle.dumps(error))
+    except Exception:
+        return pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+    return content

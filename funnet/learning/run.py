@@ -1,7 +1,9 @@
 """A run of training as data, and every way to make or change one. The errors of `train` carry one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from signal import Signals
 from typing import Any, NamedTuple
 
 from funnet.core.types import Tree, Weights
@@ -9,15 +11,16 @@ from funnet.core.types import Tree, Weights
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass over the data.
+    """An entry in a run's history: one pass over the data or, with `every=n`, that many steps.
 
     Attributes:
-        epoch: Its number, from 1.
-        steps: The optimiser steps taken by its end, earlier epochs included.
+        epoch: The number of the pass in which it ended, from 1.
+        steps: The optimiser steps taken by its end, earlier entries included.
         loss: The mean over its examples of the loss that each had when it was trained on.
         validation_loss: The mean loss of the validation data at its end, if there is any.
         metrics: What each of `train`'s `metrics` made of the validation data, by name.
         penalties: The part of `loss` that each `penalty` made, by name.
+        skipped: How many of its batches gave NaN and were skipped by the optimiser. `loss` leaves them out.
     """
 
     epoch: int
@@ -26,15 +29,38 @@ class Epoch:
     validation_loss: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     penalties: Mapping[str, float] = field(default_factory=dict, hash=False)
+    skipped: int = 0
+
+
+class Place(NamedTuple):
+    """Where a run is in its data: the finished epochs, and the batches and examples read of the next."""
+
+    epochs: int = 0
+    batches: int = 0
+    examples: int = 0
+
+    @property
+    def epochs_begun(self) -> int:
+        return self.epochs + 1 if self.batches else self.epochs
 
 
 class Position(NamedTuple):
-    """How far an unfinished epoch has come: its steps, their examples, and their losses and penalties."""
+    """The steps since the history's last entry, the sums over their examples, and the place in the data."""
 
     steps: int = 0
     examples: int = 0
     summed_loss: float = 0.0
     summed_penalties: Mapping[str, float] = {}
+    skipped: int = 0
+    place: Place = Place()
+
+
+class Step(NamedTuple):
+    """What one step found: the mean loss of its batch, and the part of that which each penalty made."""
+
+    loss: float
+    penalties: Mapping[str, float]
+    is_skipped: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,14 +70,21 @@ class Run:
     Attributes:
         weights: The weights after the last step.
         optimizer_state: The optimiser's state after it.
-        history: A record of each finished epoch.
-        position: How far the next epoch had come, if the run was stopped in it. Its contents are private.
+        history: An entry for each finished epoch, or for each `every` steps.
+        position: How far the run had come since the last entry. Its contents are private.
+        averaged_weights: With `average=`, the weights that validation uses.
+        best: With `keep_best=`, the best entry of the history.
+        best_weights: The weights that were validated for that entry.
     """
 
     weights: Weights = field(repr=False)
     optimizer_state: Tree = field(repr=False)
     history: tuple[Epoch, ...]
     position: Position = field(default=Position(), repr=False)
+    averaged_weights: Weights = field(default=None, repr=False)
+    best: Epoch | None = field(default=None, repr=False)
+    best_weights: Weights = field(default=None, repr=False)
+    _moving_average: Weights = field(default=None, repr=False)  # It is at least float32.
 
     @property
     def steps(self) -> int:
@@ -64,68 +97,129 @@ def new_run(weights: Weights, optimizer_state: Tree) -> Run:
     return Run(weights, optimizer_state, history=())
 
 
-def after_steps(
-    run: Run,
-    arrays: Mapping[str, Tree],
-    losses: Sequence[float],
-    penalties: Mapping[str, Sequence[float]],
-    batch_size: int,
-) -> Run:
-    """`run`, after steps that had these mean losses and penalties, and left these arrays."""
-
-    def added(total: float, means: Sequence[float]) -> float:
-        for mean in means:  # One at a time, so that the sum does not depend on how the steps were grouped.
-            total += mean * batch_size
-        return total
-
-    old, steps = run.position, len(losses)
-    sums = {name: added(old.summed_penalties.get(name, 0.0), means) for name, means in penalties.items()}
-    new = Position(old.steps + steps, old.examples + steps * batch_size, added(old.summed_loss, losses), sums)
-    return replace(run, **arrays, position=new)
-
-
-def after_epoch(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
-    """`run`, with the epoch whose last step it has taken written into its history."""
-    _, examples, summed_loss, summed_penalties = run.position
-    penalties = {name: total / examples for name, total in summed_penalties.items()}
-    epoch = Epoch(
-        len(run.history) + 1, run.steps, summed_loss / examples, validation_loss, metrics, penalties
+def after_steps(run: Run, steps: Sequence[Step], batch_size: int) -> Run:
+    """`run`, with these steps counted."""
+    old, learnt = run.position, [step for step in steps if not step.is_skipped]
+    summed_loss, summed_penalties = old.summed_loss, dict(old.summed_penalties)
+    for step in learnt:  # One at a time, so that the sums do not depend on how the steps were grouped.
+        summed_loss += step.loss * batch_size
+        for name, mean in step.penalties.items():
+            summed_penalties[name] = summed_penalties.get(name, 0.0) + mean * batch_size
+    epochs, batches, examples = old.place
+    position = Position(
+        steps=old.steps + len(steps),
+        examples=old.examples + len(learnt) * batch_size,
+        summed_loss=summed_loss,
+        summed_penalties=summed_penalties,
+        skipped=old.skipped + len(steps) - len(learnt),
+        place=Place(epochs, batches + len(steps), examples + len(steps) * batch_size),
     )
-    return replace(run, history=(*run.history, epoch), position=Position())
+    return replace(run, position=position)
+
+
+def after_epoch(run: Run) -> Run:
+    """`run`, at the start of its next pass over the data."""
+    return replace(run, position=run.position._replace(place=Place(run.position.place.epochs + 1)))
+
+
+def after_entry(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
+    """`run`, with the steps since the last entry written into its history."""
+    position = run.position
+    entry = Epoch(
+        epoch=position.place.epochs_begun,
+        steps=run.steps,
+        loss=running_loss(position),
+        validation_loss=validation_loss,
+        metrics=metrics,
+        penalties={name: total / position.examples for name, total in position.summed_penalties.items()},
+        skipped=position.skipped,
+    )
+    return replace(run, history=(*run.history, entry), position=Position(place=position.place))
+
+
+def running_loss(position: Position) -> float:
+    """The mean loss since the last entry, which is NaN if every batch was skipped."""
+    return position.summed_loss / position.examples if position.examples else math.nan
+
+
+def with_best(run: Run, weights: Weights) -> Run:
+    """`run`, whose last entry is the best so far, and was made with these weights."""
+    return replace(run, best=run.history[-1], best_weights=weights)
+
+
+def with_averaged(run: Run, weights: Weights) -> Run:
+    """`run`, with these averaged weights. They follow from its other arrays, so they are not among them."""
+    return replace(run, averaged_weights=weights)
+
+
+# The field of a run for each of its trees of arrays. The names are those in a checkpoint.
+_FIELDS = {
+    "weights": "weights",
+    "optimizer_state": "optimizer_state",
+    "moving_average": "_moving_average",
+    "best_weights": "best_weights",
+}
+OPTIONAL_ARRAYS = "moving_average", "best_weights"
 
 
 def arrays_of(run: Run) -> dict[str, Tree]:
-    """All the arrays of a run, by field."""
-    return {"weights": run.weights, "optimizer_state": run.optimizer_state}
+    """All the arrays of a run, by name. Those that it does not have are `None`."""
+    return {name: getattr(run, attribute) for name, attribute in _FIELDS.items()}
+
+
+def with_arrays(run: Run, **arrays: Tree) -> Run:
+    """`run`, with these arrays in place of its own."""
+    return replace(run, **{_FIELDS[name]: tree for name, tree in arrays.items()})
 
 
 def map_arrays(f: Callable[[Tree], Tree], run: Run) -> Run:
-    """`run`, with `f` of its arrays."""
-    return replace(run, **f(arrays_of(run)))
+    """`run`, with `f` of each of its trees of arrays."""
+    return with_arrays(run, **{name: f(tree) for name, tree in arrays_of(run).items()})
 
 
 def progress_of(run: Run) -> dict[str, Any]:
-    """All the rest of a run, as JSON holds it. A run without penalties has no entries for them."""
+    """All the rest of a run, as JSON holds it. Whatever `rejoined` would assume is left out."""
 
     def brief(fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if value or not name.endswith("penalties")}
+        optional = "penalties", "summed_penalties", "skipped"
+        return {name: value for name, value in fields.items() if value or name not in optional}
 
-    return {
-        "history": [brief(asdict(epoch)) for epoch in run.history],
-        "position": brief(run.position._asdict()),
-    }
+    history, position = [brief(asdict(entry)) for entry in run.history], brief(run.position._asdict())
+    if run.position.place == _usual_place(history, position):
+        del position["place"]
+    best = {} if run.best is None else {"best": brief(asdict(run.best))}
+    return {"history": history, "position": position, **best}
 
 
 def rejoined(arrays: Mapping[str, Tree], progress: Mapping[str, Any]) -> Run:
     """The run that `arrays_of` and `progress_of` took apart."""
-    history = tuple(Epoch(**epoch) for epoch in progress["history"])
-    return Run(**arrays, history=history, position=Position(**progress["position"]))
+    history, position = progress["history"], progress["position"]
+    place = Place(*position.get("place", _usual_place(history, position)))
+    run = Run(
+        weights=None,
+        optimizer_state=None,
+        history=tuple(Epoch(**entry) for entry in history),
+        position=Position(**{**position, "place": place}),
+        best=Epoch(**progress["best"]) if "best" in progress else None,
+    )
+    return with_arrays(run, **arrays)
+
+
+def _usual_place(history: Sequence[object], position: Mapping[str, Any]) -> Place:
+    """The place of a run that has one entry for each epoch, and has skipped nothing since."""
+    return Place(len(history), position["steps"], position["examples"])
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `train`. `run` has the work done, for `resume=`."""
+    """Ctrl-C or SIGTERM stopped `train`.
+
+    Attributes:
+        run: The work done, for `resume=`.
+        signal: Which it was: `signal.SIGINT` or `signal.SIGTERM`.
+    """
 
     run: Run
+    signal: Signals = Signals.SIGINT
 
 
 class Diverged(FloatingPointError):

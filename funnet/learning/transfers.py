@@ -1,14 +1,17 @@
 """Moving one array between the host and devices, however it is sharded, and leaving no copy behind."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from funnet.core.tracers import unwrap_key
+from funnet.core.types import Tree
 
 
 def is_on_devices(leaf: Any) -> bool:
@@ -54,6 +57,11 @@ def on_host(leaf: Any) -> np.ndarray:
     return whole
 
 
+def whole_on_host(leaf: Any) -> np.ndarray:
+    """The values of any array, or the data of its keys. If it is scattered, every process must call this."""
+    return on_host(whole_bits(leaf)).view(unwrap_key(leaf).dtype) if is_scattered(leaf) else on_host(leaf)
+
+
 def placed_like(values: np.ndarray, like: Any) -> jax.Array:
     """A copy of `values` with the sharding of `like` if that spans devices, or else on the default device."""
     if (sharding := _spanning(like)) is None:
@@ -61,6 +69,32 @@ def placed_like(values: np.ndarray, like: Any) -> jax.Array:
     indices = sharding.addressable_devices_indices_map(like.shape)
     shards = [_copy(np.asarray(values[index]), device) for device, index in indices.items()]
     return jax.make_array_from_single_device_arrays(values.shape, sharding, shards)
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """`mesh` with automatic axes, on which layers may leave their shardings unstated."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
+
+
+def is_divided(leaf: Any) -> bool:
+    """Whether `leaf` is an array of which the devices of a mesh have different parts."""
+    return is_on_devices(leaf) and isinstance(leaf.sharding, NamedSharding) and not leaf.is_fully_replicated
+
+
+@contextmanager
+def on_automatic_axes(tree: Tree) -> Iterator[Tree]:
+    """A block in which XLA alone decides how to compute with `tree`, if some of its arrays are divided."""
+
+    def retyped(leaf: Any) -> Any:
+        if not isinstance(sharding := leaf.sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
+            return leaf
+        return jax.device_put(leaf, sharding.update(mesh=automatic(sharding.mesh)))
+
+    if not any(map(is_divided, jax.tree.leaves(tree))):
+        yield tree
+        return
+    with jax.set_mesh(None):
+        yield jax.tree.map(retyped, tree)
 
 
 def bytes_of(values: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from funnet.cpu.rewrite import native
 from funnet.guards.targets import checked_ignore
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import Squares, real_hits, real_rows
+from funnet.learning.transfers import is_scattered, on_automatic_axes, whole_on_host
 
 _FLOAT32 = np.dtype("float32")
 _NO_REAL_STEP = "no step is real in both the output and the target"
@@ -88,7 +89,8 @@ def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_si
     require_layer(loss, "the loss")
     summed, total = 0.0, 0
     for x, target in _pieces(data, batch_size):
-        losses = _fetched(_losses(net, loss, choice().instruction_set, weights, x, target)).astype(np.float64)
+        with on_automatic_axes(weights) as own:
+            losses = _fetched(_losses(net, loss, choice().instruction_set, own, x, target)).astype(np.float64)
         if np.isnan(losses).any():
             explain_nan(net, loss, weights, (x, target))
         summed, total = summed + float(losses.sum()), total + losses.size
@@ -153,8 +155,8 @@ def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tr
     try:
         y = _batch_of_outputs.of_layer(net)(choice().instruction_set, weights, x)
         return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
-    except TypeError:
-        return None  # The usual checks say it better.
+    except (TypeError, LayerError, RuntimeError):
+        return None  # The usual way has better errors, and copes with sharded weights.
 
 
 def _pieces(data: Data, size: int) -> Iterator[Batch]:
@@ -173,13 +175,15 @@ def _squares(net: Layer, weights: Weights, data: Data, batch_size: int) -> Squar
 
 def _fetched(results: Tree) -> Tree:
     """`results` as NumPy arrays. Traced data was refused earlier, with its own message."""
+    results = jax.tree.map(lambda leaf: whole_on_host(leaf) if is_scattered(leaf) else leaf, results)
     if is_traced(results):
         raise TypeError("weights cannot be traced here; under jit or vmap, use backprop or net(weights, x)")
     return jax.tree.map(np.array, results)
 
 
 def _outputs_on_host(net: Layer, weights: Weights, x: Tree) -> Tree:
-    y = _fetched(_batch_of_outputs(net, choice().instruction_set, weights, x))
+    with on_automatic_axes(weights) as own:
+        y = _fetched(_batch_of_outputs(net, choice().instruction_set, own, x))
     has_ids = any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(x))
     if has_ids and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(y)):
         locating(net)(weights, x)  # Compiled, an embedding can only answer an id out of range with NaN.

@@ -1,7 +1,7 @@
 """One checkpoint: a safetensors file with a run's arrays, a record of the rest, and a checksum."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +12,7 @@ import numpy as np
 from funnet.core.paths import by_path, differences, is_under, shapes_by_path
 from funnet.core.types import Tree
 from funnet.learning.processes import Processes
+from funnet.learning.run import OPTIONAL_ARRAYS
 from funnet.learning.storage.entries import Checksum, Entry
 from funnet.learning.storage.reading import Damaged, Tensors, opened, require_format
 from funnet.learning.storage.writing import write
@@ -34,9 +35,10 @@ def read_checkpoint(
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
     """The arrays, sharded as those of `like` are, and the record. A file from another run is refused.
 
+    An optional part that the file lacks is `None`.
     The leader alone opens the file. It reads each tensor once, and sends it to the other processes.
     """
-    leaves, arrays, contents = by_path(like), {}, None
+    arrays, contents = {}, None
     with ExitStack() as stack:
         with processes.sharing_errors():
             if processes.is_leader:
@@ -45,6 +47,7 @@ def read_checkpoint(
         contents = processes.broadcast_object(contents)
         assert contents is not None
         record, entries = contents
+        leaves = by_path(like := _held(like, entries))
         for name, entry in entries.items():
             with processes.sharing_errors():
                 if processes.is_leader:
@@ -67,7 +70,7 @@ def _contents(
     try:
         require_format(file.path, file.header[_FORMAT], version)
         record = json.loads(file.header[_RUN])
-        if faults := _other_facts(record["facts"], facts) + _other_arrays(file, like):
+        if faults := _other_facts(record["facts"], facts) + _other_arrays(file, _held(like, file.shapes)):
             raise ValueError(
                 f"the checkpoint in {Path(file.path).parent} is from a different run: {'; '.join(faults)}. "
                 "Use another folder for this one"
@@ -82,13 +85,20 @@ def _contents(
         raise
 
 
+def _held(like: Mapping[str, Tree], names: Iterable[str]) -> dict[str, Tree]:
+    """`like`, with `None` for each optional part that has no array among `names`."""
+    absent = set(OPTIONAL_ARRAYS) - {name.split("/")[0] for name in names}
+    return {part: None if part in absent else tree for part, tree in like.items()}
+
+
 def _other_facts(held: Mapping[str, object], needed: Mapping[str, object]) -> list[str]:
+    """The labels are not known of a run whose processes each read their own data."""
     return [
         "its data had other labels, or another order"
         if fact == "labels"
         else f"its {fact} is {held.get(fact)}, not {value}"
         for fact, value in needed.items()
-        if held.get(fact) != value
+        if held.get(fact) != value and (fact != "labels" or fact in held)
     ]
 
 

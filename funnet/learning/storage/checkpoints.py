@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from funnet.core.paths import by_path
 from funnet.learning.processes import Processes
@@ -58,12 +58,17 @@ class Checkpoints:
             self._folder.lock.release()
 
     @property
+    def has_folder(self) -> bool:
+        """Whether anything is kept."""
+        return self._folder is not None
+
+    @property
     def due(self) -> bool:
         """Whether it is time for another, by this process's clock."""
         return self._folder is not None and time.monotonic() - self._tried >= self._seconds
 
-    def restored(self, start: Run) -> tuple[Run, int]:
-        """The newest sound checkpoint, or else `start`; and the `epochs` of a run that was stopped early.
+    def restored(self, start: Run) -> tuple[Run, Any]:
+        """The newest sound checkpoint, or else `start`; and the budget of a run that was stopped early, or 0.
 
         Only the shapes, dtypes and shardings of the arrays of `start` are used. Every process must call this.
         """
@@ -94,7 +99,7 @@ class Checkpoints:
             raise Damaged(f"no checkpoint is sound: {'; '.join(faults)}. Use an empty folder to start again")
         return start, 0
 
-    def keep(self, run: Run, stopped_short_of: int = 0) -> None:
+    def keep(self, run: Run, stopped_short_of: Any = 0) -> None:
         """Write `run`. If that fails, warn: stopping would lose the work that could not be written.
 
         If an array is scattered over the processes, all must call this. Otherwise the leader needs no other.

@@ -1,25 +1,22 @@
 """Batches stacked into chunks, so that one compiled call can take many steps."""
 
 import itertools
-import math
-import zlib
-from collections.abc import Iterable, Iterator, Sized
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import jax
 import numpy as np
 
-from funnet.core.arguments import whole_number
 from funnet.core.gradients import abstract
 from funnet.core.types import Tree
 from funnet.cpu.rows import ALIGNMENT, Rows, is_rows
-from funnet.learning.data import Batch, Data, batches, count, is_pair, take
-from funnet.learning.run import Position
+from funnet.learning.data import Batch, count, take
 
 _MOST_STEPS = 256
 _MOST_STEPS_IN_PLACE = 4096
 _MOST_BYTES = 2**23
+_MOST_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -39,63 +36,13 @@ class Chunk:
     def batch(self, step: int) -> Batch:
         return jax.tree.map(lambda leaf: np.asarray(leaf[step]), self.stacked, is_leaf=is_rows)
 
-
-class Feed:
-    """The chunks of each epoch. A pair is shuffled by `key`, if there is one, and the epoch's number.
-
-    Attributes:
-        first: The whole of a pair, or an iterable's first batch.
-        batch_size: The size of the first batch.
-        steps: The number of batches in an epoch, if that is known.
-    """
-
-    def __init__(self, data: Data, batch_size: int | None, key: jax.Array | None) -> None:
-        self._data, self._is_pair, source = data, is_pair(data), batches(data)
-        self.first = next(source)
-        self._begun: Iterator[Batch] | None = itertools.chain([self.first], source)
-        self._seed = None if key is None else np.asarray(jax.random.key_data(key)).tolist()
-        if self._is_pair:
-            self.batch_size = whole_number(batch_size, "batch_size")
-            self.steps: int | None = math.ceil(count(self.first) / self.batch_size)
-        else:
-            self.batch_size, self.steps = count(self.first), len(data) if isinstance(data, Sized) else None
-
-    def facts(self) -> dict[str, object]:
-        """What must be the same for a run to carry on from a position in this data."""
-        if not self._is_pair:
-            return {"batch size": self.batch_size, "number of batches": self.steps}
-        labels = [leaf for leaf in jax.tree.leaves(self.first[1]) if leaf.dtype.kind in "iub"]
-        return {
-            "batch size": self.batch_size,
-            "number of examples": count(self.first),
-            "shuffle": self._seed is not None,
-            "labels": [zlib.crc32(leaf.astype("<i8").tobytes()) for leaf in labels],
-        }
-
-    def checksum(self) -> int | None:
-        """A checksum of all of a pair. An iterable has none, since it may vary its batches on purpose."""
-        leaves = (
-            np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(self.first)
-        )
-        return reduce(lambda sofar, leaf: zlib.crc32(leaf.data, sofar), leaves, 0) if self._is_pair else None
-
-    def chunks(self, epoch: int, after: Position, room: float = 0) -> Iterator[Chunk]:
-        """What is left of an epoch. Up to `room` bytes of data may be read where they are, as `Rows`."""
-        if self._is_pair:
-            order = np.arange(count(self.first))
-            if self._seed is not None:
-                np.random.default_rng([*self._seed, epoch]).shuffle(order)
-            return _chunks_of_rows(self.first, order[after.examples :], self.batch_size, room)
-        source, self._begun = self._begun or batches(self._data, epoch), None
-        if (skipped := sum(map(count, itertools.islice(source, after.steps)))) != after.examples:
-            raise ValueError(
-                f"the run to resume had other data: the first {after.steps} batches of epoch {epoch} held "
-                f"{after.examples} examples, and now hold {skipped}"
-            )
-        return _chunks_of_batches(source)
+    def split(self, steps: int) -> tuple["Chunk", "Chunk"]:
+        """A chunk of the first `steps` batches, and one of the rest."""
+        rest = jax.tree.map(lambda leaf: np.roll(leaf, -steps, axis=0), self.stacked)
+        return Chunk(self.stacked, steps), Chunk(rest, self.steps - steps)
 
 
-def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, room: float) -> Iterator[Chunk]:
+def chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, room: float) -> Iterator[Chunk]:
     """The rows of `data` in this order. A short last batch is a chunk of its own.
 
     Two buffers take turns, so a chunk is good until the second one after it is asked for. A large array
@@ -126,20 +73,39 @@ def _chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, room: float
         yield Chunk(take(data, order[None, full * batch_size :]), 1)
 
 
-def _chunks_of_batches(source: Iterable[Batch]) -> Iterator[Chunk]:
-    """Runs of batches of equal shape. Each is copied as it comes, since a loader may reuse its buffers."""
-    stacked, like, steps = None, None, 0
-    for batch in source:
-        if stacked is not None and (abstract(batch) != like or steps == count(stacked)):
+def chunks_of_batches(source: Iterable[Batch], lengths: Iterator[int]) -> Iterator[Chunk]:
+    """Runs of batches of equal shape, each no longer than the next of `lengths`.
+
+    Each batch is copied as it comes, since a loader may reuse its buffers. Batches do not wait long for a
+    slow loader to fill their chunk, and those before an error are handed out before it is raised.
+    """
+    stacked: Tree = None
+    like, steps, most, began = None, 0, 0, time.monotonic()
+    try:
+        for batch in source:
+            if steps and abstract(batch) != like:
+                yield Chunk(stacked, steps)
+                steps, began = 0, time.monotonic()
+            if not steps:
+                stacked, like = _buffer(batch, _capacity(batch)), abstract(batch)
+                most = min(count(stacked), next(lengths))
+            for buffer, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(batch), strict=True):
+                buffer[steps] = leaf
+            steps += 1
+            if steps == most or time.monotonic() - began > _MOST_SECONDS:
+                yield Chunk(stacked, steps)
+                steps, began = 0, time.monotonic()
+    except Exception:
+        if steps:
             yield Chunk(stacked, steps)
-            stacked = None
-        if stacked is None:
-            stacked, like, steps = _buffer(batch, _capacity(batch)), abstract(batch), 0
-        for buffer, leaf in zip(jax.tree.leaves(stacked), jax.tree.leaves(batch), strict=True):
-            buffer[steps] = leaf
-        steps += 1
-    if stacked is not None:
+        raise
+    if steps:
         yield Chunk(stacked, steps)
+
+
+def growing_lengths() -> Iterator[int]:
+    """The lengths of a stream's chunks. The first are short, so that training starts with the first batch."""
+    return itertools.chain([1, 2, 4, 8, 16, 32, 64, 128], itertools.repeat(_MOST_STEPS))
 
 
 def _capacity(batch: Tree, most_steps: int = _MOST_STEPS) -> int:

@@ -1,7 +1,8 @@
-"""Where training runs: on the default device, or data-parallel on a mesh, which may span processes.
+"""Where training runs: on the default device, or on a mesh, which may span processes.
 
-Every device has all the weights and a share of each batch. The step is written for the whole batch, and
-XLA divides it, so batch statistics and random masks are what one device would compute.
+Each device has a share of each batch, and all the weights or the shards that the user chose. The step is
+written for the whole batch and the whole weights, and XLA divides it. So batch statistics and random masks
+are what one device would compute.
 """
 
 import math
@@ -12,13 +13,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
+from funnet.core.arguments import require_flag
 from funnet.core.errors import describe
-from funnet.core.tracers import is_key, unwrap_key
-from funnet.core.types import Tree
+from funnet.core.tracers import is_key
+from funnet.core.types import Tree, Weights
 from funnet.learning.processes import Processes
+from funnet.learning.run import Run, map_arrays
 from funnet.learning.training.chunks import Chunk
+from funnet.learning.training.shards import Shard, Shards, ways
+from funnet.learning.transfers import automatic, whole_on_host
 
 
 class Devices:
@@ -26,39 +31,76 @@ class Devices:
 
     Attributes:
         sharding: How a batch is spread, or `None` without a mesh.
+        shards: How the weights are divided, or `None` without a mesh.
+        is_sharded: Whether the user chose that.
         processes: Those that the mesh spans.
+        readers: The number of processes whose data makes up a batch.
     """
 
-    def __init__(self, mesh: Mesh | None) -> None:
-        self.sharding, self.processes = None, Processes(are_several=False)
-        if mesh is not None:
-            if not isinstance(mesh, Mesh):
-                raise TypeError(
-                    f"mesh must be a Mesh, as from jax.make_mesh((4,), ('data',)), not {describe(mesh)}"
-                )
-            # Every axis shares the batch. An automatic axis lets layers leave their shardings unstated.
-            flat = Mesh(mesh.devices.ravel(), ("batch",), axis_types=(AxisType.Auto,))
-            self.sharding = NamedSharding(flat, jax.P("batch"))
-            processes = {device.process_index for device in flat.devices}
-            self.processes = Processes(are_several=processes != {jax.process_index()})
-            if self.processes.are_several and len(processes) != jax.process_count():
-                raise ValueError(
-                    f"the mesh must have devices of this process alone, or of all {jax.process_count()}"
-                )
+    def __init__(self, mesh: Mesh | None, shard: Shard | None, local_data: bool, weights: Weights) -> None:
+        require_flag(local_data, "local_data")
+        self.sharding, self.shards, self.is_sharded = None, None, shard is not None
+        self.processes, self.readers = Processes(are_several=False), 1
+        if not (shard is None or callable(shard)):
+            raise TypeError(f"shard must be a function of a weight's path and shape, not {describe(shard)}")
+        if mesh is None:
+            if shard is not None or local_data:
+                raise ValueError(f"{'local_data' if shard is None else 'shard'} needs a mesh")
+            return
+        if not isinstance(mesh, Mesh):
+            raise TypeError(
+                f"mesh must be a Mesh, as from jax.make_mesh((4,), ('data',)), not {describe(mesh)}"
+            )
+        processes = {device.process_index for device in mesh.devices.flat}
+        self.processes = Processes(are_several=processes != {jax.process_index()})
+        if self.processes.are_several and len(processes) != jax.process_count():
+            raise ValueError(
+                f"the mesh must have devices of this process alone, or of all {jax.process_count()}"
+            )
+        self.readers = len(processes) if local_data else 1
+        if shard is None:
+            self.shards = Shards(automatic(Mesh(mesh.devices.ravel(), ("batch",))))
+        else:
+            self.shards = Shards.chosen(automatic(mesh), shard, weights)
+        batch_axes = tuple(name for name in self.shards.mesh.axis_names if name != "model")
+        self.sharding = NamedSharding(self.shards.mesh, jax.P(batch_axes or None))
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether this process has all of the weights and all of each batch."""
+        return not (self.processes.are_several and (self.is_sharded or self.readers > 1))
 
     def scope(self) -> AbstractContextManager[Any]:
         """A context without the mesh that the caller may have set."""
         return nullcontext() if self.sharding is None else jax.set_mesh(None)
 
-    def replicated(self, tree: Tree) -> Tree:
-        """`tree` on every device."""
-        return jax.device_put(tree) if self.sharding is None else self._placed(tree, jax.P())
+    def placed(self, tree: Tree) -> Tree:
+        """`tree` on the devices, where whatever is not shaped like a sharded weight is whole on each."""
+        if self.shards is None:
+            return jax.tree.map(jnp.asarray, tree)
+        return jax.tree.map(_placed, tree, self.shards.of(tree))
+
+    def gathered(self, run: Run) -> Run:
+        """`run` as the user gets it: sharded if that was asked for, and otherwise in ordinary arrays."""
+        return run if self.sharding is None or self.is_sharded else map_arrays(ordinary, run)
 
     def sharded(self, chunk: Chunk) -> Tree:
         """A chunk's batches. If they do not divide evenly, every device gets them whole."""
-        if self.sharding is None or chunk.batch_size % self.sharding.mesh.size:
-            return self.replicated(chunk.stacked)
-        return self._placed(chunk.stacked, jax.P(None, "batch"))
+        if self.sharding is None:
+            return jax.device_put(chunk.stacked)
+        mesh, stacked, size = self.sharding.mesh, chunk.stacked, self.whole_batch(chunk.batch_size)
+        if self.readers > 1 and size % mesh.size == 0:
+            # Each device takes rows of its own process. The step then moves them to where they are used.
+            rows = NamedSharding(mesh, jax.P(None, mesh.axis_names))
+            return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(rows, leaf), stacked)
+        if self.readers > 1:
+            stacked = jax.tree.map(lambda leaf: np.concatenate(self.processes.gather(leaf), axis=1), stacked)
+        spec = jax.P() if size % self._ways else jax.P(None, *self.sharding.spec)
+        return jax.tree.map(lambda leaf: _placed(leaf, NamedSharding(mesh, spec)), stacked)
+
+    def whole_batch(self, size: int) -> int:
+        """The size of a batch of which this process has read `size` examples."""
+        return size * self.readers
 
     def room(self, kernels: str | None) -> float:
         """How many bytes of data may stay on the device for a whole epoch.
@@ -73,31 +115,29 @@ class Devices:
 
     def warn_if_uneven(self, size: int) -> None:
         """Say so if the usual batch gains nothing from the mesh."""
-        devices = 1 if self.sharding is None else self.sharding.mesh.size
-        if self.processes.is_leader and size % devices:
+        if self.processes.is_leader and size % self._ways:
             warnings.warn(
-                f"{size} examples do not divide among {devices} devices, so each device computes them all; "
-                f"make the batch size a multiple of {devices}",
+                f"{size} examples do not divide among {self._ways} devices, so each device computes them "
+                f"all; make the batch size a multiple of {self._ways}",
                 stacklevel=3,
             )
 
-    def gathered(self, tree: Tree) -> Tree:
-        """`tree` as ordinary arrays on this process's default device."""
-        return tree if self.sharding is None else _rebuilt(tree, jnp.asarray)
-
-    def _placed(self, tree: Tree, spec: jax.P) -> Tree:
-        assert self.sharding is not None
-        sharding = self.sharding.update(spec=spec)
-        return _rebuilt(
-            tree, lambda host: jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
-        )
+    @property
+    def _ways(self) -> int:
+        return 1 if self.sharding is None else ways(self.sharding.mesh, self.sharding.spec[0])
 
 
-def _rebuilt(tree: Tree, place: Any) -> Tree:
-    """`tree` with each array brought to the host, and then handed to `place`."""
+def ordinary(tree: Tree) -> Tree:
+    """`tree` as arrays on this process's default device."""
+    return jax.tree.map(lambda leaf: _rewrapped(jnp.array(whole_on_host(leaf)), leaf), tree)
 
-    def move(leaf: Any) -> Any:
-        moved = place(np.asarray(unwrap_key(leaf)))
-        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(leaf)) if is_key(leaf) else moved
 
-    return jax.tree.map(move, tree)
+def _placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    if isinstance(leaf, jax.Array) and leaf.sharding.is_equivalent_to(sharding, leaf.ndim):
+        return jax.device_put(leaf, sharding)
+    host = whole_on_host(leaf)
+    return _rewrapped(jax.make_array_from_callback(host.shape, sharding, host.__getitem__), leaf)
+
+
+def _rewrapped(array: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if is_key(like) else array

@@ -17,26 +17,35 @@ from funnet.learning.run import Diverged, Run
 from funnet.learning.training.passes import Recipe, mode_of
 
 
-def diverged(recipe: Recipe, run: Run, batch: Batch, key: jax.Array, nonfinite: Weights) -> Diverged:
+def diverged(recipe: Recipe, run: Run, batch: Batch | None, key: jax.Array, nonfinite: Weights) -> Diverged:
     """The error for the step after `run`. `nonfinite` says which weights it left NaN or infinite.
 
     The step is run again outside `jit`, where a layer can also refuse a value, such as a label out of range.
+    A process that has only a part of the batch or of the weights cannot do that, and gives no `batch`.
     """
-    explain_nan(recipe.net, recipe.loss, run.weights, batch)
-    mode, size = mode_of(key, run.steps), recipe.microbatch_size or count(batch)
-    assert mode.key is not None
-    causes = (
-        _cause(recipe, run.weights, piece, mode if size >= count(batch) else mode_of(mode.key, number))
-        for number, piece in enumerate(slices(batch, size))
-    )
-    weight = next((path for path, bad in by_path(nonfinite).items() if bad), "a weight")
-    path, cause = next(
-        filter(None, causes), (None, f"every layer's values are finite, but the update to {weight} is not")
-    )
-    error = Diverged(f"training diverged at step {run.steps + 1}, in epoch {len(run.history) + 1}: {cause}")
+    weight = next((path for path, bad in by_path(nonfinite).items() if bad), None)
+    if batch is None:
+        path, cause = None, f"{weight or 'the loss'} is not finite; one process alone could name the layer"
+    else:
+        in_update = None, f"every layer's values are finite, but the update to {weight or 'a weight'} is not"
+        path, cause = _first_cause(recipe, run.weights, batch, mode_of(key, run.steps)) or in_update
+    epoch = run.position.place.epochs + 1
+    error = Diverged(f"training diverged at step {run.steps + 1}, in epoch {epoch}: {cause}")
     error.run, error.step, error.path = run, run.steps + 1, path
     error.add_note("This error's .run has the weights from before that step.")
     return error
+
+
+def _first_cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:
+    """The cause in the first microbatch that has one."""
+    explain_nan(recipe.net, recipe.loss, weights, batch)
+    size = recipe.microbatch_size or count(batch)
+    assert mode.key is not None
+    causes = (
+        _cause(recipe, weights, piece, mode if size >= count(batch) else mode_of(mode.key, number))
+        for number, piece in enumerate(slices(batch, size))
+    )
+    return next(filter(None, causes), None)
 
 
 def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:

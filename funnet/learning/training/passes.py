@@ -22,6 +22,7 @@ from funnet.kernels.precision import wide
 from funnet.learning.backprop import by_example, pass_through
 from funnet.learning.data import Batch, count, take
 from funnet.learning.listening import joined_calls
+from funnet.learning.training.shards import Shards, ways
 
 
 class Recipe(NamedTuple):
@@ -39,6 +40,13 @@ class Recipe(NamedTuple):
     clip_examples: float | None = None
     statistics: bool = False
     update_in_backward: bool = False
+    shards: Shards | None = None
+    """How the weights are divided among devices."""
+    average_decay: float | None = None
+
+    def divided(self, tree: Tree) -> Tree:
+        """`tree`, in compiled code, with whatever is shaped like a weight divided as that weight is."""
+        return tree if self.shards is None else self.shards.held(tree)
 
 
 class Means(NamedTuple):
@@ -120,7 +128,8 @@ def one_pass(
     """
     if recipe.sharding is not None:
         # Every device computes the whole of an uneven batch. XLA can divide one, but aborts on some scatters.
-        spec = jax.P() if count(batch) % recipe.sharding.mesh.size else recipe.sharding.spec
+        mesh, spec = recipe.sharding.mesh, recipe.sharding.spec
+        spec = jax.P() if count(batch) % ways(mesh, spec[0]) else spec
         batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
     x, target = batch
     narrow, x = cast_floats((weights, x), recipe.compute_dtype)

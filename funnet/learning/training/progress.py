@@ -8,12 +8,12 @@ from funnet.display.table import printable
 from funnet.learning.run import Epoch, Run
 
 Reporter = Callable[[int, float], None]
-"""Takes the steps done in this epoch, and their mean loss."""
+"""Takes the steps done since the history's last entry, and their mean loss."""
 
 
 @contextmanager
 def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Reporter]:
-    """A bar for one epoch, drawn only on a terminal, and wiped when the epoch ends."""
+    """A bar for the steps of one entry, drawn only on a terminal, and wiped when they end."""
     if not (shown and sys.stderr.isatty()):
         yield lambda done, loss: None
         return
@@ -37,15 +37,16 @@ def progress_bar(shown: bool, title: str, total: int | None) -> Iterator[Reporte
         bar.stop()
 
 
-def report_epoch(title: str, epoch: Epoch, seconds: float) -> None:
-    """One line for a finished epoch."""
+def report_entry(title: str, epoch: Epoch, seconds: float) -> None:
+    """One line for an entry in the history."""
     groups = {"loss": epoch.loss}, epoch.penalties, {"validation loss": epoch.validation_loss}, epoch.metrics
     figures = (group.items() for group in groups)
     shown = (f"{name} {value:.4f}" for some in figures for name, value in some if value is not None)
-    print(printable("  ".join([title, *shown, f"{seconds:.1f} s"])), file=sys.stderr)
+    skipped = [f"skipped {epoch.skipped}"] if epoch.skipped else []
+    print(printable("  ".join([title, *shown, *skipped, f"{seconds:.1f} s"])), file=sys.stderr)
 
 
 def report_resumption(folder: object, run: Run) -> None:
     """One line for a run that was found in a checkpoint."""
-    done = f"step {run.steps}, with {len(run.history)} of its epochs done"
+    done = f"step {run.steps}, with {run.position.place.epochs} of its epochs done"
     print(printable(f"carrying on from the checkpoint in {folder}: {done}"), file=sys.stderr)

@@ -1,21 +1,25 @@
-"""The host's side of the loop: it feeds chunks to compiled calls, and always holds a run that is whole."""
+"""The host's side of a compiled call: it sizes the call, checks it, and always holds a run that is whole."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 
-from funnet.adapters.base import with_bases
-from funnet.learning.run import Position, Run, after_epoch, after_steps, map_arrays
-from funnet.learning.training.chunks import Chunk
+from funnet.adapters.base import with_bases, without_bases
+from funnet.core.state import is_state
+from funnet.core.types import Weights
+from funnet.learning.run import Run, Step, after_steps, arrays_of, with_arrays
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
+from funnet.learning.training.in_place import is_skipped, steps_in_place
+from funnet.learning.training.optimizers import is_cheap
 from funnet.learning.training.passes import Recipe
-from funnet.learning.training.steps import Carry, program_of, steps, suits_a_loop
+from funnet.learning.training.signals import Signals
+from funnet.learning.training.steps import Carry, Losses, joined, steps, suits_a_loop
+from funnet.learning.training.supply import Placed, Supply
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
 _SECONDS_A_CALL = 0.5
@@ -24,69 +28,133 @@ _SECONDS_A_CALL = 0.5
 _FEW_STEPS = 8
 # The pace of each program's latest call. Until it has one, a call takes one step.
 _SECONDS_A_STEP = WeakKeyDictionary[Any, float]()
+# Weights and optimiser state of more bytes than this are updated in place.
+_MOST_BYTES_TO_COPY = 2**27
 
 
 class Stepper:
-    """Takes the steps of a run.
+    """Takes the steps of a run, in one of two ways.
 
-    A call leaves its arguments as they are, and its results replace them in one assignment. So whatever
-    stops the loop finds a whole run, and a call that ends in NaN can be taken again, a step at a time.
+    For a small run, a call leaves its arguments as they are, and is checked only when it has ended. If it
+    made a NaN, it is taken again, a step at a time. For a large run, a call writes over its arguments, and
+    checks each step beforehand. That costs a second look at the weights in every step, and saves a copy.
+
+    Attributes:
+        progress: The run after the last good step, without the arrays that steps change.
     """
 
-    def __init__(self, recipe: Recipe, run: Run, key: jax.Array, devices: Devices) -> None:
-        self._recipe, self._key, self._devices = recipe, key, devices
-        self._run = map_arrays(devices.replicated, run)
+    def __init__(self, recipe: Recipe, run: Run, key: jax.Array, devices: Devices, signals: Signals) -> None:
+        self._recipe, self._devices, self._signals = recipe, devices, signals
+        self._key, self._placed_key = key, devices.placed(key)
+        arrays, nothing = arrays_of(run), jax.tree.map(lambda _: None, run.weights, is_leaf=is_state)
+        trained, number = without_bases(recipe.net, run.weights), devices.placed(np.int32(run.steps))
+        self._bases = with_bases(recipe.net, nothing, run.weights)
+        self._carry = Carry(trained, run.optimizer_state, number, arrays["moving_average"])
+        self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
+        self._is_lent = True  # Whether someone else may hold the carry's arrays.
+        self._is_in_place = _suits_in_place(recipe, self._carry)
         self._looped: bool | None = None
+        self._suspect_until = 0
 
     @property
-    def run(self) -> Run:
-        """The run after the last good step."""
-        return map_arrays(self._devices.gathered, self._run)
+    def is_whole(self) -> bool:
+        """Whether there still is a run. A call in place that fails, as for lack of memory, takes it along."""
+        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._carry))
 
-    def finish_epoch(self, validation_loss: float | None, metrics: Mapping[str, float]) -> None:
-        """Close the epoch that is under way."""
-        self._run = after_epoch(self._run, validation_loss, metrics)
+    def run(self, to_keep: bool) -> Run:
+        """The run after the last good step. Unless it is `to_keep`, the next call may use up its arrays."""
+        self._is_lent |= to_keep
+        weights, state, _, average = joined(self._recipe, self._carry, self._bases)
+        return with_arrays(self.progress, weights=weights, optimizer_state=state, moving_average=average)
 
-    def calls(self, chunks: Iterator[Chunk]) -> Iterator[Position]:
-        """Take every step in `chunks`, and yield the position after each call."""
-        placed = ((chunk, self._devices.sharded(chunk)) for chunk in chunks)
-        following = next(placed, None)
-        key, number = self._devices.replicated((self._key, np.int32(self._run.steps)))
-        while (current := following) is not None:
-            (chunk, stacked), start, suspect = current, 0, 0
-            if self._looped is None:
-                self._looped = suits_a_loop(self._recipe, self._carry(number), stacked, key)
-            is_paced = self._looped and chunk.steps > 1
-            program = program_of(self._recipe, self._carry(number), stacked, key) if is_paced else None
-            while start < chunk.steps:
-                run, began = self._run, time.perf_counter()
-                count = self._steps_a_call(program, chunk) if is_paced and start >= suspect else 1
-                stop = min(start + count, chunk.steps)
-                carry, *results = steps(
-                    self._recipe, self._carry(number), stacked, start, stop, key, self._looped
+    def call(self, supply: Supply, most: float) -> list[Step] | None:
+        """Take up to `most` steps in one call, and return them, or `None` at the end of the epoch."""
+        if (placed := supply.current()) is None:
+            return None
+        with self._signals.released():
+            program = self._program(placed)
+        start, left = placed.done, placed.chunk.steps - placed.done
+        count = int(min(left, most, self._steps_a_call(program)))
+        began = time.perf_counter()
+        results = self._launch(placed, count, self._is_in_place)
+        if count == left:
+            supply.read_ahead()
+        taken, faults = self._collect(placed, count, *results)
+        if len(taken) == count and program is not None:
+            _SECONDS_A_STEP[program] = (time.perf_counter() - began) / count
+        if not taken and count > 1 and not self._is_in_place:
+            self._suspect_until = self.progress.steps + count
+        elif not taken:
+            carry = joined(self._recipe, self._carry, self._bases)
+            if is_skipped(self._recipe, carry, placed.stacked, start, self._placed_key):
+                taken, faults = self._collect(placed, 1, *self._launch(placed, 1, True, skip=True), skip=True)
+            if not taken:
+                run, batch = self._devices.gathered(self.run(to_keep=True)), placed.chunk.batch(start)
+                raise diverged(
+                    self._recipe, run, batch if self._devices.sees_all else None, self._key, faults
                 )
-                if stop == chunk.steps and following is current:
-                    following = next(placed, None)  # The host gathers it while the device works.
-                (losses, penalties), nonfinite = jax.device_get(results)
-                if not np.isfinite(losses).all() or any(jax.tree.leaves(nonfinite)):
-                    if stop == start + 1:
-                        raise diverged(self._recipe, self.run, chunk.batch(start), self._key, nonfinite)
-                    suspect = stop
-                    continue
-                weights = with_bases(self._recipe.net, carry.weights, run.weights)
-                arrays = {"weights": weights, "optimizer_state": carry.optimizer_state}
-                penalties = {name: means[start:stop].tolist() for name, means in penalties.items()}
-                self._run = after_steps(run, arrays, losses[start:stop].tolist(), penalties, chunk.batch_size)
-                if is_paced:
-                    _SECONDS_A_STEP[program] = (time.perf_counter() - began) / (stop - start)
-                start, number = stop, carry.step
-                yield self._run.position
+        return taken
 
-    def _carry(self, number: jax.Array) -> Carry:
-        return Carry(self._run.weights, self._run.optimizer_state, number)
+    def _launch(
+        self, placed: Placed, count: int, in_place: bool, skip: bool = False
+    ) -> tuple[Carry, Losses, Weights]:
+        """Start a call. Its results are not ready yet."""
+        data = placed.stacked, placed.done, placed.done + count, self._placed_key
+        if not in_place:
+            return steps(self._recipe, joined(self._recipe, self._carry, self._bases), *data, self._looped)
+        if self._is_lent:
+            self._take_copies()
+        return steps_in_place(self._recipe, self._carry, self._bases, *data, skip, self._looped)
 
-    def _steps_a_call(self, program: Any, chunk: Chunk) -> int:
-        if self._devices.processes.are_several:  # They must make the same calls, whatever their clocks say.
-            return chunk.steps
+    def _collect(
+        self, placed: Placed, count: int, carry: Carry, losses: Losses, faults: Weights, skip: bool = False
+    ) -> tuple[list[Step], Weights]:
+        """Wait for a call and keep its good steps. It returns them, and which weights were not finite."""
+        (means, penalties), faults, number = jax.device_get((losses, faults, carry.step))
+        indices = range(placed.done, placed.done + int(number) - self.progress.steps)
+        is_good = np.isfinite(means).all() and not any(jax.tree.leaves(faults))
+        if not (is_good or self._is_in_place or skip):
+            return [], faults
+        columns = {name: values.tolist() for name, values in penalties.items()}
+        taken = [
+            Step(float(means[at]), {name: columns[name][at] for name in columns}, skip) for at in indices
+        ]
+        self._carry, self._is_lent = carry, not (self._is_in_place or skip)
+        self.progress = after_steps(self.progress, taken, self._devices.whole_batch(placed.chunk.batch_size))
+        placed.done += len(taken)
+        return taken, faults
+
+    def _take_copies(self) -> None:
+        """Copy the carry's arrays one at a time, so that each old one goes at once if nobody kept it."""
+        leaves, structure = jax.tree.flatten(self._carry)
+        for at in range(len(leaves)):
+            leaves[at] = jax.block_until_ready(leaves[at].copy())
+            self._carry = jax.tree.unflatten(structure, leaves)
+
+    def _program(self, placed: Placed) -> Any:
+        """An object that is the same whenever the same loop would run, or `None` if a call has one step."""
+        if self._looped is not None and not (self._looped and placed.chunk.steps > 1):
+            return None
+        data = placed.stacked, 0, 1, self._placed_key
+        if self._is_in_place:
+            traced = steps_in_place.trace(self._recipe, self._carry, self._bases, *data, False, True)
+        else:
+            traced = steps.trace(self._recipe, joined(self._recipe, self._carry, self._bases), *data, True)
+        if self._looped is None:
+            self._looped = suits_a_loop(traced)
+        return traced.jaxpr if self._looped and placed.chunk.steps > 1 else None
+
+    def _steps_a_call(self, program: Any) -> int:
+        if program is None or self.progress.steps < self._suspect_until:
+            return 1
         fitting = _SECONDS_A_CALL / _SECONDS_A_STEP.get(program, math.inf)
-        return max(1, int(fitting), min(_FEW_STEPS, int(_FEW_STEPS * fitting)))
+        count = max(1, fitting, min(_FEW_STEPS, _FEW_STEPS * fitting))
+        return int(self._devices.processes.gather(float(count)).min())  # All must make the same calls.
+
+
+def _suits_in_place(recipe: Recipe, carry: Carry) -> bool:
+    """Whether the run is large, and its update can be tried before it is made."""
+    if recipe.update_in_backward or recipe.statistics:
+        return False
+    is_large = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry)) > _MOST_BYTES_TO_COPY
+    return is_large and is_cheap(recipe.optimizer, carry.weights, carry.optimizer_state)

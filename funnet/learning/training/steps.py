@@ -1,16 +1,17 @@
 """The compiled part of training: many optimiser steps in one call."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from funnet.adapters.base import with_bases, without_bases
+from funnet.core.compiling import compiled
 from funnet.core.mode import Mode
 from funnet.core.objective import penalties_in
 from funnet.core.state import Kept, update_state
@@ -18,7 +19,9 @@ from funnet.core.types import Tree, Weights
 from funnet.cpu.barrier import all_at_once
 from funnet.cpu.rows import Rows, is_rows
 from funnet.learning.data import Batch, count
+from funnet.learning.training.averaging import moved_average
 from funnet.learning.training.early_updates import EarlyUpdates
+from funnet.learning.training.optimizers import Objective, updated
 from funnet.learning.training.passes import Pass, Recipe, accumulated, mode_of, one_pass
 
 # Reading a program's text takes as long as many steps, so the answer lasts as long as the program does.
@@ -31,71 +34,78 @@ class Carry(NamedTuple):
     weights: Weights
     optimizer_state: Tree
     step: jax.Array
+    moving_average: Weights = None
 
 
 Losses = tuple[jax.Array, dict[str, jax.Array]]
 """A mean loss, and its penalties by name."""
 
+Update = Callable[[], tuple[Weights, Tree]]
+"""Gives the weights and the optimiser's state after an update."""
+
 
 def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Carry, Losses]:
     """Learn from one batch, and return its mean loss. `key` and the step's number fix its randomness."""
-    learn = _update_in_backward if recipe.update_in_backward else _update_after_backward
-    weights, optimizer_state, found = learn(recipe, carry, batch, mode_of(key, carry.step))
-    weights = update_state(weights, Kept(found.next_values, ()))
-    return Carry(weights, optimizer_state, carry.step + 1), (found.means.loss, found.means.penalties)
+    found, update = learn(recipe, carry, batch, key)
+    return next_carry(recipe, carry, *update(), found.next_values), (found.means.loss, found.means.penalties)
 
 
-def _update_after_backward(
-    recipe: Recipe, carry: Carry, batch: Batch, mode: Mode
-) -> tuple[Weights, Tree, Pass]:
-    run = partial(accumulated, recipe, batch=batch, mode=mode)
-    found = run(carry.weights)
+def learn(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Pass, Update]:
+    """The pass over a batch, and the update that follows from it."""
+    way = _update_in_backward if recipe.update_in_backward else _update_after_backward
+    return way(recipe, carry, batch, mode_of(key, carry.step))
+
+
+def next_carry(recipe: Recipe, carry: Carry, weights: Weights, state: Tree, next_values: Tree) -> Carry:
+    """The carry after an update. The network's own `next_values` overwrite what the optimiser did."""
+    weights, number, average = update_state(weights, Kept(next_values, ())), carry.step + 1, None
+    if recipe.average_decay is not None:
+        trained = without_bases(recipe.net, weights)
+        average = moved_average(carry.moving_average, trained, recipe.average_decay, number)
+    return Carry(weights, state, number, average)
+
+
+def _update_after_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Pass, Update]:
     trained, whole = partial(without_bases, recipe.net), partial(with_bases, recipe.net, source=carry.weights)
-    loss, grads, extras = found.means.loss, trained(found.means.grads), found.means.statistics
+    found = accumulated(recipe, carry.weights, batch, mode)
+    grads, statistics = recipe.divided(trained(found.means.grads)), found.means.statistics
     if recipe.statistics:
-        extras = extras | {"squares": trained(extras["squares"]), "taps": found.taps}
+        statistics = statistics | {"squares": trained(statistics["squares"]), "taps": found.taps}
     grads = grads if recipe.kernels is None else all_at_once(grads)
-    arguments = grads, carry.optimizer_state, trained(carry.weights), loss
-    weights, state = _updated(recipe, lambda weights: run(whole(weights)).means.loss, *arguments, **extras)
-    return whole(weights), state, found
+    on_xla = recipe._replace(kernels=None)
+    objective = Objective(
+        value=found.means.loss,
+        value_fn=lambda weights: accumulated(recipe, whole(weights), batch, mode).means.loss,
+        obj_fn=lambda weights: accumulated(on_xla, whole(weights), batch, mode).means.loss,
+        grad_fn=lambda weights, _: trained(accumulated(recipe, whole(weights), batch, mode).means.grads),
+    )
+
+    def update() -> tuple[Weights, Tree]:
+        arguments = grads, carry.optimizer_state, trained(carry.weights), objective
+        weights, state = updated(recipe.optimizer, *arguments, **statistics)
+        return whole(weights), state
+
+    return found, update
 
 
-def _update_in_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Weights, Tree, Pass]:
-    update = partial(_updated, recipe, _no_line_search)
+def _update_in_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Pass, Update]:
+    def update(grads: Weights, state: Tree, weights: Weights, loss: jax.Array) -> tuple[Weights, Tree]:
+        return updated(recipe.optimizer, grads, state, weights, Objective(loss, *[_no_search] * 3))
+
     early = EarlyUpdates(update, carry.weights, carry.optimizer_state)
     found, messages = one_pass(recipe, carry.weights, batch, mode, early.inside)
-    the_rest = update(found.means.grads, carry.optimizer_state, carry.weights, found.means.loss)
-    return *early.merged(*the_rest, messages), found
+    arguments = found.means.grads, carry.optimizer_state, carry.weights, found.means.loss
+    return found, lambda: early.merged(*update(*arguments), messages)
 
 
-def _no_line_search(weights: Weights) -> jax.Array:
+def _no_search(*_: Any) -> jax.Array:
     raise ValueError(
-        "update_in_backward cannot serve an optimizer that searches along a line, which needs all the "
-        "gradients at once; leave update_in_backward off"
+        "update_in_backward cannot serve an optimizer that searches along a line, or tries other weights in "
+        "any way, which needs all the gradients at once; leave update_in_backward off"
     )
 
 
-def _updated(
-    recipe: Recipe,
-    loss_of: Any,
-    grads: Weights,
-    state: Tree,
-    weights: Weights,
-    loss: jax.Array,
-    **extras: Tree,
-) -> tuple[Weights, Tree]:
-    """Line searches and plateau schedules ask for the loss. Other optimisers ignore those arguments."""
-    update = optax.with_extra_args_support(recipe.optimizer).update
-    try:
-        updates, state = update(grads, state, weights, value=loss, grad=grads, value_fn=loss_of, **extras)
-    except TypeError as error:
-        if not extras and re.search(r"missing .*'(factors|squares|taps)'", str(error)):
-            raise TypeError(f"{error}; train gives the optimizer those only with statistics=True") from error
-        raise
-    return optax.apply_updates(weights, updates), state
-
-
-@partial(jax.jit, static_argnames=("recipe", "looped"))
+@compiled(fixed=1, static_argnames="looped")
 def steps(
     recipe: Recipe, carry: Carry, stacked: Batch, start: int, stop: int, key: jax.Array, looped: bool = True
 ) -> tuple[Carry, Losses, Weights]:
@@ -108,50 +118,68 @@ def steps(
     """
     given = carry.weights
 
-    def trained(carry: Carry) -> Carry:
-        return carry._replace(weights=without_bases(recipe.net, carry.weights))
-
     def one(index: jax.Array, state: tuple[Carry, Losses]) -> tuple[Carry, Losses]:
         carry, losses = state
-        batch = jax.tree.map(partial(_at, index), stacked, is_leaf=is_rows)
-        carry = carry._replace(weights=with_bases(recipe.net, carry.weights, given))
-        carry, (loss, penalties) = step(recipe, carry, batch, key)
-        new = loss, {name: penalties.get(name, jnp.zeros(())) for name in names}
-        return trained(carry), jax.tree.map(
-            lambda each, value: each.at[index].set(value.astype(each.dtype)), losses, new
-        )
+        carry, new = step(recipe, joined(recipe, carry, given), batch_at(index, stacked), key)
+        return carried(recipe, carry), noted(losses, index, new)
 
-    names, zeros = [name for _, name in penalties_in(recipe.net)], jnp.zeros(count(stacked), float)
-    carry = trained(carry)
-    first = carry, (zeros, dict.fromkeys(names, zeros))
+    carry = carried(recipe, carry)
+    first = carry, no_losses(recipe, stacked)
     last, losses = lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
-    if recipe.sharding is not None:
-        last, losses = lax.with_sharding_constraint((last, losses), recipe.sharding.update(spec=jax.P()))
-    nonfinite = jax.tree.map(
-        lambda old, new: jnp.any(~jnp.isfinite(new) & (new != old)), carry.weights, last.weights
-    )
-    return last, losses, nonfinite
+    return recipe.divided((last, losses, nonfinite(carry.weights, last.weights)))
 
 
-def program_of(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> Any:
-    """An object that stays the same for as long as these arguments would run the same compiled loop."""
-    return steps.trace(recipe, carry, stacked, 0, 1, key, True).jaxpr
+def carried(recipe: Recipe, carry: Carry) -> Carry:
+    """`carry` as a loop holds it: divided among the devices, and without the base of any `lora`."""
+    return recipe.divided(carry._replace(weights=without_bases(recipe.net, carry.weights)))
 
 
-def suits_a_loop(recipe: Recipe, carry: Carry, stacked: Batch, key: jax.Array) -> bool:
+def joined(recipe: Recipe, carry: Carry, source: Weights) -> Carry:
+    """`carry`, with the bases of `source` again."""
+    return carry._replace(weights=with_bases(recipe.net, carry.weights, source))
+
+
+def batch_at(index: jax.Array | int, stacked: Batch) -> Batch:
+    """One of the batches."""
+
+    def one(stack: jax.Array | Rows) -> jax.Array:
+        return stack[index] if isinstance(stack, Rows) else lax.dynamic_index_in_dim(stack, index, 0, False)
+
+    return jax.tree.map(one, stacked, is_leaf=is_rows)
+
+
+def no_losses(recipe: Recipe, stacked: Batch) -> Losses:
+    """A zero for the loss and each penalty of each batch."""
+    zeros = jnp.zeros(count(stacked), float)
+    return zeros, {name: zeros for _, name in penalties_in(recipe.net)}
+
+
+def noted(losses: Losses, index: jax.Array, new: Losses) -> Losses:
+    """`losses`, with those of one batch at its index."""
+    new = new[0], {name: new[1].get(name, jnp.zeros(())) for name in losses[1]}
+    return jax.tree.map(lambda each, value: each.at[index].set(value.astype(each.dtype)), losses, new)
+
+
+def nonfinite(old: Tree, new: Tree) -> Tree:
+    """For each array, whether a value of it has become NaN or infinite. An old infinity is no fault."""
+
+    def has_become(old: jax.Array, new: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(new.dtype, jnp.inexact):
+            return jnp.array(False)
+        return jnp.any(~jnp.isfinite(new) & (new != old))
+
+    return jax.tree.map(has_become, old, new)
+
+
+def suits_a_loop(traced: Any) -> bool:
     """Inside a loop, XLA for the CPU runs a convolution many times slower unless its channels are last.
 
     Autodiff's kernel gradient is such a convolution, so `automatic` and `lift` can bring one in.
     """
     if jax.default_backend() != "cpu":
         return True
-    traced = steps.trace(recipe, carry, stacked, 0, 1, key, True)
     if traced.jaxpr not in _SUITS_A_LOOP:
         layouts = re.findall(r"dim_numbers = (\[.*?\]x\[.*?\]->\[.*?\])", traced.lower().as_text())
         channels_last = r"\[b, ([\d, ]*)f\]x\[\1i, o\]->\[b, \1f\]"
         _SUITS_A_LOOP[traced.jaxpr] = all(re.fullmatch(channels_last, layout) for layout in layouts)
     return _SUITS_A_LOOP[traced.jaxpr]
-
-
-def _at(index: jax.Array, stack: jax.Array | Rows) -> jax.Array:
-    return stack[index] if isinstance(stack, Rows) else lax.dynamic_index_in_dim(stack, index, keepdims=False)

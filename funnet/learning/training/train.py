@@ -1,11 +1,11 @@
-"""The training loop."""
+"""`train`: it checks its arguments, and sets up the loop."""
 
 import json
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,27 +14,28 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from funnet.adapters.base import loras_in, without_bases
+from funnet.adapters.base import loras_in
 from funnet.core.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
 from funnet.core.errors import describe
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
-from funnet.core.paths import differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
 from funnet.cpu import library
 from funnet.cpu.swapping import on_one_device
-from funnet.learning.data import Data, batches, is_pair, require_repeatable
-from funnet.learning.evaluation.evaluate import mean_loss, require_fit
-from funnet.learning.run import Interrupted, Run, map_arrays, new_run
+from funnet.learning.data import Data, batches, is_pair
+from funnet.learning.evaluation.evaluate import require_fit
+from funnet.learning.run import Run, new_run
 from funnet.learning.storage.checkpoints import Checkpoints
-from funnet.learning.training.chunks import Feed
-from funnet.learning.training.devices import Devices
+from funnet.learning.training import plan
+from funnet.learning.training.averaging import Average
+from funnet.learning.training.devices import Devices, ordinary
+from funnet.learning.training.feed import Feed
+from funnet.learning.training.loop import Loop
 from funnet.learning.training.passes import Recipe
-from funnet.learning.training.progress import progress_bar, report_epoch, report_resumption
-from funnet.learning.training.stepper import Stepper
-
-Metrics: TypeAlias = Mapping[str, Callable[[Layer, Weights, Data], Any]]
+from funnet.learning.training.progress import report_resumption
+from funnet.learning.training.shards import Shard
+from funnet.learning.training.start import first_run, shapes_of_a_run
 
 
 def train(
@@ -45,11 +46,11 @@ def train(
     loss: Layer,
     optimizer: optax.GradientTransformation,
     batch_size: int | None = None,
-    epochs: int,
+    epochs: int | None = None,
     key: jax.Array,
     shuffle: bool = True,
     validation: Data | None = None,
-    metrics: Metrics | None = None,
+    metrics: plan.Metrics | None = None,
     callback: Callable[[Run], object] | None = None,
     progress: bool | None = None,
     resume: Run | None = None,
@@ -61,6 +62,13 @@ def train(
     clip_examples: float | None = None,
     statistics: bool = False,
     update_in_backward: bool = False,
+    steps: int | None = None,
+    every: int | None = None,
+    log: plan.Log | None = None,
+    keep_best: bool | plan.Score = False,
+    average: Average | None = None,
+    shard: Shard | None = None,
+    local_data: bool = False,
 ) -> Run:
     """Train `net` from `weights`, which are left as they are.
 
@@ -72,90 +80,72 @@ def train(
         epochs: The total number of epochs. To add two to a run of three, pass 5.
         key: The source of the order of examples and of each step's randomness.
         shuffle: Whether a pair gets a new order each epoch. An iterable's batches are used as they come.
-        validation: Data whose mean loss is recorded after each epoch.
+        validation: Data whose mean loss is recorded in each entry of the history.
         metrics: More to record of it, by name: functions of `(net, weights, data)`, such as `accuracy`.
-        callback: Called with the run after each epoch. A true result stops training there.
+        callback: Called with the run after each entry. A true result stops training there.
         progress: Whether to report on standard error. By default, only if that is a terminal.
         resume: An earlier run to carry on. Its weights are used in place of `weights`.
         checkpoints: A folder in which the run is kept. If it holds one, training carries on from that.
-        checkpoint_seconds: The time between checkpoints within an epoch. Each epoch also ends with one.
+        checkpoint_seconds: The time between checkpoints. Without `every`, each epoch also ends with one.
         microbatch_size: The most examples in one pass. A larger batch accumulates its gradient in several.
         compute_dtype: A dtype for the passes, such as bfloat16. Weights and updates keep their own.
         mesh: Devices that share each batch. Across processes, each gives the same arguments.
         clip_examples: The length to which each example's gradient is cut, before the mean is taken.
         statistics: Whether the optimiser's `update` also gets the batch's `factors`, `squares` and `taps`.
         update_in_backward: Whether to update each weight as soon as its gradient exists, to save memory.
+        steps: The total number of optimiser steps. With `epochs` too, training ends at whichever comes first.
+        every: The number of steps for each entry in the history. By default there is one for each epoch.
+        log: Called with each step's number and a dict of its loss, and with the figures of each validation.
+        keep_best: Whether the run keeps the weights with the lowest validation loss. Or a function of an
+            entry in the history, to keep those for which it is highest.
+        average: The decay of a moving average of the weights, such as 0.999, or a function from the
+            optimiser's state and the weights to averaged ones. Validation uses those, and the run has them.
+        shard: A function from a weight's path and shape to the `PartitionSpec` that divides it over `mesh`.
+        local_data: Whether each process gives only its own share of the data.
 
     Raises:
-        Interrupted: On Ctrl-C. Its `run` has the work done.
+        Interrupted: On Ctrl-C or SIGTERM. Its `run` has the work done.
         Diverged: When a loss or a weight turns NaN or infinite. Its `run` has the last good weights.
     """
-    devices, metrics = Devices(mesh), _metrics(metrics, validation)
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
     recipe = _with_backward_options(recipe, clip_examples, statistics, update_in_backward)
-    kernels = library.choice().instruction_set if mesh is None and on_one_device(weights) else None
-    recipe = recipe._replace(sharding=devices.sharding, kernels=kernels)
+    budget = plan.budget(epochs, steps, every)
+    watch = plan.watch(validation, metrics, average, keep_best, callback, log)
     require_key(key)
-    epochs, seconds = whole_number(epochs, "epochs"), real_number(checkpoint_seconds, "checkpoint_seconds", 0)
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"the callback must be a function of the run, not {describe(callback)}")
-    processes = devices.processes
-    shown = processes.is_leader and (sys.stderr.isatty() if progress is None else progress)
+    seconds, given = real_number(checkpoint_seconds, "checkpoint_seconds", 0), _given(weights, resume, budget)
+    devices = Devices(mesh, shard, local_data, given.weights)
+    recipe = recipe._replace(
+        sharding=devices.sharding,
+        shards=devices.shards,
+        kernels=library.choice().instruction_set if mesh is None and on_one_device(given.weights) else None,
+        average_decay=None if callable(watch.average) else watch.average,
+    )
+    shown = devices.processes.is_leader and (sys.stderr.isatty() if progress is None else progress)
 
     with devices.scope():
-        run, key = _start(recipe, weights, resume, epochs, devices), devices.gathered(key)
-        if epochs - len(run.history) > 1:
-            require_repeatable(data, "the data")
-        if epochs - len(run.history) > 1 or metrics:
-            require_repeatable(validation, "the validation data")
+        like, key = shapes_of_a_run(recipe, given, devices), key if mesh is None else ordinary(key)
+        plan.require_enough_passes(data, watch, budget, given)
         order_key, step_key = jax.random.split(key)
-        feed = Feed(data, batch_size, order_key if shuffle else None)
-        require_fit(net, loss, run.weights, feed.first)
+        feed = Feed(data, batch_size, order_key if shuffle else None, devices.readers)
+        require_fit(net, loss, like.weights, feed.first)
         if validation is not None and is_pair(validation):
-            require_fit(net, loss, run.weights, next(batches(validation)))
-
-        is_compared = checkpoints is not None or processes.are_several
-        facts = {**feed.facts(), "key": np.asarray(unwrap_key(key)).tolist()} if is_compared else {}
-        processes.require_agreement("data, batch size, epochs and key", json.dumps([facts, epochs]))
-        processes.require_agreement("weights", run.weights)
+            require_fit(net, loss, like.weights, next(batches(validation)))
         devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))
-        notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
-        store = Checkpoints(checkpoints, seconds, facts, notes, processes)
-        start, (run, stopped_short_of) = run, store.restored(run)
-        epochs_begun = len(run.history) + 1 if run.position.steps else len(run.history)
-        if epochs_begun > epochs:
-            raise ValueError(f"the run in {checkpoints} is already past epoch {epochs}; ask for more epochs")
-        if shown and run is not start:
-            report_resumption(checkpoints, run)
-        if epochs <= stopped_short_of:
-            return run
 
-        stepper, stopped = Stepper(recipe, run, step_key, devices), False
-        try:
-            for number in range(len(run.history) + 1, epochs + 1):
-                title, began = f"epoch {number}/{epochs}", time.perf_counter()
-                with progress_bar(shown, title, feed.steps) as report:
-                    for position in stepper.calls(feed.chunks(number, run.position, devices.room(kernels))):
-                        report(position.steps, position.summed_loss / position.examples)
-                        if store.due:
-                            store.keep(stepper.run)
-                stepper.finish_epoch(*_validate(recipe, stepper.run.weights, validation, metrics))
-                run = stepper.run
-                if shown:
-                    report_epoch(title, run.history[-1], time.perf_counter() - began)
-                if callback is not None:
-                    should_stop = bool(callback(run))
-                    stopped = bool(processes.broadcast(should_stop))
-                if stopped:
-                    break
-                store.keep(run)
-        except KeyboardInterrupt as error:
-            interrupted = Interrupted(f"after step {stepper.run.steps}; this error's .run has the work done")
-            interrupted.run = stepper.run
-            raise interrupted.with_traceback(error.__traceback__) from None
-        finally:
-            store.keep(stepper.run, epochs if stopped else 0)
-        return run
+        is_compared = checkpoints is not None or devices.processes.are_several
+        facts = {**feed.facts(), "key": np.asarray(unwrap_key(key)).tolist()} if is_compared else {}
+        _require_agreement(devices, facts, budget, watch, checkpoints is not None, given.weights)
+        notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
+        with Checkpoints(checkpoints, seconds, facts, notes, devices.processes) as store:
+            run, stopped_short_of = first_run(recipe, given, like, devices, store)
+            is_restored = stopped_short_of is not None
+            budget.require_not_past(run, f"the run in {checkpoints}" if is_restored else "the run to resume")
+            if shown and is_restored:
+                report_resumption(checkpoints, run)
+            parts = dict(feed=feed, budget=budget, watch=watch, devices=devices, store=store, shown=shown)
+            loop = Loop(recipe, run, step_key, **parts)  # type: ignore[arg-type]
+            del run  # Or its arrays would stay until training has ended.
+            return loop.run() if is_restored and budget.is_within(stopped_short_of) else loop.to_the_end()
 
 
 def _recipe(net: Layer, loss: Layer, optimizer: Any, microbatch_size: int | None, dtype: Any) -> Recipe:
@@ -194,50 +184,35 @@ def _with_backward_options(recipe: Recipe, clip: float | None, statistics: bool,
     return recipe._replace(clip_examples=clip, statistics=statistics, update_in_backward=is_early)
 
 
-def _metrics(metrics: Metrics | None, validation: Data | None) -> Metrics:
-    if metrics is None:
-        return {}
-    if not (
-        isinstance(metrics, Mapping) and all(isinstance(n, str) and callable(f) for n, f in metrics.items())
-    ):
-        raise TypeError(
-            f"metrics must be functions by name, such as {{'accuracy': fn.accuracy}}, not {metrics!r}"
-        )
-    if metrics and validation is None:
-        raise ValueError("metrics are measured on the validation data, so they need validation=")
-    return metrics
-
-
-def _start(recipe: Recipe, weights: Weights, resume: Run | None, epochs: int, devices: Devices) -> Run:
-    """The run that the arguments start from, in the definite dtypes that a checkpoint of it would have."""
+def _given(weights: Weights, resume: Run | None, budget: plan.Budget) -> Run:
+    """The run that the arguments start from. A new one has no optimiser state yet."""
     run = new_run(weights, None) if resume is None else resume
     if not isinstance(run, Run):
         raise TypeError(f"resume must be the run that train returned, not {describe(resume)}")
     require_arrays(run.weights)
-    if epochs <= len(run.history):
-        raise ValueError(
-            f"epochs counts the {len(run.history)} already run, so it must be more than that to resume"
-        )
-    run = map_arrays(devices.gathered, run)
-    trained = without_bases(recipe.net, run.weights)
     if run.steps:
-        needed = jax.eval_shape(recipe.optimizer.init, trained)
-        if faults := differences(shapes_by_path(run.optimizer_state), shapes_by_path(needed)):
-            raise ValueError(f"the run to resume used another optimizer: in its state, {faults}")
-    else:
-        run = new_run(run.weights, recipe.optimizer.init(trained))
-    return map_arrays(lambda arrays: jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(a)), arrays), run)
+        budget.require_room_after(run)
+    return run
 
 
-def _validate(
-    recipe: Recipe, weights: Weights, validation: Data | None, metrics: Metrics
-) -> tuple[float | None, dict[str, float]]:
-    """The mean loss of the validation data, and each metric of it."""
-    if validation is None:
-        return None, {}
-    measured = {name: metric(recipe.net, weights, validation) for name, metric in metrics.items()}
-    for name, value in measured.items():
-        if value is None or np.ndim(value):
-            raise TypeError(f"the metric {name} must return one number, not {describe(value)}")
-        measured[name] = float(value)
-    return mean_loss(recipe.net, weights, validation, recipe.loss), measured
+def _require_agreement(
+    devices: Devices, facts: object, budget: plan.Budget, watch: plan.Watch, is_saved: bool, weights: Weights
+) -> None:
+    """Refuse arguments with which one process would wait for ever for another, or learn something else."""
+    if not (processes := devices.processes).are_several:
+        return
+    processes.require_agreement(
+        "data, batch size, epochs, steps and key", _as_array([facts, astuple(budget)])
+    )
+    are_absent = [each is None for each in (watch.validation, watch.average, watch.score, watch.callback)]
+    processes.require_agreement(
+        "choice of validation, average, keep_best, callback and checkpoints",
+        _as_array([are_absent, is_saved]),
+    )
+    processes.require_agreement("weights", weights)
+    if devices.is_sharded and watch.validation is not None and not isinstance(watch.validation, Iterator):
+        processes.require_agreement("validation data", next(batches(watch.validation)))
+
+
+def _as_array(value: object) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)

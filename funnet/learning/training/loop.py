@@ -1,0 +1,232 @@
+"""The loop of `train`: steps, then an entry in the history, until the budget is spent."""
+
+import math
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from funnet.core.errors import describe
+from funnet.core.gradients import abstract
+from funnet.core.types import Weights
+from funnet.learning.data import take
+from funnet.learning.evaluation.evaluate import mean_loss
+from funnet.learning.run import (
+    Diverged,
+    Interrupted,
+    Run,
+    Step,
+    after_entry,
+    after_epoch,
+    running_loss,
+    with_averaged,
+    with_best,
+)
+from funnet.learning.storage.checkpoints import Checkpoints
+from funnet.learning.training.averaging import averaged_weights
+from funnet.learning.training.devices import Devices
+from funnet.learning.training.feed import Feed
+from funnet.learning.training.passes import Recipe
+from funnet.learning.training.plan import Budget, Watch
+from funnet.learning.training.progress import progress_bar, report_entry
+from funnet.learning.training.signals import Signals, Terminated
+from funnet.learning.training.stepper import Stepper
+from funnet.learning.training.supply import Supply
+from funnet.learning.transfers import is_scattered
+
+
+class Loop:
+    """One call of `train`, from the run that it starts with."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        run: Run,
+        key: jax.Array,
+        *,
+        feed: Feed,
+        budget: Budget,
+        watch: Watch,
+        devices: Devices,
+        store: Checkpoints,
+        shown: bool,
+    ) -> None:
+        self._recipe, self._feed, self._budget, self._watch = recipe, feed, budget, watch
+        self._devices, self._processes, self._store, self._shown = devices, devices.processes, store, shown
+        self._signals = Signals(is_saved=store.has_folder, can_release=not devices.processes.are_several)
+        self._stepper = Stepper(recipe, run, key, devices, self._signals)
+        self._supply: Supply | None = None
+        self._is_stopped = False
+
+    def to_the_end(self) -> Run:
+        """Train, and return the run. After any error the work done is saved, and goes with the error."""
+        with self._signals:
+            try:
+                while not (self._is_stopped or self._is_finished()):
+                    self._make_an_entry()
+                self._save()
+                with self._processes.sharing_errors():
+                    self._signals.deliver()
+                return self.run()
+            except BaseException as error:
+                if not self._stepper.is_whole:
+                    raise
+                if self._can_save_after(error):
+                    self._save()
+                if isinstance(error, KeyboardInterrupt):
+                    raise self._interrupted(error).with_traceback(error.__traceback__) from None
+                if not isinstance(error, Diverged):
+                    with suppress(Exception):  # The first error says more than any from here.
+                        error.run = self.run()  # type: ignore[attr-defined]
+                        error.add_note(
+                            f"This error's .run has the {self._stepper.progress.steps} steps done."
+                        )
+                raise
+
+    def run(self) -> Run:
+        """The run as the user gets it."""
+        run = self._devices.gathered(self._stepper.run(to_keep=True))
+        if self._watch.average is None:
+            return run
+        x = abstract(take(self._feed.first[0], slice(self._feed.batch_size)))
+        return with_averaged(run, averaged_weights(self._recipe.net, run, self._watch.average, x))
+
+    def _is_finished(self) -> bool:
+        progress = self._stepper.progress
+        return self._budget.is_spent_by(progress) and not progress.position.steps
+
+    def _make_an_entry(self) -> None:
+        began, title = time.perf_counter(), self._title()
+        ends_an_epoch = self._take_steps(title)
+        if not self._stepper.progress.position.steps:
+            return
+        self._enter(ends_an_epoch)
+        entry = self._stepper.progress.history[-1]
+        if self._shown:
+            report_entry(
+                self._title(entry.steps) if self._budget.every else title, entry, time.perf_counter() - began
+            )
+        if entry.validation_loss is not None:
+            with self._processes.sharing_errors():
+                self._log(entry.steps, {**entry.metrics, "validation_loss": entry.validation_loss})
+        if self._watch.callback is not None:
+            run = self.run()
+            with self._processes.sharing_errors(), self._signals.released():
+                should_stop = bool(self._watch.callback(run))
+            self._is_stopped = bool(self._processes.broadcast(should_stop))
+        if self._budget.every is None or self._is_time_to_save():
+            self._save()
+
+    def _take_steps(self, title: str) -> bool:
+        """Train until an entry is due, and return whether that is because an epoch's data has ended."""
+        stepper, budget = self._stepper, self._budget
+        last_step = budget.next_entry(stepper.progress)
+        with progress_bar(self._shown, title, self._steps_in_the_entry(last_step)) as report:
+            while stepper.progress.steps < last_step and not budget.is_spent_by(stepper.progress):
+                taken = stepper.call(self._current_supply(), last_step - stepper.progress.steps)
+                if taken is None:
+                    self._supply = None
+                    if budget.every is None and stepper.progress.position.steps:
+                        return True
+                    stepper.progress = after_epoch(stepper.progress)
+                    continue
+                report(stepper.progress.position.steps, running_loss(stepper.progress.position))
+                with self._processes.sharing_errors():
+                    self._log_steps(taken)
+                    self._signals.deliver()
+                if self._is_time_to_save():
+                    self._save()
+        return False
+
+    def _current_supply(self) -> Supply:
+        if self._supply is None:
+            progress, room = self._stepper.progress, self._devices.room(self._recipe.kernels)
+            chunks = self._feed.chunks(progress.position.place, self._budget.steps - progress.steps, room)
+            self._supply = Supply(chunks, self._devices, self._signals)
+        return self._supply
+
+    def _enter(self, ends_an_epoch: bool) -> None:
+        """Validate, and write the entry. The run changes only once nothing can fail any more."""
+        watch, progress, weights = self._watch, self._stepper.progress, None
+        if watch.validation is not None or watch.score is not None:
+            run = self.run()
+            weights = run.weights if watch.average is None else run.averaged_weights
+        with self._processes.sharing_errors(), self._signals.released():
+            progress = after_entry(progress, *_validate(self._recipe, weights, watch))
+            is_best = watch.score is not None and _is_best(progress, watch)
+        if watch.score is not None and self._processes.broadcast(is_best):
+            progress = with_best(progress, self._devices.placed(weights))
+        self._stepper.progress = after_epoch(progress) if ends_an_epoch else progress
+
+    def _log_steps(self, taken: list[Step]) -> None:
+        if self._watch.log is not None:
+            for number, step in enumerate(taken, self._stepper.progress.steps - len(taken) + 1):
+                if not step.is_skipped:
+                    self._log(number, {**step.penalties, "loss": step.loss})
+
+    def _log(self, number: int, figures: dict[str, float]) -> None:
+        if self._watch.log is not None and self._processes.is_leader:
+            with self._signals.released():
+                self._watch.log(number, figures)
+
+    def _is_time_to_save(self) -> bool:
+        return self._store.has_folder and bool(self._processes.broadcast(self._store.due))
+
+    def _save(self) -> None:
+        self._store.keep(self._stepper.run(to_keep=False), self._budget.limits() if self._is_stopped else 0)
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        """Saving shards takes every process, so it would wait for ever after an error of this one alone."""
+        arrays = jax.tree.leaves(self._stepper.run(to_keep=False).weights)
+        is_shared = isinstance(error, Diverged) or self._processes.have_shared(error)
+        return is_shared or not any(map(is_scattered, arrays))
+
+    def _interrupted(self, error: KeyboardInterrupt) -> Interrupted:
+        number = signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
+        steps, by = self._stepper.progress.steps, "by SIGTERM " if number == signal.SIGTERM else ""
+        interrupted = Interrupted(f"{by}after step {steps}; this error's .run has the work done")
+        interrupted.run, interrupted.signal = self.run(), number
+        return interrupted
+
+    def _title(self, step: float | None = None) -> str:
+        budget, progress = self._budget, self._stepper.progress
+        if budget.every is None:
+            name, number, total = "epoch", float(progress.position.place.epochs + 1), budget.epochs
+        else:
+            name, number, total = "step", step or budget.next_entry(progress), budget.steps
+        return f"{name} {number:.0f}" if math.isinf(total) else f"{name} {number:.0f}/{total}"
+
+    def _steps_in_the_entry(self, last_step: float) -> int | None:
+        progress = self._stepper.progress
+        most = last_step - progress.steps
+        if self._budget.every is None and self._feed.steps is not None:
+            most = min(most, self._feed.steps - progress.position.place.batches)
+        return None if math.isinf(most) else int(most) + progress.position.steps
+
+
+def _validate(recipe: Recipe, weights: Weights, watch: Watch) -> tuple[float | None, Mapping[str, float]]:
+    """The mean loss of the validation data, and each metric of it."""
+    if watch.validation is None:
+        return None, {}
+    measured = {
+        name: _number(metric(recipe.net, weights, watch.validation), f"the metric {name}")
+        for name, metric in watch.metrics.items()
+    }
+    return mean_loss(recipe.net, weights, watch.validation, recipe.loss), measured
+
+
+def _is_best(run: Run, watch: Watch) -> bool:
+    """Whether the last entry beats the best so far. The earlier of two equals stays, and NaN never wins."""
+    assert watch.score is not None
+    score = _number(watch.score(run.history[-1]), "keep_best")
+    return not math.isnan(score) and (run.best is None or score > watch.score(run.best))
+
+
+def _number(value: Any, what: str) -> float:
+    if value is None or np.ndim(value):
+        raise TypeError(f"{what} must return one number, not {describe(value)}")
+    return float(value)

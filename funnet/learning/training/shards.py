@@ -1,0 +1,92 @@
+"""How each weight is divided among the devices of a mesh, and with it whatever is shaped like that weight."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from funnet.core.errors import describe
+from funnet.core.gradients import abstract
+from funnet.core.paths import by_path, join, keys_of
+from funnet.core.types import Tree, Weights
+
+Shard: TypeAlias = Callable[[str, jax.ShapeDtypeStruct], PartitionSpec | None]
+"""From a weight's path and shape to the axes of the mesh that divide it."""
+
+
+class _Division(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    axes: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The division of each weight. Whatever has none is whole on every device."""
+
+    mesh: Mesh
+    divisions: tuple[_Division, ...] = ()
+
+    @classmethod
+    def chosen(cls, mesh: Mesh, shard: Shard, weights: Weights) -> Self:
+        """The divisions that the user's function asks for."""
+        shapes = by_path(abstract(weights)).items()
+        return cls(mesh, tuple(_checked(mesh, path, like, shard(path, like)) for path, like in shapes))
+
+    def of(self, tree: Tree) -> Tree:
+        """The sharding of each array in `tree`, which may hold weights, gradients or an optimiser's state.
+
+        An array follows the weight whose path ends its own, and whose shape ends its own. So Adam's
+        `0/mu/head/kernel` follows `head/kernel`, and so does the stack of past steps that L-BFGS keeps.
+        """
+        divisions = {division.path: division for division in self.divisions}
+
+        def sharding(key_path: Any, leaf: Any) -> NamedSharding:
+            keys, shape = keys_of(key_path), tuple(getattr(leaf, "shape", ()))
+            for start in range(len(keys) + 1):
+                if division := divisions.get(join(*keys[start:])):
+                    extra = len(shape) - len(division.shape)
+                    if shape[extra:] == division.shape:
+                        return NamedSharding(self.mesh, jax.P(*[None] * extra, *division.axes))
+            return NamedSharding(self.mesh, jax.P())
+
+        return jax.tree.map_with_path(sharding, tree)
+
+    def held(self, tree: Tree) -> Tree:
+        """`tree`, in compiled code, with XLA told how to divide it."""
+        return jax.lax.with_sharding_constraint(tree, self.of(tree))
+
+
+def ways(mesh: Mesh | AbstractMesh, entry: Any) -> int:
+    """Into how many pieces an entry of a `PartitionSpec` cuts an axis."""
+    return math.prod(mesh.shape[name] for name in _names(entry))
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _checked(mesh: Mesh, path: str, like: jax.ShapeDtypeStruct, spec: Any) -> _Division:
+    if spec is None:
+        return _Division(path, like.shape, ())
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(
+            f"shard must return a PartitionSpec, such as jax.P({mesh.axis_names[0]!r}), but for {path} it "
+            f"returned {describe(spec)}"
+        )
+    axes, asked = list(spec), f"shard gave {spec} for {path}, of shape {like.shape}"
+    names = [name for entry in axes for name in _names(entry)]
+    if len(axes) > like.ndim:
+        raise ValueError(f"{asked}, which has too few axes for that; jax.P() leaves a weight whole")
+    if not set(names) <= set(mesh.axis_names) or len(set(names)) < len(names):
+        raise ValueError(f"{asked}, but the mesh's axes are {mesh.axis_names}, and each may be used once")
+    for size, entry in zip(like.shape, axes, strict=False):
+        if size % ways(mesh, entry):
+            raise ValueError(
+                f"{asked}, but {size} does not divide among {ways(mesh, entry)} devices; choose another "
+                "axis, or leave that weight whole with jax.P()"
+            )
+    return _Division(path, like.shape, tuple(axes))

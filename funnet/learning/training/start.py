@@ -1,0 +1,78 @@
+"""The run that a call of `train` starts from: a new one, the one to resume, or a checkpoint."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.adapters.base import without_bases
+from funnet.core.compiling import compiled
+from funnet.core.gradients import abstract
+from funnet.core.paths import differences, shapes_by_path
+from funnet.core.types import Tree, Weights
+from funnet.learning.run import Run, arrays_of, map_arrays, new_run, with_arrays, with_averaged
+from funnet.learning.storage.checkpoints import Checkpoints
+from funnet.learning.training.averaging import average_dtype, first_average
+from funnet.learning.training.devices import Devices
+from funnet.learning.training.optimizers import first_state
+from funnet.learning.training.passes import Recipe
+
+
+def shapes_of_a_run(recipe: Recipe, given: Run, devices: Devices) -> Run:
+    """A run with the shapes, dtypes and shardings of every array that it may have, and no values."""
+    weights, state = abstract((given.weights, _new_state(recipe, given.weights, only_shapes=True)))
+    if given.steps and (faults := differences(shapes_by_path(given.optimizer_state), shapes_by_path(state))):
+        raise ValueError(f"the run to resume used another optimizer: in its state, {faults}")
+    average = jax.tree.map(_widened_shape, without_bases(recipe.net, weights))
+    like = with_arrays(new_run(weights, state), moving_average=average, best_weights=weights)
+    if (shards := devices.shards) is None:
+        return like
+    return map_arrays(lambda tree: jax.tree.map(_with_sharding, tree, shards.of(tree)), like)
+
+
+def first_run(recipe: Recipe, given: Run, like: Run, devices: Devices, store: Checkpoints) -> tuple[Run, Any]:
+    """The later of the `given` run and the newest checkpoint, on the devices.
+
+    It also returns `None` if that is not the checkpoint, and else what the checkpoint says of an early stop.
+    """
+    run, stopped_short_of = store.restored(like)
+    if run is like or (run.steps, len(run.history)) < (given.steps, len(given.history)):
+        run, stopped_short_of = with_averaged(given, None), None
+        run = run if run.steps else new_run(run.weights, None)
+        run = map_arrays(lambda tree: devices.placed(jax.tree.map(_definite, tree)), run)
+        if not run.steps:
+            run = with_arrays(run, optimizer_state=devices.placed(_new_state(recipe, run.weights)))
+    average = arrays_of(run)["moving_average"]
+    if recipe.average_decay is None or average is None:
+        average = None if recipe.average_decay is None else first_average(recipe.net, run.weights)
+    return with_arrays(run, moving_average=average), stopped_short_of
+
+
+def _new_state(recipe: Recipe, weights: Weights, only_shapes: bool = False) -> Tree:
+    """The optimiser's first state. Made in compiled code, it is sharded from the start."""
+    trained = without_bases(recipe.net, weights)
+    try:
+        return (_compiled_state.eval_shape if only_shapes else _compiled_state)(recipe, trained)
+    except jax.errors.JAXTypeError:  # Only an optimiser's `update` has to be traceable.
+        return first_state(recipe.optimizer, trained, recipe.statistics)
+
+
+@compiled(fixed=1)
+def _compiled_state(recipe: Recipe, weights: Weights) -> Tree:
+    return recipe.divided(first_state(recipe.optimizer, weights, recipe.statistics))
+
+
+def _definite(leaf: Any) -> Any:
+    """`leaf` in the dtype that a checkpoint of it would have, which a Python number lacks."""
+    if isinstance(leaf, jax.Array):
+        return jnp.asarray(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+    return np.asarray(leaf, jnp.result_type(leaf))
+
+
+def _widened_shape(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, average_dtype(like))
+
+
+def _with_sharding(like: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
