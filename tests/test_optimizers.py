@@ -31,6 +31,10 @@ def kinds(weights):
     return jax.tree.map(lambda weight: "kernel" if weight.ndim == 2 else "bias", weights)
 
 
+def matrices(weights):
+    return jax.tree.map(lambda weight: contrib.MuonDimensionNumbers(), weights)
+
+
 # A value for each argument that some constructor needs, by its name.
 ARGUMENTS = {
     **dict.fromkeys(["inner", "base_optimizer", "optimizer", "fast_optimizer", "tx"], optax.adam(0.05)),
@@ -48,7 +52,7 @@ ARGUMENTS = {
     "step_size_fn": optax.linear_schedule(-0.1, -0.01, 6),
     "transforms": {"kernel": optax.adam(0.05), "bias": optax.sgd(0.1)},
     "param_labels": kinds,
-    "measure": optax.tree.norm,
+    "measure": lambda grads: grads,
     "measure_name": "norm",
     "f": lambda grads, weights: jax.tree.map(lambda grad: -0.1 * grad, grads),
 }
@@ -76,9 +80,10 @@ OPTIMIZERS = {
     "named_chain": lambda: optax.named_chain(("clip", optax.clip(0.1)), ("sgd", optax.sgd(0.1))),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0, 6)),
     "MultiSteps": lambda: optax.MultiSteps(optax.adam(0.05), 2),
+    "scale_by_muon": lambda: optax.masked(contrib.scale_by_muon(weight_dimension_numbers=matrices), kernels),
     "opaque sam": lambda: contrib.sam(optax.sgd(0.1), ARGUMENTS["adv_optimizer"], opaque_mode=True),
 }
-del OPTIMIZERS["inject_stateful_hyperparams"]  # It is an old name of inject_hyperparams, and warns.
+del OPTIMIZERS["inject_stateful_hyperparams"]  # It is an old name of inject_hyperparams.
 
 REFUSED = {
     "dpsgd": "clip_examples",
@@ -146,6 +151,7 @@ def test_the_list_has_all_of_optax():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize(("name", "wrapper"), [*((name, "alone") for name in OPTIMIZERS), *WRAPPED])
 def test_train_gives_the_weights_of_a_plain_loop(float64, name, wrapper):
     optimizer = WRAPPERS.get(wrapper, lambda alone: alone)(OPTIMIZERS[name]())

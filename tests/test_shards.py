@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import sys
+from unittest import mock
 
 import chex
 import jax
@@ -101,6 +102,38 @@ def test_shards_go_with_other_options(options):
     assert_same(run.weights, alone.weights, 1e-5)
     floats = [leaf for leaf in jax.tree.leaves((run.weights, run.optimizer_state)) if leaf.dtype == "float32"]
     assert share_of_one_device(floats) < 0.31  # Adafactor's rows and columns stay whole.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fully sharded", "only a model axis"])
+def test_no_device_holds_all_the_weights_during_a_step(monkeypatch, name):
+    spy, net = (
+        mock.Mock(wraps=stepper.steps_in_place),
+        fn.connect(fn.flatten(), *[fn.dense(256), fn.tanh()] * 12),
+    )
+    monkeypatch.setattr(stepper, "_MOST_BYTES_TO_COPY", 0)
+    monkeypatch.setattr(stepper, "steps_in_place", spy)
+    run = train(net=net, optimizer=optax.adam(1e-3), steps=1, **layout(name))
+    memory = spy.lower(*spy.call_args.args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.5 * sum(leaf.nbytes for leaf in jax.tree.leaves(run.weights))
+
+
+@pytest.mark.slow
+def test_taps_rules_penalties_and_tied_weights_on_shards():
+    def halved(weights, seen, dy):
+        dx, grads = seen.backward(weights, dy)
+        return dx, jax.tree.map(lambda grad: grad / 2, grads)
+
+    body = (
+        fn.residual(fn.attention(2)) >> fn.lstm(8) >> fn.penalty(lambda x: (x**2).mean((1, 2)), name="size")
+    )
+    body = fn.swap_backward(body >> fn.dense(8) >> fn.frozen(fn.dense(8)), halved, name="dense")
+    net = fn.tap(fn.tied(fn.embedding(12, 8), body), lambda weights, seen, dy: dy.sum(), name="lstm")
+    ids = np.random.default_rng(0).integers(0, 12, (16, 6))
+    options = dict(data=(ids[:, :-1], ids[:, 1:]), net=net, weights=net.init(jax.random.key(0), ids))
+    run, alone = train(**options, **layout("fully sharded")), train(**options)
+    assert_same(run.weights, alone.weights, 1e-5)
+    assert run.history[-1].penalties == pytest.approx(alone.history[-1].penalties, 1e-5)
 
 
 @pytest.mark.slow

@@ -68,6 +68,12 @@ def test_steps_in_place_give_the_same_run_and_use_up_nothing_of_the_user_s(monke
         assert_same_run(train(resume=seen[1], **options), run)
 
 
+def test_a_large_run_is_updated_in_place_rather_than_early(monkeypatch):
+    monkeypatch.setattr(stepper, "_MOST_BYTES_TO_COPY", 0)
+    monkeypatch.setattr(stepper, "steps", None)
+    assert_same_run(train(update_in_backward=True), train())
+
+
 def test_steps_in_place_need_scratch_for_the_gradients_alone():
     net, x = fn.connect(*[fn.dense(256) for _ in range(8)]), jnp.zeros((2, 4, 256))
     weights = jax.eval_shape(net.init, KEY, x[0])

@@ -62,8 +62,7 @@ class Devices:
             self.shards = Shards(automatic(Mesh(mesh.devices.ravel(), ("batch",))))
         else:
             self.shards = Shards.chosen(automatic(mesh), shard, weights)
-        batch_axes = tuple(name for name in self.shards.mesh.axis_names if name != "model")
-        self.sharding = NamedSharding(self.shards.mesh, jax.P(batch_axes or None))
+        self.sharding = NamedSharding(self.shards.mesh, jax.P(self.shards.batch_axes or None))
 
     @property
     def sees_all(self) -> bool:

@@ -17,26 +17,15 @@ from funnet.combinators.stacks import stack
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.layer import Layer, tap_around
+from funnet.core.layer import Layer
 from funnet.core.messages import Message, message, of_kind, opened, sent
-from funnet.core.paths import by_path, join
+from funnet.core.paths import by_path, is_under, join
 from funnet.core.state import without_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.barrier import grads_after_dx
 from funnet.cpu.blocks import with_block
+from funnet.learning.training.calls import with_each_call
 from funnet.learning.training.dependence import Update, is_same_on_slices, local_weights
-
-# These call each part once, and hand on its gradients as they are.
-_CALL_ONCE = (
-    "connect",
-    "native connect",
-    "branch",
-    "parallel",
-    "residual",
-    "recompute",
-    "bidirectional",
-    "tied",
-)
 
 Owned = dict[str, list[jax.Array]]
 """By path, a weight and then its arrays in the optimiser's state."""
@@ -49,30 +38,25 @@ class EarlyUpdates:
         self._update, self._weights, self._state = update, weights, state
         self._local = local_weights(update, *abstract((weights, state)))
 
-    def inside(self, layer: Layer, path: str = "", is_first: bool = True) -> Layer:
-        """`layer`, in which each `repeat` updates its weights as it goes back, and sends their new values.
+    def inside(self, net: Layer) -> Layer:
+        """`net`, in which each `repeat` updates its weights as it goes back, and sends their new values."""
+        is_past_weights = False
 
-        A layer `is_first` if no weights come before it. Nothing needs its `dx`, so nothing may wait for that.
-        """
-        if (inside := tap_around(layer)) is not None:
-            return inside.again(self.inside(inside.layer, path, is_first))
-        if unedited(layer) == "repeat":
-            return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
-        if unedited(layer) not in _CALL_ONCE or layer.rebuild is None:
-            return layer if is_first else grads_after_dx(layer)
-        parts = {}
-        for at, part in layer.parts.items():
-            parts[at] = self.inside(part, join(path, at), is_first)
-            is_first = is_first and not self._has_weights(join(path, at))
-        return layer if parts == layer.parts else layer.rebuild(parts)
+        def change(path: str, layer: Layer) -> Layer:
+            nonlocal is_past_weights
+            # Nothing needs the `dx` of a layer with no weights before it, so nothing may wait for that.
+            needs_dx = is_past_weights
+            is_past_weights = needs_dx or any(is_under(at, path) for at in by_path(self._weights))
+            if unedited(layer) == "repeat":
+                return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
+            return grads_after_dx(layer) if needs_dx else layer
+
+        return with_each_call(net, change)
 
     def merged(self, weights: Weights, state: Tree, messages: Sequence[Message]) -> tuple[Weights, Tree]:
         """The results of the update after the pass, with those made during it in their places."""
         done = {path: arrays for each in of_kind("update", messages) for path, arrays in each.value.items()}
         return self._with(done, weights, state)
-
-    def _has_weights(self, path: str) -> bool:
-        return any(f"{at}/".startswith(f"{path}/") for at in by_path(self._weights))
 
     def _back_through(
         self, path: str, part: Part, times: int, weights: Weights, caches: Cache, dy: Tree

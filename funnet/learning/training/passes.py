@@ -22,6 +22,7 @@ from funnet.kernels.precision import wide
 from funnet.learning.backprop import by_example, pass_through
 from funnet.learning.data import Batch, count, take
 from funnet.learning.listening import joined_calls
+from funnet.learning.training.gathering import gathering_in_turn
 from funnet.learning.training.shards import Shards, ways
 
 
@@ -139,7 +140,9 @@ def one_pass(
         run = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)
         found, each = run(narrow, x, target, mode)
     else:
-        found, messages = pass_through(net, recipe.loss, change and change(net))(narrow, x, target, mode)
+        rewritten = net if recipe.shards is None else gathering_in_turn(net, recipe.shards)
+        rewritten = rewritten if change is None else change(rewritten)
+        found, messages = pass_through(net, recipe.loss, rewritten)(narrow, x, target, mode)
     statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
     positions = each.positions() if recipe.statistics else {}
     grads = found.grads

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from funnet.core.errors import describe
 from funnet.core.gradients import abstract
-from funnet.core.paths import by_path, join, keys_of
+from funnet.core.paths import by_path, is_under, join, keys_of
 from funnet.core.types import Tree, Weights
 
 Shard: TypeAlias = Callable[[str, jax.ShapeDtypeStruct], PartitionSpec | None]
@@ -58,6 +58,16 @@ class Shards:
     def held(self, tree: Tree) -> Tree:
         """`tree`, in compiled code, with XLA told how to divide it."""
         return jax.lax.with_sharding_constraint(tree, self.of(tree))
+
+    @property
+    def batch_axes(self) -> tuple[Any, ...]:
+        """The axes of the mesh that share a batch."""
+        return tuple(name for name in self.mesh.axis_names if name != "model")
+
+    def needs_gathering(self, path: str) -> bool:
+        """Whether the layer at `path` has a weight that is divided along one of those axes."""
+        own = (division for division in self.divisions if is_under(division.path, path))
+        return any(name in self.batch_axes for each in own for entry in each.axes for name in _names(entry))
 
 
 def ways(mesh: Mesh | AbstractMesh, entry: Any) -> int:

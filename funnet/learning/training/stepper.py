@@ -1,6 +1,8 @@
 """The host's side of a compiled call: it sizes the call, checks it, and always holds a run that is whole."""
 
+import ctypes
 import math
+import sys
 import time
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,6 +55,8 @@ class Stepper:
         self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
         self._is_lent = True  # Whether someone else may hold the carry's arrays.
         self._is_in_place = _suits_in_place(recipe, self._carry)
+        if self._is_in_place:  # An early update cannot be tried first, and a copy costs more than it saves.
+            self._recipe = recipe._replace(update_in_backward=False)
         self._looped: bool | None = None
         self._suspect_until = 0
 
@@ -130,6 +134,7 @@ class Stepper:
         for at in range(len(leaves)):
             leaves[at] = jax.block_until_ready(leaves[at].copy())
             self._carry = jax.tree.unflatten(structure, leaves)
+            _release_freed_memory()
 
     def _program(self, placed: Placed) -> Any:
         """An object that is the same whenever the same loop would run, or `None` if a call has one step."""
@@ -152,9 +157,15 @@ class Stepper:
         return int(self._devices.processes.gather(float(count)).min())  # All must make the same calls.
 
 
+def _release_freed_memory() -> None:
+    """Linux's usual C library keeps freed arrays of up to 32 MB, and seldom finds that the next one fits."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
 def _suits_in_place(recipe: Recipe, carry: Carry) -> bool:
     """Whether the run is large, and its update can be tried before it is made."""
-    if recipe.update_in_backward or recipe.statistics:
+    if recipe.statistics:
         return False
     is_large = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry)) > _MOST_BYTES_TO_COPY
     return is_large and is_cheap(recipe.optimizer, carry.weights, carry.optimizer_state)
