@@ -24,6 +24,8 @@ nav:
       - Autodiff, Flax and Equinox: autodiff.md
   - Training:
       - Training: training.md
+      - Long runs: monitoring.md
+      - Several devices: devices.md
       - Fine-tuning: finetuning.md
       - Regression: regression.md
       - Native kernels: native.md

@@ -200,6 +200,13 @@ def test_bad_input(options, cause):
         train(**{"steps": 7} | options)
 
 
+def test_an_average_that_does_not_fit_the_optimiser_fails_before_any_step():
+    lines = []
+    with pytest.raises(AttributeError):
+        train(steps=5, average=optax.contrib.schedule_free_eval_params, log=lambda *line: lines.append(line))
+    assert lines == []
+
+
 def test_progress_counts_steps(capsys):
     train(steps=7, every=4, progress=True)
     train(epochs=1, every=4, progress=True)

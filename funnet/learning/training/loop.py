@@ -64,6 +64,8 @@ class Loop:
 
     def to_the_end(self) -> Run:
         """Train, and return the run. After any error the work done is saved, and goes with the error."""
+        if callable(self._watch.average):
+            self.run()  # A function that does not fit the optimiser should fail now, and not at the end.
         with self._signals:
             try:
                 while not (self._is_stopped or self._is_finished()):
@@ -79,9 +81,9 @@ class Loop:
                     self._save()
                 if isinstance(error, KeyboardInterrupt):
                     raise self._interrupted(error).with_traceback(error.__traceback__) from None
-                if not isinstance(error, Diverged):
-                    with suppress(Exception):  # The first error says more than any from here.
-                        error.run = self.run()  # type: ignore[attr-defined]
+                with suppress(Exception):  # The first error says more than any from here.
+                    error.run = self.run()  # type: ignore[attr-defined]
+                    if not isinstance(error, Diverged):
                         error.add_note(
                             f"This error's .run has the {self._stepper.progress.steps} steps done."
                         )
