@@ -62,7 +62,7 @@ def test_rows_are_classified_by_name_or_in_order(table_model, tmp_path, capsys):
         places, classes, chances = zip(
             *answers(capsys, table_model, write(tmp_path / "new.csv", lines)), strict=True
         )
-        assert (list(classes), places[0]) == (KINDS, f"{tmp_path}/new.csv:{first}")
+        assert (list(classes), places[0]) == (["$\\bad$", "'=1+1", "007"] * 40, f"{tmp_path}/new.csv:{first}")
         assert all(1 / 3 < float(chance) <= 1 for chance in chances)
     assert answers(capsys, table_model, write(tmp_path / "one.csv", ["0,500,100000,1"]))[0][1] == "007"
 

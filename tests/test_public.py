@@ -19,6 +19,7 @@ import funnet as fn
 from funnet.analysis import comparison, readings, seen, summary
 from funnet.analysis.checking import report
 from funnet.cli import main
+from funnet.datasets.encoding import Encoding
 from funnet.datasets.tables import Table
 from funnet.display.picture import Picture
 from funnet.graph.graph import Gradient
@@ -36,6 +37,7 @@ RECORDS = (
     *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
     *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors, Unmatched),
+    Encoding,
 )
 RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
 RETURNED["statistics"] = fn.statistics(fn.relu(), fn.sum_of_squares())

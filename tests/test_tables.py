@@ -167,7 +167,7 @@ def test_a_bad_label_column_and_the_limit(read, monkeypatch):
         read(CLEAN, label="sort")
     with pytest.raises(ValueError, match="labels must be text or whole numbers"):
         read(CLEAN, label="depth")
-    monkeypatch.setattr("funnet.datasets.cells.MOST_BYTES", 100)
+    monkeypatch.setattr("funnet.datasets.text.MOST_BYTES", 100)
     with pytest.raises(ValueError, match="the limit is 100 bytes"):
         read(FORMS["gzip"])
 

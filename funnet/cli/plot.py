@@ -97,7 +97,7 @@ def _mistakes(figure: Any, source: Source, chances: np.ndarray) -> None:
                 names[labels[i]],
                 names[answers[i]],
                 f"{chances[i].max():.0%}",
-                "  ".join(f"{v:g}" for v in x[i, :6]),
+                printable("  ".join(source.shown(i))),
             ]
             for i in worst
         ]

@@ -1,7 +1,9 @@
 """Answer for pictures of digits, or for the rows of tables, with a model that `funnet train` saved."""
 
 import argparse
+import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,13 @@ import numpy as np
 import funnet as fn
 from funnet.cli.options import add_decimal, complain
 from funnet.datasets.digits import scaled
+from funnet.datasets.matching import rows_like
 from funnet.datasets.pictures import is_picture, read_digit
-from funnet.datasets.tables import rows_like
 from funnet.display.table import printable
 from funnet.models import REGRESSOR
+
+# What a spreadsheet would run. A sign alone, or a plain number, is harmless.
+_FORMULA = re.compile(r"""(?![-+](\d+\.?\d*)?$)['" ]*[-+=@]""")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "files", metavar="FILE", nargs="+", help="a PNG or JPEG picture of one digit, or a table"
     )
     add_decimal(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print a JSON object a line, with each class as it is"
+    )
     parser.set_defaults(run=run)
 
 
@@ -33,26 +41,35 @@ def run(options: argparse.Namespace) -> int:
     classes = [] if model["model"] == REGRESSOR else list(map(str, model.get("classes", range(10))))
     for name in options.files:
         try:
-            x, places = _examples(name, model, classes, options.decimal)
+            x, places = _examples(name, model, options.decimal)
         except (ValueError, OSError) as error:
             status = complain(error)
             continue
         for place, answer in zip(places, _answers(fn.predict(net, weights, x), classes), strict=True):
-            print(printable(place), answer, sep="\t")
+            print(json.dumps({"place": place} | answer) if options.json else _line(place, answer))
     return status
 
 
-def _answers(outputs: np.ndarray, classes: list[str]) -> list[str]:
+def _answers(outputs: np.ndarray, classes: list[str]) -> list[dict[str, Any]]:
     """Each example's class and its probability or, for a regression, which has no classes, its value."""
     if not classes:
-        return [f"{value:.7g}" for value in outputs[:, 0]]
+        return [{"value": float(value)} for value in outputs[:, 0]]
     rows = np.asarray(jax.nn.softmax(outputs))
-    return [f"{printable(classes[chances.argmax()])}\t{chances.max():.4f}" for chances in rows]
+    return [{"class": classes[chances.argmax()], "probability": float(chances.max())} for chances in rows]
 
 
-def _examples(
-    name: str, model: dict[str, Any], classes: list[str], decimal: str | None
-) -> tuple[np.ndarray, list[str]]:
+def _line(place: str, answer: dict[str, Any]) -> str:
+    if "value" in answer:
+        return f"{_cell(place)}\t{answer['value']:.7g}"
+    return f"{_cell(place)}\t{_cell(answer['class'])}\t{answer['probability']:.4f}"
+
+
+def _cell(text: str) -> str:
+    """`text` with an apostrophe before it, if a spreadsheet would take it for a formula."""
+    return printable(f"'{text}" if _FORMULA.match(text) else text)
+
+
+def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np.ndarray, list[str]]:
     path, shape = Path(name).expanduser(), model["input_shape"]
     if not path.is_file():
         raise FileNotFoundError(
@@ -62,7 +79,12 @@ def _examples(
         if "columns" in model:
             raise ValueError(f"{name} is a picture, but the model was trained on a table")
         return read_digit(path, (shape[0], shape[1]))[None], [name]
-    columns = model.get("columns", [""] * math.prod(shape))
-    x, lines = rows_like(path, columns, classes, model.get("label_at", 0), decimal)
+    defaults = {
+        "columns": [""] * math.prod(shape),
+        "classes": [] if model["model"] == REGRESSOR else range(10),
+    }
+    x, lines, notes = rows_like(path, defaults | model, decimal)
+    for note in notes:
+        complain(f"in {name}, {note}", "note")
     x = x if "columns" in model else scaled(x, name).reshape(-1, *shape)
     return x, [f"{name}:{line}" for line in lines]

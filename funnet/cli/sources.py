@@ -1,15 +1,21 @@
 """From `--data` to a training set and a test set."""
 
+import argparse
 import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import funnet as fn
 from funnet.datasets.digits import are_digits, digits_of, is_text
+from funnet.datasets.encoding import layout_of
 from funnet.datasets.numerals import is_number
 from funnet.datasets.splits import Split, are_quantities
 from funnet.datasets.tables import Table
-from funnet.display.table import printable
+from funnet.display.table import counted, printable
 from funnet.guards.inputs import require_range
 from funnet.models import REGRESSOR, TABLE
 
@@ -17,12 +23,17 @@ _DIGITS = 10
 
 
 class Source(NamedTuple):
-    """The data, the label of each class, and what a saved model records. Regression has no classes."""
+    """The data, the label of each class, and what a saved model records. Regression has no classes.
+
+    Attributes:
+        shown: For a table, the first features of a test row, before they were encoded.
+    """
 
     train: Split
     test: Split
     classes: list[Any]
     facts: dict[str, Any]
+    shown: Callable[[int], list[str]] = lambda row: []
 
     @property
     def is_table(self) -> bool:
@@ -33,12 +44,15 @@ class Source(NamedTuple):
         return not self.classes
 
 
-def read(name: str, label: str | None, decimal: str | None, model: str | None) -> Source:
+def read(options: argparse.Namespace, model: str | None) -> Source:
     """Read the data, and say what it is. A table of MNIST's layout is images, unless `model` takes rows."""
-    path = Path(name).expanduser()
+    name, path = options.data, Path(options.data).expanduser()
     if name in ("sample", "mnist") or not is_text(path):
-        if label is not None or decimal is not None:
-            raise ValueError(f"--label and --decimal are for a table, and --data {name} is not one")
+        if options.label is not None or options.decimal or options.ignore or options.text or options.gaps:
+            raise ValueError(
+                "--label, --decimal, --ignore, --text and --gaps are for a table, "
+                f"and --data {name} is not one"
+            )
         if model == REGRESSOR:
             raise ValueError(f"regression is for a table, and --data {name} is not one")
         if name == "sample":
@@ -52,19 +66,33 @@ def read(name: str, label: str | None, decimal: str | None, model: str | None) -
             if name == "mnist"
             else _digits(name, *fn.datasets.mnist(name))
         )
-    rows = fn.datasets.table(path, label=label, decimal=decimal, regression=model == REGRESSOR)
-    if model == REGRESSOR:
-        return _regression(name, rows)
+    rows = fn.datasets.table(
+        path,
+        label=options.label,
+        decimal=options.decimal,
+        regression=model == REGRESSOR,
+        ignore=options.ignore,
+        text=options.text,
+        gaps={None: "refuse", "drop": "drop", "fill": "keep"}[options.gaps],
+    )
+    is_encoded = bool(options.text or options.gaps)
+    if model not in (TABLE, REGRESSOR) and are_digits(rows) and not _needs_encoding(rows):
+        source = _digits(name, *fn.datasets.hold_out(digits_of(rows, path)), " (a fifth of each digit)")
+    else:
+        source = _regression(name, rows) if model == REGRESSOR else _classification(name, rows, model)
+        source = _encoded(source, rows) if is_encoded else source
+    for note in rows.notes:
+        print(printable(f"Note: {note}"))
+    return source
+
+
+def _classification(name: str, rows: Table, model: str | None) -> Source:
     if model != TABLE:
-        if are_digits(rows):
-            return _digits(name, *fn.datasets.hold_out(digits_of(rows, path)), " (a fifth of each digit)")
         _require_classes(name, rows)
     train, test = fn.datasets.hold_out((rows.x, rows.labels))
-    classes = ", ".join(rows.classes[:12]) + (", ..." if len(rows.classes) > 12 else "")
-    _describe(
-        name, rows, len(test[1]), "a fifth of each class", f"Labels, from {rows.label_column}: {classes}"
-    )
-    return Source(train, test, list(rows.classes), {"columns": rows.columns, "label_at": rows.label_at})
+    labels = f"Labels, from {rows.label_column}: {_some(rows.classes)}"
+    _describe(name, rows, len(test[1]), "a fifth of each class", labels)
+    return Source(train, test, list(rows.classes), layout_of(rows), partial(_shown, rows, test[0]))
 
 
 def _regression(name: str, rows: Table) -> Source:
@@ -78,8 +106,38 @@ def _regression(name: str, rows: Table) -> Source:
             )
     span = f"from {rows.labels.min():.7g} to {rows.labels.max():.7g}"
     _describe(name, rows, len(test[1]), "a fifth", f"Target, in {rows.label_column}: {span}")
-    facts = {"columns": rows.columns, "label_at": rows.label_at, "target": rows.label_column}
-    return Source(train, test, [], facts)
+    return Source(train, test, [], layout_of(rows) | {"target": rows.label_column})
+
+
+def _needs_encoding(rows: Table) -> bool:
+    return any(rows.categories) or bool(np.isnan(rows.x).any())
+
+
+def _encoded(source: Source, rows: Table) -> Source:
+    """Encode both parts by what the training part holds, and say how."""
+    encoding = fn.datasets.fit_encoding(rows, source.train[0])
+    for at, rule in enumerate(encoding.metadata["encoding"]):
+        name, gaps = rows.columns[at] or f"feature {at + 1}", int(np.isnan(rows.x[:, at]).sum())
+        if "categories" in rule:
+            marked = f"; {counted(gaps, 'gap')}" if gaps else ""
+            print(printable(f"Text, in {name}: {_some(rule['categories'])}{marked}"))
+        elif gaps:
+            print(
+                printable(f"Gaps, in {name}: {gaps:,}, filled with the training median, {rule['fill']:.7g}")
+            )
+    train, test = ((encoding(x), labels) for x, labels in (source.train, source.test))
+    return source._replace(train=train, test=test, facts=source.facts | encoding.metadata)
+
+
+def _shown(rows: Table, x: np.ndarray, row: int) -> list[str]:
+    cells = zip(x[row, :6], rows.categories, strict=False)
+    return [
+        "?" if np.isnan(value) else texts[int(value)] if texts else f"{value:g}" for value, texts in cells
+    ]
+
+
+def _some(texts: Sequence[str]) -> str:
+    return ", ".join(texts[:12]) + (", ..." if len(texts) > 12 else "")
 
 
 def _require_classes(name: str, rows: Table) -> None:
@@ -98,7 +156,8 @@ def _require_classes(name: str, rows: Table) -> None:
 
 def _describe(name: str, rows: Table, tested: int, share: str, labels: str) -> None:
     sizes = f"{len(rows.x) - tested:,} training and {tested:,} test rows ({share})"
-    print(printable(f"Data: {name}; {sizes} of {rows.x.shape[1]:,} numbers"))
+    features = "features" if any(rows.categories) else "numbers"
+    print(printable(f"Data: {name}; {sizes} of {rows.x.shape[1]:,} {features}"))
     ignored = "".join(f"; {column} numbers the rows, and is left out" for column in rows.ignored)
     print(printable(f"{labels}{ignored}"))
 

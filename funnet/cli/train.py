@@ -87,6 +87,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="predict the number in a table's --label column, not a class",
     )
+    add(
+        "--ignore",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="leave out these columns of a table, by name or number from 1",
+    )
+    add("--text", action="store_true", help="encode a table's text features, with an input for each category")
+    add(
+        "--gaps",
+        choices=("drop", "fill"),
+        help="drop a table's rows that have missing values, or fill these from the training rows",
+    )
     parser.set_defaults(run=run)
 
 
@@ -96,7 +110,7 @@ def run(options: argparse.Namespace) -> int:
     if options.regression and options.model not in (None, REGRESSOR):
         raise ValueError(f"the model {options.model} is not for regression; leave out --model")
     asked = REGRESSOR if options.regression else options.model
-    source = sources.read(options.data, options.label, options.decimal, asked)
+    source = sources.read(options, asked)
     model, (x, labels) = asked or (TABLE if source.is_table else "cnn"), source.train
     if source.is_table != (model in (TABLE, REGRESSOR)):
         raise ValueError(

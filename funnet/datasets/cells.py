@@ -1,198 +1,165 @@
-"""From a text table, as people and spreadsheets save one, to its header and a grid of cells."""
+"""From a table's rows to numbers and texts. pandas parses them, a block of rows at a time."""
 
-import array
-import collections
 import csv
 import io
 import itertools
+import math
+import os
 import re
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from funnet.datasets.binary import MOST_BYTES, unzipped
-from funnet.datasets.numerals import is_missing, is_number
+from funnet.datasets.layout import Layout, find_layout
+from funnet.datasets.numerals import MISSING, is_missing, is_number, number
+from funnet.datasets.text import read_lines
 
-LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "species", "outcome"}
-_SEPARATORS = "\t;|, "  # Of two that read a file equally well, the earlier is taken.
-_SAMPLE = 60  # Rows that decide the layout.
-_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-
-_Row = tuple[int, list[str]]
+_BLOCK = 2**22  # Characters that are parsed at once.
+_GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
 
 
-@dataclass(frozen=True)
-class Cells:
-    """The rows below the header. Each distinct cell is kept once: `texts[codes[row, column]]`.
+class Texts(NamedTuple):
+    """A column as it is written. Each distinct text is kept once: a row has `texts[codes[row]]`."""
 
-    Attributes:
-        names: The header's name for each column, or empty strings.
-        lines: The line of the file on which each row starts.
-    """
-
-    path: Path
-    separator: str
-    names: list[str]
-    lines: np.ndarray
     texts: list[str]
     codes: np.ndarray
 
-    def column(self, column: int) -> str:
-        """A column, as a message names it."""
-        name = self.names[column]
-        return f"column {column + 1} ({name})" if name else f"column {column + 1}"
 
-    def place(self, row: int, column: int) -> str:
-        """A cell, as a message names it."""
-        return f"{self.path}, line {self.lines[row]}, {self.column(column)}"
+@dataclass(frozen=True)
+class Cells(Layout):
+    """A table's rows, parsed.
 
-    def text(self, row: int, column: int) -> str:
-        return self.texts[self.codes[row, column]]
+    Attributes:
+        values: The number in each cell as float32, or NaN.
+        is_word: Which cells are neither a number nor a gap.
+        spelled: The columns whose texts have been read, in blocks.
+    """
 
+    encoding: str
+    mark: str
+    values: np.ndarray
+    is_word: np.ndarray
+    spelled: dict[int, list[Texts]]
 
-def read_cells(path: Path, names: Sequence[str] = ()) -> Cells:
-    """Titles, notes and blank rows are left out. A first row with one of `names` in it is a header."""
-    text = _text(path)
-    separator = _separator(text, path)
-    rows = _rows(text, separator, path)
-    sample = list(itertools.islice(rows, _SAMPLE))
-    if not sample:
-        raise ValueError(f"{path} is empty")
-    start, header = _top(sample, {name.strip().casefold() for name in names})
-    body = sample[start:]
-    lengths = collections.Counter(_length(row) for _, row in body if not _is_note(row))
-    if not lengths:
-        raise ValueError(f"{path} has no rows of numbers")
-    width = max(lengths.most_common(1)[0][0], _length(header))
-
-    numbering: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-    codes, lines = array.array("i"), []
-    for line, row in itertools.chain(body, rows):
-        if row == header or _is_note(row):  # Files joined end to end repeat their header.
-            continue
-        if len(row) < width or _length(row) > width:
-            raise ValueError(
-                f"{path}, line {line}, has {_length(row)} of the table's {width} cells"
-                + ("; is the file cut short?" if len(row) < width else "")
+    def texts(self, column: int) -> Texts:
+        """A column as it is written."""
+        if column not in self.spelled:
+            options = dict(usecols=[column], dtype=object, na_filter=False)
+            self.spelled[column] = _each_block(
+                self, lambda rows: _texts(_parse(self, rows, **options)[column])
             )
-        codes.extend(map(numbering.__getitem__, row[:width]))
-        lines.append(line)
-    # R writes no name for its column of row names.
-    titles = [""] * max(width - len(header), 0) + [
-        name.strip().lstrip("#").strip() for name in header[:width]
-    ]
-    if len(header) not in (0, width - 1) and len(header) < width:
-        raise ValueError(
-            f"{path} has {len(header)} names in its header, but {width} cells in line {lines[0]}"
-        )
-    texts = [" ".join(cell.split()) for cell in numbering]
-    return Cells(
-        path, separator, titles, np.array(lines), texts, np.frombuffer(codes, np.intc).reshape(-1, width)
-    )
+        blocks = self.spelled[column]
+        index = {text: at for at, text in enumerate(sorted({text for own in blocks for text in own.texts}))}
+        codes = [np.array([index[text] for text in own.texts])[own.codes] for own in blocks]
+        return Texts(list(index), np.concatenate(codes))
 
 
-def _text(path: Path) -> str:
-    from charset_normalizer import from_bytes  # Loaded only when there is a table to read.
-
-    with unzipped(path) as file:
-        content = bytearray()
-        while len(content) <= MOST_BYTES and (piece := file.read(2**20)):
-            content += piece
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes")
-    if content.startswith(_WORKBOOKS):
-        raise ValueError(f"{path} is a workbook or an archive; save its table as CSV")
-    encodings = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
-    found = from_bytes(content, threshold=1, cp_isolation=encodings, preemptive_behaviour=False).best()
-    if found is None or "\0" in (text := str(found).rstrip("\0\x1a")):
-        raise ValueError(f"{path} is not a text table: it starts with {bytes(content[:8])!r}")
-    return text.replace("\ufeff", "")
-
-
-def _separator(text: str, path: Path) -> str:
-    """The one that Excel's `sep=` line states, or else the one with which most cells are numbers."""
-    if stated := re.match(r'"?sep=(.)', text):
-        return stated[1]
-
-    def share(separator: str) -> float:
-        try:
-            sample = [row for _, row in itertools.islice(_rows(text[: 2**20], separator, path), _SAMPLE // 3)]
-        except ValueError:
-            return 0
-        cells = [cell for row in sample if len(row) > 1 for cell in row[:50] if cell.strip()]
-        return sum(map(is_number, cells)) / (len(cells) + sum(len(row) == 1 for row in sample) or 1)
-
-    best = max(_SEPARATORS, key=share)
-    return best if share(best) else ","
-
-
-def _rows(text: str, separator: str, path: Path) -> Iterator[_Row]:
-    """Each row that is not blank, with its line."""
-    lines: Iterator[str] = io.StringIO(text, newline=None)
-    if separator == " ":
-        lines = (line.strip() for line in lines)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+def read_cells(path: Path, known: Sequence[str] = (), decimal: str | None = None) -> Cells:
+    """Read a table, whose header may have `known` names in it."""
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
+    lines, encoding = read_lines(path)
     try:
-        for row in reader:
-            if reader.line_num > line and any(map(is_number, row)):  # Only a header's cell may span lines.
-                raise csv.Error(f"a cell runs on to line {reader.line_num}")
-            if any(map(str.strip, row)):
-                yield line, row
-            line = reader.line_num + 1
+        layout = find_layout(path, lines, known)
+        mark, evidence = (decimal, "") if decimal else _decimal_mark(layout)
+        shape, spelled = (len(layout.lines), len(layout.names)), _likely_labels(layout)
+        values, is_word = np.empty(shape, np.float32), np.zeros(shape, bool)
+        cells = Cells(
+            **vars(layout), encoding=encoding, mark=mark, values=values, is_word=is_word, spelled={}
+        )
+        blocks = _each_block(layout, lambda rows: _read_block(cells, rows, spelled, evidence))
     except csv.Error as error:
-        raise ValueError(f"{path}, line {line}, cannot be read; is a quote left open? ({error})") from error
+        raise ValueError(f"{path} cannot be read; is a quote left open? ({error})") from error
+    for column in spelled:
+        if not any("nan" in block[column].texts for block in blocks):  # pandas forgets how a gap was spelled.
+            cells.spelled[column] = [block[column] for block in blocks]
+    return cells
 
 
-def _top(sample: list[_Row], names: set[str]) -> tuple[int, list[str]]:
-    """The number of rows above the data, and the header among them, or an empty list."""
-    rows = [[cell.strip() for cell in row if cell.strip()] for _, row in sample]
-    widths = [len(cells) for cells in rows if any(map(is_number, cells))] or [max(map(len, rows))]
-    least, names = max(2, 0.6 * statistics.mode(widths)), names | LABEL_NAMES - {"y"}
-    first = next((at for at, cells in enumerate(rows) if len(cells) >= least), len(rows))
-    data = (cells for cells in rows[first + 1 :] if any(map(is_number, cells)))
-    labels = {cell for cells in data for cell in cells if not is_number(cell)}
-    is_text = [_is_words(cells) and not labels.issuperset(cells) for cells in rows]
-    start = first
-    while start < len(rows) and (is_text[start] or (start == first and _is_header(rows[first:], names))):
-        start += 1
-    if start == first:
-        # With no header to follow it, a short row that is not text is data with cells missing.
-        return next((at for at in range(first) if not is_text[at]), first), []
-
-    def likeness(at: int) -> tuple[bool, int, int]:
-        """A title may have commas in it, and units may follow the names."""
-        return any(cell.casefold() in names for cell in rows[at]), len(set(rows[at])), at
-
-    return start, sample[max(range(first, start), key=likeness)][1]
+def _likely_labels(layout: Layout) -> list[int]:
+    """Columns whose texts will be asked for. Reading them with the numbers saves a second pass."""
+    columns = list(zip(*map(layout.cells, range(min(len(layout.lines), 40))), strict=True))
+    few = [at for at, own in enumerate(columns) if len(set(own)) < 20]
+    return few if len(few) < 8 else [few[0], few[-1]]
 
 
-def _is_words(cells: list[str]) -> bool:
-    return not any(map(is_number, cells)) and sum(map(is_missing, cells)) < len(cells) / 2
+def _decimal_mark(layout: Layout) -> tuple[str, str]:
+    """The mark of the first number that only one mark can read, and that number's place."""
+    comma = '"' if layout.separator == "," else ","
+    marked = (row for row, line in enumerate(layout.lines) if re.search(f"[.{comma}]", layout.text[line - 1]))
+    if layout.separator != ";" and comma.encode() not in layout.text.content:
+        return ".", ""
+    doubt = ""
+    for row in itertools.islice(marked, 1 + 20_000 // len(layout.names)):
+        for column, text in enumerate(layout.cells(row)):
+            marks = [mark for mark in ".," if not math.isnan(number(text, mark))]
+            if len(marks) == 1:
+                return marks[0], layout.place(row, column)
+            if marks and ("," in text or ("." in text and layout.separator == ";")):
+                doubt = doubt or layout.place(row, column)
+    if doubt:
+        raise ValueError(
+            f"{doubt}, which could be a fraction or thousands; give the decimal mark (--decimal)"
+        )
+    return ".", f"the first rows of {layout.path} have no decimal comma"
 
 
-def _is_header(rows: list[list[str]], names: set[str]) -> bool:
-    """Whether a first row with numbers in it is a header: it counts as pandas does, or has a known name."""
-    numbers = [cell for cell in rows[0] if is_number(cell)]
-    if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
-        return True
-    named = [cell for cell in rows[0] if cell.casefold() in names and cell not in numbers]
-    return any(all(cell not in row for row in rows if row != rows[0]) for cell in named)
+def _each_block(layout: Layout, work: Callable[[range], Any]) -> list[Any]:
+    """pandas lets other threads run while it parses."""
+    rows, size = range(len(layout.lines)), 1 + _BLOCK * len(layout.text) // len(layout.text.content)
+    with ThreadPoolExecutor(min(6, os.cpu_count() or 1)) as pool:
+        return list(pool.map(work, (rows[at : at + size] for at in rows[::size])))
 
 
-def _is_note(row: list[str]) -> bool:
-    """A comment, a fence of Markdown, or a sentence alone on its row."""
-    first = row[0].strip()
-    if first.startswith(("# ", "```")):
-        return not any(map(is_number, row[1:]))
-    return _length(row) == 1 and " " in first and not first[0].isdigit()
+def _parse(layout: Layout, rows: range, **options: Any) -> Any:
+    import pandas  # Loaded only when there is a table to read.
+
+    block = layout.text.joined(layout.lines[rows.start : rows.stop] - 1)
+    options |= dict(header=None, skipinitialspace=True, skip_blank_lines=False, low_memory=False)
+    if not block.isascii():  # To pandas, a number with a typeset minus would be text.
+        block = re.sub(r"−(?=[\d.,])".encode(), b"-", block)
+    return pandas.read_csv(io.BytesIO(block), sep=layout.separator, **options)
 
 
-def _length(row: list[str]) -> int:
-    """The number of cells, up to the last that has something in it."""
-    length = len(row)
-    while length and not row[length - 1].strip():
-        length -= 1
-    return length
+def _texts(column: Any) -> Texts:
+    codes, distinct = column.factorize(use_na_sentinel=False)
+    return Texts([" ".join(str(text).split()) for text in distinct], codes)
+
+
+def _read_block(cells: Cells, rows: range, spelled: list[int], evidence: str) -> dict[int, Texts]:
+    """Fill in these rows of `cells`, and return the texts of the `spelled` columns."""
+    width, own = len(cells.names), slice(rows.start, rows.stop)
+    options = dict(
+        decimal=cells.mark, dtype=dict.fromkeys(spelled, object), na_values=_GAPS, keep_default_na=False
+    )
+    cells.cells(rows[0])  # pandas holds the others to the first row's length.
+    try:
+        frame = _parse(cells, rows, **options)
+    except ValueError:
+        frame = ()
+    if len(frame) != len(rows):  # A row is refused, or ends in more empty cells.
+        for row in rows:
+            cells.cells(row)
+        frame = _parse(cells, rows, usecols=range(width), **options)
+    # pandas gives a short row empty cells, so rows that may be short or long are looked at again.
+    is_empty = frame.iloc[:, width - 1 :].isna().to_numpy()
+    for row in np.flatnonzero(is_empty[:, 0] | ~is_empty[:, 1:].all(axis=1)).tolist():
+        cells.cells(rows[row])
+    found = {
+        at: _texts(frame[at]) for at, dtype in enumerate(frame.dtypes[:width]) if dtype.kind not in "biuf"
+    }
+    for column, (texts, codes) in found.items():  # Words, or numbers such as `5%` and `1,234.5`.
+        numbers = np.array([number(text, cells.mark) for text in texts])
+        for at in np.flatnonzero(np.isnan(numbers)).tolist():
+            if evidence and is_number(texts[at]):
+                place = cells.place(rows[np.argmax(codes == at)], column)
+                raise ValueError(f"{evidence}, but {place}; use one decimal mark, or give it (--decimal)")
+        frame[column] = numbers[codes]
+        cells.is_word[own, column] = (np.isnan(numbers) & [not is_missing(text) for text in texts])[codes]
+    with np.errstate(over="ignore"):
+        cells.values[own] = frame.iloc[:, :width].to_numpy(np.float32)
+    return {column: found[column] for column in spelled}

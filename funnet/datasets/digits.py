@@ -3,19 +3,24 @@
 import math
 import os
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 
+from funnet.datasets import download
 from funnet.datasets.binary import read_idx, read_npz, unzipped
 from funnet.datasets.cells import read_cells
-from funnet.datasets.download import cached_mnist
 from funnet.datasets.splits import Split, hold_out
 from funnet.datasets.tables import Table, table
 
 SHAPE = (28, 28, 1)
 _PIXELS = math.prod(SHAPE)
 _INSIDE = ".", "raw", "MNIST/raw", "mnist", "MNIST", "FashionMNIST/raw"
+_IDX_NAME = re.compile(
+    r"(?P<prefix>.*?)(?P<part>train|t10k|test)[-_](?P<kind>images|labels)[-_.]idx\d[-_](ubyte|int)(\.gz)?",
+    re.I,
+)
 _KERAS = "x_train", "y_train", "x_test", "y_test"
 
 
@@ -33,13 +38,7 @@ def mnist(source: str | os.PathLike[str] | None = None) -> tuple[Split, Split]:
     path = _full_set() if source is None else Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
-    train, test = (
-        _folder(path)
-        if path.is_dir()
-        else hold_out(digits_of(table(path), path))
-        if is_text(path)
-        else _npz(path)
-    )
+    train, test = _folder(path) if path.is_dir() else hold_out(_csv(path)) if is_text(path) else _npz(path)
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(
             f"in {path}, the training images have the size {train[0].shape[1:3]} "
@@ -100,31 +99,52 @@ def _full_set() -> Path:
     root = os.environ.get("FUNNET_DATA")
     if root and (folder := Path(root).expanduser() / "mnist").exists():
         return folder
-    return cached_mnist()
+    # Files that the user put in the cache may be unzipped, or zipped again, so no checksum fits them.
+    folder = download.cache_folder()
+    names = {path.name for path in _idx_set(folder).values()}
+    if len(names) < 4 or names == download.SHA256.keys():
+        try:
+            download.fetch_mnist(folder)
+        except OSError:
+            if len(names) < 4:
+                raise
+    return folder
 
 
 def _folder(folder: Path) -> tuple[Split, Split]:
     for inner in _INSIDE:
-        if _idx_file(folder / inner, "train-images", 3):
-            return _idx(folder / inner, "train"), _idx(folder / inner, "t10k")
+        if found := _idx_set(folder / inner):
+            return _idx(found, folder / inner, "train"), _idx(found, folder / inner, "t10k")
     if (folder / "mnist.npz").is_file():
         return _npz(folder / "mnist.npz")
+    files = {path.name.lower(): path for path in sorted(folder.glob("*"))}
     train, test = (
-        sorted(folder.glob(f"*{part}.csv")) or sorted(folder.glob(f"*{part}.csv.gz"))
+        [path for name, path in files.items() if name.endswith(f"{part}.csv")]
+        or [path for name, path in files.items() if name.endswith(f"{part}.csv.gz")]
         for part in ("train", "test")
     )
     if not train:
+        others = ", ".join(sorted(path.name for path in folder.glob("*"))[:8]) or "nothing"
         raise FileNotFoundError(
-            f"{folder} has no train-images-idx3-ubyte, gzipped or not, no mnist.npz and no train.csv"
+            f"{folder} has no train-images-idx3-ubyte, gzipped or not, no mnist.npz and no train.csv; "
+            f"it holds {others}"
         )
     if len(train) > 1 or len(test) > 1:
         raise ValueError(
             f"{folder} has several sets ({', '.join(p.name for p in train + test)}); name one file"
         )
-    digits = digits_of(table(train[0]), train[0])
+    digits = _csv(train[0])
     if not test or len(read_cells(test[0]).names) == _PIXELS:  # A competition's test set has no labels.
         return hold_out(digits)
-    return digits, digits_of(table(test[0]), test[0])
+    return digits, _csv(test[0])
+
+
+def _csv(path: Path) -> Split:
+    """`mnist` returns only arrays, so a line that is left out is told in a warning."""
+    rows = table(path)
+    if rows.skipped:
+        warnings.warn(f"in {path}, {rows.notes[0]}", stacklevel=2)
+    return digits_of(rows, path)
 
 
 def _npz(path: Path) -> tuple[Split, Split]:
@@ -132,20 +152,37 @@ def _npz(path: Path) -> tuple[Split, Split]:
     return _split(arrays[0], arrays[1], *where[:2]), _split(arrays[2], arrays[3], *where[2:])
 
 
-def _idx(folder: Path, prefix: str) -> Split:
-    paths = []
-    for stem, rank in (f"{prefix}-images", 3), (f"{prefix}-labels", 1):
-        if not (path := _idx_file(folder, stem, rank)):
-            raise FileNotFoundError(f"{folder} has no {stem}-idx{rank}-ubyte, gzipped or not")
-        paths.append(path)
-    return _split(read_idx(paths[0]), read_idx(paths[1]), str(paths[0]), str(paths[1]))
+def _idx_set(folder: Path) -> dict[str, Path]:
+    """The IDX files of the one set in `folder`, by names such as `train-images`."""
+    sets: dict[str, dict[str, Path]] = {}
+    for entry in sorted(folder.glob("*")):
+        # Some tools unpack a file into a folder of its own name.
+        for path in (
+            sorted(entry.iterdir()) if entry.is_dir() and _IDX_NAME.fullmatch(entry.name) else [entry]
+        ):
+            if path.is_file() and (name := _IDX_NAME.fullmatch(path.name.lower())):
+                part = "train" if name["part"] == "train" else "t10k"
+                sets.setdefault(name["prefix"], {}).setdefault(f"{part}-{name['kind']}", path)
+    sets = {prefix: files for prefix, files in sets.items() if "train-images" in files}
+    if len(sets) > 1 and "" not in sets:
+        names = ", ".join(files["train-images"].name for files in sets.values())
+        raise ValueError(
+            f"{folder} has several sets ({names}); put one set's four files in a folder of their own"
+        )
+    return sets[min(sets)] if sets else {}
 
 
-def _idx_file(folder: Path, stem: str, rank: int) -> Path | None:
-    """Some tools unpack a file into a folder of its own name."""
-    names = [f"{stem}{dash}idx{rank}-ubyte{ending}" for dash in "-." for ending in ("", ".gz")]
-    places = (folder / inner / name for inner in (".", *names) for name in names)
-    return next((path for path in places if path.is_file()), None)
+def _idx(files: dict[str, Path], folder: Path, part: str) -> Split:
+    for kind, rank in ("images", 3), ("labels", 1):
+        if f"{part}-{kind}" not in files:
+            raise FileNotFoundError(f"{folder} has no {part}-{kind}-idx{rank}-ubyte, gzipped or not")
+    paths = files[f"{part}-images"], files[f"{part}-labels"]
+    images, labels = map(read_idx, paths)
+    if paths[0].name.lower().startswith("emnist") and images.ndim == 3:  # It stores each image by columns.
+        images = np.ascontiguousarray(images.swapaxes(1, 2))
+    if "idx2" in paths[1].name.lower() and labels.ndim == 2:  # QMNIST has the class, and then its source.
+        labels = labels[:, 0]
+    return _split(images, labels, *map(str, paths))
 
 
 def _split(images: np.ndarray, labels: np.ndarray, images_at: str, labels_at: str) -> Split:

@@ -14,11 +14,17 @@ SHA256 = {
 }
 
 
-def cached_mnist() -> Path:
-    """The folder in the user's cache, once it holds the four files with the right checksums."""
+def cache_folder() -> Path:
+    """Where the full set is kept for this user."""
     import pooch  # Loaded only when the full set is asked for.
 
-    folder = Path(pooch.os_cache("funnet")) / "mnist"
+    return Path(pooch.os_cache("funnet")) / "mnist"
+
+
+def fetch_mnist(folder: Path) -> None:
+    """Download each of the four files that `folder` does not hold with the right checksum."""
+    import pooch
+
     for name, digest in SHA256.items():
         failures = []
         for mirror in MIRRORS:
@@ -34,7 +40,6 @@ def cached_mnist() -> Path:
                 f"could not download {name} ({'; '.join(failures)}); put MNIST's four files in {folder}, "
                 "or in $FUNNET_DATA/mnist"
             )
-    return folder
 
 
 def _cause(error: OSError) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 
-_MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"}
+MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -39,4 +39,14 @@ def is_number(text: str) -> bool:
 
 def is_missing(text: str) -> bool:
     """Whether `text` is one of the usual ways to say that there is no value."""
-    return text.strip().casefold() in _MISSING
+    return text.strip().casefold() in MISSING
+
+
+def is_word(text: str) -> bool:
+    """Whether `text` is neither a number nor a gap."""
+    return not (is_missing(text) or is_number(text))
+
+
+def is_gap(text: str) -> bool:
+    """As `is_missing`, for a column of text, in which `none` and `-` are values."""
+    return is_missing(text) and text.casefold() not in ("none", "-")

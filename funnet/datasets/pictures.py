@@ -59,19 +59,27 @@ def _grey(path: Path) -> np.ndarray:
     try:
         strictly = warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning)
         with strictly, Image.open(path, formats=("PNG", "JPEG")) as stored:
-            picture = ImageOps.exif_transpose(stored)
+            picture, is_png = ImageOps.exif_transpose(stored), stored.format == "PNG"
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ValueError(f"{path} is too large: the limit is {Image.MAX_IMAGE_PIXELS:,} pixels") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a PNG or JPEG picture ({error})") from error
-    is_deep = picture.mode.startswith("I")
-    picture = picture.convert("F") if is_deep else picture.convert("RGBA").convert("LA")
-    picture.thumbnail((_LARGEST, _LARGEST), Image.Resampling.BOX)
-    if is_deep:
-        return np.asarray(picture) / 65535
-    grey, opacity = np.moveaxis(np.asarray(picture) / 255, -1, 0)
-    if opacity.mean() > 0.5:  # The paper itself is opaque.
-        return opacity * grey + (1 - opacity) * np.median(grey[opacity > 0.5])
+    if picture.mode.startswith("I"):  # Converting would cut 16 bits off at 255.
+        levels = np.asarray(picture)
+        is_opaque = levels != picture.info.get("transparency", -1)
+        bands = [Image.fromarray(band) for band in (levels / np.float32(257), is_opaque * np.float32(255))]
+        for band in bands:
+            band.thumbnail((_LARGEST, _LARGEST), Image.Resampling.BOX)
+    else:
+        picture = picture.convert("RGBA").convert("LA")
+        picture.thumbnail((_LARGEST, _LARGEST), Image.Resampling.BOX)
+        bands = list(picture.split())
+    grey, opacity = (np.asarray(band) / 255 for band in bands)
+    if is_png:  # A sensor's 10 or 12 bits, or a mask's 0 and 1, fill only the bottom of the range.
+        grey, opacity = (band / band.max() if 0 < band.max() < 0.25 else band for band in (grey, opacity))
+    shades = grey[opacity >= opacity.max() / 2]
+    if opacity.mean() > 0.5 and np.ptp(shades) > 0.03:  # The paper itself is opaque.
+        return opacity * grey + (1 - opacity) * np.median(shades)
     return opacity * grey + (1 - opacity) * ((opacity * grey).sum() < opacity.sum() / 2)
 
 

@@ -1,21 +1,18 @@
-"""Numeric tables with a column of labels."""
+"""Tables with a column of labels."""
 
 import os
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from funnet.core.arguments import require_flag
-from funnet.datasets.cells import LABEL_NAMES, Cells, read_cells
-from funnet.datasets.numerals import is_missing, number
-
-_INDEX_NAME = re.compile(r"(?i:|index|row|no\.?|nr|unnamed: 0|(.*[\W_])?id)|.*[a-z]I[dD]")
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
-_TEXT_LABELS, _ALL_NUMBERS = "only the labels may be text", "regression takes only numbers"
+from funnet.datasets.categories import categories_of, coded, text_features
+from funnet.datasets.cells import Cells, read_cells
+from funnet.datasets.columns import data_columns, evident_label, has_classes, is_text, named_column
+from funnet.datasets.labels import read_classes, require_meant, require_no_totals, spelled_twice
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Table:
     """A table's rows, in the order of the file.
 
     Attributes:
-        x: The features, as float32 `(rows, columns)`.
+        x: The features, as float32 `(rows, columns)`. A text is its index in `categories`, and a gap NaN.
         labels: Each row's class, as an int32 index into `classes`. For regression, its target as float32.
         classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
             For regression, there are none.
@@ -31,6 +28,9 @@ class Table:
         label_column: The column of labels, in words: `"column 5 (species)"`.
         label_at: How many features come before the labels.
         ignored: The columns that only number the rows.
+        categories: For each feature, its different texts, sorted. A feature of numbers has none.
+        skipped: The numbers of the lines that were left out, apart from the header and blank ones.
+        notes: What was left out, merged or chosen, in sentences.
     """
 
     x: np.ndarray = field(repr=False)
@@ -40,6 +40,10 @@ class Table:
     label_column: str
     label_at: int
     ignored: tuple[str, ...]
+    categories: tuple[tuple[str, ...], ...] = field(repr=False)
+    skipped: tuple[int, ...] = field(repr=False)
+    notes: tuple[str, ...]
+    _ignored_at: tuple[int, ...] = field(repr=False)  # Where the columns of `ignore` were among the others.
 
 
 def table(
@@ -48,244 +52,165 @@ def table(
     label: str | int | None = None,
     decimal: str | None = None,
     regression: bool = False,
+    ignore: Sequence[str | int] = (),
+    text: bool = False,
+    gaps: str = "refuse",
 ) -> Table:
-    """Read a CSV file, or a table with tabs, semicolons, bars or spaces between its cells.
+    """Read a CSV or ARFF file, or a table with tabs, semicolons, bars or spaces between its cells.
 
     Args:
         label: The column of labels, by name or by number from 1. It is needed only when it is not evident.
         decimal: The decimal mark, `"."` or `","`. It is needed only when the file leaves it open.
         regression: Whether the labels are numbers to predict, and not classes. Then `label` is needed.
+        ignore: Columns to leave out, by name or by number from 1.
+        text: Whether features may be text. `fit_encoding` then turns them into a network's inputs.
+        gaps: What becomes of a row with a missing value: `"refuse"` it, `"drop"` it, or `"keep"` it for
+            `fit_encoding` to fill. Even `"keep"` drops a row that has no label, or nothing else.
     """
     require_flag(regression, "regression")
+    require_flag(text, "text")
+    if gaps not in ("refuse", "drop", "keep"):
+        raise ValueError(f"gaps must be 'refuse', 'drop' or 'keep', not {gaps!r}")
     if regression and label is None:
         raise ValueError(
             f"for regression on {path}, give the name or number of the column to predict (--label)"
         )
-    cells = read_cells(Path(path).expanduser(), [label] if isinstance(label, str) else [])
-    values, (used, ignored) = _values(cells, decimal), _columns(cells)
-    at = _evident_label(cells, values, used) if label is None else _named_label(cells, label)
-    features = [column for column in used if column != at]
+    ignore = [ignore] if isinstance(ignore, str | int) else ignore
+    known = [name for name in (label, *ignore) if isinstance(name, str)]
+    cells = read_cells(Path(path).expanduser(), known, decimal)
+    (used, index), unwanted = data_columns(cells), {named_column(cells, column) for column in ignore}
+    wanted = [column for column in used if column not in unwanted]
+    at = evident_label(cells, wanted, text) if label is None else named_column(cells, label)
+    features, index = ([column for column in own if column != at] for own in (wanted, index))
+    if at in unwanted:
+        raise ValueError(f"in {path}, {cells.column(at)} has the labels, so it cannot be left out")
     if not features:
         raise ValueError(f"{path} has labels, but no column of numbers beside them")
+
     classes: tuple[str, ...] = ()
+    notes: list[str] = []
     if regression:
-        numbers = _features(cells, values, [*features, at], _ALL_NUMBERS)
-        _require_no_totals(cells, ignored, numbers)
-        x, labels = numbers[:, :-1].copy(), numbers[:, -1].copy()
+        labels = numbers(cells, [at], {}, "regression takes only numbers")[:, 0]
+        has_label = ~np.isnan(labels)
     else:
-        classes, labels = _classes(cells, values, at)
-        x = _features(cells, values, features, _TEXT_LABELS)
-    names = tuple(cells.names[column] for column in features)
-    left_out = tuple(cells.column(column) for column in ignored if column != at)
+        classes, labels, notes = read_classes(cells, at)
+        require_meant(cells, at, classes, labels)
+        has_label = labels >= 0
+    require_no_totals(cells, [*index, *unwanted, *(features if text else ())], [*index, *unwanted])
+    texts = text_features(cells, features) if text else {}
+    categories = {column: categories_of(own) for column, own in texts.items()}
+    x = numbers(cells, features, {column: coded(texts[column], categories[column]) for column in texts})
+    kept = _complete(cells, x, features, has_label, at, gaps, not regression)
+    dropped = cells.lines[~kept].tolist()
+    if dropped:
+        x, labels = x[kept], labels[kept]
+    if not regression:
+        is_left = np.bincount(labels, minlength=len(classes)) > 0
+        notes += [f"no row of the class {classes[gone]!r} is left" for gone in np.flatnonzero(~is_left)]
+        classes = tuple(classes[own] for own in np.flatnonzero(is_left))
+        labels = (np.cumsum(is_left, dtype=np.int32) - 1)[labels]
+        if len(classes) < 2:
+            raise ValueError(
+                f"in {path}, every label in {cells.column(at)} is {classes[0]!r}; two classes are needed"
+            )
+        _warn_of_a_leak(cells, features, labels)
+
+    notes = notes_on(cells) + _left_out(dropped, "for gaps") + notes
+    for column, own in texts.items():
+        if slip := spelled_twice(own):
+            notes.append(
+                f"{cells.place(slip[0], column)}, and other rows {slip[1]!r}; they are two categories"
+            )
+    if label is None and is_text(cells, at) and at < features[-1] and has_classes(cells, features[-1]):
+        notes.append(
+            f"{cells.column(at)} is taken for the labels, as it is the only text; if it is a feature and "
+            f"{cells.column(features[-1])} has the labels, say so (--label {features[-1] + 1} --text)"
+        )
     return Table(
-        x, labels, classes, names, cells.column(at), sum(column < at for column in features), left_out
+        x,
+        labels,
+        classes,
+        columns=tuple(cells.names[column] for column in features),
+        label_column=cells.column(at),
+        label_at=sum(column < at for column in features),
+        ignored=tuple(map(cells.column, index)),
+        categories=tuple(categories.get(column, ()) for column in features),
+        skipped=tuple(sorted(cells.skipped + dropped)),
+        notes=tuple(notes),
+        _ignored_at=tuple(place for place, column in enumerate(sorted({*used, at})) if column in unwanted),
     )
 
 
-def rows_like(
-    path: Path, columns: Sequence[str], classes: Sequence[str], label_at: int, decimal: str | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The features that a model was trained on, and each row's line.
-
-    If both tables have a header, columns go by name. Otherwise they go in order, with or without the labels.
-    A model for regression has no `classes`.
-    """
-    cells = read_cells(path, columns)
-    (used, ignored), wanted = _columns(cells), [name.casefold() for name in columns]
-    if not classes:
-        _require_no_totals(cells, ignored)
-    names = [name.casefold() for name in cells.names]
-    if all(wanted) and len(set(wanted)) == len(wanted) and any(names):
-        if unclear := [name for name in columns if names.count(name.casefold()) != 1]:
-            raise ValueError(
-                f"{path} must have one column named {unclear[0]!r}, which the model was trained on"
-            )
-        used = [names.index(name) for name in wanted]
-    elif len(used) == len(columns) + 1 and not classes:
-        target = cells.column(used.pop(label_at))
-        warnings.warn(
-            f"in {path}, {target} is taken for the target, as in training, and left out", stacklevel=2
-        )
-    elif len(used) == len(columns) + 1:
-        held = {
-            at: {cells.texts[code] for code in np.unique(cells.codes[:, at])}
-            for at in (used[label_at], used[0], used[-1])
-        }
-        known = [
-            at
-            for at in held
-            if all(
-                text in classes or is_missing(text) or text.removesuffix(".0") in classes for text in held[at]
-            )
-        ]
-        if not known:
-            raise ValueError(
-                f"{path} has a column more than the model takes, and no column of its labels; remove it"
-            )
-        # An image's corners are 0, as a label may be.
-        used.remove(max(known, key=lambda at: held[at] != {"0"}))
-    elif len(used) != len(columns):
-        raise ValueError(
-            f"{path} has {len(used)} columns, but the model takes {len(columns)}, and a label or none"
-        )
-    return _features(
-        cells, _values(cells, decimal), used, _TEXT_LABELS if classes else _ALL_NUMBERS
-    ), cells.lines
-
-
-def _values(cells: Cells, decimal: str | None) -> np.ndarray:
-    """The number that each distinct text is, or NaN. Cells that only one mark can read decide the mark."""
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
-    if decimal or (not any("," in text for text in cells.texts) and cells.separator != ";"):
-        return np.array([number(text, decimal or ".") for text in cells.texts])
-    point, comma = (np.array([number(text, mark) for text in cells.texts]) for mark in ".,")
-    for_point, for_comma = np.isnan(comma) & ~np.isnan(point), np.isnan(point) & ~np.isnan(comma)
-    either = ~np.isnan(point + comma) & (point != comma)
-
-    def first(which: np.ndarray) -> str:
-        row, column = np.argwhere(which[cells.codes])[0]
-        return f"{cells.place(row, column)} has {cells.text(row, column)!r}"
-
-    if for_point.any() and for_comma.any():
-        raise ValueError(f"{first(for_point)}, but {first(for_comma)}; use one decimal mark throughout")
-    if either.any() and not (for_point | for_comma).any():
-        raise ValueError(
-            f"{first(either)}, which could be a fraction or thousands; give the decimal mark (--decimal)"
-        )
-    return comma if for_comma.any() else point
-
-
-def _columns(cells: Cells) -> tuple[list[int], list[int]]:
-    """The columns that have data, and a first one that only numbers or names the rows."""
-    filled = np.array([bool(text) for text in cells.texts])[cells.codes].any(axis=0)
-    used = [at for at, name in enumerate(cells.names) if filled[at] or name]
-    is_named = any(cells.names) and bool(_INDEX_NAME.fullmatch(cells.names[used[0]]))
-    is_index = is_named and len(np.unique(cells.codes[:, used[0]])) == len(cells.codes)
-    return used[is_index:], used[:is_index]
-
-
-def _named_label(cells: Cells, label: str | int) -> int:
-    name, width = str(label).strip().casefold(), len(cells.names)
-    named = [at for at, own in enumerate(cells.names) if own.casefold() == name and isinstance(label, str)]
-    if len(named) == 1:
-        return named[0]
-    if not named and name.isdecimal() and 1 <= int(name) <= width:
-        return int(name) - 1
-    known = ", ".join(filter(None, cells.names[:12])) + (", ..." if width > 12 else "")
-    choices = f"a number from 1 to {width}" + (f", or one of {known}" if any(cells.names) else "")
-    raise ValueError(f"{cells.path} has {len(named) or 'no'} columns named {label!r}; give {choices}")
-
-
-def _evident_label(cells: Cells, values: np.ndarray, used: list[int]) -> int:
-    """The one column that is text, or else is named as labels are, or else is whole numbers at one end."""
-    is_word = np.isnan(values) & ~np.array([is_missing(text) for text in cells.texts])
-    wordy = is_word[cells.codes].sum(axis=0) > (~np.isnan(values))[cells.codes].sum(axis=0)
-
-    def has_classes(column: int) -> bool:
-        own = np.unique(values[cells.codes[:, column]])
-        own = own[np.isfinite(own)]
-        return 2 <= len(own) <= max(10, len(cells.codes) ** 0.5) and bool((own % 1 == 0).all())
-
-    names = [name.casefold() for name in cells.names]
-    known = LABEL_NAMES - {"y"} if "x" in names else LABEL_NAMES
-    named = [at for at in used if names[at] in known and has_classes(at)]
-    last = [used[-1]] if has_classes(used[-1]) else []
-    first = [used[0]] if has_classes(used[0]) and (last or not any(names)) else []
-    # Beside a column with a label's name, text may be a feature or notes, so both are candidates.
-    found = [at for at in used if wordy[at] or at in named] if wordy[used].any() else []
-    # A name such as `class` may be a feature's, and so may any other first column's.
-    found = found or [at for at in named if names[at] in ("label", "target")]
-    found = found or sorted({*(named or first), *last})
-    if len(found) != 1:
-        doubt = (
-            f"it could be {' or '.join(map(cells.column, found[:3]))}"
-            if found
-            else "none is text or named label, if the table has labels at all"
-        )
-        raise ValueError(
-            f"in {cells.path}, the column of labels is not evident: {doubt}; "
-            "give its name or number (--label), and say if it has numbers to predict (--regression)"
-        )
-    return found[0]
-
-
-def _classes(cells: Cells, values: np.ndarray, at: int) -> tuple[tuple[str, ...], np.ndarray]:
-    codes, rows, back = np.unique(cells.codes[:, at], return_index=True, return_inverse=True)
-    texts, numbers = [cells.texts[code] for code in codes], values[codes]
-    for text, row, value in sorted(zip(texts, rows, numbers, strict=True), key=lambda found: found[1]):
-        if (is_missing(text) and text.casefold() not in ("none", "-")) or (
-            is_missing(text) and np.isfinite(numbers).any()
-        ):
-            raise ValueError(f"{cells.place(row, at)} has no label")
-        if np.isfinite(numbers).all() and value % 1:
-            raise ValueError(
-                f"{cells.place(row, at)} has {text!r}, but labels must be text or whole numbers; "
-                "to predict a number, ask for regression (--regression)"
-            )
-    is_numeric = np.isfinite(numbers).all()
-    _, firsts, labels = np.unique(numbers if is_numeric else texts, return_index=True, return_inverse=True)
-    classes, labels = tuple(texts[first] for first in firsts), labels[back].astype(np.int32)
-    if not is_numeric:
-        _require_meant(cells, values, at, classes, labels)
-    if len(classes) < 2:
-        raise ValueError(
-            f"in {cells.path}, every label in {cells.column(at)} is {classes[0]!r}; two classes are needed"
-        )
-    return classes, labels
-
-
-def _require_no_totals(cells: Cells, index: list[int], numbers: np.ndarray | None = None) -> None:
-    """Refuse a first or last row that the `index` column names as totals, or whose `numbers` are sums."""
-    for row in 0, len(cells.lines) - 1:
-        is_total = any(cells.text(row, column).casefold().rstrip(":") in _SUMMARIES for column in index)
-        if numbers is not None and len(numbers) > 3:
-            is_total |= np.allclose(numbers[row], numbers.sum(axis=0, dtype=float) / 2, rtol=1e-3, atol=0)
-        if is_total:
-            raise ValueError(
-                f"{cells.path}, line {cells.lines[row]}, has totals of the other rows; remove it"
-            )
-
-
-def _require_meant(
-    cells: Cells, values: np.ndarray, at: int, classes: tuple[str, ...], labels: np.ndarray
-) -> None:
-    """Refuse a class that is more likely a header, a row of totals, a line cut short, or a slip of case."""
-    counts = np.bincount(labels)
-    for row in 0, len(labels) - 1:
-        text = classes[labels[row]]
-        is_cut = row and any(other != text and other.startswith(text) for other in classes)
-        is_header = not row and not any(cells.names) and np.median(counts) > 4 and (counts == 1).sum() == 1
-        if counts[labels[row]] == 1 and (is_cut or is_header or _is_summary(cells, values, row, text)):
-            raise ValueError(
-                f"{cells.place(row, at)} has the only label {text!r}; if that line is a header, name the "
-                "column of labels (--label), and if it has totals or is cut short, remove it"
-            )
-    folded: dict[str, str] = {}
-    for label, text in enumerate(classes):
-        if len(text) > 1 and (other := folded.setdefault(text.casefold(), text)) != text:
-            place = cells.place(int(np.argmax(labels == label)), at)
-            raise ValueError(
-                f"{place} has the label {text!r}, and other rows {other!r}; spell a class one way"
-            )
-
-
-def _is_summary(cells: Cells, values: np.ndarray, row: int, label: str) -> bool:
-    """Whether a row is named as totals are, or has the sum of the others in every column of numbers."""
-    numbers = np.nan_to_num(values)[cells.codes]
-    is_sum = len(numbers) > 3 and np.allclose(2 * numbers[row], numbers.sum(axis=0), rtol=1e-3)
-    return is_sum or label.casefold().rstrip(":") in _SUMMARIES
-
-
-def _features(cells: Cells, values: np.ndarray, columns: list[int], rule: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        x = values.astype(np.float32)[cells.codes[:, columns]]
-    if not np.isfinite(x).all():
-        row, column = np.argwhere(~np.isfinite(x))[0]
-        text = cells.text(row, columns[column])
-        fault = "too large for float32" if np.isinf(x[row, column]) else f"not a number; {rule}"
-        raise ValueError(
-            f"{cells.place(row, columns[column])} "
-            + (f"has {text!r}, which is {fault}" if text else "is empty")
-        )
+def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
+    """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
+    x = cells.values.take(columns, axis=1)
+    is_bad = cells.is_word.take(columns, axis=1) | np.isinf(x)
+    for column, own in codes.items():
+        x[:, columns.index(column)], is_bad[:, columns.index(column)] = own, False
+    if is_bad.any():
+        row, at = divmod(int(is_bad.argmax()), len(columns))
+        remedy = "encode text features (--text)" if is_text(cells, columns[at]) else "correct it"
+        rule = rule or f"{remedy}, or leave the column out (--ignore)"
+        fault = "too large for float32" if np.isinf(x[row, at]) else f"not a number; {rule}"
+        raise ValueError(f"{cells.place(row, columns[at])}, which is {fault}")
     return x
+
+
+def missing(cells: Cells, row: int, column: int) -> str:
+    """A gap, as a message names it."""
+    return cells.place(row, column) + (", which is not a number" if cells.cells(row)[column] else "")
+
+
+def notes_on(cells: Cells) -> list[str]:
+    """What a user should know of any table that was read."""
+    notes = _left_out(cells.skipped, "as titles, units, notes or repeated headers")
+    if cells.encoding == "Windows-1252":
+        notes.append("the file is read as Windows-1252; if its text looks garbled, save it as UTF-8")
+    return notes
+
+
+def listed(lines: Sequence[int]) -> str:
+    """Lines in words: `line 4`, or `2 lines (4, 9)`."""
+    some = ", ".join(map(str, lines[:12])) + (", ..." if len(lines) > 12 else "")
+    return f"line {some}" if len(lines) == 1 else f"{len(lines):,} lines ({some})"
+
+
+def _left_out(lines: list[int], why: str) -> list[str]:
+    return [f"left out {why}: {listed(lines)}"] if lines else []
+
+
+def _complete(
+    cells: Cells,
+    x: np.ndarray,
+    features: list[int],
+    has_label: np.ndarray,
+    at: int,
+    gaps: str,
+    are_classes: bool,
+) -> np.ndarray:
+    """Which rows have enough to be kept."""
+    is_gap = np.isnan(x)
+    kept = has_label & ~(is_gap.all(axis=1) if gaps == "keep" else is_gap.any(axis=1))
+    if not kept.all() and (gaps == "refuse" or not kept.any()):
+        row = int(kept.argmin())
+        column = features[is_gap[row].argmax()] if has_label[row] else at
+        fault = missing(cells, row, column)
+        if column == at and are_classes:
+            fault = f"{cells.path}, line {cells.lines[row]}, {cells.column(at)} has no label"
+        remedy = "drop such rows or fill their gaps (--gaps)" if gaps == "refuse" else "every row has a gap"
+        raise ValueError(f"{fault}; {remedy}")
+    return kept
+
+
+def _warn_of_a_leak(cells: Cells, features: list[int], labels: np.ndarray) -> None:
+    """If the rows are sorted by class, a feature that counts them gives the class away."""
+    if len(labels) < 10 or np.count_nonzero(np.diff(labels)) > max(2 * labels.max(), len(labels) / 20):
+        return
+    for column in features:
+        own = cells.values[:, column]
+        if own[0] in (0, 1) and own[1] == own[0] + 1 and (np.diff(own) == 1).all():
+            warnings.warn(
+                f"in {cells.path}, {cells.column(column)} counts the rows, which are sorted by class, so it "
+                f"gives the labels away; leave it out (--ignore {column + 1})",
+                stacklevel=3,
+            )
