@@ -61,6 +61,44 @@ def test_a_folder_is_read(tmp_path, zipped, rename):
     assert_written_digits(fn.datasets.mnist(str(tmp_path)))
 
 
+@pytest.mark.parametrize(
+    "rename", [str.upper, "fashion-{}".format, lambda name: f"k_{name}".replace("t10k", "test")]
+)
+def test_idx_files_may_have_a_prefix_or_capitals(tmp_path, rename):
+    for path in list(write_digits(tmp_path).iterdir()):
+        path.rename(path.with_name(rename(path.name)))
+    assert_written_digits(fn.datasets.mnist(tmp_path))
+
+
+def test_emnist_is_turned_upright_and_qmnist_gives_its_first_column(tmp_path):
+    upright = np.arange(12).reshape(2, 2, 3)
+    for part in "train", "test":
+        (tmp_path / f"emnist-digits-{part}-images-idx3-ubyte").write_bytes(idx(upright.swapaxes(1, 2)))
+        (tmp_path / f"emnist-digits-{part}-labels-idx1-ubyte").write_bytes(idx([3, 4]))
+        (tmp_path / f"qmnist-{part}-images-idx3-ubyte").write_bytes(idx(upright))
+        (tmp_path / f"qmnist-{part}-labels-idx2-int").write_bytes(
+            struct.pack(">7I", 0xC02, 2, 2, 3, 900, 4, 901)
+        )
+    with pytest.raises(
+        ValueError, match=r"several sets \(emnist-digits-train-images-idx3-ubyte, qmnist-train"
+    ):
+        fn.datasets.mnist(tmp_path)
+    for name in "emnist", "qmnist":
+        (tmp_path / name).mkdir()
+        for path in list(tmp_path.glob(f"{name}-*")):
+            path.rename(tmp_path / name / path.name)
+        for x, labels in fn.datasets.mnist(tmp_path / name):
+            assert (np.rint(255 * x[..., 0]).tolist(), labels.tolist()) == (upright.tolist(), [3, 4])
+
+
+@pytest.mark.parametrize("ending", ["", ".gz"])
+def test_files_put_in_the_cache_are_used(tmp_path, monkeypatch, ending):
+    monkeypatch.delenv("FUNNET_DATA", raising=False)
+    for path in list(write_digits(tmp_path / "cache/funnet/mnist", zipped=False).iterdir()):
+        path.rename(f"{path}{ending}")
+    assert_written_digits(fn.datasets.mnist())
+
+
 IMAGES = idx(np.zeros((12, 28, 28)))
 
 

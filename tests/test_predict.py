@@ -1,5 +1,6 @@
 """Training on a table from the command, plots, and `funnet predict`."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 import funnet as fn
 from funnet.cli import main
+from funnet.datasets.pictures import read_digit
 
 RNG = np.random.default_rng(0)
 KINDS = ["$\\bad$", "=1+1", "007"] * 40
@@ -65,6 +67,25 @@ def test_rows_are_classified_by_name_or_in_order(table_model, tmp_path, capsys):
         assert (list(classes), places[0]) == (["$\\bad$", "'=1+1", "007"] * 40, f"{tmp_path}/new.csv:{first}")
         assert all(1 / 3 < float(chance) <= 1 for chance in chances)
     assert answers(capsys, table_model, write(tmp_path / "one.csv", ["0,500,100000,1"]))[0][1] == "007"
+
+
+@pytest.mark.slow
+def test_no_cell_is_a_formula_and_json_has_the_class_as_it_is(table_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights, facts = fn.models.restore(table_model)[1], fn.load_metadata(table_model)
+    for classes, printed in [
+        (["+A1", "-2+3", "@SUM(A1)"], ["'+A1", "'-2+3", "'@SUM(A1)"]),
+        (["'=1", '"=1"', "'tis"], ["''=1", '\'"=1"', "'tis"]),
+        (["-1", "+", "a=b"], ["-1", "+", "a=b"]),
+    ]:
+        fn.save("model", weights, facts | {"classes": [classes[0], classes[2], classes[1]]})
+        write(tmp_path / "=new.csv", ["# Three rows", "a,b,kind,c,d", *LINES[:3]])
+        assert [row[:2] for row in answers(capsys, "model", "=new.csv")] == [
+            [f"'=new.csv:{line}", text] for line, text in enumerate(printed, start=3)
+        ]
+        out, err = command(capsys, "predict", "--json", "model", "=new.csv")
+        assert [json.loads(line)["class"] for line in out.splitlines()] == classes
+        assert err.startswith("funnet: note: in =new.csv, left out") and err.endswith(": line 1\n")
 
 
 @pytest.mark.slow
@@ -125,6 +146,26 @@ def photographed(digit):
     )
     light[700:704, 1400:1404] = 40
     return Image.fromarray(light.clip(0, 255).astype(np.uint8)).convert("RGB")
+
+
+def test_a_png_may_use_few_of_its_levels_or_only_its_transparency(tmp_path):
+    def saved(pixels, **options):
+        Image.fromarray(pixels).save(tmp_path / "digit.png", **options)
+        return read_digit(tmp_path / "digit.png")
+
+    for picture in drawn(3), marked(8):
+        ink = np.asarray(picture) < 128
+        plain, black = saved(ink * np.uint8(255)), np.zeros(ink.shape, np.uint8)
+        for other in [
+            saved(ink * np.uint16(1023)),
+            saved(~ink * np.uint16(1023)),
+            saved(ink * np.uint8(1)),
+            saved(ink + np.uint16(30_000), transparency=30_000),
+            saved(np.dstack([black, ink * np.uint8(255)])),
+            saved(np.dstack([black, ink * np.uint8(3)])),
+            saved(np.dstack([black + 255, ~ink * np.uint8(255)])),
+        ]:
+            np.testing.assert_allclose(other, plain, atol=1e-5)
 
 
 @pytest.mark.long

@@ -30,6 +30,7 @@ def comma(value):
 
 CLEAN = written()
 LINES = CLEAN.splitlines(keepends=True)
+PEOPLE = "id,age,target\n" + "".join(f"{at + 1},{20 + at},{at % 2}\n" for at in range(30))
 FORMS = {
     "clean": CLEAN,
     "no header": written(header=None),
@@ -70,6 +71,23 @@ FORMS = {
     "utf-8 mark": written(header=None).encode("utf-8-sig"),
     "utf-16": written("\t", end="\r\n").encode("utf-16"),
     "windows-1252": CLEAN.encode("cp1252"),
+    "dashes among the units": "".join([LINES[0], "-,-,g,-\n", *LINES[1:]]),
+    "en dash for minus": CLEAN.replace("-", "\N{EN DASH}"),
+    "typeset minus in exponents": written(",", lambda value: f"{value * 10:.1f}e-1").replace("-", "−"),
+    "id in the middle": written(
+        header=[NAMES[0], "id", *NAMES[1:]], cells=lambda at, row: [row[0], str(7 * at), *row[1:]]
+    ),
+    "long ids": written(header=["id", *NAMES], cells=lambda at, row: [str(10**17 + at), *row]),
+    "ragged ends": "".join(line[:-1] + "," * (at % 3) + "\n" for at, line in enumerate(LINES)),
+    "padded note below": CLEAN + "Source: the kitchen,,,\n",
+    "header of two lines": CLEAN.replace("kind", '"the\nkind"'),
+    "joined with marks": "\ufeff" + "".join([*LINES[:6], "\ufeff", LINES[0], *LINES[6:]]),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "arff": "% Drinks, 15 of them\n@relation drinks\n"
+    + "".join(f"@ATTRIBUTE '{name}' real\n" for name in NAMES[:3])
+    + "@attribute kind {café, 'tea, green', water}\n\n@data\n"
+    + written(header=None).replace('"', "'")
+    + "%\n",
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -83,8 +101,10 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.parametrize("block", [2**22, 100])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_table(read, form):
+def test_every_form_gives_the_same_table(read, monkeypatch, form, block):
+    monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
     table = read(FORMS[form])
     np.testing.assert_array_equal(table.x, np.array(VALUES, np.float32), strict=True)
     assert [table.classes[label] for label in table.labels] == KINDS
@@ -101,6 +121,56 @@ def test_labels_stay_text_and_numbers_sort_as_numbers(read):
     )
     assert read("# 1,0.5\n# 2,1.5\n# 1,2.5\n").labels.tolist() == [0, 1, 0]
     assert read("1,=1+1\n2,None\n").classes == ("=1+1", "None")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("labels", [(">50K", "≤50K"), ("18−25", "26−40"), ("−1", "1"), ("狗", "猫")])
+def test_labels_keep_their_characters(read, labels, encoding):
+    rows = "".join(f"{at}.5,{labels[at % 2]}\n" for at in range(8))
+    assert read(f"age,income\n{rows}".encode(encoding)).classes == labels
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_what_comes_late_in_a_long_file_is_read_as_if_it_came_first(read, encoding):
+    table = read(("1;2;tea\n" * 40_000 + "1,5;2;café\n2,5;1.000;café\n").encode(encoding))
+    assert (table.classes, table.x[-2:].tolist()) == (("café", "tea"), [[1.5, 2], [2.5, 1000]])
+
+
+def test_real_numbers_are_those_that_python_reads(read):
+    numbers = np.random.default_rng(0).normal(size=(500, 3)) * [1, 1e-20, 1e20]
+    cells = [[repr(a), f"{b:.30f}", f"{c:.0f}"] for a, b, c in numbers.tolist()]
+    table = read("".join(",".join([*row, "ab"[at % 2]]) + "\n" for at, row in enumerate(cells)))
+    np.testing.assert_array_equal(table.x, np.float32([list(map(float, row)) for row in cells]))
+
+
+def test_whatever_is_left_out_or_merged_is_told(read):
+    assert (read(CLEAN).skipped, read(CLEAN).notes) == ((), ())
+    table = read(
+        "".join(["Drinks\n\n", LINES[0], "cm,cm,g,\n", *LINES[1:4], "# Day two\n", *LINES, "By us\n"])
+    )
+    assert (len(table.x), table.skipped) == (18, (1, 4, 8, 9, 25))
+    assert table.notes == ("left out as titles, units, notes or repeated headers: 5 lines (1, 4, 8, 9, 25)",)
+    assert read("a,class\n1.5,7\n2.5,007\n3.5,9\n").notes == ("the labels '7' and '007' are one class",)
+    assert len(read(f"a,class\n1.5,{2**53}\n2.5,{2**53 + 1}\n", label="class").classes) == 2
+    assert "save it as UTF-8" in read("a,b\n1.5,猫\n2.5,狗\n".encode("gbk")).notes[0]
+    assert read(FORMS["id in the middle"]).ignored == ("column 2 (id)",)
+
+
+def test_a_text_that_may_be_a_feature_is_told_and_can_be_one(read):
+    rows = "".join(f"{'MF'[at % 2]},{at}.5,{at % 3}\n" for at in range(12))
+    assert "(--label 3 --text)" in read(rows).notes[0]
+    table = read(rows, label=3, text=True)
+    assert (table.classes, table.categories, table.notes) == (("0", "1", "2"), (("F", "M"), ()), ())
+
+
+@pytest.mark.parametrize("header", ["", "n,size,kind\n"])
+def test_a_count_of_sorted_rows_is_a_leak(read, header):
+    rows = [f"{at + 1},{at % 7}.5," for at in range(20)]
+    by_class = header + "".join(f"{row}{'ab'[at // 10]}\n" for at, row in enumerate(rows))
+    with pytest.warns(UserWarning, match=r"counts the rows, which are sorted by class.*\(--ignore 1\)"):
+        read(by_class)
+    assert read(by_class, ignore=[1]).x[:, 0].tolist() == [at % 7 + 0.5 for at in range(20)]
+    assert read(header + "".join(f"{row}{'ab'[at % 2]}\n" for at, row in enumerate(rows))).x.shape == (20, 2)
 
 
 def test_what_is_ambiguous_can_be_stated(read):
@@ -151,10 +221,30 @@ def test_what_is_ambiguous_can_be_stated(read):
         ("<!DOCTYPE html>\n<html>1,2</html>", "is a web page"),
         (b"PK\x03\x04....", "save its table as CSV"),
         (bytes(range(256)), "is not a text table"),
+        (PEOPLE + "Total,1035,15\n", "line 32, has totals"),
+        (PEOPLE + "Summe,1035,15\n", "line 32, has totals"),
+        (PEOPLE + ",1035,15\n", "line 32, has totals"),
+        (PEOPLE + "Mean,34.5,1\n", "line 32, has totals"),
+        (PEOPLE.replace("\n9,", "\nSubtotal,188,4\n9,"), "line 10, has totals"),
+        (re.sub(r"(?m)^\w+,", "", PEOPLE + "Total,1035,15\n"), "line 32, has totals"),
+        ("".join([*LINES[:5], "1,2,3,Total\n", *LINES[5:]]), "line 6, column 4 (kind) has the only label"),
+        ("kind,a,b\ncat,1,2\nbig cat,,\ndog,3,4\ncat,5,6\n", "line 3, column 2 (a) is empty"),
+        ("kind,a,b\nbig cat,,\ncat,1,2\ndog,3,4\ncat,5,6\n", "line 2, column 2 (a) is empty"),
+        ("kind,a,b\nbig cat,1,2\ndog,3,4\ndog,5,6\nbig cat,,\n", "line 5, column 2 (a) is empty"),
+        ("kind,a,b\nbig cat,1,2\ndog,3,4\ndog,5,6\nbig cat\n", "line 5, has 1 of the table's 3 cells"),
+        (CLEAN.replace("1074,water", "1074,water."), "spell a class one way"),
+        (CLEAN.replace("1111,café", "1111,cafe\u0301"), "spell a class one way"),
+        (CLEAN.replace("1074,water", "1074,wa\u200bter"), "spell a class one way"),
+        ("a,b,kind\n" + "1.5 mm,2,cat\n2.5 mm,3,dog\n" * 9, "it could be column 1 (a) or column 3 (kind)"),
+        ("@relation r\n@attribute a real\n@data\n{0 1.5}\n", "is a sparse ARFF file"),
+        ("長さ,種類\n1.5、2,猫\n".encode("shift_jis"), "save it as UTF-8"),
+        (b"PAR1\x15\x04", "save its table as CSV"),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) and "\n" not in value else "",
 )
-def test_a_bad_table_is_named_with_the_place(read, content, cause):
+@pytest.mark.parametrize("block", [2**22, 100])
+def test_a_bad_table_is_named_with_the_place(read, monkeypatch, content, cause, block):
+    monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
     with pytest.raises(ValueError, match=re.escape(cause)) as caught:
         read(content)
     assert "t.csv" in str(caught.value)

@@ -82,6 +82,8 @@ def read_cells(path: Path, known: Sequence[str] = (), decimal: str | None = None
 
 def _likely_labels(layout: Layout) -> list[int]:
     """Columns whose texts will be asked for. Reading them with the numbers saves a second pass."""
+    if "−".encode() in layout.text.content:  # `_parse` replaces it.
+        return []
     columns = list(zip(*map(layout.cells, range(min(len(layout.lines), 40))), strict=True))
     few = [at for at, own in enumerate(columns) if len(set(own)) < 20]
     return few if len(few) < 8 else [few[0], few[-1]]
@@ -120,8 +122,8 @@ def _parse(layout: Layout, rows: range, **options: Any) -> Any:
 
     block = layout.text.joined(layout.lines[rows.start : rows.stop] - 1)
     options |= dict(header=None, skipinitialspace=True, skip_blank_lines=False, low_memory=False)
-    if not block.isascii():  # To pandas, a number with a typeset minus would be text.
-        block = re.sub(r"−(?=[\d.,])".encode(), b"-", block)
+    if "decimal" in options and not block.isascii():  # To pandas, a number with a typeset minus is text.
+        block = block.replace("−".encode(), b"-")
     return pandas.read_csv(io.BytesIO(block), sep=layout.separator, **options)
 
 

@@ -40,11 +40,11 @@ def read_classes(cells: Cells, at: int) -> tuple[tuple[str, ...], np.ndarray, li
 
 
 def spelled_twice(column: Texts) -> tuple[int, str] | None:
-    """The first row of a text that differs from another only in case or in unseen ways, and that other."""
+    """The first row of a text that is another but for case, a full stop or Unicode, and that other."""
     seen: dict[str, str] = {}
     for code, text in enumerate(column.texts):
-        plain = "".join(filter(str.isprintable, unicodedata.normalize("NFC", text))).strip()
-        key = plain.removesuffix(".0").casefold() if len(plain) > 1 else plain
+        plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", text))).strip()
+        key = plain.removesuffix(".0").removesuffix(".").casefold() if len(plain) > 1 else plain
         if not is_gap(text) and (other := seen.setdefault(key, text)) != text:
             return int(np.argmax(column.codes == code)), other
     return None

@@ -92,6 +92,8 @@ def _separator(lines: list[str]) -> str:
     def merit(separator: str) -> tuple[float, int]:
         rows = _sample(lines, separator, _SAMPLE // 3).values()
         cells = [cell for row in rows if len(row) > 1 for cell in row[:50] if cell]
+        if separator == " " and sum(map(_holds_cells, cells)) > len(rows) / 2:
+            return 0, 0
         share = sum(map(is_number, cells)) / (len(cells) + sum(len(row) == 1 for row in rows) or 1)
         return share, 0 if share else sum(len(row) > 1 for row in rows)
 
@@ -172,6 +174,11 @@ def _rows(lines: Lines, start: int, separator: str, header: str) -> tuple[np.nda
         begins_a_row = re.compile(rf'\n"?{re.escape(row[0])}"?{mark}[^\n]*\d'.encode()).search
         kept[at] = (len(row) > 1 and at < last) or (len(sentences) < 20 and bool(begins_a_row(lines.content)))
     return kept, [at + 1 for at in sorted([*notes, *sentences]) if not kept[at]]
+
+
+def _holds_cells(text: str) -> bool:
+    """Whether `text` is several cells, as `kg,1.5,cat` is in the row `20 kg,1.5,cat`."""
+    return bool(re.search(r"\d[\t;|,]|[\t;|,]-?\d", text)) and not is_number(text)
 
 
 def _is_comment(row: list[str]) -> bool:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from funnet.datasets.categories import coded
 from funnet.datasets.cells import Cells, read_cells
 from funnet.datasets.columns import data_columns
 from funnet.datasets.encoding import encode
+from funnet.datasets.features import coded, missing, numbers
 from funnet.datasets.labels import require_no_totals
 from funnet.datasets.numerals import is_missing
-from funnet.datasets.tables import listed, missing, notes_on, numbers
+from funnet.datasets.tables import listed, notes_on
 
 
 class Rows(NamedTuple):

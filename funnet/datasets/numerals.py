@@ -10,7 +10,7 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 def _pattern(mark: str, groups: str) -> re.Pattern[str]:
     whole = rf"[1-9]\d{{0,2}}(?:[{groups} '’]\d{{3}})+|\d+"  # noqa: RUF001
     return re.compile(
-        rf"(?P<open>\()?(?P<sign>[-+−]?) ?[$€£]? ?(?P<late>-?)"
+        rf"(?P<open>\()?(?P<sign>[-+]?) ?[$€£]? ?(?P<late>-?)"
         rf"(?=[{mark}]?\d)(?P<whole>{whole})?(?:[{mark}](?P<part>\d*))?"
         rf"(?P<power>[eE][-+]?\d+)? ?(?P<unit>[%$€£]?)(?(open)\))",
         re.ASCII,
@@ -22,12 +22,12 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 def number(text: str, mark: str) -> float:
     """The value of `text` with this decimal mark, or NaN. `5%` is 0.05, `(5)` is −5, and `TRUE` is 1."""
-    found = _PATTERNS[mark].fullmatch(text)
+    found = _PATTERNS[mark].fullmatch(text.replace("−", "-").replace("\N{EN DASH}", "-"))
     if not found or (mark == "," and text.endswith(",")):
         return _TRUTHS.get(text.casefold(), math.nan)
     digits = "".join(filter(str.isdigit, found["whole"] or "0"))
     value = float(f"{digits}.{found['part'] or 0}{found['power'] or ''}")
-    negative = found["open"] or found["late"] or found["sign"] in ("-", "−")
+    negative = found["open"] or found["late"] or found["sign"] == "-"
     return (-value if negative else value) / (100 if found["unit"] == "%" else 1)
 
 

@@ -2,16 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from funnet.core.arguments import require_flag
-from funnet.datasets.categories import categories_of, coded, text_features
 from funnet.datasets.cells import Cells, read_cells
 from funnet.datasets.columns import data_columns, evident_label, has_classes, is_text, named_column
+from funnet.datasets.features import categories_of, coded, complete_rows, numbers, text_features
 from funnet.datasets.labels import read_classes, require_meant, require_no_totals, spelled_twice
 
 
@@ -100,7 +100,7 @@ def table(
     texts = text_features(cells, features) if text else {}
     categories = {column: categories_of(own) for column, own in texts.items()}
     x = numbers(cells, features, {column: coded(texts[column], categories[column]) for column in texts})
-    kept = _complete(cells, x, features, has_label, at, gaps, not regression)
+    kept = complete_rows(cells, x, features, has_label, at, gaps, not regression)
     dropped = cells.lines[~kept].tolist()
     if dropped:
         x, labels = x[kept], labels[kept]
@@ -141,26 +141,6 @@ def table(
     )
 
 
-def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
-    """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
-    x = cells.values.take(columns, axis=1)
-    is_bad = cells.is_word.take(columns, axis=1) | np.isinf(x)
-    for column, own in codes.items():
-        x[:, columns.index(column)], is_bad[:, columns.index(column)] = own, False
-    if is_bad.any():
-        row, at = divmod(int(is_bad.argmax()), len(columns))
-        remedy = "encode text features (--text)" if is_text(cells, columns[at]) else "correct it"
-        rule = rule or f"{remedy}, or leave the column out (--ignore)"
-        fault = "too large for float32" if np.isinf(x[row, at]) else f"not a number; {rule}"
-        raise ValueError(f"{cells.place(row, columns[at])}, which is {fault}")
-    return x
-
-
-def missing(cells: Cells, row: int, column: int) -> str:
-    """A gap, as a message names it."""
-    return cells.place(row, column) + (", which is not a number" if cells.cells(row)[column] else "")
-
-
 def notes_on(cells: Cells) -> list[str]:
     """What a user should know of any table that was read."""
     notes = _left_out(cells.skipped, "as titles, units, notes or repeated headers")
@@ -177,29 +157,6 @@ def listed(lines: Sequence[int]) -> str:
 
 def _left_out(lines: list[int], why: str) -> list[str]:
     return [f"left out {why}: {listed(lines)}"] if lines else []
-
-
-def _complete(
-    cells: Cells,
-    x: np.ndarray,
-    features: list[int],
-    has_label: np.ndarray,
-    at: int,
-    gaps: str,
-    are_classes: bool,
-) -> np.ndarray:
-    """Which rows have enough to be kept."""
-    is_gap = np.isnan(x)
-    kept = has_label & ~(is_gap.all(axis=1) if gaps == "keep" else is_gap.any(axis=1))
-    if not kept.all() and (gaps == "refuse" or not kept.any()):
-        row = int(kept.argmin())
-        column = features[is_gap[row].argmax()] if has_label[row] else at
-        fault = missing(cells, row, column)
-        if column == at and are_classes:
-            fault = f"{cells.path}, line {cells.lines[row]}, {cells.column(at)} has no label"
-        remedy = "drop such rows or fill their gaps (--gaps)" if gaps == "refuse" else "every row has a gap"
-        raise ValueError(f"{fault}; {remedy}")
-    return kept
 
 
 def _warn_of_a_leak(cells: Cells, features: list[int], labels: np.ndarray) -> None:
