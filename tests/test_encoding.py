@@ -150,6 +150,15 @@ def test_the_command_stores_the_encoding_and_predict_applies_it(file, tmp_path, 
     assert "new.csv, line 3, column 2 (colour) has 'pink'" in err
 
 
+def test_no_new_row_is_taken_for_a_header_or_for_totals_without_a_word(file):
+    number, text = {"fill": 5, "marks_gaps": True}, {"categories": ["a", "b"], "marks_gaps": False}
+    x = fn.datasets.read_features(file("1,,2\n3,4,5\n"), {"columns": [""] * 3, "encoding": [number] * 3})
+    assert x[:, ::2].tolist() == [[1, 5, 2], [3, 4, 5]]
+    with pytest.warns(UserWarning, match="the line that begins 'a' is taken for a header"):
+        fn.datasets.read_features(file("a,a\nb,b\n"), {"columns": [""] * 2, "encoding": [text] * 2})
+    assert len(fn.datasets.read_features(file("0,0\n0,1\n1,0\n1,1\n"), {"columns": [""] * 2})) == 4
+
+
 def test_a_model_of_the_first_release_finds_its_columns_and_refuses_a_gap(file):
     metadata = {"columns": ["a", "id"], "label_at": 1, "classes": ["cat", "dog"]}
     for rows in "id,kind,a\n7,cat,1.5\n8,dog,2\n", "1.5,cat,7\n2,dog,8\n":

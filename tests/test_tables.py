@@ -84,6 +84,7 @@ FORMS = {
     "joined with marks": "\ufeff" + "".join([*LINES[:6], "\ufeff", LINES[0], *LINES[6:]]),
     "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "arff": "% Drinks, 15 of them\n@relation drinks\n"
+    + "% More.\n" * 400
     + "".join(f"@ATTRIBUTE '{name}' real\n" for name in NAMES[:3])
     + "@attribute kind {café, 'tea, green', water}\n\n@data\n"
     + written(header=None).replace('"', "'")
@@ -101,7 +102,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("block", [2**22, 100])
+@pytest.mark.parametrize("block", [8192, 4])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_table(read, monkeypatch, form, block):
     monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
@@ -242,7 +243,7 @@ def test_what_is_ambiguous_can_be_stated(read):
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) and "\n" not in value else "",
 )
-@pytest.mark.parametrize("block", [2**22, 100])
+@pytest.mark.parametrize("block", [8192, 4])
 def test_a_bad_table_is_named_with_the_place(read, monkeypatch, content, cause, block):
     monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
     with pytest.raises(ValueError, match=re.escape(cause)) as caught:

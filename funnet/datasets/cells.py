@@ -18,7 +18,7 @@ from funnet.datasets.layout import Layout, find_layout
 from funnet.datasets.numerals import MISSING, is_missing, is_number, number
 from funnet.datasets.text import read_lines
 
-_BLOCK = 2**22  # Characters that are parsed at once.
+_BLOCK = 8192  # Rows that are parsed at once.
 _GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
 
 
@@ -82,7 +82,7 @@ def read_cells(path: Path, known: Sequence[str] = (), decimal: str | None = None
 
 def _likely_labels(layout: Layout) -> list[int]:
     """Columns whose texts will be asked for. Reading them with the numbers saves a second pass."""
-    if "−".encode() in layout.text.content:  # `_parse` replaces it.
+    if not layout.text.content.isascii() and "−".encode() in layout.text.content:  # `_parse` replaces it.
         return []
     columns = list(zip(*map(layout.cells, range(min(len(layout.lines), 40))), strict=True))
     few = [at for at, own in enumerate(columns) if len(set(own)) < 20]
@@ -112,9 +112,9 @@ def _decimal_mark(layout: Layout) -> tuple[str, str]:
 
 def _each_block(layout: Layout, work: Callable[[range], Any]) -> list[Any]:
     """pandas lets other threads run while it parses."""
-    rows, size = range(len(layout.lines)), 1 + _BLOCK * len(layout.text) // len(layout.text.content)
+    rows = range(len(layout.lines))
     with ThreadPoolExecutor(min(6, os.cpu_count() or 1)) as pool:
-        return list(pool.map(work, (rows[at : at + size] for at in rows[::size])))
+        return list(pool.map(work, (rows[at : at + _BLOCK] for at in rows[::_BLOCK])))
 
 
 def _parse(layout: Layout, rows: range, **options: Any) -> Any:
@@ -148,12 +148,10 @@ def _read_block(cells: Cells, rows: range, spelled: list[int], evidence: str) ->
             cells.cells(row)
         frame = _parse(cells, rows, usecols=range(width), **options)
     # pandas gives a short row empty cells, so rows that may be short or long are looked at again.
-    is_empty = frame.iloc[:, width - 1 :].isna().to_numpy()
-    for row in np.flatnonzero(is_empty[:, 0] | ~is_empty[:, 1:].all(axis=1)).tolist():
+    is_odd = [frame[width - 1].isna(), *(frame.pop(extra).notna() for extra in frame.columns[width:])]
+    for row in np.flatnonzero(np.any(is_odd, axis=0)).tolist():
         cells.cells(rows[row])
-    found = {
-        at: _texts(frame[at]) for at, dtype in enumerate(frame.dtypes[:width]) if dtype.kind not in "biuf"
-    }
+    found = {at: _texts(frame[at]) for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
     for column, (texts, codes) in found.items():  # Words, or numbers such as `5%` and `1,234.5`.
         numbers = np.array([number(text, cells.mark) for text in texts])
         for at in np.flatnonzero(np.isnan(numbers)).tolist():
@@ -163,5 +161,5 @@ def _read_block(cells: Cells, rows: range, spelled: list[int], evidence: str) ->
         frame[column] = numbers[codes]
         cells.is_word[own, column] = (np.isnan(numbers) & [not is_missing(text) for text in texts])[codes]
     with np.errstate(over="ignore"):
-        cells.values[own] = frame.iloc[:, :width].to_numpy(np.float32)
+        cells.values[own] = frame.to_numpy(np.float32)
     return {column: found[column] for column in spelled}

@@ -13,7 +13,9 @@ _INDEX_NAME = re.compile(r"(?i:|index|row|no\.?|nr|unnamed: 0|(.*[\W_])?id)|.*[a
 def data_columns(cells: Cells) -> tuple[list[int], list[int]]:
     """The columns that have data, and those that only number or name the rows."""
     first, index = cells.cells(0), []
-    used = [at for at, name in enumerate(cells.names) if name or first[at] or cells.texts(at).texts != [""]]
+    blank = [at for at, name in enumerate(cells.names) if not (name or first[at])]
+    empty = [at for at in blank if np.isnan(cells.values[:, at]).all() and cells.texts(at).texts == [""]]
+    used = [at for at in range(len(first)) if at not in empty]
     for at in used:
         name, own = cells.names[at], cells.values[:, at]
         if not (any(cells.names) and _INDEX_NAME.fullmatch(name)):

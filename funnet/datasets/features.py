@@ -49,8 +49,12 @@ def coded(column: Texts, categories: Sequence[str]) -> np.ndarray:
 
 def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
     """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
-    x = cells.values.take(columns, axis=1)
-    is_bad = cells.is_word.take(columns, axis=1) | np.isinf(x)
+    are_adjacent = columns == list(range(columns[0], columns[-1] + 1))  # A slice is much faster to copy.
+    x, is_word = (
+        own[:, columns[0] : columns[-1] + 1].copy() if are_adjacent else own.take(columns, axis=1)
+        for own in (cells.values, cells.is_word)
+    )
+    is_bad = is_word | np.isinf(x)
     for column, own in codes.items():
         x[:, columns.index(column)], is_bad[:, columns.index(column)] = own, False
     if is_bad.any():

@@ -90,10 +90,9 @@ def _names_totals(cells: Cells, row: int, text: str) -> bool:
 
 
 def _is_sum(cells: Cells, row: int, apart: Sequence[int] = (), least: int = 1) -> bool:
-    """Whether each of a row's numbers is the sum of the others in its column, and `least` are not 0."""
+    """Whether each of a row's numbers is the sum of its column's others, and `least` add up several."""
     columns = [at for at in np.flatnonzero(np.isfinite(cells.values[row])) if at not in apart]
-    own = cells.values[row, columns]
-    if len(cells.lines) <= 3 or np.count_nonzero(own) < least:
+    halves = ((cells.values[row, at], np.nansum(cells.values[:, at], dtype=float) / 2) for at in columns)
+    if len(cells.lines) <= 3 or not all(math.isclose(*pair, rel_tol=1e-3) for pair in halves):
         return False
-    sums = (np.nansum(cells.values[:, at], dtype=float) for at in columns)
-    return all(math.isclose(2 * value, total, rel_tol=1e-3) for value, total in zip(own, sums, strict=True))
+    return sum(np.count_nonzero(cells.values[:, at]) > 2 for at in columns) >= least

@@ -59,9 +59,8 @@ class Layout:
 
 def find_layout(path: Path, lines: Lines, known: Sequence[str]) -> Layout:
     """A first row with one of the `known` names in it is a header, even if it has numbers."""
-    head = [lines[at] for at in range(min(len(lines), 5 * _SAMPLE))]
-    separator = _separator(head)
-    sample = _sample(head, separator, _SAMPLE)
+    separator = _separator(lines)
+    sample = _sample(lines, separator, _SAMPLE)
     if not sample:
         raise ValueError(f"{path} is empty")
     spans, top = list(sample), list(sample.values())
@@ -84,7 +83,7 @@ def find_layout(path: Path, lines: Lines, known: Sequence[str]) -> Layout:
     return Layout(path, separator, [""] * (width - len(names)) + names, lines, kept.nonzero()[0] + 1, skipped)
 
 
-def _separator(lines: list[str]) -> str:
+def _separator(lines: Lines) -> str:
     """The one that Excel's `sep=` line states, or else the one with which most cells are numbers."""
     if stated := re.match(r'"?sep=([\t -~])', lines[0] if lines else ""):
         return stated[1]
@@ -100,12 +99,13 @@ def _separator(lines: list[str]) -> str:
     return max(_SEPARATORS, key=merit)
 
 
-def _sample(lines: list[str], separator: str, count: int) -> dict[range, list[str]]:
+def _sample(lines: Lines, separator: str, count: int) -> dict[range, list[str]]:
     """The first rows that are not blank, by the lines that they span. Only a header may span several."""
     sample: dict[range, list[str]] = {}
     at = 0
     while at < len(lines) and len(sample) < count:
-        reader = csv.reader(lines[at : at + 50], delimiter=separator, skipinitialspace=True)
+        following = (lines[line] for line in range(at, min(at + 50, len(lines))))
+        reader = csv.reader(following, delimiter=separator, skipinitialspace=True)
         row, span = next(reader), range(at, at + reader.line_num)
         if len(span) > 1 and (any(map(is_number, row)) or row[-1].endswith("\n")):
             row, span = _split(lines[at][:-1], separator), range(at, at + 1)
@@ -131,7 +131,7 @@ def _top(rows: list[list[str]], known: set[str]) -> tuple[int, int | None]:
         if at in numeric:
             numbers = list(filter(is_number, rows[at]))
             counts = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # As pandas does.
-            named = {cell for cell in rows[at] if cell.casefold() in known and cell not in numbers}
+            named = {cell for cell in filled[at] if cell.casefold() in known and cell not in numbers}
             return at == first and (counts or bool(named - others))
         if at <= first and not any(map(is_missing, filled[at])) and others.isdisjoint(filled[at]):
             return True

@@ -53,7 +53,7 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
         data_columns(cells),
         [" ".join(own.casefold().split()) for own in model["columns"]],
     )
-    names = [name.casefold() for name in cells.names]
+    names, notes = [name.casefold() for name in cells.names], notes_on(cells)
     if all(wanted) and len(set(wanted)) == len(wanted) and any(names):
         if unclear := [model["columns"][at] for at, name in enumerate(wanted) if names.count(name) != 1]:
             raise ValueError(
@@ -65,6 +65,8 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
         features = _in_order(
             cells, list(range(used[0], used[-1] + 1)) if "encoding" in model else used, model
         )
+        if any(names) and "encoding" in model:  # A row of texts and gaps can look like a header.
+            notes.append(f"the line that begins {cells.names[used[0]]!r} is taken for a header")
     require_no_totals(cells, index, [at for at in range(len(names)) if at not in features])
 
     rules = model.get("encoding", [{}] * len(features))
@@ -75,14 +77,14 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
         if len(gaps := np.argwhere(np.isnan(x))):
             gap = missing(cells, gaps[0, 0], features[gaps[0, 1]])
             raise ValueError(f"{gap}; fill it in, or train with --gaps")
-        return Rows(x, cells.lines, notes_on(cells))
+        return Rows(x, cells.lines, notes)
     for column, at, rule in zip(x.T, features, rules, strict=True):
         if at in codes:
             _warn(cells, at, column == -1, "training saw no such category, so it counts as none of them")
         if not rule["marks_gaps"]:
             stand_in = "none of the categories" if at in codes else f"the median, {rule['fill']:.7g}"
             _warn(cells, at, np.isnan(column), f"training saw no gap there, so it counts as {stand_in}")
-    return Rows(encode(x, categories, rules), cells.lines, notes_on(cells))
+    return Rows(encode(x, categories, rules), cells.lines, notes)
 
 
 def _warn(cells: Cells, column: int, which: np.ndarray, outcome: str) -> None:

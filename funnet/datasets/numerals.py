@@ -1,5 +1,6 @@
 """Numbers as people and spreadsheets write them, with a point or a comma for the decimal mark."""
 
+import functools
 import math
 import re
 
@@ -31,6 +32,7 @@ def number(text: str, mark: str) -> float:
     return (-value if negative else value) / (100 if found["unit"] == "%" else 1)
 
 
+@functools.lru_cache(1024)
 def is_number(text: str) -> bool:
     """Whether `text` is a number with either mark."""
     text = " ".join(text.split())
