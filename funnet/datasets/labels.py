@@ -95,4 +95,4 @@ def _is_sum(cells: Cells, row: int, apart: Sequence[int] = (), least: int = 1) -
     halves = ((cells.values[row, at], np.nansum(cells.values[:, at], dtype=float) / 2) for at in columns)
     if len(cells.lines) <= 3 or not all(math.isclose(*pair, rel_tol=1e-3) for pair in halves):
         return False
-    return sum(np.count_nonzero(cells.values[:, at]) > 2 for at in columns) >= least
+    return len([at for at in columns if np.count_nonzero(cells.values[:, at]) > 2]) >= least
