@@ -223,7 +223,8 @@ def test_a_bad_picture_is_named(digit_model, tmp_path, capsys):
 
 
 @pytest.mark.long
-def test_ctrl_c_keeps_the_work_and_the_model_that_was_there(tmp_path, capsys):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_ctrl_c_keeps_the_work_and_the_model_that_was_there(tmp_path, capsys, number, status):
     (tmp_path / "model.safetensors").write_text("finished")
     options = [
         "train",
@@ -239,9 +240,9 @@ def test_ctrl_c_keeps_the_work_and_the_model_that_was_there(tmp_path, capsys):
         arguments, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as child:
         next(line for line in child.stderr if line.startswith("epoch 2/"))
-        child.send_signal(signal.SIGINT)
+        child.send_signal(number)
         err = child.stderr.read()
-    assert child.returncode == 130
+    assert child.returncode == status
     assert "The same command carries on" in err
     assert (tmp_path / "model.safetensors").read_text() == "finished"
     assert fn.models.restore(tmp_path / "model.unfinished.safetensors")

@@ -3,12 +3,13 @@
 import argparse
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from funnet import Diverged, __version__
+from funnet import Diverged, Interrupted, __version__
 from funnet.cli import predict, reports, train
 from funnet.cli.options import complain
 
@@ -52,6 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Diverged as error:
         complain(error)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
         print("funnet: interrupted", file=sys.stderr)
-        return 130
+        return 128 + (error.signal if isinstance(error, Interrupted) else signal.SIGINT)  # As a shell counts.

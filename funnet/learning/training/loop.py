@@ -47,7 +47,6 @@ class Loop:
         recipe: Recipe,
         run: Run,
         key: jax.Array,
-        *,
         feed: Feed,
         budget: Budget,
         watch: Watch,

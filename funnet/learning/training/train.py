@@ -123,7 +123,8 @@ def train(
     shown = devices.processes.is_leader and (sys.stderr.isatty() if progress is None else progress)
 
     with devices.scope():
-        like, key = shapes_of_a_run(recipe, given, devices), key if mesh is None else ordinary(key)
+        like = shapes_of_a_run(recipe, given, devices)
+        key = key if mesh is None else ordinary(key)
         plan.require_enough_passes(data, watch, budget, given)
         order_key, step_key = jax.random.split(key)
         feed = Feed(data, batch_size, order_key if shuffle else None, devices.readers)
@@ -142,8 +143,7 @@ def train(
             budget.require_not_past(run, f"the run in {checkpoints}" if is_restored else "the run to resume")
             if shown and is_restored:
                 report_resumption(checkpoints, run)
-            parts = dict(feed=feed, budget=budget, watch=watch, devices=devices, store=store, shown=shown)
-            loop = Loop(recipe, run, step_key, **parts)  # type: ignore[arg-type]
+            loop = Loop(recipe, run, step_key, feed, budget, watch, devices, store, shown)
             del run  # Or its arrays would stay until training has ended.
             return loop.run() if is_restored and budget.is_within(stopped_short_of) else loop.to_the_end()
 
