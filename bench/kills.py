@@ -86,7 +86,8 @@ def attempt(kind, folder, cache, number=None, delay=0):
     message, began = ours.recv(), time.perf_counter()
     if number is not None:
         time.sleep(delay)
-        os.kill(child.pid, number)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid, number)
     with contextlib.suppress(EOFError):
         message = ours.recv()
     seconds = time.perf_counter() - began

@@ -120,6 +120,14 @@ def test_the_best_weights_are_kept_through_a_checkpoint(tmp_path):
     assert_identical(saved, run.best_weights)
 
 
+def test_the_best_so_far_is_measured_again_on_other_validation_data():
+    first, (kernels, _) = train(steps=10, validation=HALFWAY, keep_best=True), descent(15)
+    watch = dict(metrics={"rmse": fn.rmse}, keep_best=lambda entry: -entry.metrics["rmse"])
+    run = train(steps=15, resume=first, validation=(X, -TARGET), **watch)
+    assert run.best.steps == first.best.steps
+    assert run.best.validation_loss == close(loss_of(kernels[run.best.steps - 1], (X, -TARGET)))
+
+
 def test_a_function_chooses_the_best_and_nan_never_wins():
     scores = {1: np.nan, 2: 1, 3: 5, 4: 5, 5: np.nan}
     assert train(steps=5, every=1, keep_best=lambda entry: scores[entry.steps]).best.steps == 3
@@ -184,6 +192,7 @@ def test_an_average_leaves_statistics_and_frozen_weights_alone(average):
         ({"steps": 0}, "steps must be a whole number"),
         ({"every": 2.5}, "every must be a whole number"),
         ({"log": "out.txt"}, "log must be a function"),
+        ({"log": print, "validation": HALFWAY, "metrics": {"loss": fn.rmse}}, "another name"),
         ({"keep_best": True}, "needs validation="),
         ({"keep_best": "accuracy"}, "lambda entry: entry.metrics['accuracy']"),
         ({"keep_best": lambda entry: entry.validation_loss}, "keep_best must return one number"),

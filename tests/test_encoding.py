@@ -165,3 +165,24 @@ def test_a_model_of_the_first_release_finds_its_columns_and_refuses_a_gap(file):
         assert fn.datasets.read_features(Path(file(rows)), metadata).tolist() == [[1.5, 7], [2, 8]]
     with pytest.raises(ValueError, match=re.escape("line 3, column 1 (a) is empty; fill it in")):
         fn.datasets.read_features(file("a,id\n1.5,7\n,8\n"), metadata)
+
+
+@pytest.mark.parametrize("name", ["Subtotal", "{} Total"])
+def test_subtotals_are_refused_but_a_category_named_total_is_not(tmp_path, name):
+    lines = ["city,area,price"]
+    for at, city in enumerate(["Oslo", "Bergen", "Bodo"], 1):
+        lines += [f"{city},{n * at},{n + 0.5}" for n in range(1, 5)] + [f"{name.format(city)},{10 * at},12"]
+    (path := tmp_path / "sales.csv").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match="line 6, has totals"):
+        fn.datasets.table(path, label="price", regression=True, text=True)
+    path.write_text("\n".join(lines).replace(",12", ",3"))
+    assert len(fn.datasets.table(path, label="price", regression=True, text=True).x) == 15
+
+
+def test_a_category_is_known_however_its_accent_is_coded(tmp_path):
+    rows = [f"{city},{n},{n % 3}" for n, city in enumerate(["K\u00f6ln", "Bonn"] * 6)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["city,days,label", *rows]), "utf-8")
+    table = fn.datasets.table(path, text=True)
+    metadata = fn.datasets.fit_encoding(table, table.x).metadata
+    path.write_text("city,days\nKo\u0308ln,4\n", "utf-8")
+    assert fn.datasets.read_features(path, metadata).tolist() == [[0, 1, 4]]

@@ -206,6 +206,37 @@ def test_a_signal_keeps_the_work_done(either_way, own_handler, monkeypatch, tmp_
     assert_same_run(train(stream(), every=5, checkpoints=tmp_path), whole)
 
 
+@pytest.mark.parametrize("order", [(signal.SIGCHLD, signal.SIGTERM), (signal.SIGTERM, signal.SIGCHLD)])
+def test_a_loader_s_dying_workers_do_not_cost_the_checkpoint(either_way, monkeypatch, tmp_path, order):
+    """A scheduler ends all of a job's processes, and PyTorch's handler raises for each worker."""
+    fsync, before = os.fsync, signal.signal(signal.SIGCHLD, lambda *_: 1 / 0)
+
+    def both():
+        monkeypatch.setattr(os, "fsync", lambda file: (signal.raise_signal(signal.SIGCHLD), fsync(file)))
+        try:
+            signal.raise_signal(order[0])
+        finally:
+            signal.raise_signal(order[1])
+
+    try:
+        with pytest.raises(fn.Interrupted, match="by SIGTERM") as caught:
+            train(stream(10, both), checkpoints=tmp_path)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert [caught.value.run.steps] == steps_in(tmp_path) and caught.value.run.steps >= 7
+
+
+def test_ctrl_c_in_the_loader_is_heeded_even_after_the_last_step():
+    with pytest.raises(fn.Interrupted):
+        train(stream(8, lambda: signal.raise_signal(signal.SIGINT)), every=7, callback=lambda run: True)
+
+
+def test_a_label_out_of_range_is_never_skipped():
+    with pytest.raises(ValueError, match="label 3 is out of range") as caught:
+        train([BATCHES[0], (X[:8], np.full(8, 3, np.int32))], optimizer=optax.apply_if_finite(ADAM, 2))
+    assert caught.value.run.steps == 1
+
+
 def test_without_checkpoints_a_program_s_own_handler_decides(own_handler):
     data = stream(7, lambda: signal.raise_signal(signal.SIGTERM))
     assert train(data, every=10, callback=lambda run: bool(own_handler)).steps == 10

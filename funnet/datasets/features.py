@@ -1,5 +1,6 @@
 """A table's features as one array: its numbers, the categories of its text, and its gaps."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -42,9 +43,11 @@ def categories_of(column: Texts) -> tuple[str, ...]:
 
 
 def coded(column: Texts, categories: Sequence[str]) -> np.ndarray:
-    """Each row's index into `categories`. A gap is NaN, and any other text -1."""
+    """Each row's index into `categories`. A gap is NaN, and a text that looks like none of them -1."""
     index = {text: at for at, text in enumerate(categories)}
-    return np.array([np.nan if is_gap(text) else index.get(text, -1) for text in column.texts])[column.codes]
+    alike = {unicodedata.normalize("NFC", text): at for text, at in index.items()}
+    codes = [index.get(text, alike.get(unicodedata.normalize("NFC", text), -1)) for text in column.texts]
+    return np.where([is_gap(text) for text in column.texts], np.nan, codes)[column.codes]
 
 
 def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a column of labels to classes, and the rows that only look like examples."""
 
+import itertools
 import math
 import unicodedata
 from collections.abc import Sequence
@@ -78,9 +79,24 @@ def require_no_totals(cells: Cells, naming: Sequence[int], apart: Sequence[int])
             texts, codes = cells.texts(column)
             rare = words[np.bincount(codes)[codes[words]] == 1] if 2 * len(words) > len(codes) else words
             totals += [row for row in rare.tolist() if _names_totals(cells, row, texts[codes[row]])]
+    for column in np.flatnonzero(cells.is_word.any(axis=0)).tolist():
+        totals += _subtotals(cells, column, apart)
     if totals:
         line = cells.lines[min(totals)]
         raise ValueError(f"{cells.path}, line {line}, has totals of the other rows; remove it")
+
+
+def _subtotals(cells: Cells, column: int, apart: Sequence[int]) -> list[int]:
+    """Rows that this column calls totals, and whose numbers add up the rows since the last such."""
+    texts, codes = cells.texts(column)
+    named = np.flatnonzero(np.array(["total" in text.casefold() for text in texts])[codes]).tolist()
+    found = []
+    for last, row in itertools.pairwise([-1, *named]):
+        own = [at for at in np.flatnonzero(np.isfinite(cells.values[row])) if at not in apart]
+        sums = np.nansum(cells.values[last + 1 : row, own], axis=0, dtype=float)
+        if row - last > 2 and sums.any() and np.allclose(cells.values[row, own], sums, rtol=1e-3):
+            found.append(row)
+    return found if 2 * len(found) > len(named) else []  # A few may add up by chance.
 
 
 def _names_totals(cells: Cells, row: int, text: str) -> bool:

@@ -58,6 +58,7 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
         if unclear := [model["columns"][at] for at, name in enumerate(wanted) if names.count(name) != 1]:
             raise ValueError(
                 f"{path} must have one column named {unclear[0]!r}, which the model was trained on"
+                + ("" if set(wanted) & set(names) else "; if its first line is a row, put a header above it")
             )
         features = [names.index(name) for name in wanted]
     else:

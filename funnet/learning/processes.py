@@ -97,13 +97,10 @@ class Processes:
         error.add_note(f"{_SHARED}{first}.")
         return error
 
-    def require_agreement(self, what: str, tree: Tree) -> None:
-        """Refuse, in every process, values that are not the same in all.
-
-        Of an array that no process has whole, only the shape and dtype are compared.
-        """
+    def agree_on(self, tree: Tree) -> bool:
+        """Whether all have the same values. Of a scattered array, only the shape and dtype count."""
         if not self.are_several:
-            return
+            return True
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(tree):
             has_values = not (isinstance(leaf, jax.ShapeDtypeStruct) or is_scattered(leaf))
@@ -111,10 +108,12 @@ class Processes:
             digest.update(f"{array.dtype} {array.shape}".encode())
             if has_values:
                 digest.update(bytes_of(array).data)
-        if len(np.unique(self.gather(np.frombuffer(digest.digest(), np.uint8)), axis=0)) > 1:
-            raise ValueError(
-                f"every process must give train the same {what}; each takes its own share of a batch"
-            )
+        return len(np.unique(self.gather(np.frombuffer(digest.digest(), np.uint8)), axis=0)) == 1
+
+    def require_agreement(self, what: str, tree: Tree) -> None:
+        """Refuse, in every process, values that are not the same in all."""
+        if not self.agree_on(tree):
+            raise ValueError(f"every process must give train the same {what}")
 
 
 def _pickled(error: BaseException) -> bytes:

@@ -147,6 +147,12 @@ def with_best(run: Run, weights: Weights) -> Run:
     return replace(run, best=run.history[-1], best_weights=weights)
 
 
+def with_best_measured(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
+    """`run`, whose best entry has these new figures."""
+    assert run.best is not None
+    return replace(run, best=replace(run.best, validation_loss=validation_loss, metrics=metrics))
+
+
 def with_averaged(run: Run, weights: Weights) -> Run:
     """`run`, with these averaged weights. They follow from its other arrays, so they are not among them."""
     return replace(run, averaged_weights=weights)

@@ -12,7 +12,6 @@ from funnet.core.types import Tree, Weights
 from funnet.display.table import label
 from funnet.guards.casts import cast_floats
 from funnet.learning.data import Batch, count, slices
-from funnet.learning.evaluation.evaluate import explain_nan
 from funnet.learning.run import Diverged, Run
 from funnet.learning.training.passes import Recipe, mode_of
 
@@ -20,8 +19,8 @@ from funnet.learning.training.passes import Recipe, mode_of
 def diverged(recipe: Recipe, run: Run, batch: Batch | None, key: jax.Array, nonfinite: Weights) -> Diverged:
     """The error for the step after `run`. `nonfinite` says which weights it left NaN or infinite.
 
-    The step is run again outside `jit`, where a layer can also refuse a value, such as a label out of range.
-    A process that has only a part of the batch or of the weights cannot do that, and gives no `batch`.
+    The step is run again outside `jit`, to find the layer at fault. A process that has only a part of the
+    batch or of the weights cannot do that, and gives no `batch`.
     """
     weight = next((path for path, bad in by_path(nonfinite).items() if bad), None)
     if batch is None:
@@ -38,7 +37,6 @@ def diverged(recipe: Recipe, run: Run, batch: Batch | None, key: jax.Array, nonf
 
 def _first_cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[str | None, str] | None:
     """The cause in the first microbatch that has one."""
-    explain_nan(recipe.net, recipe.loss, weights, batch)
     size = recipe.microbatch_size or count(batch)
     assert mode.key is not None
     causes = (

@@ -25,6 +25,7 @@ from funnet.learning.run import (
     running_loss,
     with_averaged,
     with_best,
+    with_best_measured,
 )
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import averaged_weights
@@ -60,6 +61,7 @@ class Loop:
         self._stepper = Stepper(recipe, run, key, devices, self._signals)
         self._supply: Supply | None = None
         self._is_stopped = False
+        self._is_best_stale = run.best is not None and watch.score is not None
 
     def to_the_end(self) -> Run:
         """Train, and return the run. After any error the work done is saved, and goes with the error."""
@@ -78,7 +80,8 @@ class Loop:
                     raise
                 if self._can_save_after(error):
                     self._save()
-                if isinstance(error, KeyboardInterrupt):
+                # A scheduler ends the loader's workers too, and their error may come before our signal.
+                if isinstance(error, KeyboardInterrupt) or self._signals.is_terminated:
                     raise self._interrupted(error).with_traceback(error.__traceback__) from None
                 with suppress(Exception):  # The first error says more than any from here.
                     error.run = self.run()  # type: ignore[attr-defined]
@@ -128,7 +131,8 @@ class Loop:
         last_step = budget.next_entry(stepper.progress)
         with progress_bar(self._shown, title, self._steps_in_the_entry(last_step)) as report:
             while stepper.progress.steps < last_step and not budget.is_spent_by(stepper.progress):
-                taken = stepper.call(self._current_supply(), last_step - stepper.progress.steps)
+                supply = self._current_supply()
+                taken = stepper.call(supply, last_step - stepper.progress.steps)
                 if taken is None:
                     self._supply = None
                     if budget.every is None and stepper.progress.position.steps:
@@ -137,6 +141,7 @@ class Loop:
                     continue
                 report(stepper.progress.position.steps, running_loss(stepper.progress.position))
                 with self._processes.sharing_errors():
+                    supply.raise_if_interrupted()
                     self._log_steps(taken)
                     self._signals.deliver()
                 if self._is_time_to_save():
@@ -152,16 +157,21 @@ class Loop:
 
     def _enter(self, ends_an_epoch: bool) -> None:
         """Validate, and write the entry. The run changes only once nothing can fail any more."""
-        watch, progress, weights = self._watch, self._stepper.progress, None
+        watch, progress = self._watch, self._stepper.progress
+        weights = best_weights = None
         if watch.validation is not None or watch.score is not None:
             run = self.run()
             weights = run.weights if watch.average is None else run.averaged_weights
+            best_weights = run.best_weights
         with self._processes.sharing_errors(), self._signals.released():
+            if self._is_best_stale:  # The validation data or the metrics may have changed since.
+                progress = with_best_measured(progress, *_validate(self._recipe, best_weights, watch))
             progress = after_entry(progress, *_validate(self._recipe, weights, watch))
             is_best = watch.score is not None and _is_best(progress, watch)
         if watch.score is not None and self._processes.broadcast(is_best):
             progress = with_best(progress, self._devices.placed(weights))
         self._stepper.progress = after_epoch(progress) if ends_an_epoch else progress
+        self._is_best_stale = False
 
     def _log_steps(self, taken: list[Step]) -> None:
         if self._watch.log is not None:
@@ -186,9 +196,10 @@ class Loop:
         is_shared = isinstance(error, Diverged) or self._processes.have_shared(error)
         return is_shared or not any(map(is_scattered, arrays))
 
-    def _interrupted(self, error: KeyboardInterrupt) -> Interrupted:
-        number = signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
-        steps, by = self._stepper.progress.steps, "by SIGTERM " if number == signal.SIGTERM else ""
+    def _interrupted(self, error: BaseException) -> Interrupted:
+        is_terminated = self._signals.is_terminated or isinstance(error, Terminated)
+        number = signal.SIGTERM if is_terminated else signal.SIGINT
+        steps, by = self._stepper.progress.steps, "by SIGTERM " if is_terminated else ""
         interrupted = Interrupted(f"{by}after step {steps}; this error's .run has the work done")
         interrupted.run, interrupted.signal = self.run(), number
         return interrupted

@@ -107,6 +107,8 @@ def watch(
         raise TypeError(f"the callback must be a function of the run, not {describe(callback)}")
     if not (log is None or callable(log)):
         raise TypeError(f"log must be a function of the step and its figures, not {describe(log)}")
+    if log is not None and (taken := {"loss", "validation_loss"} & metrics.keys()):
+        raise ValueError(f"log already gets a figure named {min(taken)!r}; give that metric another name")
     if not (average is None or callable(average) or 0 < (average := real_number(average, "average")) < 1):
         raise ValueError(f"average must be a decay between 0 and 1, such as 0.999, not {average}")
     return Watch(validation, metrics, average, _score(keep_best, validation), callback, log)
@@ -117,7 +119,7 @@ def require_enough_passes(data: Data, watch: Watch, budget: Budget, run: Run) ->
     more_epochs = budget.epochs - run.position.place.epochs > 1
     if more_epochs and math.isinf(budget.steps):
         require_repeatable(data, "the data")
-    if more_epochs or watch.metrics or budget.every:
+    if more_epochs or watch.metrics or budget.every or watch.score:
         require_repeatable(watch.validation, "the validation data")
 
 

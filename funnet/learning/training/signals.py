@@ -1,12 +1,15 @@
-"""Ctrl-C and SIGTERM during training. They wait for a moment at which the run is whole."""
+"""Signals during training, such as Ctrl-C and SIGTERM. They wait for a moment at which the run is whole."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any, Self
+
+# The signals whose handlers often raise errors. PyTorch's loader raises from SIGCHLD when a worker has died.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGCHLD", "SIGALRM", "SIGUSR1", "SIGUSR2"
 
 
 class Terminated(KeyboardInterrupt):
@@ -16,48 +19,52 @@ class Terminated(KeyboardInterrupt):
 class Signals:
     """Inside a `with` block, a signal waits for `deliver`, unless it comes in a `released` block.
 
-    Ctrl-C then goes to the program's handler, which usually raises `KeyboardInterrupt`. SIGTERM raises
-    `Terminated`, and goes to the program's handler, if there is one, when the block has ended.
+    It then goes to the program's handler, which for Ctrl-C usually raises `KeyboardInterrupt`. SIGTERM raises
+    `Terminated` instead, and goes to the program's handler, if there is one, when the block has ended.
 
     Args:
         is_saved: Whether the run has checkpoints. If not, an error could lose it, so a program with its own
             handler for SIGTERM stays in charge, and `Terminated` is not raised.
         can_release: Whether a signal may raise at any moment. With several processes, it may not.
+
+    Attributes:
+        is_terminated: Whether SIGTERM has come, and is to end training.
     """
 
     def __init__(self, is_saved: bool, can_release: bool) -> None:
         self._is_saved, self._can_release, self._process = is_saved, can_release, os.getpid()
         self._own_handlers: dict[int, Any] = {}
-        self._waiting: list[int] = []
-        self._is_released = self._is_terminated = False
+        self._waiting: list[tuple[int, FrameType | None]] = []
+        self._is_released = self.is_terminated = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other thread gets signals.
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
                 own = signal.getsignal(number)
                 if callable(own) or (number == signal.SIGTERM and own == signal.SIG_DFL):
                     self._own_handlers[number] = own
                     signal.signal(number, self._receive)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, own in self._own_handlers.items():
             if signal.getsignal(number) == self._receive:  # A callback may have set another.
                 signal.signal(number, own)
-        has_own = callable(self._own_handlers.get(signal.SIGTERM))
-        if has_own if self._is_terminated else signal.SIGTERM in self._waiting:
+        for number, frame in self._waiting:
+            # An error that is on its way out holds the run, so a later one must not take its place.
+            with suppress(Exception, KeyboardInterrupt) if kind else nullcontext():
+                self._own_handlers[number](number, frame)
+        if self.is_terminated and (kind is None or callable(self._own_handlers[signal.SIGTERM])):
             signal.raise_signal(signal.SIGTERM)
 
     def deliver(self) -> None:
-        """Act on the signals that are waiting. Once one has raised, later ones wait for good."""
+        """Act on the signals that are waiting. If one raises, the others go on waiting."""
         was_released, self._is_released = self._is_released, False
+        if self.is_terminated:
+            raise Terminated
         while self._waiting:
-            number = self._waiting.pop(0)
-            own = self._own_handlers[number]
-            if number == signal.SIGTERM and (self._is_saved or not callable(own)):
-                self._is_terminated = True
-                raise Terminated
-            own(number, None)
+            number, frame = self._waiting.pop(0)
+            self._own_handlers[number](number, frame)
         self._is_released = was_released
 
     @contextmanager
@@ -72,10 +79,14 @@ class Signals:
             self._is_released = False
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        own = self._own_handlers[number]
         if os.getpid() != self._process:  # This is a loader's worker, which was forked with our handlers.
-            signal.signal(number, self._own_handlers[number])
+            signal.signal(number, own)
             signal.raise_signal(number)
             return
-        self._waiting.append(number)
+        if number == signal.SIGTERM and (self._is_saved or not callable(own)):
+            self.is_terminated = True
+        else:
+            self._waiting.append((number, frame))
         if self._is_released:
             self.deliver()

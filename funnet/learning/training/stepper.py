@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from funnet.adapters.base import with_bases, without_bases
+from funnet.core.gradients import abstract
 from funnet.core.state import is_state
 from funnet.core.types import Weights
+from funnet.learning.evaluation.evaluate import explain_nan, require_fit
 from funnet.learning.run import Run, Step, after_steps, arrays_of, with_arrays
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
@@ -77,27 +79,36 @@ class Stepper:
             return None
         with self._signals.released():
             program = self._program(placed)
-        start, left = placed.done, placed.chunk.steps - placed.done
+        left = placed.chunk.steps - placed.done
         count = int(min(left, most, self._steps_a_call(program)))
         began = time.perf_counter()
         results = self._launch(placed, count, self._is_in_place)
         if count == left:
             supply.read_ahead()
-        taken, faults = self._collect(placed, count, *results)
+        taken, faults = self._collect(placed, *results)
         if len(taken) == count and program is not None:
             _SECONDS_A_STEP[program] = (time.perf_counter() - began) / count
         if not taken and count > 1 and not self._is_in_place:
             self._suspect_until = self.progress.steps + count
         elif not taken:
-            carry = joined(self._recipe, self._carry, self._bases)
-            if is_skipped(self._recipe, carry, placed.stacked, start, self._placed_key):
-                taken, faults = self._collect(placed, 1, *self._launch(placed, 1, True, skip=True), skip=True)
-            if not taken:
-                run, batch = self._devices.gathered(self.run(to_keep=True)), placed.chunk.batch(start)
-                raise diverged(
-                    self._recipe, run, batch if self._devices.sees_all else None, self._key, faults
-                )
+            return self._skip_or_diverge(placed, faults)
         return taken
+
+    def _skip_or_diverge(self, placed: Placed, faults: Weights) -> list[Step]:
+        """Deal with the next step, which is not finite. A label out of range is never skipped."""
+        recipe, devices, batch = self._recipe, self._devices, placed.chunk.batch(placed.done)
+        carry = joined(recipe, self._carry, self._bases)
+        with devices.processes.sharing_errors():
+            if devices.sees_all:
+                explain_nan(recipe.net, recipe.loss, devices.gathered(self.run(to_keep=False)).weights, batch)
+            else:
+                require_fit(recipe.net, recipe.loss, abstract(carry.weights), batch)
+        if is_skipped(recipe, carry, placed.stacked, placed.done, self._placed_key):
+            taken, faults = self._collect(placed, *self._launch(placed, 1, True, skip=True), skip=True)
+            if taken:
+                return taken
+        run = devices.gathered(self.run(to_keep=True))
+        raise diverged(recipe, run, batch if devices.sees_all else None, self._key, faults)
 
     def _launch(
         self, placed: Placed, count: int, in_place: bool, skip: bool = False
@@ -111,7 +122,7 @@ class Stepper:
         return steps_in_place(self._recipe, self._carry, self._bases, *data, skip, self._looped)
 
     def _collect(
-        self, placed: Placed, count: int, carry: Carry, losses: Losses, faults: Weights, skip: bool = False
+        self, placed: Placed, carry: Carry, losses: Losses, faults: Weights, skip: bool = False
     ) -> tuple[list[Step], Weights]:
         """Wait for a call and keep its good steps. It returns them, and which weights were not finite."""
         (means, penalties), faults, number = jax.device_get((losses, faults, carry.step))

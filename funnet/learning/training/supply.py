@@ -54,6 +54,12 @@ class Supply:
         except BaseException as error:
             self._following.append(error)
 
+    def raise_if_interrupted(self) -> None:
+        """Ctrl-C in the loader does not wait for the next chunk to be needed, which it may never be."""
+        for error in self._following:
+            if isinstance(error, BaseException) and not isinstance(error, Exception):
+                raise error
+
     def _agreed(self) -> Chunk | None:
         """The following chunk. Each process cuts its own by its clock, so all go by the shortest."""
         processes, chunk = self._devices.processes, self._following.pop()

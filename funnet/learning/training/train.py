@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from typing import Any
@@ -23,7 +24,7 @@ from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
 from funnet.cpu import library
 from funnet.cpu.swapping import on_one_device
-from funnet.learning.data import Data, batches, is_pair
+from funnet.learning.data import Data, batches, is_pair, take
 from funnet.learning.evaluation.evaluate import require_fit
 from funnet.learning.run import Run, new_run
 from funnet.learning.storage.checkpoints import Checkpoints
@@ -136,6 +137,7 @@ def train(
         is_compared = checkpoints is not None or devices.processes.are_several
         facts = {**feed.facts(), "key": np.asarray(unwrap_key(key)).tolist()} if is_compared else {}
         _require_agreement(devices, facts, budget, watch, checkpoints is not None, given.weights)
+        _warn_if_data_differs(devices, feed)
         notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
         with Checkpoints(checkpoints, seconds, facts, notes, devices.processes) as store:
             run, stopped_short_of = first_run(recipe, given, like, devices, store)
@@ -202,7 +204,8 @@ def _require_agreement(
     if not (processes := devices.processes).are_several:
         return
     processes.require_agreement(
-        "data, batch size, epochs, steps and key", _as_array([facts, astuple(budget)])
+        "data (with local_data, its amount), batch size, epochs, steps and key",
+        _as_array([facts, astuple(budget)]),
     )
     are_absent = [each is None for each in (watch.validation, watch.average, watch.score, watch.callback)]
     processes.require_agreement(
@@ -212,6 +215,15 @@ def _require_agreement(
     processes.require_agreement("weights", weights)
     if devices.is_sharded and watch.validation is not None and not isinstance(watch.validation, Iterator):
         processes.require_agreement("validation data", next(batches(watch.validation)))
+
+
+def _warn_if_data_differs(devices: Devices, feed: Feed) -> None:
+    if devices.readers == 1 and not devices.processes.agree_on(take(feed.first, slice(feed.batch_size))):
+        warnings.warn(
+            "the processes have different data, and each trains on only its share of every batch; if "
+            "each reads its own part of the data, pass local_data=True",
+            stacklevel=3,
+        )
 
 
 def _as_array(value: object) -> np.ndarray:
