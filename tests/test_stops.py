@@ -191,6 +191,7 @@ def test_a_signal_keeps_the_work_done(either_way, own_handler, monkeypatch, tmp_
 
         return then_signal
 
+    logged = []
     data = stream(10 if where == "loader" else None, lambda: signal.raise_signal(number))
     callback = signalling(lambda run: None, 2) if where == "callback" else None
     with monkeypatch.context() as patch, pytest.raises(fn.Interrupted) as caught:
@@ -198,9 +199,17 @@ def test_a_signal_keeps_the_work_done(either_way, own_handler, monkeypatch, tmp_
             patch.setattr(stepper.Stepper, "_launch", signalling(stepper.Stepper._launch, 3))
         if where == "saving":
             patch.setattr(os, "fsync", signalling(os.fsync, 3))
-        train(data, every=5, callback=callback, checkpoints=tmp_path, checkpoint_seconds=0)
+        train(
+            data,
+            every=5,
+            callback=callback,
+            log=lambda step, _: logged.append(step),
+            checkpoints=tmp_path,
+            checkpoint_seconds=0,
+        )
     assert 0 < caught.value.run.steps == steps_in(tmp_path)[-1] < 20 and caught.value.signal == number
     assert [signal.getsignal(each) for each in (2, 15)] == handlers
+    assert logged == list(range(1, caught.value.run.steps + 1))
     assert own_handler == ([number] if number == signal.SIGTERM else [])
     assert_same_run(train(stream(), every=5, resume=caught.value.run), whole)
     assert_same_run(train(stream(), every=5, checkpoints=tmp_path), whole)

@@ -141,8 +141,8 @@ class Loop:
                     continue
                 report(stepper.progress.position.steps, running_loss(stepper.progress.position))
                 with self._processes.sharing_errors():
-                    supply.raise_if_interrupted()
                     self._log_steps(taken)
+                    supply.raise_if_interrupted()
                     self._signals.deliver()
                 if self._is_time_to_save():
                     self._save()
@@ -181,8 +181,7 @@ class Loop:
 
     def _log(self, number: int, figures: dict[str, float]) -> None:
         if self._watch.log is not None and self._processes.is_leader:
-            with self._signals.released():
-                self._watch.log(number, figures)
+            self._watch.log(number, figures)  # Signals wait, so that the log has no gap after a resumption.
 
     def _is_time_to_save(self) -> bool:
         return self._store.has_folder and bool(self._processes.broadcast(self._store.due))
