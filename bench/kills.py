@@ -17,6 +17,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -42,6 +43,7 @@ def stream():
 
 def train(kind, folder, cache, pipe):
     """It reports its first steps, and then the digest of the whole run or the steps of an interrupted one."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     jax.config.update("jax_compilation_cache_dir", cache)  # Only the unbroken runs add to it.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0 if "unbroken" in folder.name else 1e9)
     stepper._SECONDS_A_CALL, stepper._MOST_BYTES_TO_COPY = 0.01, 0 if kind[1] == "in place" else 2**27
@@ -101,28 +103,37 @@ def newest_step(folder):
     )
 
 
+def kill_and_resume(root, unbroken, seed, number, kind):
+    (digest, seconds), rng, cache = unbroken[kind], random.Random(seed), f"{root}/compiled"
+    for again in range(20):  # A signal that comes after the last step does not count.
+        folder = Path(root, f"run-{seed}-{again}")
+        message, _ = attempt(kind, folder, cache, number, rng.uniform(0, seconds))
+        if (step := newest_step(folder)) < STEPS:
+            break
+    facts = {
+        "killed in training": step < STEPS,
+        "saved every step done": message == step,
+        "left a draft": (folder / ".checkpoint.part").exists(),
+        "resumed to the very bits": attempt(kind, folder, cache)[0] == digest,
+    }
+    return number, step, facts
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    options, rng, counts, stops = parser.parse_args(), random.Random(0), collections.Counter(), set()
+    options, counts, stops = parser.parse_args(), collections.Counter(), set()
     PROCESSES = multiprocessing.get_context("forkserver")
     PROCESSES.set_forkserver_preload(["funnet"])
     with tempfile.TemporaryDirectory() as root:
-        folders, cache, unbroken = (Path(root, f"run-{n}") for n in itertools.count()), f"{root}/compiled", {}
+        cache, unbroken = f"{root}/compiled", {}
         for kind, again in itertools.product(KINDS, "12"):  # The second has nothing left to compile.
             unbroken[kind] = attempt(kind, Path(root, f"unbroken {kind} {again}"), cache)
-        for _, number, kind in zip(range(options.kills), itertools.cycle(SIGNALS), itertools.cycle(KINDS)):
-            digest, seconds = unbroken[kind]
-            while True:  # A signal that comes after the last step does not count.
-                folder = next(folders)
-                message, _ = attempt(kind, folder, cache, number, rng.uniform(0, seconds))
-                if (step := newest_step(folder)) < STEPS:
-                    break
-            stops.add(step)
-            counts[number, "killed"] += 1
-            counts[number, "saved every step done"] += message == step
-            counts[number, "left a draft"] += (folder / ".checkpoint.part").exists()
-            counts[number, "resumed to the very bits"] += attempt(kind, folder, cache)[0] == digest
+        plans = zip(range(options.kills), itertools.cycle(SIGNALS), itertools.cycle(KINDS))
+        with ThreadPoolExecutor(2) as pool:
+            for number, step, facts in pool.map(lambda plan: kill_and_resume(root, unbroken, *plan), plans):
+                stops.add(step)
+                counts.update({(number, what): int(is_so) for what, is_so in facts.items()})
     for number in SIGNALS:
         print(
             f"{number.name}:",

@@ -47,6 +47,14 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(stepper, "_MOST_BYTES_TO_COPY", 0)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    """A shell's background job starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def own_handler():
     """The signals that have reached the program's own handler for SIGTERM."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree
@@ -122,8 +122,8 @@ def _spanning(like: Any) -> Sharding | None:
 
 def _values(shard: jax.Shard) -> np.ndarray:
     """JAX keeps a host copy on the array that it was asked for, so ask a new one with the same memory."""
-    sharding = SingleDeviceSharding(shard.device, memory_kind=shard.data.sharding.memory_kind)
-    return np.asarray(jax.make_array_from_single_device_arrays(shard.data.shape, sharding, [shard.data]))
+    data = shard.data
+    return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
 
 
 def _same(array: jax.Array) -> jax.Array:

@@ -63,9 +63,11 @@ def _fill(
         tensor = entry.encoded(next(arrays))
         if checksum is not None:
             checksum.add(name, tensor)
-        file.seek(start + table[name]["data_offsets"][0])
-        file.write(bytes_of(tensor).data)
-        del tensor  # Or there would be two while the next is fetched.
+        try:
+            file.seek(start + table[name]["data_offsets"][0])
+            file.write(bytes_of(tensor).data)
+        finally:
+            del tensor  # Or it would stay while the next is fetched, or in an error's traceback.
     file.seek(0)
     file.write(opening())
 
