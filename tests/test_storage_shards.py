@@ -105,7 +105,9 @@ def test_one_process_gathers_its_own_value():
 @pytest.mark.parametrize("layout", ["plain", "sharded"])
 def test_memory_grows_by_about_one_tensor(tmp_path, layout):
     command = [sys.executable, stores.__file__, "print_peaks", tmp_path, layout]
-    output = subprocess.check_output(command, env=ENVIRONMENT | {"JAX_NUM_CPU_DEVICES": "4"})
+    # The Makefile tells the C library to keep freed memory, which would count in the peak.
+    usual = {name: value for name, value in ENVIRONMENT.items() if not name.startswith("MALLOC_")}
+    output = subprocess.check_output(command, env=usual | {"JAX_NUM_CPU_DEVICES": "4"})
     for path in tmp_path.iterdir():
         path.unlink()
     peaks = json.loads(output)
