@@ -16,7 +16,7 @@ import jax.numpy as jnp
 def _leaving_no_code(control: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **named: Any) -> Any:
         is_under_jit = isinstance(jnp.negative(0), jax.core.Tracer)
-        if is_under_jit or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if is_under_jit or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return control(*args, **named)
         program, like = jax.make_jaxpr(lambda: control(*args, **named), return_shape=True)()
         # The arrays that it reads go in as arguments. Otherwise they would be compiled into the code.
