@@ -11,6 +11,7 @@ from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part
 from funnet.core.combinator import Parts, Rebuild, combinator
+from funnet.core.control import scan
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
@@ -19,7 +20,6 @@ from funnet.core.state import Kept, Wrapped, find_next_values, record
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats
-from funnet.kernels.control import scan
 from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, moved

@@ -19,13 +19,13 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag, whole_number
+from funnet.core.control import scan
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.casts import cast_floats
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, sequence_and_state, starting_state
-from funnet.kernels.control import scan
 from funnet.kernels.per_example import Each, Outer
 from funnet.kernels.precision import wide
 from funnet.kernels.products import product, summed_outer, summed_rows, times_transposed

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.calls import Part, round_trip
+from funnet.core.control import map_in_turn
 from funnet.core.gradients import abstract, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.messages import opened
 from funnet.core.mode import Mode
 from funnet.core.notes import Note, PenaltyNote, map_notes, with_notes
 from funnet.core.types import Tree, Weights
-from funnet.kernels.control import map_in_turn
 from funnet.padding.masks import masked
 from funnet.per_example.batches import batch_of
 

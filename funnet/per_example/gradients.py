@@ -6,10 +6,10 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 
+from funnet.core.control import cond
 from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
 from funnet.core.types import Weights
-from funnet.kernels.control import cond
 from funnet.kernels.precision import wide
 from funnet.per_example.measures import Factors, Uses
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from funnet.core.control import map_in_turn, scan
 from funnet.core.messages import Message
 from funnet.core.types import Tree
-from funnet.kernels.control import map_in_turn, scan
 from funnet.kernels.per_example import Each, Outer, Product, product_of
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import add_to_rows

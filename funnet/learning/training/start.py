@@ -44,8 +44,10 @@ def first_run(recipe: Recipe, given: Run, like: Run, devices: Devices, store: Ch
         if not run.steps:
             run = with_arrays(run, optimizer_state=devices.placed(_new_state(recipe, run.weights)))
     average = arrays_of(run)["moving_average"]
-    if recipe.average_decay is None or average is None:
-        average = None if recipe.average_decay is None else first_average(recipe.net, run.weights)
+    if recipe.average_decay is None:
+        average = None
+    elif average is None:
+        average = first_average(recipe.net, run.weights)
     return with_arrays(run, moving_average=average), stopped_short_of
 
 

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+
+from funnet.core.tracers import is_traced
 
 
 def _leaving_no_code(control: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **named: Any) -> Any:
-        is_under_jit = isinstance(jnp.negative(0), jax.core.Tracer)
+        is_under_jit = is_traced(())
         if is_under_jit or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return control(*args, **named)
         program, like = jax.make_jaxpr(lambda: control(*args, **named), return_shape=True)()
