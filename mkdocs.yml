@@ -17,7 +17,8 @@ nav:
   - Backward passes:
       - Every backward, derived: derivations.md
       - Writing your own: writing.md
-      - Checking and probing: checking.md
+      - Checking: checking.md
+      - Looking inside a network: inspecting.md
       - New learning rules: rules.md
       - Each example's gradient: statistics.md
       - Formula graphs: graphs.md
