@@ -6,10 +6,14 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train test test-slow test-long test-all test-sanitized lint docs pictures wheel bench gpu pretrained
+.PHONY: train course test test-slow test-long test-all test-sanitized lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
+
+course: $(VENV)/.course
+	$(BIN)/python scripts/course.py notebooks
+	$(BIN)/jupyter lab notebooks $(ARGS)
 
 test: $(VENV)/.test
 	$(PYTEST) -m 'not slow and not long' $(ARGS)
@@ -39,10 +43,11 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python scripts/build_manual.py
 
-pictures: $(VENV)/.plots
+pictures: $(VENV)/.test
 	$(BIN)/python scripts/draw_pictures.py
+	$(BIN)/python scripts/solve_course.py
 
 wheel: $(VENV)/.wheel
 	rm -rf dist
@@ -69,7 +74,7 @@ $(VENV)/.runtime: pyproject.toml $(wildcard native/*)
 
 # An extra's packages are named one by one, since installing '.[extra]' would build the kernels again.
 EXTRA := import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"][sys.argv[1]], sep="\n")
-$(addprefix $(VENV)/.,test sanitized lint docs plots wheel bench cuda pretrained): $(VENV)/.%: $(VENV)/.runtime
+$(addprefix $(VENV)/.,course test sanitized lint docs wheel bench cuda pretrained): $(VENV)/.%: $(VENV)/.runtime
 	$(BIN)/python -c '$(EXTRA)' $* <pyproject.toml >$@.txt
 	$(BIN)/pip install --quiet -r $@.txt $(PINS)
 	@touch $@
