@@ -21,7 +21,7 @@ needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def arrows(picture):
     """Each arrow as (the first line of one box, that of the other, its label)."""
     names = dict(re.findall(r'(n\d+) \[label="(.*?)(?:\\n|", fill)', re.sub(r".*->.*", "", picture.dot)))
-    found = re.findall(r'(n\d+) -> (n\d+)(?: \[label=" (.*)"\])?', picture.dot)
+    found = re.findall(r'(n\d+) -> (n\d+)(?: \[label=" (.*?)  ")?', picture.dot)
     return sorted((names[start], names[end], label) for start, end, label in found)
 
 
@@ -59,15 +59,15 @@ def test_a_table_prints_each_nodes_formula():
 
 def test_a_graphs_picture_has_values_derivatives_and_every_edge():
     g = graph.trace(lambda a: a * a / 2, 3)
-    square, half = "#1:  *", "#3:  /"
+    square, half = "#1 = a * a", "#3 = #1 / 2"
     assert arrows(g.picture()) == [
         (square, half, "operand 1"),
         ("#2:  const", half, "operand 2"),
         ("a", square, ""),
         ("a", square, ""),
     ]
-    assert '*\\n9\\nΔ(#1, #3) = 0.5"' in g.picture().dot
-    assert '*\\n9\\nΔ(a, #1) = 6"' in g.picture(g.forward("a")).dot
+    assert 'a * a\\n9\\nΔ(#1, #3) = 0.5"' in g.picture().dot
+    assert 'a * a\\n9\\nΔ(a, #1) = 6"' in g.picture(g.forward("a")).dot
 
 
 def test_a_diagram_shows_a_graphs_parameters():

@@ -23,7 +23,9 @@ from funnet.datasets.encoding import Encoding
 from funnet.datasets.tables import Table
 from funnet.display.picture import Picture
 from funnet.graph.graph import Gradient
+from funnet.graph.paths import PathProduct, PathTable
 from funnet.graph.showing import NodeTable
+from funnet.graph.steps import Step, Steps
 from funnet.learning.backprop import Backprop, Statistics
 from funnet.learning.run import Epoch, Run
 from funnet.learning.storage.saving import Unmatched
@@ -37,7 +39,7 @@ RECORDS = (
     *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
     *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors, Unmatched),
-    Encoding,
+    *(Encoding, Steps, Step, PathTable, PathProduct),
 )
 RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
 RETURNED["statistics"] = fn.statistics(fn.relu(), fn.sum_of_squares())

@@ -54,6 +54,13 @@ class _Plan:
     weights: list[Node] = field(compare=False)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Pick(Node):
+    """One output of a call. It knows which, so that the copy that `named` makes can be evaluated too."""
+
+    _index: int = 0
+
+
 class _CallCache(NamedTuple):
     """The running statistics that one call was given, and its layer's cache."""
 
@@ -101,10 +108,11 @@ class Wiring:
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         node = Node("call", name, None, None, (self._leaf("parameter", name, None), *arguments))
         self._record(node, _called(part, structure, nesting), outputs, _CallCache(running, cache))
-        picks = [Node("operator", name, jnp.shape(values_of(output)), None, (node,)) for output in outputs]
-        for index, pick in enumerate(picks):
-            self._run(pick, _picker(index), (outputs,))
-        return jax.tree.unflatten(nesting, picks)
+        picks = [
+            _Pick("operator", name, jnp.shape(values_of(output)), None, (node,), _index=index)
+            for index, output in enumerate(outputs)
+        ]
+        return jax.tree.unflatten(nesting, self._evaluated(picks))
 
     def finish(self, result: Tree, identity: Hashable) -> tuple[Tree, Kept]:
         """The values of the function's `result`, and the cache for `propagate`."""
@@ -141,6 +149,8 @@ class Wiring:
                 )
                 is_plain = not any(map(is_padded, operands))
                 self._run(node, node.operator if is_plain else on_padded(node, operands), operands)
+            elif isinstance(node, _Pick):
+                self._run(node, _picker(node._index), (self._values[node.operands[0]],))
             elif node.kind == "parameter":
                 self._values[node] = self._parameter(node)
             elif node.kind == "const":

@@ -12,6 +12,17 @@ from funnet.display.table import printable
 
 _TEXT, _RENDERED = (".dot", ".gv"), (".svg", ".png", ".pdf")
 _FILLS = {"source": "#dbeafe", "weighted": "#fde68a", "plain": "#ffffff", "faint": "#eeeeee"}
+_STROKES = {
+    "plain": [],
+    "back": ["dir=back", 'color="#b91c1c"', 'fontcolor="#b91c1c"'],
+    "latest": [
+        "dir=back",
+        'color="#b91c1c"',
+        'fontcolor="#b91c1c"',
+        "penwidth=3",
+        'fontname="Helvetica-Bold"',
+    ],
+}
 
 
 class Box(NamedTuple):
@@ -23,11 +34,15 @@ class Box(NamedTuple):
 
 
 class Arrow(NamedTuple):
-    """From the box numbered `start` to the one numbered `end`."""
+    """From the box numbered `start` to the one numbered `end`.
+
+    `kind` is "plain", "back" for a red arrow with its head at `start`, or "latest" for a bold one of those.
+    """
 
     start: int
     end: int
     label: str = ""
+    kind: str = "plain"
 
 
 class Group(NamedTuple):
@@ -78,8 +93,11 @@ def draw(members: Iterable[Box | Group], arrows: Iterable[Arrow]) -> Picture:
         *_statements(members),
     ]
     for arrow in arrows:
-        label = f" [label={_quoted([' ' + arrow.label])}]" if arrow.label else ""
-        lines.append(f"n{arrow.start} -> n{arrow.end}{label};")
+        options = list(_STROKES[arrow.kind])
+        if arrow.label:
+            options.insert(0, f"label={_quoted([' ' + arrow.label + '  '])}")
+        edge = f"n{arrow.start} -> n{arrow.end}"
+        lines.append(f"{edge} [{', '.join(options)}];" if options else f"{edge};")
     return Picture("digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n")
 
 

@@ -54,7 +54,7 @@ def elementwise(
         """Broadcasting moves every axis of an operand that has fewer than the others."""
         return ranks[at] if ranks[at] == max(ranks) else 0
 
-    return operator(name, checked, pull, push, first_mixed, symbol)
+    return operator(name, checked, pull, push, first_mixed, symbol, is_elementwise=True)
 
 
 def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Operator]:

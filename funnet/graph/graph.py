@@ -16,13 +16,16 @@ from funnet.core.errors import LayerError
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE
-from funnet.core.tracers import is_traced, known
+from funnet.core.tracers import is_traced
 from funnet.core.types import Tree
 from funnet.display.picture import Picture
 from funnet.graph import passes, showing
+from funnet.graph.edges import result
 from funnet.graph.layer import as_layer
 from funnet.graph.node import Node, as_node, numbers
+from funnet.graph.paths import PathTable
 from funnet.graph.showing import Listing, NodeTable
+from funnet.graph.steps import Steps, backward_steps, steps_picture
 
 METHODS = ("backward", "forward", "paths")
 
@@ -99,7 +102,7 @@ class Graph:
 
     def at(self, /, **values: Any) -> "Graph":
         """The same graph, with other values for the inputs and parameters of these names."""
-        variables = {node.name: node for node in self.nodes if node.kind in ("input", "parameter")}
+        variables = {node.name: node for node in self.nodes if node._is_variable}
         if unknown := [name for name in values if name not in variables]:
             raise ValueError(f"the graph has no input or parameter {unknown[0]!r}; it has {list(variables)}")
         given = {variables[name]: numbers(value, f"the value of {name}") for name, value in values.items()}
@@ -109,7 +112,7 @@ class Graph:
     def value(self) -> Tree:
         """The outputs' values."""
         with self._taped() as tape:
-            return jax.tree.map(lambda node: _result(tape.values[node]), self.outputs)
+            return jax.tree.map(lambda node: result(tape.values[node]), self.outputs)
 
     def evaluate(self) -> NodeTable:
         """Every node's value. Here an operation is one operator computed."""
@@ -127,8 +130,17 @@ class Graph:
         node = self._sink(sink)
         return self._table(node, lambda tape, change: tape.backward([(node, change)]), is_sink=True)
 
-    def paths(self, sink: Node | str | None = None, *, max_paths: int = 100_000) -> NodeTable:
-        """As `backward`, by the sum over paths. It counts them first, and refuses more than `max_paths`."""
+    def steps(self, sink: Node | str | None = None) -> Steps:
+        """Backward propagation one edge at a time, each with its upstream × local = contribution."""
+        node = self._sink(sink)
+        with self._taped() as tape:
+            return backward_steps(tape, node, self._labels, self._values(tape))
+
+    def paths(self, sink: Node | str | None = None, *, max_paths: int = 100_000) -> PathTable:
+        """As `backward`, by the sum over paths, which the result also lists.
+
+        It counts the paths first, and refuses more than `max_paths`.
+        """
         node = self._sink(sink)
         if (count := passes.count_paths(self.nodes, node)) > whole_number(max_paths, "max_paths"):
             number = f"{count:,}" if count < 10**24 else f"over 2^{count.bit_length() - 1}"
@@ -136,7 +148,8 @@ class Graph:
                 f"{number} paths end at this node, more than max_paths={max_paths:,}; "
                 f"backward propagation needs only a step for each of the {self.edges:,} edges"
             )
-        return self._table(node, lambda tape, change: tape.paths(node, change), is_sink=True)
+        table = self._table(node, lambda tape, change: tape.paths(node, change), is_sink=True)
+        return PathTable(**vars(table), _sink=node, _taped=self._taped)
 
     def gradient(self, method: str = "backward") -> Gradient:
         """Each output's derivatives: a pass for each output or, going forward, for each variable."""
@@ -161,13 +174,18 @@ class Graph:
             "\n".join(line for root in roots for line in showing.indented(root, self.backward(root)))
         )
 
-    def picture(self, table: NodeTable | None = None) -> Picture:
-        """Draw the graph with its values and a table's derivatives, by default those of its only output."""
+    def picture(self, table: NodeTable | Steps | None = None) -> Picture:
+        """Draw the graph with its values and a table's derivatives, by default those of its only output.
+
+        Given `steps()` or a slice of them, it writes each step on its edge.
+        """
         if table is None:
             table = self.backward() if len(jax.tree.leaves(self.outputs)) == 1 else self.evaluate()
-        if not (isinstance(table, NodeTable) and table._labels is self._labels):
-            raise TypeError("picture takes a table of this very graph, such as graph.forward(source)")
-        return showing.picture(table)
+        if not (isinstance(table, NodeTable | Steps) and table._labels is self._labels):
+            raise TypeError(
+                "picture takes a table of this very graph, such as g.forward(source) or g.steps()"
+            )
+        return steps_picture(table) if isinstance(table, Steps) else showing.picture(table)
 
     def layer(self, name: str = "graph") -> Layer:
         """The layer that runs this graph. Its weights are the parameters, by name."""
@@ -208,7 +226,7 @@ class Graph:
             yield tape if traced else vars(self)["_tape"]
 
     def _values(self, tape: passes.Tape) -> dict[Node, Any]:
-        return {node: _result(tape.values[node]) for node in self.nodes}
+        return {node: result(tape.values[node]) for node in self.nodes}
 
     def _sink(self, sink: Node | str | None) -> Node:
         first, *others = jax.tree.leaves(self.outputs)
@@ -232,10 +250,10 @@ class Graph:
         values, deltas = self._values(tape), {}
         for node, delta in zip(self.nodes, found, strict=True):
             own = tape.values[node].shape
-            rows = np.zeros((start.size, *own), start.dtype) if delta is None else _result(delta)
+            rows = np.zeros((start.size, *own), start.dtype) if delta is None else result(delta)
             rows = rows.reshape(start.size, math.prod(own))
             rows = rows.reshape(start.shape + own) if is_sink else rows.T.reshape(own + start.shape)
-            deltas[node] = _result(rows)
+            deltas[node] = result(rows)
         name = self._labels.by_node[fixed]
         return NodeTable(
             self._labels, values, deltas, f"Δ(·, {name})" if is_sink else f"Δ({name}, ·)", counts[0]
@@ -246,9 +264,3 @@ def require_method(method: object) -> None:
     """Refuse anything but the name of one of the three methods."""
     if method not in METHODS:
         raise ValueError(f"the method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
-
-
-def _result(array: Any) -> Any:
-    """A NumPy array or scalar, which unlike JAX's stays float64. A tracer is left as it is."""
-    values = known(array)
-    return array if values is None else values[()]

@@ -3,7 +3,7 @@
 import math
 from abc import ABCMeta
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -52,12 +52,30 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     operands: tuple["Node", ...] = ()
     value: Any = None
     init: Initializer | None = None
+    _label: str = ""
 
     __hash__ = object.__hash__  # `==` makes a node, as the other comparisons do.
 
     def __repr__(self) -> str:
         shape = f" of shape {self.shape}" if self.shape else ""
-        return f"<{self.kind} node {self.name}{shape}>"
+        label = f" named {self._label}" if self._label else ""
+        return f"<{self.kind} node {self.name}{label}{shape}>"
+
+    def named(self, name: str) -> "Node":
+        """A node like this one, which tables and pictures call `name` in place of a label such as `#2`.
+
+        Nodes are immutable, so use the node that this returns: `s = (a + 3).named("s")`.
+        """
+        if self._is_variable:
+            raise TypeError(f"the {self.kind} {self.name} has a name already; named is for other nodes")
+        if not isinstance(name, str):
+            raise TypeError(f"a node's name must be a string, not {name!r}")
+        if not name or name.startswith("#") or "/" in name:
+            raise ValueError(
+                f"a node cannot be named {name!r}: a name must not be empty, start with # as the numbered "
+                "labels do, or hold the / that joins the keys of a layer's path"
+            )
+        return replace(self, _label=name)
 
     def __deepcopy__(self, memo: object) -> "Node":
         return self
@@ -159,6 +177,10 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
         shapes = tuple(node.shape for node in nodes)
         shape = None if None in shapes else _output_shape(operator, shapes)
         return Node("operator", operator.symbol or operator.name, shape, operator, nodes)
+
+    @property
+    def _is_variable(self) -> bool:
+        return self.kind in ("input", "parameter")
 
     @property
     def _is_truth(self) -> bool:

@@ -54,11 +54,13 @@ class Operator(Layer):
         symbol: How a listing shows it, if not by name.
         push: Its forward rule. Without one, forward propagation takes the Jacobian from `backward`.
         first_mixed: Tells whether it keeps a sequence's steps apart, as `Padded` operands need.
+        is_elementwise: Whether its Jacobian is diagonal, by any operand of the output's shape.
     """
 
     symbol: str = ""
     push: Push | None = None
     first_mixed: FirstMixed = lambda ranks, at: 0
+    is_elementwise: bool = False
 
     def __call__(self, *operands: Any) -> Any:
         if operands and isinstance(operands[0], tuple) and not operands[0]:  # Empty weights: a layer's call.
@@ -70,9 +72,9 @@ class Operator(Layer):
 
     def replace(self, **changes: Any) -> Layer:
         """As for any layer. An edit holds for forward propagation too."""
-        return super().replace(
-            **({"push": None} if changes.keys() & {"forward", "backward"} else {}) | changes
-        )
+        if changes.keys() & {"forward", "backward"}:
+            changes = {"push": None, "is_elementwise": False} | changes
+        return super().replace(**changes)
 
 
 def operator(
@@ -83,6 +85,7 @@ def operator(
     first_mixed: FirstMixed,
     symbol: str = "",
     moves: bool = False,
+    is_elementwise: bool = False,
 ) -> Operator:
     """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare.
 
@@ -102,7 +105,14 @@ def operator(
         return gradient_like(x, changes), ()
 
     functions = weightless(forward, backward, name)
-    return Operator(*functions, name=name, symbol=symbol, push=push, first_mixed=first_mixed)
+    return Operator(
+        *functions,
+        name=name,
+        symbol=symbol,
+        push=push,
+        first_mixed=first_mixed,
+        is_elementwise=is_elementwise,
+    )
 
 
 def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -78,7 +78,7 @@ class Tape:
             _add(deltas, sink, change)
         for node in reversed(list(self.layers)):
             if node in deltas:
-                for operand, change in self._pull(node, deltas[node]):
+                for _, operand, change in self.pull(node, deltas[node]):
                     _add(deltas, operand, change)
                     operations += 1
         return deltas, operations
@@ -92,18 +92,22 @@ class Tape:
             _add(deltas, start, product)
             operations += 1
             if start in self.layers:
-                open_paths += self._pull(start, product)  # Each is this path, one edge longer.
+                # Each of these is this path, one edge longer.
+                open_paths += [(operand, longer) for _, operand, longer in self.pull(start, product)]
         return deltas, operations
 
-    def _pull(self, node: Node, dy: jax.Array) -> Iterator[tuple[Node, jax.Array]]:
-        """The product on each edge into `node`, except from a constant, or where the slope is always zero."""
+    def pull(self, node: Node, dy: jax.Array) -> Iterator[tuple[int, Node, jax.Array]]:
+        """For each edge into `node`: its position, its operand, and `dy` times its local derivative.
+
+        An edge is left out if its operand is a constant, or if its slope is always zero.
+        """
         layer = self.layers[node]
         dx = call(layer, "backward", (), self.caches[node], dy)[0]
         if not (isinstance(dx, tuple | list) and len(dx) == len(node.operands)):
             raise LayerError(f"dx must be a tuple, one for each operand, not {describe(dx)}", "", layer.name)
-        for operand, change in zip(node.operands, dx, strict=True):
+        for position, (operand, change) in enumerate(zip(node.operands, dx, strict=True)):
             if operand.kind != "const" and jax.tree.leaves(change) and not is_known_zero(change):
-                yield operand, change
+                yield position, operand, change
 
     def _push(self, node: Node, changes: Sequence[jax.Array | None]) -> jax.Array | None:
         y = self.values[node]

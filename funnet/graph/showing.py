@@ -1,10 +1,12 @@
 """A graph's numbers for people: tables by node, the indented listing, and the picture."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from funnet.display.picture import Arrow, Box, Picture, draw
@@ -13,11 +15,12 @@ from funnet.graph.node import Node
 from funnet.graph.passes import ordered
 
 _DEEPEST = 40  # A listing is not indented further, or a long chain's would grow with its square.
-_COLOURS = {"input": "source", "parameter": "weighted", "const": "faint", "operator": "plain"}
+_LONGEST = 60  # The characters of a formula that a box or a step shows.
+COLOURS = {"input": "source", "parameter": "weighted", "const": "faint", "operator": "plain"}
 
 
 class Labels(NamedTuple):
-    """A variable's label is its name, and any other node's is `#` and its number."""
+    """The label of a variable or a named node is its name. Any other node's is `#` and its number."""
 
     by_node: dict[Node, str]
     nodes: dict[str, Node]
@@ -27,7 +30,7 @@ def labels(nodes: Sequence[Node]) -> Labels:
     """Label `nodes`, and refuse two with one name."""
     by_label: dict[str, Node] = {}
     for number, node in enumerate(nodes):
-        label = node.name if node.kind in ("input", "parameter") else f"#{number}"
+        label = node.name if node._is_variable else node._label or f"#{number}"
         if by_label.setdefault(label, node) is not node:
             raise ValueError(f"two nodes have the name {label!r}; rename one, or use one node in both places")
     return Labels({node: label for label, node in by_label.items()}, by_label)
@@ -39,8 +42,10 @@ def find(known: Labels, key: Node | str) -> Node:
         return key
     if isinstance(key, str) and key in known.nodes:
         return known.nodes[key]
-    names = [label for label, node in known.nodes.items() if label == node.name]
-    raise KeyError(f"{key!r} is not in this graph, whose variables are {names}")
+    variables = [label for label, node in known.nodes.items() if node._is_variable]
+    named = [label for label, node in known.nodes.items() if node._label]
+    others = f", and whose named nodes are {named}" if named else ""
+    raise KeyError(f"{key!r} is not in this graph, whose variables are {variables}{others}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,15 +89,15 @@ class Listing(Printed, str):
 
 
 def indented(root: Node, table: NodeTable) -> Iterator[str]:
-    """A line for each use of a node. A shared operator shows its label, and its operands only once."""
+    """A line for each use of a node. A named or shared node shows its label, and its operands once."""
     uses = Counter(operand for node in ordered([root]) for operand in node.operands)
     stack, seen = [(root, 0)], set()
     while stack:
         node, depth = stack.pop()
         margin = "  " * depth if depth <= _DEEPEST else "  " * _DEEPEST + f"(depth {depth}) "
         line = f"{margin}{printable(node.name)}  {number(table._values[node])}  {number(table[node])}"
-        if node.operands and uses[node] > 1:
-            label = table._labels.by_node[node]
+        if node._label or (node.operands and uses[node] > 1):
+            label = printable(table._labels.by_node[node])
             line += f"  ({label}, as above)" if node in seen else f"  ({label})"
         yield line
         if node not in seen:
@@ -105,26 +110,45 @@ def picture(table: NodeTable) -> Picture:
     numbers, boxes, arrows = {node: at for at, node in enumerate(table)}, [], []
     for node, at in numbers.items():
         label = table._labels.by_node[node]
-        title = node.name if label == node.name else f"{label}:  {node.name}"
-        derivative = (
-            [f"{table._heading.replace('·', label)} = {number(table[node])}"] if table._heading else []
-        )
-        boxes.append(Box(at, [title, number(table._values[node]), *derivative], _COLOURS[node.kind]))
+        lines = [title(node, table._labels, table._values), number(table._values[node])]
+        if table._heading:
+            lines.append(f"{table._heading.replace('·', label)} = {number(table[node])}")
+        boxes.append(Box(at, lines, COLOURS[node.kind]))
         numbered = len(node.operands) > 1 and node.name not in ("+", "*")
         for position, operand in enumerate(node.operands, start=1):
             arrows.append(Arrow(numbers[operand], at, f"operand {position}" if numbered else ""))
     return draw(boxes, arrows)
 
 
-def number(value: Any) -> str:
-    """A scalar to 8 digits, a small array on one line, and a larger one by its shape."""
-    if np.ndim(value) == 0:
-        return f"{float(value) + 0:.8g}" if np.asarray(value).itemsize > 4 else f"{float(value) + 0:.6g}"
-    return (
-        f"[{' '.join(map(number, value))}]"
-        if np.size(value) <= 6
-        else f"{'×'.join(map(str, np.shape(value)))} values"
-    )
+def number(value: Any, digits: int | None = None) -> str:
+    """A scalar, by default to 8 digits (6 in float32). A small array on one line, a larger by its shape."""
+    shape = np.shape(value)
+    if not shape:
+        digits = digits or (8 if np.asarray(value).itemsize > 4 else 6)
+        return f"{float(value) + 0:.{digits}g}"
+    if math.prod(shape) > 6 or isinstance(value, jax.ShapeDtypeStruct):
+        return f"{'×'.join(map(str, shape))} values"
+    return f"[{' '.join(number(entry, digits) for entry in value)}]"
+
+
+def title(node: Node, labels: Labels, values: Mapping[Node, Any]) -> str:
+    """The first line of a node's box."""
+    if node.operands:
+        return definition(node, labels, values)
+    return node.name if node._is_variable else f"{labels.by_node[node]}:  {node.name}"
+
+
+def definition(node: Node, labels: Labels, values: Mapping[Node, Any]) -> str:
+    """An operator's node as `s = a + 3`. A scalar constant without a name is written as its value."""
+
+    def written(operand: Node) -> str:
+        if operand.kind != "const" or operand._label or operand.shape:
+            return labels.by_node[operand]
+        value = number(values[operand])
+        return f"({value})" if value.startswith("-") else value
+
+    formula = _formula(node, {operand: written(operand) for operand in node.operands})
+    return f"{labels.by_node[node]} = {formula if len(formula) <= _LONGEST else formula[:_LONGEST] + '…'}"
 
 
 def _formula(node: Node, names: Mapping[Node, str]) -> str:
