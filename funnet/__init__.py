@@ -69,7 +69,7 @@ from funnet.learning.storage.saving import load, load_metadata, save
 from funnet.learning.training.train import train
 from funnet.padding.padded import Padded
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # fmt: off
 __all__ = [  # noqa: RUF022

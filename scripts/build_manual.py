@@ -32,7 +32,9 @@ def add_notebooks():
         page, name = PAGES / "course" / lesson.name, f"{lesson.stem}.ipynb"
         nbformat.write(notebook(lesson), page.with_name(name))
         title, rest = page.read_text("utf-8").split("\n", 1)
-        page.write_text(f"{title}\n\n[Download this lesson as a notebook]({name}){{download}}\n{rest}", "utf-8")
+        page.write_text(
+            f"{title}\n\n[Download this lesson as a notebook]({name}){{download}}\n{rest}", "utf-8"
+        )
 
 
 if __name__ == "__main__":

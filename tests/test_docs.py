@@ -3,6 +3,7 @@
 import inspect
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import jax
@@ -15,7 +16,8 @@ from support import flax_nnx
 from test_public import RECORDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = {path.relative_to(ROOT / "docs").as_posix(): path for path in sorted(ROOT.glob("docs/**/*.md"))}
+PAGES = {"README.md": ROOT / "README.md", **MANUAL}
 
 
 def text(page):
@@ -27,11 +29,10 @@ def blocks(page, language):
 
 
 MARKS = {"contract.md": (), "derivations.md": (), "README.md": pytest.mark.long, "index.md": pytest.mark.long}
+WITH_CODE = [p for p in PAGES if blocks(p, "python") and not p.startswith("course/")]  # See test_course.py.
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(p, marks=MARKS.get(p, pytest.mark.slow)) for p in PAGES if blocks(p, "python")]
-)
+@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, pytest.mark.slow)) for p in WITH_CODE])
 def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     """A block that needs NNX runs last, so that the others run even if it is skipped."""
     monkeypatch.chdir(tmp_path)
@@ -60,6 +61,11 @@ def test_each_command_that_is_shown_exists():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https:)([^)#]+)", re.sub(r"```.*?```", "", text(page), flags=re.DOTALL))
     assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+
+
+def test_the_menu_lists_every_page_once():
+    menu = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]["nav"]
+    assert sorted(jax.tree.leaves(menu)) == sorted(MANUAL)
 
 
 def test_every_layer_is_derived():
