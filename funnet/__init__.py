@@ -11,6 +11,7 @@ from funnet.analysis.editing import swap_backward, tap
 from funnet.analysis.loss import loss
 from funnet.analysis.penalty import penalty
 from funnet.analysis.probe import probe
+from funnet.analysis.stepper.step_through import step_through
 from funnet.analysis.summary import summary
 from funnet.combinators.bidirectional import bidirectional
 from funnet.combinators.recurrence import recurrence
@@ -92,7 +93,7 @@ __all__ = [  # noqa: RUF022
     "bidirectional", "tied", "wire",
     # Autodiff, rules and reports
     "automatic", "lift", "as_function", "swap_backward", "tap", "check", "compare", "probe", "summary",
-    "diagram",
+    "diagram", "step_through",
     # Learning
     "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "rmse", "r_squared",
     "mean_loss", "save", "load", "load_metadata", "native",

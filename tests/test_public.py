@@ -18,6 +18,7 @@ import pytest
 import funnet as fn
 from funnet.analysis import comparison, readings, seen, summary
 from funnet.analysis.checking import report
+from funnet.analysis.stepper.step_through import StepThrough
 from funnet.cli import main
 from funnet.datasets.encoding import Encoding
 from funnet.datasets.tables import Table
@@ -39,7 +40,7 @@ RECORDS = (
     *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
     *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
     *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors, Unmatched),
-    *(Encoding, Steps, Step, PathTable, PathProduct),
+    *(Encoding, Steps, Step, PathTable, PathProduct, StepThrough),
 )
 RETURNED = {"as_function": fn.as_function(fn.relu()), "backprop": fn.backprop(fn.relu(), fn.sum_of_squares())}
 RETURNED["statistics"] = fn.statistics(fn.relu(), fn.sum_of_squares())

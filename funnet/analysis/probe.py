@@ -17,7 +17,7 @@ from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
-from funnet.core.objective import objective
+from funnet.core.objective import Objective, objective
 from funnet.core.tracers import is_traced, known, unwrap_key
 from funnet.core.types import Cache, Tree, Weights
 
@@ -39,17 +39,25 @@ def probe(
     The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
     unrolled, and a part that runs under `vmap` or `cond` is out of reach.
     """
+    return logged_pass(Log(), net, weights, x, dy, mode, loss, target).result()
+
+
+def logged_pass(
+    log: "Log", net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode, loss: Layer | None, target: Tree
+) -> "Log":
+    """Run one pass forward and back, with `probe`'s arguments, and tell `log` of every call."""
     require_layer(net, "the network")
     require_arrays(weights)
     require_mode(mode)
     _require_one_start(dy, loss, target)
-    log, (x, start) = _Log(), as_arrays((x, dy if loss is None else target))
+    x, start = as_arrays((x, dy if loss is None else target))
 
     def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
         if loss is None:
             return round_trip(layer, weights, x, mode, start)
         y, cache = Part(layer).forward(weights, x, mode)
-        found = objective(net, locating(loss), y, cache, start, mode)
+        found = objective(net, log.watching(locating(loss)), y, cache, start, mode)
+        log.finish_forward(found)
         return Part(layer).unchecked_backward(weights, found.cache, found.doutput)
 
     try:
@@ -58,8 +66,9 @@ def probe(
             with jax.disable_jit():
                 at_once = _tapped(net, log, lambda receive, values: receive(values))
                 there_and_back(at_once, weights, x, mode, start)
-            return jax.tree.map(jnp.copy, log.result())  # Using a value shows whether it leaked.
-        run_sending(partial(there_and_back, _tapped(net, log, send)), weights, x, mode, start)
+            log.rows = jax.tree.map(jnp.copy, log.rows)  # Using a value shows whether it leaked.
+        else:
+            run_sending(partial(there_and_back, _tapped(net, log, send)), weights, x, mode, start)
     except jax.errors.UnexpectedTracerError as error:
         raise LayerError(
             "under jit, probe cannot reach a part inside vmap, cond or while_loop; call it outside jit"
@@ -68,7 +77,7 @@ def probe(
         # The same pass on the network as it was given names the path.
         jax.eval_shape(partial(there_and_back, locating(net)), weights, x, mode, start)
         raise
-    return log.result()
+    return log
 
 
 def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
@@ -77,52 +86,64 @@ def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
     if loss is not None:
         require_layer(loss, "the loss")
         if dy is not None:
-            raise ValueError("probe goes back from dy or from a loss, not both")
+            raise ValueError("the pass goes back from dy or from a loss, not both")
     if (loss is None) != (target is None):
-        raise ValueError("probe needs both loss= and target=, or neither")
+        raise ValueError("give both loss= and target=, or neither")
 
 
-class _Log:
-    """Pairs each backward call with its forward call."""
+class Log:
+    """Pairs each backward call with its forward call. The lists are in the order that the calls ended."""
+
+    keeps_weights = False
 
     def __init__(self) -> None:
-        self._places: list[Place] = []
-        self._rows: list[Reading] = []
+        self.places: list[Place] = []
+        self.rows: list[Reading] = []
+        self.weights: list[Weights] = []
         self._waiting: dict[int, list[int]] = {}
-        self._ended: list[tuple[str, int]] = []
+        self.ended: list[tuple[str, int]] = []
+
+    def watching(self, loss: Layer) -> Layer:
+        """The loss to run. A log that wants its values adds a tap."""
+        return loss
+
+    def finish_forward(self, found: Objective) -> None:
+        """Called with the mean loss, as the pass is traced."""
 
     def forward(self, place: Place, values: Tree) -> None:
-        self._waiting.setdefault(place.number, []).append(len(self._rows))
-        self._ended.append(("forward", len(self._rows)))
-        self._places.append(place)
-        self._rows.append(Reading(place.path, place.name, *values))
+        x, y, weights = values
+        self.weights.append(weights)
+        self._waiting.setdefault(place.number, []).append(len(self.rows))
+        self.ended.append(("forward", len(self.rows)))
+        self.places.append(place)
+        self.rows.append(Reading(place.path, place.name, x, y))
 
     def backward(self, place: Place, values: Tree) -> None:
         """Calls come back last first, except under `vmap`; there, their values tell them apart."""
         x, y, dy, dx, grads = values
         waiting = self._waiting.get(place.number) or []
-        same = (i for i in reversed(waiting) if _identical((x, y), (self._rows[i].x, self._rows[i].y)))
+        same = (i for i in reversed(waiting) if _identical((x, y), (self.rows[i].x, self.rows[i].y)))
         if waiting:
             index = next(same, waiting[-1])
             waiting.remove(index)
-            self._rows[index] = dataclasses.replace(self._rows[index], dy=dy, dx=dx, grads=grads)
-            self._ended.append(("backward", index))
+            self.rows[index] = dataclasses.replace(self.rows[index], dy=dy, dx=dx, grads=grads)
+            self.ended.append(("backward", index))
 
     def result(self) -> Probe:
-        order = outermost_first(self._places)
+        order = outermost_first(self.places)
         row = {index: at for at, index in enumerate(order)}
-        ended = tuple((direction, row[index]) for direction, index in self._ended)
-        return Probe(tuple(self._rows[index] for index in order), ended)
+        ended = tuple((direction, row[index]) for direction, index in self.ended)
+        return Probe(tuple(self.rows[index] for index in order), ended)
 
 
-def _tapped(net: Layer, log: _Log, emit: Callable[[Callable[[Tree], None], Tree], None]) -> Layer:
+def _tapped(net: Layer, log: Log, emit: Callable[[Callable[[Tree], None], Tree], None]) -> Layer:
     going_back = False
 
     def tap(place: Place, layer: Layer) -> Layer:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             y, cache = forward_with_ends(layer, weights, x, mode)
             if not going_back:  # A combinator that recomputes its part makes no new call of it.
-                emit(partial(log.forward, place), (x, y))
+                emit(partial(log.forward, place), (x, y, weights if log.keeps_weights else None))
             return y, cache
 
         def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:

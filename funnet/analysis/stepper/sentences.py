@@ -1,0 +1,72 @@
+"""What each step says is happening. Where a value came from is told only if the values bear it out."""
+
+import jax
+
+from funnet.analysis.stepper.arrays import fingerprints
+from funnet.analysis.stepper.calls import Call
+
+
+def going_forward(call: Call) -> str:
+    """The sentences of a layer's forward step."""
+    if call.parts:
+        action = "Its parts have run, and it gives y as the output of the whole."
+    elif jax.tree.leaves(call.weights):
+        action = "The layer computes y from x and its weights."
+    else:
+        action = "The layer has no weights, and computes y from x alone."
+    skipped = " Its backward will not run, since no gradient reaches it." if call.reading.dy is None else ""
+    return f"{_source_of_x(call)} {action}{skipped}"
+
+
+def going_back(call: Call, has_loss: bool) -> str:
+    """The sentences of a layer's backward step."""
+    subject = "Its parts have gone back, and it" if call.parts else "The layer"
+    if jax.tree.leaves(call.reading.dx):
+        action = f"{subject} turns dy into dx, the gradient with respect to its input x."
+    else:
+        action = f"{subject} gives no dx, since only an input of floats has a gradient."
+    if jax.tree.leaves(call.reading.grads) and not call.parts:
+        action += " It computes grads, the gradient with respect to its weights."
+    return f"{_source_of_dy(call, has_loss)} {action}"
+
+
+def _source_of_x(call: Call) -> str:
+    outer, before = _neighbour(call, 0)
+    if before and fingerprints(before.reading.y) == fingerprints(call.reading.x):
+        return f"This x is the y of {before.label}, the layer before."
+    if around := _combinator_around(outer):
+        is_same = fingerprints(around.reading.x) == fingerprints(call.reading.x)
+        return f"This x {'is the x of' if is_same else 'comes from'} {around.label}, which runs this layer."
+    return "This x is the network's input."
+
+
+def _source_of_dy(call: Call, has_loss: bool) -> str:
+    outer, after = _neighbour(call, -1)
+    if after and fingerprints(after.reading.dx) == fingerprints(call.reading.dy):
+        return f"This dy is the dx of {after.label}, the layer after."
+    if around := _combinator_around(outer):
+        is_same = fingerprints(around.reading.dy) == fingerprints(call.reading.dy)
+        return f"This dy {'is the dy of' if is_same else 'comes from'} {around.label}, which runs this layer."
+    if after:
+        return f"This dy comes from {after.label}, the layer after."
+    return "This dy is the gradient that the loss gave." if has_loss else "This dy is the one that you gave."
+
+
+def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
+    """The outermost chain with `call` at its `end` (0 or -1), or else `call`, and the layer beyond it."""
+    while call.parent and call.parent.is_chain:
+        parts = call.parent.parts
+        if call is not parts[end]:
+            neighbour = parts[parts.index(call) + (-1 if end == 0 else 1)]
+            while neighbour.is_chain:
+                neighbour = neighbour.parts[-1 - end]
+            return call, neighbour
+        call = call.parent
+    return call, None
+
+
+def _combinator_around(call: Call) -> Call | None:
+    around = call.parent
+    while around and around.is_chain:
+        around = around.parent
+    return around

@@ -1,0 +1,178 @@
+"""The steps of one pass: which layer, what it gets and gives, and what to say of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from funnet.analysis.stepper import sentences
+from funnet.analysis.stepper.arrays import Named, fingerprint, named_arrays, packed
+from funnet.analysis.stepper.calls import Call, FullLog
+from funnet.display.table import counted, label, render
+
+_MOST_CALLS = 300  # A recurrence calls its cell at every time step.
+_HEADINGS = {
+    "gets": "It gets",
+    "gives": "It gives",
+    "weights": "Its weights",
+    "grads": "It gives, for its weights",
+    "kept": "From its forward pass",
+}
+
+
+@dataclass(frozen=True)
+class _Step:
+    """`call` is `None` for the loss. `groups` has the arrays to show, by their role in `_HEADINGS`."""
+
+    call: Call | None
+    direction: str
+    sentence: str
+    groups: dict[str, list[Named]]
+
+
+class Story:
+    """A logged pass, as the data that the page shows and as plain text."""
+
+    def __init__(self, log: FullLog) -> None:
+        calls = log.calls()
+        every = list(calls.values())
+        self._log, self._whole, self._shown = log, every[0], _first_and_last(every)
+        ended = [(direction, calls[index]) for direction, index in log.ended]
+        taken = [(direction, call) for direction, call in ended if call in self._shown and not call.is_chain]
+        self._steps = [
+            *(self._forward(call) for direction, call in taken if direction == "forward"),
+            *self._loss_steps(),
+            *(self._backward(call) for direction, call in taken if direction == "backward"),
+        ]
+        self._notes = list(self._first_faults())
+        if hidden := len(every) - len(self._shown):
+            self._notes.append(f"{hidden:,} of the {len(every):,} calls are left out, from the middle.")
+
+    def data(self) -> dict[str, Any]:
+        """What `page.js` reads. An array that several steps show is stored once."""
+        listed = [call for call in self._shown if call.parent or not call.is_chain]
+        rows: dict[Call | None, int] = {call: at for at, call in enumerate(listed)} | {None: len(listed)}
+        layers = [
+            {"path": call.reading.path, "name": call.reading.name, "depth": call.depth - listed[0].depth}
+            for call in listed
+        ]
+        if self._log.loss_name is not None:
+            layers.append({"path": "", "name": "loss", "depth": 0, "detail": self._log.loss_name})
+        outputs = [named_arrays("y", call.reading.y) for call in listed]
+        for layer, output in zip(layers, outputs, strict=False):
+            layer["detail"] = " ".join(str(each.array.shape) for each in output)
+
+        batch = next((len(x.array) for x in named_arrays("x", self._whole.reading.x) if x.array.ndim), 0)
+        shown = [each for step in self._steps for group in step.groups.values() for each in group]
+        arrays, numbers = packed(shown, batch)
+        steps = [
+            {
+                "layer": rows[step.call],
+                "direction": step.direction,
+                "title": step.call.label if step.call else f"the loss ({self._log.loss_name})",
+                "sentence": step.sentence,
+                "groups": [
+                    {
+                        "role": role,
+                        "heading": _HEADINGS[role],
+                        "arrays": [[a.name, numbers[a]] for a in group],
+                    }
+                    for role, group in step.groups.items()
+                    if group
+                ],
+            }
+            for step in self._steps
+        ]
+        return {"layers": layers, "steps": steps, "arrays": arrays, "batch": batch, "notes": self._notes}
+
+    def text(self) -> str:
+        """A table of the steps, with the shape of each array."""
+
+        def shapes(group: list[Named]) -> str:
+            return ", ".join(f"{each.name} {each.array.shape}" for each in group)
+
+        def row(number: int, step: _Step) -> list[str]:
+            layer = [step.call.reading.path, step.call.reading.name] if step.call else ["loss", loss_name]
+            return [
+                str(number),
+                step.direction,
+                *layer,
+                shapes(step.groups["gets"]),
+                shapes(step.groups["gives"] + step.groups.get("grads", [])),
+            ]
+
+        loss_name = self._log.loss_name or ""
+        columns = {"step": "right"} | dict.fromkeys(["direction", "path", "layer", "gets", "gives"], "left")
+        table = render(columns, (row(number, step) for number, step in enumerate(self._steps, start=1)))
+        advice = 'To see the values, show this in a notebook, or call .save("steps.html") and open the file.'
+        return "\n".join([table, *self._notes, advice])
+
+    def _forward(self, call: Call) -> _Step:
+        groups = {
+            "gets": named_arrays("x", call.reading.x),
+            "gives": named_arrays("y", call.reading.y),
+            "weights": _own_weights(call)[0],
+        }
+        return _Step(call, "forward", sentences.going_forward(call), groups)
+
+    def _backward(self, call: Call) -> _Step:
+        reading, (weights, grads) = call.reading, _own_weights(call)
+        groups = {
+            "gets": named_arrays("dy", reading.dy),
+            "gives": named_arrays("dx", reading.dx),
+            "grads": grads,
+            "kept": named_arrays("x", reading.x) + named_arrays("y", reading.y) + weights,
+        }
+        return _Step(call, "backward", sentences.going_back(call, self._log.loss_name is not None), groups)
+
+    def _loss_steps(self) -> Iterator[_Step]:
+        if not (loss := self._log.loss):
+            return
+        given = named_arrays("y", self._whole.reading.y) + named_arrays("target", loss["target"])
+        made = [*named_arrays("losses", loss["losses"]), *named_arrays("penalties", loss["penalties"])]
+        total = "Their mean, plus the network's penalties," if loss["penalties"] else "Their mean"
+        sentence = (
+            "The loss compares the network's output y with the target, and gives one number for each "
+            f"example. {total} is {float(loss['mean']):.4g}."
+        )
+        yield _Step(
+            None, "forward", sentence, {"gets": given, "gives": made + named_arrays("mean", loss["mean"])}
+        )
+        sentence = (
+            "The backward pass starts here. The loss gives dy, the gradient of the mean loss with respect to "
+            f"the network's output y. The mean is over {counted(len(loss['losses']), 'example')}, so each "
+            f"example's own gradient is divided by {len(loss['losses'])}."
+        )
+        yield _Step(
+            None, "backward", sentence, {"gets": [], "gives": named_arrays("dy", loss["dy"]), "kept": given}
+        )
+
+    def _first_faults(self) -> Iterator[str]:
+        probe = self._log.result()
+        for what, first in ("infinity", probe.first_infinity), ("NaN", probe.first_nan):
+            if first:
+                yield f"The first {what} is made by {label(first.path, first.name)}, going {first.direction}."
+
+
+def _first_and_last(calls: list[Call]) -> dict[Call, None]:
+    """The calls to show, in order: those near either end, and the combinators around them."""
+    half = _MOST_CALLS // 2
+    kept = {*calls[:half], *calls[-half:]}
+    for call in reversed(calls):
+        if call in kept and call.parent:
+            kept.add(call.parent)
+    return dict.fromkeys(call for call in calls if call in kept)
+
+
+def _own_weights(call: Call) -> tuple[list[Named], list[Named]]:
+    """A call's weights and their gradients, without those that the steps of its parts show already."""
+    weights, grads = named_arrays("weights", call.weights), named_arrays("grads", call.reading.grads)
+    if not call.parts:
+        return weights, grads
+    inner = [(part.weights, part.reading.grads) for part in call.inside() if not part.is_chain]
+    known_weights = {fingerprint(leaf) for own, _ in inner for leaf in jax.tree.leaves(own)}
+    known_grads = {fingerprint(leaf) for _, own in inner for leaf in jax.tree.leaves(own)}
+    new = {each.path for each in weights if fingerprint(each.array) not in known_weights}
+    new |= {each.path for each in grads if fingerprint(each.array) not in known_grads}
+    return [each for each in weights if each.path in new], [each for each in grads if each.path in new]
