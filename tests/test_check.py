@@ -270,7 +270,7 @@ def test_the_assertion_form_shows_the_report():
     lines = str(caught.value).splitlines()
     assert lines[0] == "FAULT in layer body (flipped): dx: the sign is flipped"
     assert re.fullmatch(r"    dx\[\d, \d\] is \S+, by autodiff \S+, by central differences \S+", lines[1])
-    assert lines[2] == "1 fault in 2 layers."
+    assert lines[2:] == ["    relative error 2", "1 fault in 2 layers."]
 
 
 @pytest.mark.parametrize(

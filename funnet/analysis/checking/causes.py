@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import jax
 import numpy as np
 
+from funnet.analysis.checking.evidence import Cause, Evidence
+from funnet.analysis.checking.formulas import exchanged_operands, wrong_formula
+from funnet.analysis.checking.routes import misrouted, shifted
 from funnet.analysis.checking.subject import Arrays, is_output
 from funnet.analysis.checking.trial import Trial, best_factor
-
-Cause = tuple[str, str]
-"""A finding's kind, and its sentence."""
 
 _FREEZING = "; to freeze weights on purpose, return fn.Kept(weights, cache) from forward"
 
@@ -26,18 +27,48 @@ def diagnose(trial: Trial, name: str) -> Cause:
         return "nan", f"it holds {value}"
     if not np.isfinite(expected[wrong]).all():
         return ("nan", "the oracle gives NaN or infinity here; give the layer a plain= that stays finite")
-    explanations = (
-        [_constant, _rearranged] if is_output(name) else [_absent, _constant, _rearranged, _misused]
-    )
-    for explain in explanations:
-        for cause in explain(trial, name):
-            return cause
+    for cause in _explanations(trial, name):
+        return cause
     against = "from the plain definition" if is_output(name) else "from the true gradient"
     count = int(wrong.sum())
     text = f"{count:,} of {wrong.size:,} entries {'differs' if count == 1 else 'differ'} {against}"
     if name.startswith("dx") and len(trial.subject.passes.layer.parts) > 1:
         text += "; the parts are right, so look at how their gradients are routed and summed"
     return "value", text
+
+
+def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
+    """All that fit, the simplest first. Each is tested only if none before it fits."""
+    if is_output(name):
+        yield from _constant(trial, name)
+        yield from _rearranged(trial, name)
+        return
+    yield from _absent(trial, name)
+    yield from _constant(trial, name)
+    case = _evidence(trial, name)
+    if case:
+        yield from _if_it_runs(exchanged_operands(case), shifted(case))
+    yield from _rearranged(trial, name)
+    if case:
+        yield from _if_it_runs(wrong_formula(case))
+    yield from _if_it_runs(_misused(trial, name))
+    if case:
+        yield from _if_it_runs(misrouted(case))
+
+
+def _evidence(trial: Trial, name: str) -> Evidence | None:
+    """There is none in 16-bit floats, which are too coarse to tell one formula from another."""
+    with suppress(Exception):
+        if trial.subject.epsilon < 1e-6 and (case := Evidence(trial, name)).shows_the_fault:
+            return case
+    return None
+
+
+def _if_it_runs(*experiments: Iterator[Cause]) -> Iterator[Cause]:
+    """A layer may refuse the made-up values of an experiment. That explains nothing, and the fault stands."""
+    for experiment in experiments:
+        with suppress(Exception):
+            yield from experiment
 
 
 def _absent(trial: Trial, name: str) -> Iterator[Cause]:
@@ -116,11 +147,11 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
         for at, d in dy.items():
             if d.ndim:
                 one[at][row] = d[row]
-        if same(subject.by_autodiff(point, one)):
+        if same({name: subject.gradient(point, one, name)}):
             yield "sum", "a sum is missing: only one example counts"
     for weight in [] if subject.passes.layer.parts else [at for at in point if at.startswith("grads")]:
         for how, moved in _rearrangements(point[weight]):
-            if same(subject.by_autodiff(point | {weight: moved}, dy)):
+            if same({name: subject.gradient(point | {weight: moved}, dy, name)}):
                 yield "transposed", f"it uses {weight.removeprefix('grads/')} {how}"
 
 
@@ -135,3 +166,6 @@ def _rearrangements(array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         yield "transposed and then reshaped", array.reshape(array.shape[::-1]).T
     if array.ndim > 2:
         yield "mirrored in its leading axes", np.flip(array, tuple(range(array.ndim - 2)))
+        yield "mirrored in its last two axes", np.flip(array, (-2, -1))
+    elif array.size > 1:
+        yield "mirrored", np.flip(array)

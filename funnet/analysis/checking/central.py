@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from funnet.analysis.checking.subject import Arrays, Subject, direction, moved
+from funnet.analysis.checking.subject import Arrays, Subject, direction, moved, size_of
+from funnet.analysis.checking.trial import relative_error
 
 _STEPS = 1e-7, 1e-6
 
@@ -48,6 +49,15 @@ def partial_derivative(
     step[index] = length = float(abs(point[name][index])) or 1.0
     along = slope(subject, point, dy, {name: step})
     return Slope(along.value / length, along.doubt / length)
+
+
+def estimated_error(
+    subject: Subject, point: Arrays, dy: Arrays, name: str, claimed: np.ndarray
+) -> float | None:
+    """The relative error of a gradient, from 16 random directions, which keep lengths on average."""
+    steps = np.random.default_rng(0).choice([-1.0, 1.0], (16, *claimed.shape)) * (size_of(point[name]) or 1)
+    true = [slope(subject, point, dy, {name: step}).value for step in steps]
+    return relative_error(np.array([np.sum(claimed * step).real for step in steps]), np.array(true))
 
 
 def refuted_entry(

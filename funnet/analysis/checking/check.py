@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from funnet.analysis.automatic import automatic
+from funnet.analysis.checking.authorship import autodiff_findings
 from funnet.analysis.checking.form import form_faults, ignores_mode
 from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.rebuilding import rebuild_faults
@@ -26,12 +27,14 @@ from funnet.core.mode import INFERENCE, training
 from funnet.core.types import Tree, Weights
 
 _SMALL = 2**18  # Elements in the largest input of any layer.
-_NOTES = ("kink", "oracle", "surrogate", "constant", "differences", "precision", "unchecked")
+_NOTES = ("kink", "oracle", "surrogate", "constant", "differences", "precision", "unchecked", "autodiff")
 # Notes after which a layer needs no stand-in.
-_AS_IT_IS = ("surrogate", "constant", "differences", "precision", "unchecked")
+_AS_IT_IS = ("surrogate", "constant", "differences", "precision", "unchecked", "autodiff")
 
 
-def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None) -> Report:
+def check(
+    layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None, by_hand: bool = False
+) -> Report:
     """Hold the backward of every layer in `layer` against autodiff and finite differences.
 
     Each is checked in float64 and then in the dtypes as given, in both modes, on the inputs that it gets
@@ -42,6 +45,7 @@ def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | No
         x: A few examples, or `ShapeDtypeStruct`s to fill with random values.
         weights: By default, those of `init`.
         key: The source of every random choice.
+        by_hand: Whether a backward that calls autodiff is a fault, and not just a note.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -63,16 +67,19 @@ def check(layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | No
     def examine(place: Place, layer: Layer) -> Layer:
         # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
         with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-            found = _findings(place, Passes(layer, jit), calls.pop(place.number, []), rng)
+            own_calls = calls.pop(place.number, [])
+            found = _findings(place, Passes(layer, jit), own_calls, rng)
+            found += _authorship(place.layer, own_calls, by_hand)
         findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
         return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)
 
     rewrite_places(layer, examine)
     every = [finding for found in findings for finding in found]
+    notes = set(_NOTES) - {"autodiff"} if by_hand else set(_NOTES)
     return Report(
-        faults=tuple(finding for finding in every if finding.kind not in (*_NOTES, "inexact")),
+        faults=tuple(finding for finding in every if finding.kind not in (*notes, "inexact")),
         inexact=tuple(finding for finding in every if finding.kind == "inexact"),
-        notes=tuple(finding for finding in every if finding.kind in _NOTES),
+        notes=tuple(finding for finding in every if finding.kind in notes),
         layers=len(findings),
     )
 
@@ -100,6 +107,14 @@ def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Ge
     if any(finding.where.partition("/")[0] == "y" for finding in merged.values()):
         return rebuild_faults(place.layer, calls) or list(merged.values())
     return list(merged.values())
+
+
+def _authorship(layer: Layer, calls: list[Call], by_hand: bool) -> list[Finding]:
+    """Whether the layer calls autodiff, going by its first call in each mode."""
+    firsts = {call.mode_name: call for call in reversed(calls)}
+    found = {mode: autodiff_findings(layer, firsts[mode], by_hand) for mode in sorted(firsts, reverse=True)}
+    modes = tuple(mode for mode in found if found[mode])
+    return [replace(found[modes[0]][0], modes=modes)] if modes else []
 
 
 def _form(layer: Layer, call: Call, repaired: bool) -> list[Finding]:

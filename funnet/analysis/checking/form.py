@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.analysis.checking.report import Finding, quote
+from funnet.analysis.checking.report import Finding, quote, raised
 from funnet.analysis.recording import Call
 from funnet.core.calls import Part, round_trip
 from funnet.core.errors import LayerError, describe
@@ -33,7 +33,7 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
     try:
         found = _shapes(partial(round_trip, layer), *args, dy)
     except Exception as error:  # Whatever a user's backward raises is a finding.
-        return [*faults, Finding("backward", "error", f"it raised {quote(error)}")]
+        return [*faults, raised(error)]
     needed = {"dx": _gradient_like(call.x), "grads": _gradient_like(call.weights)}
     wrong = [fault for name, like in needed.items() for fault in _mismatches(name, found[name], like)]
     if wrong and not any(_mismatches("", (found["grads"], found["dx"]), tuple(needed.values()))):

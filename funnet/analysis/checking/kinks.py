@@ -6,7 +6,7 @@ are found by asking autodiff a small step away, in random directions.
 
 import numpy as np
 
-from funnet.analysis.checking.causes import Cause
+from funnet.analysis.checking.evidence import Cause
 from funnet.analysis.checking.subject import Arrays, direction, moved
 from funnet.analysis.checking.trial import Trial
 

@@ -14,9 +14,9 @@ import numpy as np
 from funnet.analysis.checking.causes import diagnose
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.report import Finding
-from funnet.analysis.checking.subject import Arrays, Subject, direction, is_output, moved, size_of
+from funnet.analysis.checking.subject import Arrays, Subject, direction, is_output, moved, size_of, with_noise
 from funnet.analysis.checking.trial import Trial, first_of
-from funnet.analysis.checking.values import entry, value_findings, with_noise
+from funnet.analysis.checking.values import entry, value_findings, wrong_array
 
 _ONLY = " in the dtypes as given, though not in float64"
 
@@ -71,7 +71,7 @@ def _differences(
             kind, cause = diagnose(here, name) if has_autodiff else ("value", "it is wrong")
         else:
             kind, cause = "precision", "it loses far more digits to rounding than autodiff does"
-        yield entry(name, kind, f"{cause},{_ONLY}", here.worst(name), here.found, here.expected)
+        yield wrong_array(here, name, kind, f"{cause},{_ONLY}")
 
 
 def _trial(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, way: Any = Subject.by_hand) -> Trial:

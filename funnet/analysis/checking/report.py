@@ -1,6 +1,7 @@
 """What `check` finds, and how it reads."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -14,7 +15,7 @@ from funnet.display.table import Printed, counted, label, printable
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing about one layer. The fields from `index` on are `None` where they do not apply.
+    """One thing about one layer. A field is `None` where it does not apply.
 
     Attributes:
         where: The result concerned, such as `y`, `dx`, `dx/0`, `grads/kernel` or `cache`.
@@ -27,6 +28,8 @@ class Finding:
         modes: Which of `"training"` and `"inference"` show it.
         path: Where the layer is.
         name: Its kind.
+        relative_error: The norm of the array's error, over the larger norm of the array and the right one.
+        region: Where the wrong entries lie, if they have a pattern: "only where x < 0".
     """
 
     where: str
@@ -39,16 +42,24 @@ class Finding:
     modes: tuple[str, ...] = ()
     path: str = ""
     name: str = ""
+    relative_error: float | None = None
+    region: str | None = None
 
     def __str__(self) -> str:
         only = f", in {self.modes[0]} only" if len(self.modes) == 1 else ""
-        lines = [f"{label(self.path, self.name)}{only}: {printable(self.where)}: {printable(self.cause)}"]
+        layer = label(self.path, self.name) if self.path else printable(self.name)
+        lines = [f"{layer}{only}: {printable(self.where)}: {printable(self.cause)}"]
         if self.index is not None:
             oracle = "the plain definition" if self.where.partition("/")[0] == "y" else "autodiff"
             others = [(oracle, self.expected), ("central differences", self.numeric)]
             given = "".join(f", by {who} {value:.7g}" for who, value in others if value is not None)
             entry = str(list(self.index)) if self.index else ""
             lines.append(f"{printable(self.where)}{entry} is {self.found:.7g}{given}")
+        facts = [] if self.relative_error is None else [f"relative error {self.relative_error:.2g}"]
+        if self.region:
+            facts.append(f"it differs {printable(self.region)}")
+        if facts:
+            lines.append("; ".join(facts))
         return "\n    ".join(lines)
 
 
@@ -98,9 +109,32 @@ class Report(Printed):
 
 def quote(error: BaseException) -> str:
     """The first line of an error, and the last line of the user's code that it passed through."""
-    libraries = tuple(
-        os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np, os, sys.modules["funnet"])
-    )
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
-    where = f", at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{where}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_users(frame)]
+    where = f", at {_line(frames[-1])}" if frames else ""
+    return f"{type(error).__name__}: {_first_line(error)}{where}"
+
+
+def raised(error: Exception) -> Finding:
+    """The fault of a backward that raised `error`."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    if isinstance(error, NotImplementedError) and _is_the_users(last):
+        message = f" ({_first_line(error)})" if _first_line(error) else ""
+        return Finding("backward", "unwritten", f"it is not written yet{message}")
+    return Finding("backward", "error", f"it raised {quote(error)}")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _is_the_users(frame: traceback.FrameSummary) -> bool:
+    modules = jax, np, os, sys.modules["funnet"]
+    return not frame.filename.startswith(tuple(os.path.dirname(m.__file__ or "") + os.sep for m in modules))
+
+
+def _line(frame: traceback.FrameSummary) -> str:
+    """A notebook's cell has a made-up file name, which would tell the reader nothing."""
+    file = os.path.basename(frame.filename)
+    if re.fullmatch(r"\d+\.py|<?ipython-input-.*", file):
+        return f"line {frame.lineno} of the cell that defines {frame.name}"
+    return f"{file}:{frame.lineno}"

@@ -55,6 +55,10 @@ class Subject:
         """Those of its plain definition."""
         return _flat(self._run(self.passes.by_autodiff, point, self._nested(dy)))
 
+    def gradient(self, point: Arrays, dy: Arrays, name: str) -> np.ndarray:
+        """One of the true gradients."""
+        return self.by_autodiff(point, dy)[name]
+
     def output(self, point: Arrays) -> Arrays:
         """The plain output alone."""
         return _flat({"y": self._run(self.passes.plain, point)})
@@ -138,6 +142,13 @@ def direction(point: Arrays, rng: np.random.Generator) -> Arrays:
 def moved(point: Arrays, step: Arrays, distance: float) -> Arrays:
     """`point + distance × step`. An array that `step` lacks stays."""
     return {name: np.asarray(a + distance * step[name]) if name in step else a for name, a in point.items()}
+
+
+def with_noise(point: Arrays, rng: np.random.Generator) -> Arrays:
+    """`point`, with noise on each constant array: gains of one and biases of zero hide mistakes."""
+    flat = {name: a for name, a in point.items() if a.size and (a == a.flat[0]).all()}
+    noise = {name: rng.uniform(0.1, 0.5, a.shape) * (size_of(a) or 1) for name, a in flat.items()}
+    return moved(point, noise, 1) if flat else point
 
 
 def is_finite(arrays: Arrays) -> bool:

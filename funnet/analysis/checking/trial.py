@@ -1,6 +1,6 @@
 """A layer and its oracle, run on one point and one `dy`, and where they differ."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _NOISE = 32  # How many times its measured rounding an oracle may be off by.
 class Trial:
     """`found` by hand and `expected` by autodiff. `noise` is the oracle's relative rounding, by array.
 
-    `slack` is an error that any entry may have.
+    `slack` is an error that any entry may have. `doubt` is that of each entry of central differences.
     """
 
     subject: Subject
@@ -24,6 +24,7 @@ class Trial:
     expected: Arrays
     noise: dict[str, float]
     slack: float = 0
+    doubt: Arrays = field(default_factory=dict)
 
     def at(self, point: Arrays, dy: Arrays | None = None) -> "Trial":
         """The same comparison elsewhere."""
@@ -40,7 +41,7 @@ class Trial:
         floor = 1e-12 * max(1, *map(size_of, self.dy.values()), *map(size_of, peers))
         relative, size = max(TOLERANCE, 16 * self.subject.epsilon), size_of(expected)
         rounding = _NOISE * self.noise.get(name, 0) * (size or 1)
-        return relative * (abs(expected) + size) + rounding + floor + self.slack
+        return relative * (abs(expected) + size) + rounding + floor + self.slack + self.doubt.get(name, 0)
 
     def wrong(self, name: str, found: np.ndarray | None = None) -> np.ndarray:
         """Which entries of `found`, by default the layer's own, are not as expected. NaN is always wrong."""
@@ -70,6 +71,14 @@ class Trial:
 def best_factor(found: np.ndarray, expected: np.ndarray) -> float:
     """The multiple of `expected` that is nearest to `found`."""
     return float((np.vdot(expected, found) / np.vdot(expected, expected)).real)
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float | None:
+    """The norm of the difference over the larger of the two norms, or `None` if it is not finite."""
+    counts = np.isfinite(expected) | (found != expected)  # A mask's infinity on both sides is no error.
+    found, expected, norm = found[counts], expected[counts], np.linalg.norm
+    error = float(norm(found - expected) / (max(norm(found), norm(expected)) or 1))
+    return error if np.isfinite(error) else None
 
 
 def first_of(scores: np.ndarray) -> tuple[int, ...]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from funnet.analysis.checking.causes import diagnose
-from funnet.analysis.checking.central import partial_derivative, refuted_entry
+from funnet.analysis.checking.central import estimated_error, partial_derivative, refuted_entry
 from funnet.analysis.checking.kinks import at_a_kink
+from funnet.analysis.checking.regions import region
 from funnet.analysis.checking.report import Finding, quote
 from funnet.analysis.checking.subject import (
     Arrays,
@@ -17,9 +18,9 @@ from funnet.analysis.checking.subject import (
     is_finite,
     is_output,
     moved,
-    size_of,
+    with_noise,
 )
-from funnet.analysis.checking.trial import Trial, first_of, rounding
+from funnet.analysis.checking.trial import Trial, first_of, relative_error, rounding
 from funnet.analysis.recording import jit_quickly
 from funnet.core.builtin import unedited
 from funnet.core.layer import layers_in
@@ -53,7 +54,7 @@ def value_findings(
         subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, scaled, _LARGE)
     )
     if not subject.passes.layer.exact:
-        yield from _inexact(trial)
+        yield from inexact_findings(trial)
         return
     for how, each in _rounds(trial, large_dy, rng, redraw):
         findings = list(_disagreements(each, rng))
@@ -82,15 +83,13 @@ def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
     """A finding for each wrong array. A wrong output makes the gradients moot."""
     wrong = trial.wrong_names()
     for name in [name for name in wrong if is_output(name)] or wrong:
-        finding = entry(name, *diagnose(trial, name), trial.worst(name), trial.found, trial.expected)
-        if is_output(name):
-            yield finding
+        has_numbers = np.isfinite(trial.error(name)[trial.wrong(name)]).all()
+        if not is_output(name) and has_numbers and (verdict := at_a_kink(trial, name, rng)):
+            yield wrong_array(trial, name, *verdict)
             continue
-        if finding.kind != "nan" and (verdict := at_a_kink(trial, name, rng)):
-            finding = replace(finding, kind=verdict[0], cause=verdict[1])
-        elif _is_precise(trial.subject, trial.noise):
-            finding = _with_differences(finding, trial, rng)
-        yield finding
+        finding = wrong_array(trial, name, *diagnose(trial, name))
+        has_slopes = not is_output(name) and _is_precise(trial.subject, trial.noise)
+        yield _with_differences(finding, trial, rng) if has_slopes else finding
 
 
 def _with_differences(finding: Finding, trial: Trial, rng: np.random.Generator) -> Finding:
@@ -129,7 +128,11 @@ def _second_opinion(
             "autodiff agrees with it, but central differences near this input do not: look for a wrong "
             "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
         )
-        yield replace(entry(name, "numeric", cause, index, subject.by_hand(near, dy), expected), numeric=true)
+        found = subject.by_hand(near, dy)
+        error = estimated_error(subject, near, dy, name, found[name])
+        yield replace(
+            entry(name, "numeric", cause, index, found, expected), numeric=true, relative_error=error
+        )
         return
     zeros = {name: expected[name] for name in point if name not in claimed and name.partition("/")[0] == "dx"}
     is_meant = unedited(subject.passes.layer) == "stop_gradient"
@@ -173,14 +176,15 @@ def _without_autodiff(
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
         name, index, true = refuted
         cause = "it differs from central differences near this input"
-        yield replace(entry(name, "numeric", cause, index, found), numeric=true)
+        error = estimated_error(subject, near, dy, name, found[name])
+        yield replace(entry(name, "numeric", cause, index, found), numeric=true, relative_error=error)
     else:
         yield Finding(
             "dx", "differences", f"central differences alone confirm it, since autodiff fails ({reason})"
         )
 
 
-def _inexact(trial: Trial) -> Iterator[Finding]:
+def inexact_findings(trial: Trial) -> Iterator[Finding]:
     """A rule that is inexact on purpose still owes the right output and finite gradients."""
     wrong = trial.wrong_names()
     for name in wrong:
@@ -192,21 +196,21 @@ def _inexact(trial: Trial) -> Iterator[Finding]:
             kind, cause = "inexact", f"its cosine with the true gradient is {cosine:.3f}"
         else:
             kind, cause = "inexact", "it is zero" if expected.any() else "the true gradient is zero"
-        yield entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
+        yield wrong_array(trial, name, kind, cause)
     if not wrong:
         yield Finding("backward", "inexact", "it declares exact=False, but autodiff of its forward agrees")
-
-
-def with_noise(point: Arrays, rng: np.random.Generator) -> Arrays:
-    """`point`, with noise on each constant array: gains of one and biases of zero hide mistakes."""
-    flat = {name: a for name, a in point.items() if a.size and (a == a.flat[0]).all()}
-    noise = {name: rng.uniform(0.1, 0.5, a.shape) * (size_of(a) or 1) for name, a in flat.items()}
-    return moved(point, noise, 1) if flat else point
 
 
 def _is_precise(subject: Subject, noise: dict[str, float]) -> bool:
     """Whether the layer is float64 throughout, as differences need."""
     return subject.epsilon < 1e-12 and max(noise.values(), default=0) < 1e-10
+
+
+def wrong_array(trial: Trial, name: str, kind: str, cause: str) -> Finding:
+    """A finding about the worst entry of an array, with how wrong the whole is, and where."""
+    finding = entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
+    error = relative_error(trial.found[name], trial.expected[name])
+    return replace(finding, relative_error=error, region=region(trial, name))
 
 
 def entry(

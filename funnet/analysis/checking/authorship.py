@@ -1,0 +1,97 @@
+"""Whether a layer's gradients come from automatic differentiation, and not from a backward written by hand.
+
+JAX labels each operation with the transformations that made it. An operation that the output needs does
+not count, so a forward may itself take a derivative.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+
+from funnet.analysis.checking.report import Finding
+from funnet.analysis.recording import Call
+from funnet.core.builtin import unedited
+from funnet.core.calls import Part
+from funnet.core.gradients import zero_gradient
+from funnet.core.layer import Layer, layers_in
+
+CALLS_AUTODIFF = Finding(
+    "backward",
+    "autodiff",
+    "it gets its gradients from autodiff, such as jax.grad or jax.vjp, and is not written by hand",
+)
+
+_AUTOMATIC = "lift", "automatic"
+_LABEL = re.compile(r"\b(jvp|transpose)\(")
+_PART = "funnet_part"
+
+
+def autodiff_findings(layer: Layer, call: Call, by_hand: bool) -> list[Finding]:
+    """A finding if the layer itself, and not one of its parts, differentiates automatically.
+
+    Where autodiff is the layer's very purpose, that is said only if it was to be written `by_hand`.
+    """
+    if unedited(layer) in _AUTOMATIC:
+        return [CALLS_AUTODIFF] if by_hand else []
+    if unedited(layer) not in (None, "activation") and not (by_hand and unedited(layer) == "penalty"):
+        return []
+    if not (by_hand or layer.parts) and any(unedited(each) in _AUTOMATIC for _, each in layers_in(layer)):
+        return []  # It is a rule or a tap around one of those.
+    return [CALLS_AUTODIFF] if is_labelled(layer, call) else []
+
+
+def is_labelled(layer: Layer, call: Call) -> bool:
+    """Whether autodiff made an operation of `backward`, or one of `forward` that serves only the cache."""
+    try:
+        if layer.parts and layer.rebuild:
+            layer = layer.rebuild({key: _marked(part) for key, part in layer.parts.items()})
+        trace = jax.make_jaxpr(Part(layer).forward, return_shape=True)
+        forward, (y, cache) = trace(call.weights, call.x, call.mode)
+        backward = jax.make_jaxpr(Part(layer).unchecked_backward)(call.weights, cache, zero_gradient(y))
+    except Exception:  # What stops the layer from being traced is another finding.
+        return False
+    is_y = [at < len(jax.tree.leaves(y)) for at in range(len(forward.jaxpr.outvars))]
+    for_y, for_all = (set(_labelled(forward.jaxpr, needed)) for needed in (is_y, [True] * len(is_y)))
+    return for_y != for_all or any(_labelled(backward.jaxpr, None))
+
+
+def _marked(part: Layer) -> Layer:
+    """`part`, with a label of its own on all that it does."""
+
+    def scoped(function: Callable[..., Any], *args: Any) -> Any:
+        with jax.named_scope(_PART):
+            return function(*args)
+
+    return part.replace(forward=partial(scoped, part.forward), backward=partial(scoped, part.backward))
+
+
+def _labelled(jaxpr: Any, is_needed: Sequence[bool] | None) -> Iterator[tuple[int, ...]]:
+    """The position of each labelled operation that a needed result depends on or, with `None`, of all."""
+    needed = {id(result) for result, wanted in zip(jaxpr.outvars, is_needed or (), strict=False) if wanted}
+    for at, operation in reversed(list(enumerate(jaxpr.eqns))):
+        wanted = [id(result) in needed for result in operation.outvars]
+        if is_needed is not None and not any(wanted):
+            continue
+        needed.update(map(id, operation.invars))
+        own, in_a_part, _ = str(operation.source_info.name_stack).partition(_PART)
+        if _LABEL.search(own):
+            yield (at,)
+        if in_a_part or operation.primitive.name == "custom_linear_solve":  # It transposes on its own.
+            continue
+        for number, inner in enumerate(_programs_in(operation)):
+            inner_wanted = [True] * len(inner.outvars)
+            if len(inner.outvars) == len(wanted) and operation.primitive.name != "while":
+                carried = operation.params.get("num_carry", 0)  # A scan's next step needs these.
+                inner_wanted[carried:] = wanted[carried:]
+            for position in _labelled(inner, None if is_needed is None else inner_wanted):
+                yield at, number, *position
+
+
+def _programs_in(operation: Any) -> Iterator[Any]:
+    for value in operation.params.values():
+        for each in value if isinstance(value, tuple | list) else [value]:
+            if hasattr(inner := getattr(each, "jaxpr", each), "eqns"):
+                yield inner

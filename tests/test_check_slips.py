@@ -1,0 +1,132 @@
+"""`check` explains the usual slips, explains no others, and says where and how large the error is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funnet as fn
+from slips import IMAGES, ROWS, STEPS, layer_of, slips
+
+SLIPS = slips(jnp)
+
+
+@pytest.mark.parametrize("name", SLIPS)
+def test_a_slip_is_explained(name):
+    f, rule, x, kind, words = SLIPS[name]
+    fault = fn.check(layer_of(f, rule), x).faults[0]
+    assert fault.kind == kind and words in fault.cause, fault
+    assert 0 < fault.relative_error <= 2
+
+
+def spoilt_at(mask, x):
+    """A sine whose slope is off by a random amount where `mask` is true."""
+    noise = np.random.default_rng(2).uniform(0.5, 1, x.shape) * mask
+    return layer_of(jnp.sin, lambda x, y, dy: dy * (jnp.cos(x) + noise.astype(x.dtype)))
+
+
+def at(x, *index):
+    mask = np.zeros(x.shape, bool)
+    mask[index] = True
+    return mask
+
+
+ALL, INSIDE = slice(None), slice(1, -1)
+REGIONS = {
+    "only in the first step, dx[:, 0]": (STEPS, at(STEPS, ALL, 0)),
+    "in all but the last step, dx[:, :-1]": (STEPS, ~at(STEPS, ALL, -1)),
+    "only in the last example, dx[-1]": (ROWS, at(ROWS, -1)),
+    "only in feature 2, dx[:, 2]": (ROWS, at(ROWS, ALL, 2)),
+    "only in the last channel, dx[:, :, :, -1]": (IMAGES, at(IMAGES, ..., 1)),
+    "only on the border": (IMAGES, ~at(IMAGES, ALL, INSIDE, INSIDE)),
+    "only inside the border": (IMAGES, at(IMAGES, ALL, INSIDE, INSIDE)),
+    "only where x < 0": (ROWS, ROWS < 0),
+    "only where x > 0": (ROWS, ROWS > 0),
+}
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_the_wrong_entries_are_located(region):
+    x, mask = REGIONS[region]
+    [fault] = fn.check(spoilt_at(mask, x), x).faults
+    assert (fault.kind, fault.region) == ("value", region)
+    assert str(fault).endswith(f"; it differs {region}")
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 1])
+def test_scattered_entries_have_no_region(share):
+    [fault] = fn.check(
+        spoilt_at(np.random.default_rng(3).random(IMAGES.shape) < share, IMAGES), IMAGES
+    ).faults
+    assert (fault.kind, fault.region) == ("value", None)
+
+
+def test_a_gradient_that_belongs_nowhere_is_located():
+    keep = np.random.default_rng(4).random(ROWS.shape) < 0.5
+    leaky = layer_of(lambda x: x * keep, lambda x, y, dy: dy * jnp.where(keep, 1, x * x))
+    assert fn.check(leaky, ROWS).faults[0].region == "only where the true gradient is zero"
+
+
+@pytest.mark.parametrize(("factor", "error"), [(-1, 2), (0, 1), (0.5, 0.5), (4, 0.75)])
+def test_the_relative_error(factor, error):
+    [fault] = fn.check(fn.activation(jnp.sin, lambda x: factor * jnp.cos(x)), ROWS).faults
+    assert fault.relative_error == pytest.approx(error)
+
+
+@pytest.mark.parametrize("name", [*SLIPS][::4])
+def test_a_slip_with_a_random_error_on_top_gets_no_formula(name):
+    """Each entry is off by up to 5% more, so only what is said of the Jacobian's zeros can stay true."""
+    f, rule, x, *_ = SLIPS[name]
+
+    def noisy(dx):
+        return dx * np.random.default_rng(5).uniform(0.95, 1.05, dx.shape).astype(dx.dtype)
+
+    faults = fn.check(layer_of(f, lambda *args: jax.tree.map(noisy, rule(*args))), x).faults
+    still_true = "as elementwise", "leak", "mixes entries", "not linear"
+    assert faults and all(f.kind == "value" or any(words in f.cause for words in still_true) for f in faults)
+
+
+@pytest.mark.parametrize("f", [jax.nn.softmax, jax.nn.log_softmax, lambda x: x.cumsum(1)])
+def test_a_random_backward_gets_no_explanation(f):
+    matrix = np.random.default_rng(6).normal(size=(5, 5)).astype(np.float32)
+    assert [fault.kind for fault in fn.check(layer_of(f, lambda x, y, dy: dy @ matrix), ROWS).faults] == [
+        "value"
+    ]
+
+
+def test_a_weight_that_is_multiplied_by_itself():
+    def backward(weights, x, dy):
+        return dy * weights["gain"], {"gain": (dy * weights["gain"]).sum(0, keepdims=True)}
+
+    layer = fn.Layer(
+        lambda key, x: {"gain": jnp.ones((1, 5))}, lambda w, x, mode: (x * w["gain"], x), backward
+    )
+    [fault] = fn.check(layer, ROWS).faults
+    assert (fault.where, fault.kind) == ("grads/gain", "product") and fault.cause.endswith("multiply by x")
+
+
+def test_repeated_indices_that_overwrite_each_other():
+    def backward(table, ids, dy):
+        return None, jnp.zeros_like(table).at[ids].set(dy)
+
+    layer = fn.Layer(lambda key, x: jnp.asarray(ROWS), lambda table, ids, mode: (table[ids], ids), backward)
+    assert [fault.kind for fault in fn.check(layer, np.int32([1, 3, 1, 0, 3])).faults] == ["overwritten"]
+
+
+def test_a_backward_that_is_not_written_yet():
+    def unwritten(*args):
+        raise NotImplementedError("exercise 2")
+
+    for layer in layer_of(jnp.sin, unwritten), fn.activation(jnp.sin, unwritten, name="mine"):
+        report = fn.check(layer, ROWS)
+        assert (
+            repr(report) == "FAULT in mine: backward: it is not written yet (exercise 2)\n1 fault in 1 layer."
+        )
+        assert report.faults[0].kind == "unwritten"
+
+
+def test_a_notebook_s_temporary_file_is_not_named():
+    cell = {}
+    exec(compile("def rule(x, y, dy):\n    return 1 / 0", "/tmp/ipykernel_7/1234567.py", "exec"), cell)
+    [fault] = fn.check(layer_of(jnp.sin, cell["rule"]), ROWS).faults
+    assert fault.cause.endswith("by zero, at line 2 of the cell that defines rule")
