@@ -274,3 +274,5 @@ def test_the_held_out_part_is_stratified_and_ignores_the_order_of_rows():
     assert set(fn.datasets.hold_out((x, labels), seed=1)[1][0][:, 0]) != set(held[:, 0])
     with pytest.raises(ValueError, match="too few"):
         fn.datasets.hold_out((x[:2], labels[:2]))
+    with pytest.raises(ValueError, match="one array with a row for each example, not a Padded"):
+        fn.datasets.hold_out((fn.Padded.stack([[1, 2], [3]]), labels[:2]))

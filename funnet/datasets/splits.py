@@ -24,6 +24,10 @@ def hold_out(
     """
     share, salt = real_number(share, "share", 0, 1), str(whole_number(seed, "seed", 0)).encode()
     x, labels = map(np.asarray, data)
+    if x.ndim == 0:
+        raise ValueError(
+            f"hold_out splits one array with a row for each example, not a {type(data[0]).__name__}"
+        )
     if stratify is None:
         stratify = not (labels.dtype.kind == "f" and are_quantities(labels))
     require_flag(stratify, "stratify")
