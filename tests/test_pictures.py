@@ -72,21 +72,77 @@ def test_a_graphs_picture_has_values_derivatives_and_every_edge():
 
 def test_a_diagram_shows_a_graphs_parameters():
     layer = graph.trace(lambda x: x * graph.parameter("gain", np.ones(3)), 0).layer()
-    assert fn.diagram(fn.connect(layer), X).dot.count("3 weights") == 1
+    picture = fn.diagram(fn.connect(layer), X)
+    assert picture.dot.count("3 weights") == 1 and ("gain", "0/#2  multiply", "(3,)") in arrows(picture)
+
+
+def gated(x, gate, value):
+    return x + graph.sigmoid(gate(x)).named("open") * value(x)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net: net,
+        lambda net: net.replace(name="block"),
+        lambda net: fn.tap(net, lambda weights, seen, dy: dy, path=""),
+        lambda net: fn.repeat(net, 2),
+    ],
+    ids=["as made", "renamed", "tapped", "in a scan"],
+)
+def test_a_wires_operations_have_boxes(edit):
+    net = edit(fn.wire(gated, gate=fn.dense(3), value=fn.dense(3)))
+    assert [arrow[:2] for arrow in arrows(fn.diagram(net, X))] == [
+        ("add", "output"),
+        ("gate  dense", "open = sigmoid"),
+        ("input", "add"),
+        ("input", "gate  dense"),
+        ("input", "value  dense"),
+        ("multiply", "add"),
+        ("open = sigmoid", "multiply"),
+        ("value  dense", "multiply"),
+    ]
+    assert "funnet" not in str(jax.make_jaxpr(net)(net.init(jax.random.key(0), X), X))  # No mark stays.
+
+
+def test_a_wire_within_a_wire_has_a_frame_and_may_have_no_layer():
+    scaled = fn.wire(lambda x: x * graph.parameter("gain", 2.0))
+    padded = fn.Padded(X, jax.ShapeDtypeStruct(X.shape, bool))
+    for x in X, padded:
+        picture = fn.diagram(fn.wire(lambda x, inner: np.exp(inner(x)), inner=scaled), x)
+        assert [arrow[:2] for arrow in arrows(picture)] == [
+            ("exp", "output"),
+            ("gain", "multiply"),
+            ("input", "multiply"),
+            ("multiply", "exp"),
+        ]
+        frame = re.search(r"subgraph.*?}", picture.dot, re.DOTALL)[0]
+        assert re.findall(r'label="(.*?)"', frame) == ["inner  wire", "gain\\n1 weight", "multiply"]
+
+
+def test_a_path_is_shown_once_unless_its_calls_are_numbered():
+    twice = fn.wire(lambda x, f: f(f(x)), f=fn.dense(3))
+    dot = fn.diagram(fn.connect(a=fn.residual(fn.frozen(fn.tanh())), b=twice), X).dot
+    assert [label for label in re.findall(r'label="(.*?)"', dot) if re.match(r"[ab]\b", label)] == [
+        "a  residual",
+        "b  wire",
+        "b/f  dense\\ncall 1 of 2\\n12 shared weights",
+        "b/f  dense\\ncall 2 of 2\\n12 shared weights",
+    ]
 
 
 def test_a_diagram_follows_the_data_through_a_users_combinators():
     net = fn.connect(block=skip(fn.tanh()), both=fan(a=stack(fn.dense(3), 2), b=fn.relu()), head=fn.dense(2))
     assert arrows(fn.diagram(net, X)) == [
-        ("block  skip", "both/a  dense", "(8, 3)"),
-        ("block  skip", "both/b  relu", "(8, 3)"),
-        ("block  tanh", "block  skip", "(8, 3)"),
-        ("both  fan", "head  dense", "(8, 3)"),
-        ("both/a  dense", "both  fan", "(8, 3)"),
-        ("both/b  relu", "both  fan", "(8, 3)"),
+        ("both/b  relu", "output of fan", "(8, 3)"),
+        ("dense", "output of fan", "(8, 3)"),
         ("head  dense", "output", "(8, 2)"),
-        ("input", "block  skip", "(8, 3)"),
-        ("input", "block  tanh", "(8, 3)"),
+        ("input", "output of skip", "(8, 3)"),
+        ("input", "tanh", "(8, 3)"),
+        ("output of fan", "head  dense", "(8, 3)"),
+        ("output of skip", "both/b  relu", "(8, 3)"),
+        ("output of skip", "dense", "(8, 3)"),
+        ("tanh", "output of skip", "(8, 3)"),
     ]
 
 
@@ -100,8 +156,8 @@ def test_a_diagram_of_one_layer_of_integers_and_of_vmap():
     ]
     assert [arrow[:2] for arrow in arrows(fn.diagram(rows(fn.relu()), X))] == [
         ("input", "relu"),
-        ("relu", "rows"),
-        ("rows", "output"),
+        ("output of rows", "output"),
+        ("relu", "output of rows"),
     ]
     with pytest.raises(fn.LayerError, match=r"layer 1 \(conv2d\)"):
         fn.diagram(fn.relu() >> fn.conv2d(2, 3), X)
@@ -129,3 +185,9 @@ def test_dot_text_needs_nothing_installed(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="must end in"):
         picture.save(tmp_path / "picture.bmp")
     assert [path.name for path in tmp_path.iterdir()] == ["picture.dot"]
+
+
+def test_a_wire_with_a_rule_is_one_box():
+    net = fn.wire(gated, gate=fn.dense(3), value=fn.dense(3))
+    ruled = fn.swap_backward(net, lambda weights, seen, dy: seen.backward(weights, dy), path="")
+    assert [arrow[:2] for arrow in arrows(fn.diagram(ruled, X))] == [("input", "wire"), ("wire", "output")]

@@ -136,6 +136,18 @@ def test_a_combinator_shows_the_weights_and_sums_that_its_parts_do_not():
 
 
 @pytest.mark.slow
+def test_the_loss_step_has_the_penalties_and_the_mode_is_used():
+    net = fn.dropout(0.5) >> fn.penalty(lambda x: (x**2).sum(-1), name="size")
+    x = np.ones((2, 8), np.float32)
+    weights, mode = net.init(KEY, x), fn.training(KEY)
+    y = np.asarray(net(weights, x, mode))
+    found = stored(fn.step_through(net, weights, x, mode=mode, loss=fn.absolute_error(), target=0 * x), 2)
+    assert not y.all() and np.array_equal(values(found["y"]), y)
+    assert values(found["penalties/size"]) == pytest.approx((y**2).sum(1).mean())
+    assert values(found["mean"]) == pytest.approx(values(found["losses"]).mean() + (y**2).sum(1).mean())
+
+
+@pytest.mark.slow
 def test_large_arrays_and_long_passes_are_cut():
     x = np.random.default_rng(0).normal(size=(10, 200, 50, 20)).astype(np.float32)
     view = view_of(fn.tanh() >> fn.sigmoid() >> fn.relu(), x)

@@ -5,21 +5,26 @@ traced program. So the arrows are the real ones, whatever a combinator does betw
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from funnet.analysis.places import Place, places, rewrite_places
+from funnet.core.builtin import kind_inside
 from funnet.core.calls import call, input_like
 from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.programs import programs_in
 from funnet.core.types import Cache, Tree, Weights
+from funnet.core.watching import watching_operations
 from funnet.display.picture import Arrow, Box, Group, Picture, draw
+from funnet.display.table import counted
 
 _MARK = "funnet"
 _INPUT, _OUTPUT = 0, 1
@@ -32,47 +37,130 @@ class _Origin(NamedTuple):
     untouched: bool = False
 
 
+class _Thing(NamedTuple):
+    """What a box stands for, at the layer in `place`.
+
+    Its `role` is "layer", "output" for what a combinator makes of its parts' outputs, or "operation" or
+    "parameter" for a node of a wire or a graph.
+    """
+
+    role: str
+    place: Place
+    name: str
+    weights: int
+
+
 def diagram(net: Layer, x: Tree) -> Picture:
     """Draw `net` on inputs like `x`, with shapes on the arrows. Nothing is computed.
 
-    A combinator is a frame around its parts. If it computes its output itself, it has a box too.
+    A combinator is a frame around its parts. If it computes its output itself, it has a box too. So has
+    each operation and parameter of a `wire` or of a graph's layer.
     """
-    calls: list[tuple[Place, int]] = []  # Call i has the box i + 2.
-
-    def marked(place: Place, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            calls.append((place, sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(weights))))
-            box, is_leaf = len(calls) + 1, not place.inside
-            y, cache = call(
-                layer, "forward", weights, checkpoint_name(x, f"{_MARK} in {box}") if is_leaf else x, mode
-            )
-            return checkpoint_name(y, f"{_MARK} {'out' if is_leaf else 'joined'} {box}"), cache
-
-        return layer.replace(forward=forward)
-
+    marks, flow = _Marks(), _Flow()
     weights, x = weights_like(net, x), input_like(x)
-    program = jax.make_jaxpr(lambda w, x: rewrite_places(net, marked)(w, x, INFERENCE))(weights, x).jaxpr
-    flow = _Flow()
+    program = jax.make_jaxpr(lambda w, x: rewrite_places(net, marks.layer)(w, x, INFERENCE))(weights, x).jaxpr
     given = [_Origin(((_INPUT, leaf.shape),), True) for leaf in jax.tree.leaves(x)]
     for origin in flow.follow(program, given):
         flow.connect(origin, _OUTPUT)
 
-    boxes: dict[int, list[Box]] = {}
-    for number in flow.boxes:
-        place, count = calls[number - 2]
-        lines, kind = [f"{place.path}  {place.name}".strip()], "faint" if place.inside else "plain"
-        if count and not place.inside:
-            lines, kind = [*lines, f"{count:,} weights"], "weighted"
-        boxes.setdefault(place.number, []).append(Box(number, lines, kind))
-    shown = {place.number for place, count in calls if count}
-    for number, (place, count) in enumerate(calls, start=len(calls) + 2):
-        if count and place.inside and shown.isdisjoint(place.inside):  # These are the combinator's own.
-            boxes.setdefault(place.number, []).append(
-                Box(number, [place.name, f"{count:,} weights"], "weighted")
-            )
     every = places(net)
+    boxes = _boxes(every, marks.things, list(flow.boxes))
     ends = Box(_INPUT, ["input"], "source"), Box(_OUTPUT, ["output"], "source")
     return draw([ends[0], *_members(every, every[-1], boxes), ends[1]], flow.arrows)
+
+
+class _Marks:
+    """Names the values that go into and out of each box. `things` has the boxes by number."""
+
+    def __init__(self) -> None:
+        self.things: dict[int, _Thing] = {}
+
+    def layer(self, place: Place, layer: Layer) -> Layer:
+        """`layer`, marking its input and output, or for a combinator what it does between its parts."""
+
+        def operation(name: str, operator: Layer) -> Layer:
+            title = f"{name} = {operator.name}" if name else operator.name
+            return operator.replace(forward=partial(self._boxed, "operation", place, title, operator))
+
+        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            with watching_operations(operation if _is_wire(place) else None):
+                if not _is_frame(place):
+                    return self._boxed("layer", place, place.name, layer, weights, x, mode)
+                box = self._add("output", place, place.name, weights)
+                y, cache = call(layer, "forward", self._with_parameters(place, weights), x, mode)
+            return checkpoint_name(y, f"{_MARK} joined {box}"), cache
+
+        return layer.replace(forward=forward)
+
+    def _boxed(
+        self, role: str, place: Place, name: str, layer: Layer, weights: Weights, x: Tree, mode: Mode
+    ) -> tuple[Tree, Cache]:
+        box = self._add(role, place, name, weights)
+        y, cache = call(layer, "forward", weights, checkpoint_name(x, f"{_MARK} in {box}"), mode)
+        return checkpoint_name(y, f"{_MARK} out {box}"), cache
+
+    def _with_parameters(self, place: Place, weights: Weights) -> Weights:
+        """In a wire or a graph's layer, a weight that belongs to no part is a parameter."""
+        parts = place.layer.parts
+        is_graph = all(hasattr(part, "symbol") for part in parts.values())  # Its parts are operators.
+        if not (isinstance(weights, dict) and (_is_wire(place) or is_graph)):
+            return weights
+        marked = dict(weights)
+        for name, weight in weights.items():
+            if name not in parts and hasattr(weight, "shape"):
+                box = self._add("parameter", place, name, weight)
+                marked[name] = checkpoint_name(weight, f"{_MARK} out {box}")
+        return marked
+
+    def _add(self, role: str, place: Place, name: str, weights: Weights) -> int:
+        box, count = len(self.things) + 2, sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(weights))
+        self.things[box] = _Thing(role, place, name, count)
+        return box
+
+
+def _is_wire(place: Place) -> bool:
+    """A wire with a rule of its own is closed like any other leaf, and has no `rebuild`."""
+    return kind_inside(place.layer) == "wire" and place.layer.rebuild is not None
+
+
+def _is_frame(place: Place) -> bool:
+    return bool(place.inside) or _is_wire(place)
+
+
+def _boxes(every: Sequence[Place], things: dict[int, _Thing], drawn: Sequence[int]) -> dict[int, list[Box]]:
+    """The boxes at each place, by its number. `drawn` has the things that the data flows through."""
+    calls = Counter(things[box].place.number for box in drawn if things[box].role == "layer")
+    turns: Counter[int] = Counter()
+    boxes: dict[int, list[Box]] = {place.number: [] for place in every}
+    for box in drawn:
+        role, place, name, count = things[box]
+        lines, kind = [f"output of {name}" if role == "output" else name], "faint"
+        if role == "layer":
+            lines, kind = [_title(every, place)], "plain"
+            turns[place.number] += 1
+            if calls[place.number] > 1:
+                lines.append(f"call {turns[place.number]} of {calls[place.number]}")
+        if count and role != "output":
+            is_shared = role == "layer" and calls[place.number] > 1
+            lines, kind = [*lines, counted(count, "shared weight" if is_shared else "weight")], "weighted"
+        boxes[place.number].append(Box(box, lines, kind))
+
+    shown = {thing.place.number for thing in things.values() if thing.weights and thing.role != "output"}
+    for box, (_, place, name, count) in sorted(things.items(), key=lambda item: item[1].place.number):
+        if count and shown.isdisjoint([place.number, *place.inside]):  # These are the combinator's own.
+            boxes[place.number].append(Box(box + len(things), [name, counted(count, "weight")], "weighted"))
+            shown.add(place.number)
+    return boxes
+
+
+def _title(every: Sequence[Place], place: Place) -> str:
+    """A wrapper shares its path with its part, so only the outermost of them shows that path."""
+    return place.name if _is_wrapped(every, place) else f"{place.path}  {place.name}".strip()
+
+
+def _is_wrapped(every: Sequence[Place], place: Place) -> bool:
+    after = every[place.number + 1 : place.number + 2]  # Parts come first, so its wrapper would be next.
+    return any(place.number in other.inside and other.path == place.path for other in after)
 
 
 def _members(every: Sequence[Place], place: Place, boxes: dict[int, list[Box]]) -> list[Box | Group]:
@@ -81,9 +169,10 @@ def _members(every: Sequence[Place], place: Place, boxes: dict[int, list[Box]]) 
     last = place.number - 1
     while last in place.inside:
         part, inner = every[last], _members(every, every[last], boxes)
-        parts.append([Group(last, f"{part.path}  {part.name}".strip(), inner)] if part.inside else inner)
+        is_bare = part.name == "connect" and _is_wrapped(every, part)  # Its wrapper's frame is enough.
+        parts.append([Group(last, _title(every, part), inner)] if _is_frame(part) and not is_bare else inner)
         last = part.inside.start - 1
-    return [*(member for part in reversed(parts) for member in part), *boxes.get(place.number, [])]
+    return [*(member for part in reversed(parts) for member in part), *boxes[place.number]]
 
 
 @dataclass

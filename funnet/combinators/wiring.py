@@ -29,6 +29,7 @@ from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
 from funnet.core.types import Cache, Tree, Weights
+from funnet.core.watching import watched
 from funnet.graph.layer import initial_value
 from funnet.graph.node import Node, as_node
 from funnet.graph.on_padded import TRUTH, on_padded
@@ -148,7 +149,8 @@ class Wiring:
                     for x, n in zip(operands, node.operands, strict=True)
                 )
                 is_plain = not any(map(is_padded, operands))
-                self._run(node, node.operator if is_plain else on_padded(node, operands), operands)
+                operation = node.operator if is_plain else on_padded(node, operands)
+                self._run(node, watched(node._label, operation), operands)
             elif isinstance(node, _Pick):
                 self._run(node, _picker(node._index), (self._values[node.operands[0]],))
             elif node.kind == "parameter":
