@@ -1,28 +1,53 @@
-"""Draw the manual's diagrams, from the code on its pages and from the source's imports. It needs Graphviz."""
+"""Draw the manual's diagrams, from the code on its pages and from the source's imports.
+
+It needs Graphviz, and for the screenshot Chromium and Playwright.
+"""
 
 import contextlib
 import graphlib
 import io
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
+import jax.numpy as jnp
+from playwright.sync_api import sync_playwright
+
 import funnet as fn
-from funnet.display.picture import Arrow, Box, draw
+from funnet.display.picture import Arrow, Box, Picture, draw
 
 ROOT = Path(__file__).resolve().parent.parent
 PICTURES = ROOT / "docs" / "pictures"
 
 
-def names_on(page):
+@contextlib.contextmanager
+def running(page):
+    """Run a page's code in an empty folder, and give its names. Its files last until the block ends."""
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    with (
-        tempfile.TemporaryDirectory() as room,
-        contextlib.chdir(room),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        exec("".join(code), names := {})
-    return names
+    with tempfile.TemporaryDirectory() as room, contextlib.chdir(room):
+        with contextlib.redirect_stdout(io.StringIO()):
+            exec("".join(code), names := {})
+        yield names
+
+
+def render(saved, name):
+    """Draw a DOT file that a page has saved."""
+    Picture(Path(saved).read_text("utf-8")).save(PICTURES / name)
+
+
+def screenshot(page, step):
+    """A picture of a `step_through` page at one of its steps, in a PNG file beside it."""
+    flags = "disable-background-networking", "disable-component-update", "disable-sync", "disable-quic"
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[f"--{flag}" for flag in (*flags, "no-first-run")]
+        )
+        tab = browser.new_page(viewport={"width": 1180, "height": 760})
+        tab.goto(page.as_uri())
+        for _ in range(step - 1):
+            tab.keyboard.press("ArrowRight")
+        tab.screenshot(path=page.with_suffix(".png"))
 
 
 def packages():
@@ -48,8 +73,11 @@ def packages():
 
 if __name__ == "__main__":
     packages().save(PICTURES / "packages.png")
-    names_on("graphs.md")["g"].picture().save(PICTURES / "graph.png")
-    tour, writing = names_on("index.md"), names_on("writing.md")
-    fn.diagram(tour["block"], tour["jnp"].ones((8, 16))).save(PICTURES / "gated.png")
-    net = fn.connect(body=fn.dense(8) >> writing["skip"](fn.relu()), head=fn.dense(2))
-    fn.diagram(net, writing["x"]).save(PICTURES / "diagram.png")
+    with running("graphs.md"):
+        render("graph.dot", "graph.png")
+    with running("inspecting.md"):
+        render("net.dot", "diagram.png")
+        shutil.copy("steps.html", PICTURES / "stepper.html")
+    screenshot(PICTURES / "stepper.html", step=6)
+    with running("index.md") as names:
+        fn.diagram(names["block"], jnp.ones((8, 16))).save(PICTURES / "gated.png")
