@@ -13,12 +13,13 @@ from funnet.core.types import Cache, Tree, Weights
 
 @builtin
 def connect(*layers: Layer, **named: Layer) -> Layer:
-    """Run layers one after another, in the order written.
+    """Chain layers, so that they run one after another in the order written.
 
-    `connect(a, b)` has the weights `(wa, wb)`, and `connect(encoder=a, head=b)` has a dict.
+    The weights of `connect(a, b)` are a tuple with an entry for each layer. If you name the layers, as in
+    `connect(encoder=a, head=b)`, the weights are a dict.
 
-    The backward pass is the chain rule: the gradient of a layer's input is the gradient of the
-    output of the layer before it, so the same layers run in reverse, each on its own cache.
+    The backward pass is the chain rule. The layers run in reverse, each on its own cache, and each layer's
+    `dx` becomes the `dy` of the layer before it.
     """
     parts = Parts(connect, layers, named, conform=False)  # Each dx goes on as it is, with no cast.
 

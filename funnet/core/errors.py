@@ -10,12 +10,12 @@ from funnet.core.types import Tree
 
 
 class LayerError(ValueError):
-    """A layer was given an input or weights that it cannot use.
+    """The `ValueError` that is raised when a layer is given an input or weights that it cannot use.
 
     Attributes:
-        reason: What is wrong, and the remedy.
-        path: Where the layer is, or `None` if it was called on its own.
-        name: Its kind, likewise.
+        reason: What is wrong, and how to fix it.
+        path: The layer's path in the network, or `None` if the layer was called on its own.
+        name: The kind of layer, or `None` if it was called on its own.
     """
 
     reason: str

@@ -52,20 +52,26 @@ class Inside(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Layer:
-    """Three pure functions. A layer is immutable, hashes by identity and holds no weights.
+    """A layer, or a whole network, as three pure functions: `init`, `forward` and `backward`.
+
+    A layer holds no weights and cannot be changed. It is hashed and compared by identity.
 
     Attributes:
-        init: `(key, x) -> weights`.
-        forward: `(weights, x, mode) -> (y, cache)`.
-        backward: `(weights, cache, dy) -> (dx, grads)`, the vector-Jacobian product of `forward`.
-        name: The layer's kind, as shown in errors and reports.
-        plain: For a tuned layer, its plain definition `(weights, x, mode) -> y`.
-        exact: False for a backward that is inexact on purpose.
-        parts: For a combinator, its layers by key. A wrapper's only part has the key `""`.
-        rebuild: For a combinator, the function that makes it again from a dict like `parts`.
-        settings: For a built-in, its constructor's arguments by name. They are read-only.
-        products: For your own layer, a `backward` that gives each kernel's gradient as the pair
-            `(input, doutput)`, and any other weight's for each example. `statistics` uses it.
+        init: `(key, x) -> weights`. It makes the first weights from a random key and an example input.
+        forward: `(weights, x, mode) -> (y, cache)`. The cache holds whatever `backward` will need.
+        backward: `(weights, cache, dy) -> (dx, grads)`. From the gradient of the output, it computes the
+            gradients of the input and the weights. This is the vector-Jacobian product of `forward`.
+        name: The kind of layer, as errors and reports show it.
+        plain: A simple definition of the output, `(weights, x, mode) -> y`, for a layer whose `forward` is
+            tuned for speed. `check` tests the layer against it.
+        exact: False if the backward differs from the true gradient on purpose.
+        parts: For a combinator, its layers by name or position. The only part of a wrapper, such as
+            `residual`, has the key `""`.
+        rebuild: For a combinator, a function that makes it again from a dict like `parts`.
+        settings: The arguments that the layer was made with, by name. They are read-only.
+        products: For your own layer, a version of `backward` that does not sum over the examples. It gives
+            the pair `(input, doutput)` for a kernel, and each example's gradient for any other weight. It
+            makes `statistics` and `clip_examples` faster.
     """
 
     init: Init
@@ -109,11 +115,11 @@ class Layer:
 
     @_needs_two_arguments
     def __call__(self, weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Tree:
-        """The output alone."""
+        """Run the forward pass and return only the output. The default mode is inference."""
         return self.forward(weights, x, mode)[0]
 
     def __getitem__(self, key: PartKey) -> "Layer":
-        """A combinator's part. As in a tuple of weights, -1 is the last of numbered parts."""
+        """Return a combinator's part by its name or position. As in a tuple, -1 is the last position."""
         if isinstance(key, slice):
             raise TypeError("a layer has no slices; connect the parts you want, as in net[0] >> net[1]")
         found = key + len(self.parts) if isinstance(key, int) and key < 0 else key
@@ -141,11 +147,14 @@ class Layer:
         return self
 
     def replace(self, **changes: Any) -> "Layer":
-        """A copy with some fields changed.
+        """Return a copy of the layer with the given fields changed.
 
-        A combinator with a replaced function becomes a leaf, because rebuilding it would undo the
-        edit. If its forward stays, so does its plain definition. One with another field replaced
-        keeps that change whenever it is rebuilt. A new forward or backward drops the old `products`.
+        Fields that you do not name keep their values, except that a new `forward` or `backward` drops
+        `products`. If your new `forward` computes something different, also pass `plain=None`.
+
+        If you replace the `init`, `forward` or `backward` of a combinator, the copy has no parts, because
+        rebuilding it from them would undo your change. If its `forward` stays, so does its plain definition.
+        A change to any other field is applied again whenever the combinator is rebuilt.
         """
         rebuild, implied = self.rebuild, dict[str, Any]()
         if rebuild is not None and changes and "rebuild" not in changes:
@@ -179,10 +188,10 @@ def tap_around(layer: Layer) -> Inside | None:
 
 
 def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
-    """Replace every layer of `net`, combinators too, by `f(path, layer)`.
+    """Return a copy of `net` in which every layer is replaced by `f(path, layer)`.
 
-    Parts come first, so `f` sees a combinator already rebuilt from its new parts. One whose parts
-    all came back unchanged is not rebuilt.
+    `f` is called for combinators too, after their parts. So it sees a combinator that has already been
+    rebuilt from its new parts. A combinator whose parts all came back unchanged is not rebuilt.
 
     Examples:
         >>> import funnet as fn

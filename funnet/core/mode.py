@@ -14,13 +14,21 @@ from funnet.core.tracers import is_key
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mode:
-    """A pytree with a static `training` flag and a random `key`, which may be `None`."""
+    """Tells a layer whether it is being trained, and gives it a random key.
+
+    Use `fn.INFERENCE` or `fn.training(key)` to get one. A mode is a pytree, so you can pass it to a function
+    under `jit`.
+
+    Attributes:
+        training: Whether this pass is for training. It stays a Python bool under `jit`, so `if` can test it.
+        key: The random key for layers such as dropout. It is `None` in `fn.INFERENCE`.
+    """
 
     training: bool = field(metadata={"static": True})
     key: jax.Array | None = None
 
     def split(self, n: int) -> tuple["Mode", ...]:
-        """Give each of `n` parts this mode with an independent key."""
+        """Return `n` copies of this mode with independent keys, one for each part of a combinator."""
         if self.key is None:
             return (self,) * n
         return tuple(Mode(self.training, key) for key in jax.random.split(self.key, n))
@@ -36,7 +44,7 @@ INFERENCE = Mode(training=False)
 
 
 def training(key: jax.Array) -> Mode:
-    """The mode of one training step. Give each step its own key."""
+    """Return the mode for one training step. Give each step a new random key."""
     require_key(key)
     return Mode(training=True, key=key)
 

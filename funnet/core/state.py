@@ -25,14 +25,21 @@ def record(kind: type[R]) -> type[R]:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Static(Generic[T]):
-    """A hashable fact in a cache, such as a shape, whose `.value` stays a Python value under `jit`."""
+    """Wraps a Python value in a cache, such as a shape, so that `jit` does not turn it into an array.
+
+    The value must be hashable. Read it as `.value`.
+    """
 
     value: T
 
 
 @dataclass(frozen=True)
 class State:
-    """A float array among the weights that `forward` updates, and gradients do not. Read it as `.value`."""
+    """Marks a weight that `forward` updates and no gradient trains, such as a running mean.
+
+    It wraps an array of floats, which you read as `.value`. `forward` puts the next value in its cache, and
+    `update_state` writes that into the weights.
+    """
 
     value: jax.Array
 
@@ -57,10 +64,15 @@ _register(RuleState)
 
 @record
 class Kept:
-    """A cache that does not nest as its weights do.
+    """A cache in a layout of your own, for a layer that has state.
 
-    `next` does: every array in it is the next value of the weight at the same place. `rest` is
-    whatever else `backward` needs.
+    `update_state` usually expects a cache to be nested like the weights. If yours is not, return
+    `Kept(next, rest)` as the cache.
+
+    Attributes:
+        next: The next values, nested like the weights, with `None` for a weight that has none. Every array
+            here overwrites the weight at the same place, even if that weight is not a `State`.
+        rest: Anything else that `backward` needs, in any layout.
     """
 
     next: Tree
@@ -85,9 +97,10 @@ def find_next_values(weights: Weights, cache: Cache) -> Tree:
 
 
 def next_state(weights: Weights, cache: Cache) -> Tree:
-    """The next values in `cache`, nested as `weights` are, with `None` for other weights.
+    """Extract the next values of a layer's state from its cache.
 
-    A combinator whose cache has a layout of its own returns `Kept(next_state(weights, cache), rest)`.
+    The result is nested like `weights`, with `None` for each weight that has no next value. Use it in a
+    combinator whose cache has a layout of its own, and return `Kept(next_state(weights, cache), rest)`.
     """
 
     def checked(key_path: jax.tree_util.KeyPath[Any], weight: Any, found: Any) -> Any:
@@ -111,7 +124,11 @@ def next_state(weights: Weights, cache: Cache) -> Tree:
 
 
 def update_state(weights: Weights, cache: Cache) -> Weights:
-    """Write the next values in `cache` into `weights`, over whatever an optimiser did to them."""
+    """Return `weights` with their state, such as running statistics, set to the next values in `cache`.
+
+    In a training loop of your own, call it after you apply the optimiser's update. It then overwrites
+    whatever the optimiser did to the state and to frozen weights.
+    """
     return _overwritten(weights, next_state(weights, cache))
 
 

@@ -18,9 +18,13 @@ from funnet.core.exporting import serializable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Padded:
-    """`values (batch, time, ...)`, and a boolean `mask (batch, time)` that is true on real steps.
+    """A batch of sequences of unequal length, padded to one length, with a mask that marks the real steps.
 
-    What `values` holds on the other steps is never read. The gradient is `Padded(d, None)`.
+    The gradient of a `Padded` input is `Padded(dvalues, None)`, because a mask has no gradient.
+
+    Attributes:
+        values: The sequences, of shape `(batch, time, ...)`. What they hold on padded steps is never used.
+        mask: Booleans of shape `(batch, time)`, which are true on real steps and false on padding.
     """
 
     values: Any
@@ -28,7 +32,11 @@ class Padded:
 
     @staticmethod
     def stack(sequences: Iterable[Any], length: int | None = None) -> "Padded":
-        """One batch of `sequences`, each followed by zeros up to `length`, by default the longest's.
+        """Make one batch from sequences of any lengths, by padding the end of each with zeros.
+
+        Args:
+            sequences: Arrays or lists, each with time on its first axis.
+            length: The length to pad to. By default, it is that of the longest sequence.
 
         Examples:
             >>> Padded.stack([[7, 8, 9], [5]]).values
