@@ -20,7 +20,7 @@ Elementwise = Callable[[jax.Array], jax.Array]
 
 @builtin
 def identity() -> Layer:
-    """`y = x`, for any pytree, so `dx = dy`."""
+    """Return the input unchanged, so `dx = dy`. The input may be any pytree."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, tuple[()]]:
         return x, ()
@@ -33,7 +33,7 @@ def identity() -> Layer:
 
 @builtin
 def stop_gradient() -> Layer:
-    """`y = x`, for any pytree, as a constant: `dx = 0`. The layers before it learn nothing this way."""
+    """Return the input unchanged, but let no gradient back: `dx = 0`. The input may be any pytree."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, tuple[()]]:
         return jax.lax.stop_gradient(x), ()
@@ -46,7 +46,7 @@ def stop_gradient() -> Layer:
 
 @builtin
 def relu() -> Layer:
-    """`y = max(x, 0)`. The slope is 1 where `x > 0`, and 0 elsewhere, at zero too."""
+    """The rectified linear unit, `y = max(x, 0)`. The slope is 1 where `x > 0`, and 0 where `x ≤ 0`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         return jax.nn.relu(x), x > 0
@@ -87,7 +87,7 @@ def tanh() -> Layer:
 
 @builtin
 def leaky_relu(slope: float = 0.01) -> Layer:
-    """`y = x` where `x > 0`, and `slope × x` elsewhere. As with ReLU, zero has the slope of the left side."""
+    """`y = x` where `x > 0`, and `y = slope × x` elsewhere. At exactly zero, the gradient uses `slope`."""
     slope = real_number(slope, "leaky_relu's slope")
     bare = _of("leaky_relu", lambda x: jnp.where(x > 0, x, slope * x), lambda x: jnp.where(x > 0, 1, slope))
     return guarded(bare, precision="wide")
@@ -95,7 +95,10 @@ def leaky_relu(slope: float = 0.01) -> Layer:
 
 @builtin
 def elu(alpha: float = 1.0) -> Layer:
-    """`y = x` where `x > 0`, and `alpha (eˣ − 1)` elsewhere, where the slope is `alpha eˣ`."""
+    """The exponential linear unit: `y = x` where `x > 0`, and `y = alpha (eˣ − 1)` elsewhere.
+
+    The slope is 1 where `x > 0`, and `alpha eˣ` elsewhere.
+    """
     alpha = real_number(alpha, "elu's alpha")
     bare = _of("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
     return guarded(bare, precision="wide")
@@ -103,13 +106,16 @@ def elu(alpha: float = 1.0) -> Layer:
 
 @builtin
 def softplus() -> Layer:
-    """`y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is σ(x)."""
+    """A smooth ReLU, `y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is the sigmoid of `x`."""
     return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide")
 
 
 @builtin
 def silu() -> Layer:
-    """`y = x σ(x)`. By the product rule, the slope is `σ(x) (1 + x (1 − σ(x)))`."""
+    """The sigmoid linear unit, also called swish: `y = x σ(x)`, where σ is the sigmoid.
+
+    By the product rule, the slope is `σ(x) (1 + x (1 − σ(x)))`.
+    """
 
     def slope(x: jax.Array) -> jax.Array:
         sigma = jax.nn.sigmoid(x)
@@ -120,9 +126,12 @@ def silu() -> Layer:
 
 @builtin
 def gelu(approximate: bool = True) -> Layer:
-    """`y = x Φ(x)`, for the normal distribution's Φ. By the product rule, the slope is `Φ(x) + x Φ'(x)`.
+    """The Gaussian error linear unit: `y = x Φ(x)`, where Φ is the standard normal distribution function.
 
-    If `approximate`, Φ(x) is ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³), as in GPT-2.
+    By the product rule, the slope is `Φ(x) + x Φ'(x)`.
+
+    Args:
+        approximate: If true, Φ(x) is ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³), as in GPT-2.
     """
     require_flag(approximate, "gelu's approximate")
 
@@ -143,7 +152,12 @@ def approximate_gelu_slope(x: jax.Array) -> jax.Array:
 
 @builtin
 def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> Layer:
-    """`y = f(x)` and `dx = dy × df(x)`, for an elementwise function and its derivative.
+    """Make an activation layer from a function and its derivative: `y = f(x)` and `dx = dy × df(x)`.
+
+    Args:
+        f: The activation. It must work on each element of `x` separately.
+        df: The derivative of `f`, also as a function of `x`.
+        name: The kind of layer, as errors and reports show it.
 
     Examples:
         >>> square = activation(lambda x: x**2, lambda x: 2 * x)

@@ -60,11 +60,14 @@ def attention(
     rotary: float | None = None,
     dropout: float = 0.0,
 ) -> Layer:
-    """Let each step of `x (batch, time, features)` read from the others, or from `memory` in `(x, memory)`.
+    """Multi-head attention over sequences of shape `(batch, time, features)`.
 
-    Weights: `query`, `key`, `value` and `out`, each a `dense`. Each head takes its own block of w columns,
-    and `out` leads back to `features`. If `causal`, step t reads only from steps up to t. A step with
-    nothing to read gives zeros.
+    Given one sequence `x`, it is self-attention. Given the pair `(x, memory)`, it is cross-attention, with
+    the keys and values taken from `memory`. The output has the shape of `x`. A step that has nothing to
+    attend to gives zeros.
+
+    The weights are four `dense` layers: `query`, `key`, `value` and `out`. Each head uses its own block of w
+    columns of the first three, and `out` maps the heads back to `features`:
 
         q, k, v = query(x) / √w, key(memory), value(memory)      p = softmax(q kᵀ)      y = out(p v)
 
@@ -72,13 +75,19 @@ def attention(
 
         dv = pᵀ d      dp = d vᵀ      ds = p × (dp − Σ p × dp)      dq = ds k      dk = dsᵀ q
 
-    `p` is not kept. It is computed again, a block of queries at a time, so memory is linear in time.
+    The backward pass computes `p` again, for one block of queries at a time, rather than keeping it. So
+    memory grows only linearly with the length of the sequence.
 
     Args:
-        kv_heads: Fewer heads for the keys and values. Query head h reads head `h // (heads / kv_heads)`.
+        heads: The number of heads.
+        causal: If true, step t attends only to the steps up to and including t.
+        bias: Whether the four dense layers have biases.
+        kv_heads: A smaller number of heads for the keys and values, as in grouped-query attention. It must
+            divide `heads`. Query head h uses key and value head `h // (heads / kv_heads)`.
         head_features: The width w of a head. By default it is `features / heads`.
-        rotary: The base of rotary positions, such as 10000.0. Feature i of a head pairs with `i + w / 2`.
-        dropout: The share of the entries of `p` that training drops.
+        rotary: Turns on rotary position embeddings (RoPE) with this base, such as 10000.0. Feature i of a
+            head is rotated together with feature `i + w / 2`.
+        dropout: The share of the attention weights `p` that are dropped in training.
     """
     heads = whole_number(heads, "attention's heads")
     kv_heads = heads if kv_heads is None else whole_number(kv_heads, "attention's kv_heads")

@@ -31,7 +31,11 @@ def conv1d(
     kernel_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """As `conv2d`, over `(batch, time, in)`. With `padding=(window - 1, 0)`, no step sees a later one."""
+    """A 1-D convolution, over sequences of shape `(batch, time, in)`.
+
+    The arguments are those of `conv2d`, except that a pair as `padding` means `(before, after)`. With
+    `padding=(window - 1, 0)` and no dilation, the convolution is causal: no step sees a later one.
+    """
     place = sliding("conv1d", 1, window, stride, padding, dilation)
     return _convolution("conv1d", features, place, groups, bias, kernel_init, bias_init)
 
@@ -49,20 +53,31 @@ def conv2d(
     kernel_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """Slide `features` filters over `(batch, height, width, in)`.
+    """A 2-D convolution, which slides filters over images of shape `(batch, height, width, in)`.
 
-    Weights: `kernel (*window, in / groups, features)` and `bias (features,)`. With `groups`, the
-    channels are split into that many blocks, and each block of filters sees one block of inputs.
+    Its weights are `kernel (*window, in / groups, features)` and `bias (features,)`.
 
-    A convolution is one dense layer, applied to the patch at every position p. With t for a tap of
-    the window, and q = p × stride + t × dilation for the pixel under it:
+    A convolution is one dense layer, applied to the patch at every position p. Let t be a place in the
+    window, so that q = p × stride + t × dilation is the pixel under it. Then:
 
         y[p]       = Σₜ x[q] @ kernel[t] + bias
         dx[q]      = Σ dy[p] @ kernel[t]ᵀ   over every (p, t) that lands on q
         dkernel[t] = Σₚ x[q]ᵀ @ dy[p]
         dbias      = Σₚ dy[p]
 
-    so `dx` is itself a convolution, of `dy` with the mirrored kernel.
+    So `dx` is itself a convolution, of `dy` with the mirrored kernel.
+
+    Args:
+        features: The number of filters, which is the number of output channels.
+        window: The size of a filter, as one integer or as `(height, width)`.
+        stride: How far the window moves from one output to the next.
+        padding: The zeros to add around the image. `"valid"` adds none, and `"same"` adds enough to give
+            `ceil(size / stride)` outputs. An integer adds that many on every side. You can also give an
+            integer, or a pair `(before, after)`, for each axis.
+        dilation: The distance between the pixels that a filter reads. At 1, they are neighbours.
+        groups: The number of blocks that the input channels and the filters are split into. Each block of
+            filters sees only its own block of channels.
+        bias: Whether the layer has a bias.
     """
     place = sliding("conv2d", 2, window, stride, padding, dilation)
     return _convolution("conv2d", features, place, groups, bias, kernel_init, bias_init)

@@ -23,14 +23,19 @@ def dense(
     kernel_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """`y = x @ kernel + bias`, from `(batch, ..., in)` to `(batch, ..., features)`.
+    """A fully connected layer: `y = x @ kernel + bias`.
 
-    Weights: `kernel (in, features)` and `bias (features,)`.
+    It maps `(batch, ..., in)` to `(batch, ..., features)`. Its weights are `kernel (in, features)` and
+    `bias (features,)`.
 
-    Since y[n, o] = Σᵢ x[n, i] kernel[i, o] + bias[o], each gradient sums `dy` over the outputs that
-    its variable feeds, times whatever multiplied it:
+    One output is `y[n, o] = Σᵢ x[n, i] kernel[i, o] + bias[o]`. So a variable's gradient is the sum of `dy`
+    over the outputs that it feeds, each times whatever multiplied the variable there:
 
         dx = dy @ kernelᵀ        dkernel = xᵀ @ dy        dbias = Σₙ dy[n]
+
+    Args:
+        features: The number of outputs.
+        bias: Whether the layer has a bias.
     """
     features = whole_number(features, "dense's features")
     require_options("dense", bias, kernel_init=kernel_init, bias_init=bias_init)

@@ -17,10 +17,11 @@ from funnet.guards.guarded import guarded, no_weights
 
 @builtin
 def dropout(rate: float) -> Layer:
-    """In training, zero each element with probability `rate`; at inference, do nothing.
+    """In training, set each element to zero with probability `rate`. At inference, do nothing.
 
-    The survivors are divided by 1 − rate, which keeps the mean. For a given mask that is a product
-    with a constant, so `dy` goes through the same mask and the same division.
+    The elements that are kept are divided by 1 − rate, so that the expected value does not change. Once the
+    mask is drawn, the layer only multiplies by constants. So `dy` goes through the same mask and the same
+    division.
     """
     keep = share_kept(rate, "dropout's rate")
 

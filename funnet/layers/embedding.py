@@ -28,13 +28,18 @@ _UNIT_ROWS = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
 def embedding(
     vocabulary: int, features: int, dtype: Any = jnp.float32, *, table_init: Initializer = _UNIT_ROWS
 ) -> Layer:
-    """`y = table[ids]`, from integers `(batch, ...)` to `(batch, ..., features)`.
+    """Look up a learned vector for each integer id: `y = table[ids]`.
 
-    Weights: `table (vocabulary, features)`, of this `dtype`. An id out of range is refused or, under
-    `jit`, gives NaN.
+    It maps `(batch, ...)` to `(batch, ..., features)`. Its weight is `table (vocabulary, features)`. An id
+    that is out of range raises an error or, under `jit`, gives NaN.
 
-    Each output is a copy of one row, so that row gets its `dy`, and a row that is used several times
-    gets the sum. Integers have no gradient, so `dx` is `None`.
+    Each output is a copy of one row, so that row gets its `dy`, and a row that is used several times gets the
+    sum. Integers have no gradient, so `dx` is `None`.
+
+    Args:
+        vocabulary: The number of different ids. They run from 0 to `vocabulary - 1`.
+        features: The length of each vector.
+        dtype: The float dtype of the table.
     """
     shape = whole_number(vocabulary, "embedding's vocabulary"), whole_number(features, "embedding's features")
     if not (isinstance(dtype, str | type | jnp.dtype) and jnp.issubdtype(dtype, jnp.floating)):
@@ -59,11 +64,15 @@ def embedding(
 
 @builtin
 def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> Layer:
-    """Add a learned vector for each position: `y[n, t] = x[n, t] + table[t]`, for up to `length` steps.
+    """Add a learned vector for each position in a sequence: `y[n, t] = x[n, t] + table[t]`.
 
-    Weights: `table (length, features)`. In a `Padded` sequence, t counts real steps only.
+    The input is `(batch, time, features)`, and the weight is `table (length, features)`. In a `Padded`
+    sequence, t counts only the real steps.
 
-    A sum passes its gradient to both terms: `dx = dy`, and `dtable[t] = Σₙ dy[n, t]`.
+    A sum passes its gradient to both terms, so `dx = dy` and `dtable[t] = Σₙ dy[n, t]`.
+
+    Args:
+        length: The greatest number of steps that an input may have.
     """
     length = whole_number(length, "position_embedding's length")
     require_options("position_embedding", table_init=table_init)

@@ -49,14 +49,17 @@ def softmax_cross_entropy(
     class_weights: Sequence[float] | ArrayLike | None = None,
     ignore: int | None = None,
 ) -> Layer:
-    """`−Σ t ln softmax(z)` for logits `z`, with classes on the last axis.
+    """The usual loss for classification: `−Σ t ln softmax(z)`, for logits `z` and the target `t`.
 
-    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the slope in `z` is `softmax(z) Σt − t`, which is
-    `softmax(z) − t` for a target that sums to 1. Smoothing and weights only change `t`.
+    The classes are on the last axis. The target is integer labels, or one-hot or soft rows. This loss applies
+    the softmax itself, so do not end the network with one.
+
+    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the slope in `z` is `softmax(z) Σt − t`. For a target that sums
+    to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
 
     Args:
-        smoothing: The share of each target that is spread evenly over the classes, from 0 to 1.
-        class_weights: A factor for each class, by which its term is multiplied.
+        smoothing: Label smoothing, from 0 to 1. This share of each target is spread evenly over the classes.
+        class_weights: A number for each class, by which that class's term is multiplied.
         ignore: A label that adds no loss and no gradient, whatever its logits are. It may be out of range.
     """
     smoothing = real_number(smoothing, "softmax_cross_entropy's smoothing", 0, 1)
@@ -94,9 +97,12 @@ def softmax_cross_entropy(
 
 @builtin
 def sigmoid_cross_entropy() -> Layer:
-    """`−Σ [t ln σ(z) + (1 − t) ln σ(−z)]` for logits `z`, each its own yes-or-no question.
+    """Binary cross-entropy: `−Σ [t ln σ(z) + (1 − t) ln σ(−z)]`, for logits `z` and the target `t`.
 
-    The slope of ln σ(z) is σ(−z) = 1 − σ(z), so the slope in `z` is `σ(z) − t`.
+    Each logit answers a yes-or-no question of its own. This loss applies the sigmoid σ itself, so do not end
+    the network with one.
+
+    The slope of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's slope in `z` is `σ(z) − t`.
     """
 
     def terms(z: jax.Array, t: jax.Array) -> jax.Array:
@@ -110,10 +116,13 @@ def sigmoid_cross_entropy() -> Layer:
 
 @builtin
 def categorical_cross_entropy() -> Layer:
-    """`−Σ t ln p` for probabilities `p`, with classes on the last axis. The slope in `p` is `−t / p`.
+    """Cross-entropy for a network that outputs probabilities `p`: `−Σ t ln p`, for the target `t`.
 
-    A probability below 1e-30 counts as 1e-30 and has no slope, so a zero stays finite. Logits with
-    `softmax_cross_entropy` have no such floor. A negative `p` is refused or, under `jit`, gives NaN.
+    The classes are on the last axis. The slope in `p` is `−t / p`.
+
+    To keep the loss finite, a probability below 1e-30 counts as 1e-30 and gets no gradient.
+    `softmax_cross_entropy` needs no such floor, so prefer it. A negative `p` raises an error or, under `jit`,
+    gives NaN.
     """
     floor = 1e-30
 
@@ -131,7 +140,7 @@ def categorical_cross_entropy() -> Layer:
 
 @builtin
 def sum_of_squares() -> Layer:
-    """`½ Σ (y − t)²`. The slope in `y` is `y − t`."""
+    """The squared error, `½ Σ (y − t)²`, for the prediction `y` and the target `t`. The slope is `y − t`."""
 
     def terms(y: jax.Array, t: jax.Array) -> jax.Array:
         return (y - t) ** 2 / 2
@@ -144,7 +153,10 @@ def sum_of_squares() -> Layer:
 
 @builtin
 def absolute_error() -> Layer:
-    """`Σ |y − t|`. The slope in `y` is the sign of `y − t`, which is 0 where the two are equal."""
+    """The absolute error, or L1 loss: `Σ |y − t|`, for the prediction `y` and the target `t`.
+
+    The slope in `y` is the sign of `y − t`, which is 0 where the two are equal.
+    """
 
     def terms(y: jax.Array, t: jax.Array) -> jax.Array:
         return jnp.sign(y - t) * (y - t)  # Unlike `abs`, this has the slope 0 at 0 under autodiff too.
@@ -157,9 +169,10 @@ def absolute_error() -> Layer:
 
 @builtin
 def huber(delta: float = 1.0) -> Layer:
-    """`Σ ½ e²` for errors `e = y − t` up to `delta` in size, and `delta (|e| − ½ delta)` for larger ones.
+    """The Huber loss, which is quadratic for small errors and linear for large ones.
 
-    The slope in `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
+    An error `e = y − t` adds `½ e²` to the loss if `|e| ≤ delta`, and `delta (|e| − ½ delta)` otherwise. The
+    slope in `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
     """
     delta = positive_number(delta, "huber's delta")
 

@@ -20,7 +20,7 @@ from funnet.padding.padded import values_of
 
 @builtin
 def add() -> Layer:
-    """The sum of a tuple of arrays of one shape. Each term gets the whole of `dy`."""
+    """Add a tuple of arrays that have the same shape. The gradient of each array is `dy`."""
 
     def forward(weights: Weights, terms: Tree, mode: Mode) -> tuple[jax.Array, Static[int]]:
         return reduce(jnp.add, terms), Static(len(terms))
@@ -34,7 +34,7 @@ def add() -> Layer:
 
 @builtin
 def concat() -> Layer:
-    """A tuple of arrays, end to end along the last axis. Each gets its own stretch of `dy`."""
+    """Concatenate a tuple of arrays along the last axis. The gradient of each is its own slice of `dy`."""
 
     def forward(weights: Weights, pieces: Tree, mode: Mode) -> tuple[jax.Array, Static[Any]]:
         return jnp.concatenate(pieces, axis=-1), Static(tuple(piece.shape[-1] for piece in pieces))

@@ -49,9 +49,18 @@ class _NormCache(NamedTuple):
 
 @builtin
 def layer_norm(epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
-    """Normalise the features of each example, or of each of its steps. Weights: `scale` and `bias`.
+    """Layer normalisation: give the features of each example, step or pixel a mean of 0 and a variance of 1.
 
-    With x̂ the normalised input and `g = dy × scale`: `dx = (g − mean(g) − x̂ × mean(g × x̂)) / s`.
+    The result, x̂, is then scaled and shifted by the weights `scale` and `bias`, each `(features,)`. With
+    means taken over the features:
+
+        s = √(variance + epsilon)        x̂ = (x − mean(x)) / s        y = x̂ × scale + bias
+        g = dy × scale                   dx = (g − mean(g) − x̂ × mean(g × x̂)) / s
+
+    Args:
+        epsilon: A small number that is added to the variance, to avoid dividing by zero.
+        scale: Whether the layer has the weight `scale`.
+        bias: Whether the layer has the weight `bias`.
     """
     epsilon, names = _epsilon(epsilon, "layer_norm"), _learnt("layer_norm", scale=scale, bias=bias)
 
@@ -72,9 +81,12 @@ def layer_norm(epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) 
 
 @builtin
 def rms_norm(epsilon: float = 1e-5, *, scale: bool = True) -> Layer:
-    """`y = scale × x / s`, with `s = √(mean(x²) + epsilon)` over the features. Weights: `scale`.
+    """RMS normalisation: divide the features by their root mean square, and multiply by the weight `scale`.
 
-    It is `layer_norm` without the mean or the bias, so `dx = (g − x̂ × mean(g × x̂)) / s`.
+    It is `layer_norm` without the subtracted mean or the bias, and its arguments mean the same:
+
+        s = √(mean(x²) + epsilon)        x̂ = x / s        y = x̂ × scale
+        g = dy × scale                   dx = (g − x̂ × mean(g × x̂)) / s
     """
     epsilon, names = _epsilon(epsilon, "rms_norm"), _learnt("rms_norm", scale=scale)
 
@@ -93,9 +105,10 @@ def rms_norm(epsilon: float = 1e-5, *, scale: bool = True) -> Layer:
 
 @builtin
 def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
-    """Normalise each of `groups` blocks of channels, over all of an example's pixels or steps.
+    """Group normalisation: normalise each group of channels, over all the pixels or steps of one example.
 
-    Weights: `scale` and `bias`, for each channel. The backward is `layer_norm`'s, within each block.
+    The channels are split into `groups` equal blocks. The weights `scale` and `bias` have an entry for each
+    channel. The other arguments are those of `layer_norm`, and so is the backward within each block.
     """
     groups, epsilon = whole_number(groups, "group_norm's groups"), _epsilon(epsilon, "group_norm")
     names = _learnt("group_norm", scale=scale, bias=bias)
@@ -135,18 +148,25 @@ def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: 
 def batch_norm(
     momentum: float = 0.9, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True
 ) -> Layer:
-    """Normalise each channel over the whole batch in training, and by running statistics at inference.
+    """Batch normalisation: normalise each channel by its mean and variance over the whole batch.
 
-    Weights: `scale` and `bias`, and the `State`s `mean` and `var`. Each training pass moves those to
-    `momentum × old + (1 − momentum) × the batch's`. A batch with one real value a channel, or none,
-    has no spread to measure, so it is treated as at inference.
+    Training uses the batch's own statistics, and inference uses running averages of them. The weights are
+    `scale` and `bias`, and the running `mean` and `var`, which are `State`. A batch that has at most one
+    value for each channel, not counting padding, has no variance to measure. It is treated as at inference.
 
-    In training, the backward is `layer_norm`'s with means over the batch. Those means are at hand
-    in the weights' gradients, so for n values a channel:
+    In training, the backward is that of `layer_norm`, with the means taken over the batch. The weights'
+    gradients already hold those sums. So with x̂ and s as in `layer_norm`, and n values for each channel:
 
         dx = scale × (dy − dbias / n − x̂ × dscale / n) / s
 
-    Running statistics are constants, so with them `dx = scale × dy / s`.
+    At inference the statistics are constants, so `dx = scale × dy / s`.
+
+    Args:
+        momentum: How slowly the running statistics change. Each training pass moves them to
+            `momentum × old value + (1 − momentum) × the batch's value`.
+        epsilon: A small number that is added to the variance, to avoid dividing by zero.
+        scale: Whether the layer has the weight `scale`.
+        bias: Whether the layer has the weight `bias`.
     """
     momentum = real_number(momentum, "batch_norm's momentum", 0, 1)
     epsilon, names = _epsilon(epsilon, "batch_norm"), _learnt("batch_norm", scale=scale, bias=bias)

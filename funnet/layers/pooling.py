@@ -30,36 +30,42 @@ class _MeanCache(NamedTuple):
 
 @builtin
 def max_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
-    """As `max_pool2d`, over `(batch, time, channels)`."""
+    """Max pooling over sequences of shape `(batch, time, channels)`. It works like `max_pool2d`."""
     return _max_pool("max_pool1d", 1, window, stride, padding)
 
 
 @builtin
 def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
-    """Keep the largest element of each window of `(batch, height, width, channels)`.
+    """Max pooling: keep the largest element of each window of `(batch, height, width, channels)`.
 
-    The stride defaults to the window. Padding is not data, so it counts as −∞.
+    Each output is a copy of one input, so that input gets the output's `dy` and the others get zero. If
+    several inputs tie, the first of them is taken. Where windows overlap, the gradients add up.
 
-    Each output is a copy of one input, its window's winner, so `dy` goes to the winner and the
-    others get zero. Of equal elements the first wins. Where windows overlap, gradients add up.
+    Args:
+        window: The size of a window, as one integer or as `(height, width)`.
+        stride: How far the window moves. By default it moves by its own size, so windows do not overlap.
+        padding: Any of the forms that `conv2d` takes. The padding counts as −∞.
     """
     return _max_pool("max_pool2d", 2, window, stride, padding)
 
 
 @builtin
 def avg_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
-    """As `avg_pool2d`, over `(batch, time, channels)`."""
+    """Average pooling over sequences of shape `(batch, time, channels)`. It works like `avg_pool2d`."""
     return _avg_pool("avg_pool1d", 1, window, stride, padding)
 
 
 @builtin
 def avg_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
-    """Take the mean of each window of `(batch, height, width, channels)`.
+    """Average pooling: take the mean of each window of `(batch, height, width, channels)`.
 
-    The stride defaults to the window. Padding is not data, so it is left out of the count.
+    Each input enters its window's mean with the factor 1 / count, so it gets `dy / count` from every window
+    that holds it.
 
-    Each input enters its window's mean with the factor 1 / count, so it gets `dy / count` from
-    every window that holds it.
+    Args:
+        window: The size of a window, as one integer or as `(height, width)`.
+        stride: How far the window moves. By default it moves by its own size, so windows do not overlap.
+        padding: Any of the forms that `conv2d` takes. The padding is left out of the mean and its count.
     """
     return _avg_pool("avg_pool2d", 2, window, stride, padding)
 

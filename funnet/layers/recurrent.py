@@ -26,13 +26,20 @@ def rnn(
     hidden_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """`hₜ = tanh(xₜ @ input_kernel + hₜ₋₁ @ hidden_kernel + bias)`, from `(batch, time, in)` to every `hₜ`.
+    """A simple recurrent layer: `hₜ = tanh(xₜ @ input_kernel + hₜ₋₁ @ hidden_kernel + bias)`.
 
-    Weights: `input_kernel (in, features)`, `hidden_kernel (features, features)` and `bias`. With
-    `carry`, the layer maps `(x, h)` to `(y, h)`, and the first `h` has a gradient. `None` is zeros.
+    It maps `(batch, time, in)` to the state `hₜ` of every step, `(batch, time, features)`. Its weights are
+    `input_kernel (in, features)`, `hidden_kernel (features, features)` and `bias (features,)`.
 
-    Going back, the sum inside the tanh gets `da = dh × (1 − h²)`, and the step before gets
+    In the backward pass, the sum inside the tanh gets the gradient `da = dh × (1 − h²)`. The step before gets
     `da @ hidden_kernelᵀ`, which is added to its own `dy`.
+
+    Args:
+        features: The width of the state `h`, which starts at zero.
+        carry: If true, the layer takes `(x, first state)` and returns `(y, last state)`, so that you can
+            continue a sequence. The first state gets a gradient too. Pass `None` for a state of zeros.
+        kernel_init: The initialiser of `input_kernel`.
+        hidden_init: The initialiser of `hidden_kernel`.
     """
     cell = Cell(_rnn_step, _rnn_step_back, gates=1)
     return recurrent_layer("rnn", cell, features, carry, kernel_init, hidden_init, bias_init)
@@ -67,12 +74,16 @@ def lstm(
     hidden_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """As `rnn`, with the state `(h, c)` and four gates, whose columns are in the order `i f g o`.
+    """A long short-term memory (LSTM) layer. It is used like `rnn`, but its state is the pair `(h, c)`.
+
+    The weights are those of `rnn`, with four times as many columns. They give the input gate `i`, the forget
+    gate `f`, the candidate `g` and the output gate `o`, in that order:
 
         cₜ = σ(f) × cₜ₋₁ + σ(i) × tanh(g)        hₜ = σ(o) × tanh(cₜ)
 
-    Going back, `dc` gains `dh × σ(o) × (1 − tanh² c)`, each gate gets `dc` or `dh` times its partner
-    in the product, and the step before gets `dc × σ(f)`: a way back that no kernel shrinks.
+    In the backward pass, `dh × σ(o) × (1 − tanh² c)` is added to `dc`. Each gate gets `dc` or `dh`, times the
+    other factor of its product. The step before gets `dc × σ(f)`. No kernel multiplies the gradient on that
+    route, which helps it to last over many steps.
     """
     cell = Cell(_lstm_step, _lstm_step_back, gates=4, states=2)
     return recurrent_layer("lstm", cell, features, carry, kernel_init, hidden_init, bias_init)
@@ -112,13 +123,16 @@ def gru(
     hidden_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """As `rnn`, with three gates in the order `r z n`, and a `hidden_bias (features,)` for `n`.
+    """A gated recurrent unit (GRU) layer. It is used like `rnn`.
 
-    With `a = x @ input_kernel + bias` and `b = hₜ₋₁ @ hidden_kernel`:
+    The weights are those of `rnn`, with three times as many columns. They give the reset gate `r`, the update
+    gate `z` and the candidate `n`, in that order. There is also a `hidden_bias (features,)` for `n`. With
+    `a = x @ input_kernel + bias` and `b = hₜ₋₁ @ hidden_kernel`:
 
         r, z = σ(a + b)        n = tanh(aₙ + r × (bₙ + hidden_bias))        hₜ = (1 − z) × n + z × hₜ₋₁
 
-    Going back, `n` gets `dh × (1 − z)`, `z` gets `dh × (hₜ₋₁ − n)`, and the step before `dh × z`.
+    In the backward pass, `n` gets `dh × (1 − z)` and `z` gets `dh × (hₜ₋₁ − n)`. The step before gets
+    `dh × z`, as well as the gradient that comes back through `b`.
     """
     cell = Cell(_gru_step, _gru_step_back, gates=3, hidden_bias=True)
     return recurrent_layer("gru", cell, features, carry, kernel_init, hidden_init, bias_init)

@@ -31,7 +31,10 @@ class _MaxCache(NamedTuple):
 
 @builtin
 def global_avg_pool() -> Layer:
-    """The mean over every axis between the batch and the features. Each real place gets `dy / count`."""
+    """Take the mean over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
+
+    Padding is left out. Each step or pixel that was counted gets the gradient `dy / count`.
+    """
 
     def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
         count = jnp.maximum(count_real(x.shape, range(1, x.ndim - 1), mask), 1)
@@ -47,9 +50,9 @@ def global_avg_pool() -> Layer:
 
 @builtin
 def global_max_pool() -> Layer:
-    """The largest value over every axis between the batch and the features.
+    """Take the maximum over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
 
-    Each output is a copy of one input, which gets its `dy`. Of equal values the first wins.
+    Each output is a copy of one input, which gets its `dy`. If several inputs tie, the first is taken.
     """
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
@@ -66,7 +69,10 @@ def global_max_pool() -> Layer:
 
 @builtin
 def last_step() -> Layer:
-    """Each sequence's last real step: `(batch, time, ...)` to `(batch, ...)`. That step alone gets `dy`."""
+    """Take the last step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
+
+    In a `Padded` sequence, that is the last real step. It gets `dy`, and the other steps get zero.
+    """
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Static[int]]:
         return x[:, -1], Static(x.shape[1])

@@ -19,13 +19,17 @@ from funnet.guards.inputs import whole_examples
 
 @builtin
 def flatten() -> Layer:
-    """Make each example one row: `(batch, ...)` to `(batch, features)`."""
+    """Turn each example into a vector, from `(batch, ...)` to `(batch, features)`."""
     return reshape(-1).replace(name="flatten")
 
 
 @builtin
 def reshape(shape: int | Sequence[int]) -> Layer:
-    """Give each example this shape, which leaves out the batch axis. One size may be -1, for the rest."""
+    """Give each example a new shape.
+
+    Args:
+        shape: The shape of one example, without the batch axis. One size may be -1, and is then inferred.
+    """
     given = shape if isinstance(shape, tuple | list) else (shape,)
     sizes = tuple(
         -1 if n == -1 else whole_number(n, "each of reshape's sizes, other than -1,") for n in given

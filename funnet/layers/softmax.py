@@ -13,9 +13,10 @@ from funnet.guards.inputs import floats
 
 @builtin
 def softmax() -> Layer:
-    """`yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)` along the last axis.
+    """Turn scores into probabilities along the last axis: `yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)`.
 
-    Every input moves every output: ∂yᵢ/∂xⱼ = yᵢ (δᵢⱼ − yⱼ). Summing that against `dy` gives
+    Every output depends on every input: ∂yᵢ/∂xⱼ = yᵢ (δᵢⱼ − yⱼ). Multiplying by `dyᵢ` and summing over i
+    gives
 
         dx = y × (dy − Σᵢ dyᵢ yᵢ)
     """
@@ -33,9 +34,9 @@ def softmax() -> Layer:
 
 @builtin
 def log_softmax() -> Layer:
-    """`yᵢ = xᵢ − ln Σⱼ exp(xⱼ)` along the last axis.
+    """The logarithm of the softmax along the last axis: `yᵢ = xᵢ − ln Σⱼ exp(xⱼ)`.
 
-    The logarithm's slope in xⱼ is softmax(x)ⱼ, and it is taken from every output, so
+    The second term is subtracted from every output, and its slope in xⱼ is softmax(x)ⱼ. So
 
         dx = dy − softmax(x) × Σᵢ dyᵢ
     """

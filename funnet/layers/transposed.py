@@ -37,15 +37,21 @@ def conv_transpose2d(
     kernel_init: Initializer = GLOROT_UNIFORM,
     bias_init: Initializer = ZEROS,
 ) -> Layer:
-    """Enlarge `(batch, height, width, in)`: each pixel adds a copy of the mirrored kernel to the output.
+    """A transposed 2-D convolution, which enlarges images of shape `(batch, height, width, in)`.
 
-    Weights: `kernel (*window, in, features)` and `bias (features,)`, as in Flax's `ConvTranspose`.
+    Each input pixel adds a scaled copy of the mirrored kernel to the output. The weights are
+    `kernel (*window, in, features)` and `bias (features,)`, as in Flax's `ConvTranspose`.
 
-    The other arguments are those of the `conv2d` that leads from the output's size back to the
-    input's. So `"same"` multiplies each side by the stride, and padding in numbers crops the output.
+    For `window`, `stride`, `padding` and `dilation`, give those of the `conv2d` whose change of size you want
+    to undo. So `padding="same"` multiplies the height and width by the stride, and padding that is given in
+    numbers crops the output.
 
-    This layer's forward is that convolution's backward, so the two trade places: `dx` is the
-    convolution of `dy`, and `dkernel` is its kernel gradient with `dy` as the input and `x` as `dy`.
+    This layer's forward is that convolution's backward, so the two trade places. `dx` is the convolution of
+    `dy`. `dkernel` is that convolution's kernel gradient, with `dy` and `x` in each other's roles.
+
+    Args:
+        features: The number of output channels.
+        bias: Whether the layer has a bias.
     """
     name = "conv_transpose2d"
     features = whole_number(features, f"{name}'s features")

@@ -16,19 +16,26 @@ from funnet.padding.masks import Mask, masked, where_real
 
 @builtin
 def upsample1d(factor: Size, method: str = "nearest") -> Layer:
-    """As `upsample2d`, over `(batch, time, channels)`. The method is `"nearest"` or `"linear"`."""
+    """Make sequences of shape `(batch, time, channels)` `factor` times as long.
+
+    It works like `upsample2d`, but the `method` is `"nearest"` or `"linear"`.
+    """
     return _upsampling("upsample1d", 1, factor, method, "linear")
 
 
 @builtin
 def upsample2d(factor: Size, method: str = "nearest") -> Layer:
-    """Make each side of `(batch, height, width, channels)` `factor` times as long.
+    """Enlarge images of shape `(batch, height, width, channels)`, by copying or interpolating pixels.
 
-    `"nearest"` copies each pixel, so a pixel's gradient is the sum of its copies' `dy`.
+    `"nearest"` copies each pixel, so a pixel's gradient is the sum of `dy` over its copies.
 
-    `"bilinear"` is PyTorch's with `align_corners=False`. Along each axis, a new pixel that lies a fraction
-    d of the way from x[i] to its neighbour is `(1 − d) × x[i] + d × neighbour`. Its `dy` goes back to those
-    two in the same shares. At an edge, a pixel is its own neighbour.
+    `"bilinear"` interpolates as PyTorch does with `align_corners=False`. Along each axis, a new pixel that
+    lies a fraction d of the way from `x[i]` to its neighbour is `(1 − d) × x[i] + d × neighbour`. Its `dy`
+    goes back to those two pixels in the same shares. At an edge, a pixel is its own neighbour.
+
+    Args:
+        factor: The integer that multiplies the height and the width, or one integer for each.
+        method: `"nearest"` or `"bilinear"`.
     """
     return _upsampling("upsample2d", 2, factor, method, "bilinear")
 
