@@ -38,13 +38,19 @@ class _ReversedCache(Wrapped):
 
 @builtin
 def bidirectional(layer: Layer, reverse: Layer | None = None) -> Layer:
-    """Run `layer` along time and `reverse` against it, and join their features.
+    """Read a sequence in both directions, and concatenate the features of the two results.
 
-    Weights: `forward` and `backward`. `reverse` is by default `layer`, with weights of its own.
-    If it gives a sequence, that is turned around again, so that the two line up step by step. No
-    other axis is. To get each direction's last state, end the layer itself with `last_step()`.
+    The weights are a dict with the keys `forward` and `backward`, one for each direction.
 
-    Turning a sequence around only moves its steps, and undoes itself, so a gradient is turned too.
+    If `reverse` returns a sequence, its steps are put back in the original order, so that the two results
+    line up. To get each direction's last state, end the layer itself with `last_step()`.
+
+    Reversing a sequence only moves its steps, so the backward pass reverses the gradients in the same way.
+
+    Args:
+        layer: The layer that reads from the first step to the last, such as an `lstm`.
+        reverse: The layer that reads from the last step to the first. By default it is `layer` again, with
+            weights of its own.
     """
     reverse = layer if reverse is None else reverse
     for given in layer, reverse:

@@ -46,16 +46,22 @@ class _LoopCache(NamedTuple):
 
 @builtin
 def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
-    """Run `cell`, a layer from `(xₜ, state)` to `(yₜ, state)`, along `(batch, time, ...)`. Return each `yₜ`.
+    """Make a recurrent layer from a cell of your own.
 
-    The weights are the cell's. `features` is the width of the state, or a pytree of widths, such as
-    `(32, 32)`. It starts at zero. With `carry`, the layer maps `(x, state)` to `(y, state)`.
+    The cell runs once for each step of an input of shape `(batch, time, ...)`, and the output is the sequence
+    of every `yₜ`. The weights are those of the cell.
 
-    The backward pass runs the cell's from the last step to the first, handing the gradient of the
-    state from each to the one before. Every step used the same weights, so their gradients add up.
+    The backward pass runs the cell's backward from the last step to the first, and hands the gradient of the
+    state from each step to the one before. Every step used the same weights, so their gradients add up.
 
-    On `Padded` input, the state skips the padding. A cell with running statistics is then given each
-    of its inputs as `Padded(rows, mask)`, so that it can leave out the rows whose step is not real.
+    If the input is `Padded`, a padded step leaves the state as it was. A cell with running statistics then
+    gets each of its inputs as `Padded(rows, mask)`, so that it can leave out the rows that are padding.
+
+    Args:
+        cell: A layer that maps `(xₜ, state)` to `(yₜ, next state)`.
+        features: The width of the state, which starts at zero. For a state of several arrays, give a pytree
+            of widths, such as `(32, 32)`.
+        carry: If true, the layer takes `(x, first state)` and returns `(y, last state)`.
     """
     widths = jax.tree.map(lambda n: whole_number(n, "each width in recurrence's features"), features)
     if not jax.tree.leaves(widths):

@@ -40,16 +40,23 @@ class _ReversibleCache(NamedTuple):
 
 @builtin
 def reversible(f: Layer, g: Layer, times: int) -> Layer:
-    """A stack of `times` blocks that keeps no activations but its output.
+    """A stack of reversible residual blocks, which keeps only its output for the backward pass.
 
-    Weights: `f` and `g`, each stacked as in `repeat`. The features are cut into halves `a` and `b`,
-    whose shape both layers must keep. Each block can be undone:
+    The features are split into two halves, `a` and `b`. The backward pass recovers each block's input from
+    its output, so the memory for activations does not grow with the depth:
 
         forward:  a += f(b)    b += g(a)            back:  b −= g(a)    a −= f(b)
 
-    Undoing a line runs its layer again, which makes the cache for that layer's backward. Its `dx`
-    is added to the gradient of the half that it read. The halves are float32 or wider in between,
-    and are rebuilt up to that rounding.
+    Undoing a step runs its layer again, which also makes the cache for that layer's backward. The layer's
+    `dx` is added to the gradient of the half that it read. The halves are held in float32 or wider, and are
+    recovered only up to rounding.
+
+    The weights are a dict of `f` and `g`, each stacked along a new first axis, as in `repeat`.
+
+    Args:
+        f: The layer that reads `b`. Its output must have the shape of one half.
+        g: The layer that reads `a`. Its output must have that shape too.
+        times: The number of blocks.
     """
     times = whole_number(times, "reversible's times")
     parts = Parts(reversible, (), {"f": f, "g": g})

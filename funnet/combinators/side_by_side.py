@@ -16,9 +16,10 @@ from funnet.core.types import Cache, Tree, Weights
 
 @builtin
 def parallel(*layers: Layer, **named: Layer) -> Layer:
-    """Give each layer its own entry of a tuple, in the order written. Weights nest as in `connect`.
+    """Take a tuple of inputs, give each to its own layer, and return a tuple of the outputs.
 
-    The entries never meet, so each layer's `dx` is that entry's gradient.
+    Inputs and layers are paired in the order written. As in `connect`, the weights are a tuple, or a dict if
+    you name the layers. The inputs never meet, so the gradient of each is its own layer's `dx`.
     """
     parts = _at_least_one(parallel, layers, named)
     return _side_by_side(parts, share=lambda x: _one_each(x, parts, "the input"), gather=tuple)
@@ -26,9 +27,10 @@ def parallel(*layers: Layer, **named: Layer) -> Layer:
 
 @builtin
 def branch(*layers: Layer, **named: Layer) -> Layer:
-    """Give one input to every layer, and return their outputs in a tuple. Weights nest as in `connect`.
+    """Give the same input to every layer, and return a tuple of their outputs.
 
-    The input reaches the loss by every branch, so its gradient is the sum of their `dx`.
+    As in `connect`, the weights are a tuple, or a dict if you name the layers. The input reaches the loss
+    through every branch, so its gradient is the sum of their `dx`.
     """
     parts = _at_least_one(branch, layers, named)
     return _side_by_side(parts, share=lambda x: [x] * len(parts), gather=partial(reduce, add_gradients))

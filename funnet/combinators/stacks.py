@@ -24,9 +24,10 @@ _WIDTH = "change the width before the stack"
 
 @builtin
 def repeat(layer: Layer, times: int) -> Layer:
-    """`layer`, `times` over, each with weights of its own. They are stacked on a new first axis.
+    """Chain `times` copies of a layer, each with its own weights, and compile the layer only once.
 
-    The layer must keep its input's shape. The backward pass is a chain's, as a scan in reverse.
+    The weights are those of `layer`, stacked along a new first axis. The layer's output must have the shape
+    and dtype of its input. The backward pass is that of a chain, run as a `jax.lax.scan` in reverse.
     """
     return stack(layer, whole_number(times, "repeat's times"), _back_through)
 

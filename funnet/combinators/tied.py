@@ -27,13 +27,18 @@ class _TiedCache(Wrapped):
 
 @builtin
 def tied(embedding: Layer, body: Layer) -> Layer:
-    """`logits = body(embedding(ids)) @ tableᵀ`: each token is scored by its own embedding.
+    """A language model with tied weights, whose embedding table is also its output layer.
 
-    Weights: `embedding`, which holds the `table`, and `body`.
+    It computes `logits = body(embedding(ids)) @ tableᵀ`. The weights are a dict of `embedding`, which holds
+    the `table`, and `body`.
 
-    The last step is a `dense` layer whose kernel is `tableᵀ`. So the table is used twice, and its
-    gradient is the embedding's plus that kernel's, transposed. A frozen embedding gets neither.
-    A rule in place of the embedding's backward governs the lookup alone, since the scores are `tied`'s own.
+    The last step is a `dense` layer whose kernel is `tableᵀ`. So the table is used twice, and its gradient is
+    the sum of the gradients from both uses. A frozen embedding gets neither. If you swap the embedding's
+    backward for a rule, the rule applies only to the lookup, and not to the last step.
+
+    Args:
+        embedding: An `embedding` layer.
+        body: The layers in between. Their output must be as wide as a row of the table.
     """
     require_layer(embedding, "tied's embedding")
     require_layer(body, "tied's body")

@@ -32,7 +32,11 @@ class _ResidualCache(Wrapped):
 
 @builtin
 def residual(layer: Layer) -> Layer:
-    """`y = x + layer(x)`. The gradient takes both ways back: `dx = dy +` the layer's own `dx`."""
+    """Add a skip connection around a layer: `y = x + layer(x)`.
+
+    The layer must keep its input's shape. The gradient comes back along both routes, so `dx` is `dy` plus the
+    layer's own `dx`.
+    """
     part = Part(layer)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
@@ -50,7 +54,10 @@ def residual(layer: Layer) -> Layer:
 
 @builtin
 def recompute(layer: Layer) -> Layer:
-    """`layer`, keeping only its input. The backward pass runs it forward again, trading time for memory."""
+    """Save memory by running `layer` forward again in the backward pass (gradient checkpointing).
+
+    The forward pass keeps the layer's input in place of its cache. The weights and results do not change.
+    """
     part = Part(layer, conform=False)
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
@@ -69,10 +76,12 @@ def recompute(layer: Layer) -> Layer:
 
 @builtin
 def frozen(layer: Layer) -> Layer:
-    """`layer` in inference mode, with weights that training leaves bit for bit. `dx` passes through.
+    """Keep a layer's weights from being trained, and always run it in inference mode.
 
-    Its gradients are zeros, and its weights are their own next values, so `update_state`
-    undoes what an optimiser does without a gradient, such as weight decay.
+    Its weights get zero gradients. `dx` is computed as usual, so the layers before it can still be trained.
+
+    An optimiser can change a weight that has no gradient, as weight decay does. `update_state`, which `train`
+    calls for you, undoes that change exactly.
     """
     part = Part(layer, conform=False)
 
