@@ -36,17 +36,19 @@ def lora(
     path: Patterns = None,
     alpha: float | None = None,
 ) -> tuple[Layer, Weights]:
-    """A network that learns a low-rank change to the kernels of `net`, and its weights.
+    """Add low-rank adapters (LoRA) to a network for fine-tuning, and return the new network and its weights.
 
-    Those are `{"base": weights, "adapters": ...}`. A chosen kernel becomes `base + alpha / rank × down @ up`,
-    and `up` starts at zero, so the outputs start as those of `net`. Training leaves the base bit for bit.
+    Each chosen kernel acts as `kernel + alpha / rank × down @ up`, and only the small matrices `down` and
+    `up` are trained. `up` starts at zero, so at first the outputs are those of `net`. The new weights are
+    `{"base": weights, "adapters": ...}`, and training leaves the base exactly as it was.
 
     Args:
-        rank: The width of `down` and the height of `up`.
-        key: The source of the first `down`.
-        path: One or several paths of layers or kernels, in which `*` stands for any text. By default, every
-            kernel that is not frozen. A matrix of another name, such as a table, is chosen by its own path.
-        alpha: By default the rank, which leaves the change unscaled.
+        rank: The rank of the change, which is the number of columns of `down` and of rows of `up`.
+        key: The random key for the first values of `down`.
+        path: One or several paths of the layers or kernels to adapt, in which `*` stands for any text. By
+            default, every kernel that is not frozen is adapted. To adapt another matrix, such as an
+            embedding's `table`, give the path of that weight itself.
+        alpha: The change is multiplied by `alpha / rank`. By default `alpha` is the rank, so the factor is 1.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -74,9 +76,11 @@ def lora(
 
 
 def merge_lora(net: Layer, weights: Weights) -> Weights:
-    """Weights for the network that `lora` was given, with the adapters added to their kernels.
+    """Fold trained adapters into their kernels, and return weights for the original network.
 
-    `net` and `weights` are as `lora` returned them, or are a network that has those as a part.
+    Args:
+        net: The network that `lora` returned, or a larger network that has it as a part.
+        weights: The weights of `net`, with the adapters.
     """
     require_layer(net, "the network")
     if not loras_in(net):

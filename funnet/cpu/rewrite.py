@@ -8,11 +8,14 @@ from funnet.cpu.swapping import Formula, swapped
 
 
 def native(net: Layer) -> Layer:
-    """`net` on funnet's own CPU kernels, with the same weights, paths, state, dropout masks and errors.
+    """Return a version of `net` that runs on funnet's own C++ kernels, to be faster on a CPU.
 
-    Results agree to rounding. Edited layers, your own layers and combinators, and anything but float32 on
-    one device stay on XLA. Where there are no kernels, or `FUNNET_NATIVE` is 0, the result is `net` itself.
-    `train`, `predict`, `accuracy` and `mean_loss` do this by themselves.
+    It has the same weights, paths, state, dropout masks and errors, and its results agree up to rounding.
+    `train`, `predict` and the scores such as `accuracy` call `native` for you.
+
+    The kernels work only on float32 and on one device. Anything else is left to XLA, JAX's compiler, and so
+    are edited layers and your own layers and combinators. If the kernels are not installed, or the
+    environment variable `FUNNET_NATIVE` is 0, the result is `net` itself.
 
     Examples:
         >>> import funnet as fn

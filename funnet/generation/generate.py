@@ -43,18 +43,21 @@ def generate(
     top_p: float | None = None,
     stop: int | Iterable[int] | None = None,
 ) -> jax.Array:
-    """Continue each prompt, and return the new ids as `(batch, steps)`.
+    """Continue prompts with a language model, and return the new token ids in the shape `(batch, steps)`.
 
-    `net` maps ids `(batch, time)` to the next token's logits, for every step or for the last. The tokens are
-    those that running it on each whole sequence again would give, but earlier steps are not computed again.
-    A layer for which that does not hold is refused with its path.
+    You get the same tokens as from running the network on the whole sequence for each new token, but earlier
+    steps are not computed again. If that is not possible for some layer, the error gives its path.
 
     Args:
-        ids: The prompts, as `(batch, time)`. Those of unequal length are `Padded`, or a list of lists.
+        net: A network that maps ids `(batch, time)` to the next token's logits, either for every step or only
+            for the last.
+        ids: The prompts, of shape `(batch, time)`. Give prompts of unequal length as a list of lists, or as
+            `Padded`.
+        steps: The number of tokens to generate for each prompt.
         temperature: Tokens are drawn from `softmax(logits / temperature)`. At 0, the likeliest is taken.
-        key: The source of those draws.
+        key: The random key for those draws. It is needed if the temperature is above 0.
         top_k: Draw only from this many of the likeliest tokens.
-        top_p: Draw only from the fewest likeliest tokens whose chances add up to this.
+        top_p: Draw only from the smallest set of likeliest tokens whose probabilities add up to this.
         stop: One or several ids that end a sequence. The rest of its row repeats the id that ended it.
 
     Examples:

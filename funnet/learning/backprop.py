@@ -27,16 +27,17 @@ from funnet.per_example.separable import require_separable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Backprop:
-    """What one pass found. Under `jit`, a field that is not used is not computed.
+    """The results of one forward and backward pass. Under `jit`, a field that is not used is not computed.
 
     Attributes:
-        loss: The mean loss of the batch, with its penalties.
-        grads: The gradient of that mean for the weights.
-        cache: The network's cache, for `update_state`.
+        loss: The mean loss of the batch, including any penalties.
+        grads: The gradient of that loss with respect to the weights.
+        cache: The network's cache. Give it to `update_state`.
         output: The network's output.
-        dx: The gradient of that mean for the input.
-        taps: What each `tap` returned, by its layer's path, with a first axis for the calls.
-        penalties: The mean of each `penalty`, by name.
+        dx: The gradient of that loss with respect to the input.
+        taps: What each `tap` returned, by its layer's path. Each array has a new first axis, with an entry
+            for each call of the layer.
+        penalties: The mean of each `penalty` over the batch, by name.
     """
 
     loss: jax.Array
@@ -51,12 +52,12 @@ class Backprop:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Statistics(Backprop):
-    """A `Backprop`, with measures of each example's own gradient.
+    """The fields of a `Backprop`, and statistics of the gradients of the individual examples.
 
     Attributes:
-        norms: The length of each example's gradient, over all the weights that are trained.
-        squares: The mean of those gradients squared, nested as the weights are.
-        factors: K-FAC's two matrices, by each kernel's path.
+        norms: The norm of each example's gradient, taken over all the weights that are trained.
+        squares: The mean of the examples' squared gradients, entry by entry. It is nested like the weights.
+        factors: The two matrices that the K-FAC optimiser needs for each kernel, by the kernel's path.
     """
 
     norms: jax.Array
@@ -67,12 +68,17 @@ class Statistics(Backprop):
 def backprop(
     net: Layer, loss: Layer, *, per_example: bool = False, clip_examples: float | None = None
 ) -> Callable[[Weights, Tree, Tree, Mode], Backprop]:
-    """The pure function `(weights, x, target, mode) -> Backprop`, for hand-written training loops.
+    """Return a function that computes the loss and the gradients of one batch, for a loop of your own.
 
-    With `per_example`, each example runs alone, in its own share of `mode.split`. Every field then
-    has the examples on its first axis, and the gradients are those of each example's own loss.
+    The function takes `(weights, x, target, mode)`, and returns a `Backprop` with the fields `loss`, `grads`
+    and others. It is pure, so you can use it under `jit` and `vmap`.
 
-    With `clip_examples`, `grads` is the mean of the examples' gradients, each first cut to that length.
+    Args:
+        per_example: If true, each example runs on its own, with its own key from `mode.split`. Every field of
+            the result then has the examples on its first axis, and each gradient is that of one example's
+            loss.
+        clip_examples: A limit on the norm of each example's gradient. A larger gradient is scaled down to
+            this norm, and `grads` is the mean of the results. It cannot be combined with `per_example`.
     """
     if clip_examples is not None:
         if per_example:
@@ -97,9 +103,10 @@ def backprop(
 
 
 def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode], Statistics]:
-    """The pure function `(weights, x, target, mode) -> Statistics`, which is one pass forward and one back.
+    """Like `backprop`, but also measure each example's gradient, in the same forward and backward pass.
 
-    Call it under `jit` and return the fields that you need, so that the others are not computed.
+    The result is a pure function of `(weights, x, target, mode)` that returns a `Statistics`. Call it under
+    `jit` and return only the fields that you need, so that the others are not computed.
 
     Examples:
         >>> import jax.numpy as jnp

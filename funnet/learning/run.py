@@ -11,16 +11,17 @@ from funnet.core.types import Tree, Weights
 
 @dataclass(frozen=True)
 class Epoch:
-    """An entry in a run's history: one pass over the data or, with `every=n`, that many steps.
+    """One entry in a run's history. It covers one epoch or, with `every=n`, `n` steps.
 
     Attributes:
-        epoch: The number of the pass in which it ended, from 1.
-        steps: The optimiser steps taken by its end, earlier entries included.
-        loss: The mean over its examples of the loss that each had when it was trained on.
-        validation_loss: The mean loss of the validation data at its end, if there is any.
-        metrics: What each of `train`'s `metrics` made of the validation data, by name.
-        penalties: The part of `loss` that each `penalty` made, by name.
-        skipped: How many of its batches gave NaN and were skipped by the optimiser. `loss` leaves them out.
+        epoch: The number of the epoch in which this entry ended, counting from 1.
+        steps: The total number of optimiser steps that the run had taken by then.
+        loss: The mean training loss over this entry's examples, each measured as it was trained on.
+        validation_loss: The mean loss of the validation data at the end of this entry, or `None` if there is
+            no validation data.
+        metrics: The result of each of `train`'s `metrics` on the validation data, by name.
+        penalties: How much each `penalty` contributed to `loss`, by name.
+        skipped: The number of batches that gave NaN and that the optimiser skipped. `loss` leaves them out.
     """
 
     epoch: int
@@ -65,16 +66,16 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """What `train` returns, and `resume=` carries on from.
+    """The result of `train`. Pass it as `resume=` to train for longer.
 
     Attributes:
         weights: The weights after the last step.
-        optimizer_state: The optimiser's state after it.
-        history: An entry for each finished epoch, or for each `every` steps.
-        position: How far the run had come since the last entry. Its contents are private.
-        averaged_weights: With `average=`, the weights that validation uses.
-        best: With `keep_best=`, the best entry of the history.
-        best_weights: The weights that were validated for that entry.
+        optimizer_state: The optimiser's state after the last step, such as Adam's moments.
+        history: An entry for each finished epoch or, with `every=n`, for every `n` steps.
+        position: How far the run has come since the last entry. Its contents are private.
+        averaged_weights: With `average=`, the averaged weights, which validation uses. Otherwise `None`.
+        best: With `keep_best=`, the best entry of the history. Otherwise `None`.
+        best_weights: The weights that were validated for the `best` entry.
     """
 
     weights: Weights = field(repr=False)
@@ -88,7 +89,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        """The optimiser steps taken."""
+        """The total number of optimiser steps taken."""
         return (self.history[-1].steps if self.history else 0) + self.position.steps
 
 
@@ -217,11 +218,11 @@ def _usual_place(history: Sequence[object], position: Mapping[str, Any]) -> Plac
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped `train`.
+    """The `KeyboardInterrupt` that `train` raises when Ctrl-C or SIGTERM stops it.
 
     Attributes:
-        run: The work done, for `resume=`.
-        signal: Which it was: `signal.SIGINT` or `signal.SIGTERM`.
+        run: The work done so far. Pass it as `resume=` to carry on.
+        signal: The signal that arrived: `signal.SIGINT` or `signal.SIGTERM`.
     """
 
     run: Run
@@ -229,12 +230,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Diverged(FloatingPointError):
-    """A step of `train` made its loss or a weight NaN or infinite.
+    """The `FloatingPointError` that `train` raises when a step makes the loss or a weight NaN or infinite.
 
     Attributes:
         run: The run as it was before that step.
-        step: The step's number, from 1.
-        path: The path of the first layer at fault, or `None` if the data, loss or optimiser is.
+        step: The number of that step, counting from 1.
+        path: The path of the first layer at fault. It is `None` if no layer can be named, as when the cause
+            is the data, the loss or the optimiser.
     """
 
     run: Run

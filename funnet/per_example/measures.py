@@ -27,11 +27,16 @@ from funnet.padding.masks import masked
 
 
 class Factors(NamedTuple):
-    """K-FAC's two matrices. Their Kronecker product approximates the mean of `g gᵀ` over the examples.
+    """The two matrices with which the K-FAC optimiser approximates the curvature for one kernel.
+
+    Their Kronecker product approximates the mean of `g gᵀ`, where `g` is one example's flattened gradient.
+    Below, `input` is the layer's input, and `doutput` is the gradient of an example's loss with respect to
+    the layer's output. A position is a place where the kernel is applied, such as a pixel or a step.
 
     Attributes:
-        inputs: The mean of `inputᵀ × input` over all real positions. For a table, only its diagonal.
-        outputs: The mean over the examples of `doutputᵀ × doutput`, summed over each one's positions.
+        inputs: The mean of `inputᵀ × input` over all the positions that are not padding. For an embedding
+            table, this matrix is diagonal, and only its diagonal is given.
+        outputs: `doutputᵀ × doutput`, summed over each example's positions and averaged over the examples.
     """
 
     inputs: jax.Array

@@ -27,7 +27,11 @@ _NO_REAL_STEP = "no step is real in both the output and the target"
 
 
 def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> Tree:
-    """The network's outputs as NumPy arrays. Only `batch_size` examples are on the device at a time."""
+    """Run the network on `x` in inference mode, and return its outputs as NumPy arrays.
+
+    Args:
+        batch_size: The number of examples to run at a time. Lower it if you run out of memory.
+    """
     if (y := _quick_outputs(net, weights, x, batch_size)) is not None:
         return y
     weights, batch_size = _prepare(net, weights, batch_size)
@@ -48,11 +52,16 @@ def predict(net: Layer, weights: Weights, x: Tree, *, batch_size: int = 256) -> 
 def accuracy(
     net: Layer, weights: Weights, data: Data, *, batch_size: int = 256, ignore: int | None = None
 ) -> float:
-    """The share of examples whose largest output is the target's class.
+    """Return the share of examples whose predicted class is right, from 0 to 1.
 
-    A single logit is thresholded at 0. One-hot and soft targets stand for their most likely class.
-    An output with a NaN is wrong. With a target for each step, it is the share of real steps.
-    Examples, steps and pixels whose label is `ignore` are not counted.
+    The predicted class is the one with the largest output. If the network has a single output, a value above
+    0 means class 1. An output with a NaN counts as wrong.
+
+    Args:
+        data: The pair `(x, target)`, or an iterable of such batches. A one-hot or soft target stands for its
+            most likely class. If there is a label for each step or pixel, all but the padding count.
+        batch_size: The number of examples to run at a time.
+        ignore: A label to leave out. Examples, steps and pixels that have it are not counted.
     """
     weights, batch_size = _prepare(net, weights, batch_size)
     ignore = checked_ignore(ignore)
@@ -67,15 +76,19 @@ def accuracy(
 
 
 def rmse(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
-    """The root of the mean squared error, in the target's units, over every value that is not padding."""
+    """Return the root mean squared error of a regression, in the units of the target.
+
+    The mean is over every value that is not padding. `data` and `batch_size` are as for `accuracy`.
+    """
     return float(np.sqrt(_squares(net, weights, data, batch_size).mean_squared_error.mean()))
 
 
 def r_squared(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256) -> float:
-    """R²: 1 less the mean squared error as a share of the target's variance.
+    """Return the R² of a regression: `1 − mean squared error / variance of the target`.
 
-    It is 1 for a perfect fit, 0 for always answering this data's mean, and negative for worse than that.
-    With several outputs on the last axis, it is the mean of their own R².
+    It is 1 for a perfect fit, 0 for always predicting this data's mean, and negative for anything worse. With
+    several outputs on the last axis, it is the mean of their separate R². `data` and `batch_size` are as for
+    `accuracy`.
     """
     squares = _squares(net, weights, data, batch_size)
     if not squares.variance.all():
@@ -84,7 +97,10 @@ def r_squared(net: Layer, weights: Weights, data: Data, *, batch_size: int = 256
 
 
 def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_size: int = 256) -> float:
-    """The mean of `loss`, with any penalties, over every example, in inference mode."""
+    """Return the mean loss of the examples in `data`, including any penalties.
+
+    The network runs in inference mode. `data` and `batch_size` are as for `accuracy`.
+    """
     weights, batch_size = _prepare(net, weights, batch_size)
     require_layer(loss, "the loss")
     summed, total = 0.0, 0

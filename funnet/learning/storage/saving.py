@@ -26,12 +26,14 @@ _Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Unmatched:
-    """What `load(..., strict=False)` did not take, by its path in the file. It is false if there is nothing.
+    """The weights that `load(..., strict=False)` could not match. It is false if everything matched.
+
+    Each weight is named by the path that it has, or would have, in the file.
 
     Attributes:
-        missing: The weights of `like` that the file lacks.
-        unused: The file's arrays for which `like` has no place.
-        wrong_shape: For each weight whose shapes differ, the file's and then that in `like`.
+        missing: The weights that are in `like`, but not in the file.
+        unused: The arrays that are in the file, but not in `like`.
+        wrong_shape: For each weight whose shapes differ, the pair `(shape in the file, shape in like)`.
     """
 
     missing: tuple[str, ...]
@@ -49,10 +51,15 @@ class Unmatched:
 
 
 def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, Any] | None = None) -> None:
-    """Write `weights`, and a dict of JSON values. A file already there is replaced whole or not at all.
+    """Save weights in a safetensors file.
 
-    If a weight is sharded so that some process lacks a part of it, every process must call `save`, and
-    only process 0 writes.
+    The write is atomic: an existing file is either replaced completely or left as it was.
+
+    If a weight is sharded so that some process lacks a part of it, every process must call `save`. Only
+    process 0 then writes the file.
+
+    Args:
+        metadata: A dict of values that JSON can hold, to store with the weights. `load_metadata` reads it.
     """
 
     def destination() -> AbstractContextManager[BinaryIO]:
@@ -78,17 +85,19 @@ def load(
 def load(
     path: str | os.PathLike[str], like: Weights = None, *, part: str | int = "", strict: bool = True
 ) -> Any:
-    """Read weights, bit for bit, into the structure of `like`, whose shapes they must have.
+    """Load weights from a safetensors file, exactly as they were saved.
 
     Args:
-        path: A safetensors file, from `save` or from another library.
-        like: Weights, or their `ShapeDtypeStruct`s. Where one is sharded over several devices, the
-            array that is read is sharded likewise. Without it, the result is a flat dict of NumPy
-            arrays by path.
-        part: A layer's path, such as `"encoder"`. Only that layer's weights are read, and `like` is
-            like them.
-        strict: If false, the weights whose path and shape match are taken, and the others keep their
-            values in `like`. The result is then `(weights, unmatched)`, whose second lists the rest.
+        path: A file from `save`, or from another library.
+        like: A template for the result, such as the weights from `net.init` or their `ShapeDtypeStruct`s. The
+            result is nested in the same way, and the file's shapes must match. Where the template is sharded
+            over several devices, so is the result. Without `like`, you get a flat dict of NumPy arrays by
+            path.
+        part: The path of one layer in the file, such as `"encoder"`. Only that layer's weights are read, and
+            `like` is a template for that layer alone.
+        strict: If false, only the weights whose path and shape match are loaded, and the others keep the
+            values that they have in `like`. The result is then `(weights, unmatched)`, where `unmatched`
+            lists what did not match.
     """
     require_flag(strict, "strict")
     require_arrays(like)
@@ -121,7 +130,7 @@ def load(
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The metadata that was given to `save`."""
+    """Return the dict of metadata that was given to `save`. It is empty if there was none."""
     with opened(path) as file:
         require_format(path, file.header.get(_FORMAT, _VERSION), _VERSION)
         return json.loads(file.header.get(_METADATA, "{}"))

@@ -71,42 +71,65 @@ def train(
     shard: Shard | None = None,
     local_data: bool = False,
 ) -> Run:
-    """Train `net` from `weights`, which are left as they are.
+    """Train a network on data, and return a `Run` that holds the new weights and the history of the loss.
+
+    You must give `epochs`, `steps` or both.
 
     Args:
-        data: The pair `(x, target)`, or an iterable of such batches that is read once an epoch.
-        loss: A layer from `(prediction, target)` to one value an example.
-        optimizer: Any optax optimiser.
-        batch_size: How a pair is cut into batches. What is left over is a short last batch.
-        epochs: The total number of epochs. To add two to a run of three, pass 5.
-        key: The source of the order of examples and of each step's randomness.
-        shuffle: Whether a pair gets a new order each epoch. An iterable's batches are used as they come.
-        validation: Data whose mean loss is recorded in each entry of the history.
-        metrics: More to record of it, by name: functions of `(net, weights, data)`, such as `accuracy`.
-        callback: Called with the run after each entry. A true result stops training there.
-        progress: Whether to report on standard error. By default, only if that is a terminal.
-        resume: An earlier run to carry on. Its weights are used in place of `weights`.
-        checkpoints: A folder in which the run is kept. If it holds one, training carries on from that.
-        checkpoint_seconds: The time between checkpoints. Without `every`, each epoch also ends with one.
-        microbatch_size: The most examples in one pass. A larger batch accumulates its gradient in several.
-        compute_dtype: A dtype for the passes, such as bfloat16. Weights and updates keep their own.
-        mesh: Devices that share each batch. Across processes, each gives the same arguments.
-        clip_examples: The length to which each example's gradient is cut, before the mean is taken.
-        statistics: Whether the optimiser's `update` also gets the batch's `factors`, `squares` and `taps`.
-        update_in_backward: Whether to update each weight as soon as its gradient exists, to save memory.
-        steps: The total number of optimiser steps. With `epochs` too, training ends at whichever comes first.
-        every: The number of steps for each entry in the history. By default there is one for each epoch.
-        log: Called with each step's number and a dict of its loss, and with the figures of each validation.
-        keep_best: Whether the run keeps the weights with the lowest validation loss. Or a function of an
-            entry in the history, to keep those for which it is highest.
-        average: The decay of a moving average of the weights, such as 0.999, or a function from the
-            optimiser's state and the weights to averaged ones. Validation uses those, and the run has them.
-        shard: A function from a weight's path and shape to the `PartitionSpec` that divides it over `mesh`.
-        local_data: Whether each process gives only its own share of the data.
+        net: The network to train.
+        weights: The weights to start from. They are not changed.
+        data: The pair `(x, target)`, with one example in each row. Or an iterable of such batches, which is
+            read once for each epoch.
+        loss: The loss to minimise, such as `softmax_cross_entropy()`. It is a layer that maps
+            `(prediction, target)` to one value for each example.
+        optimizer: An Optax optimiser, such as `optax.adam(1e-3)`.
+        batch_size: The number of examples in each step, if `data` is a pair. Any that are left over make a
+            shorter last batch.
+        epochs: The total number of passes over the data. To add two to a run of three, pass 5.
+        key: A JAX random key. It decides the order of the examples, and other random choices such as
+            dropout's.
+        shuffle: Whether to shuffle the examples for each epoch. An iterable's batches are used as they come.
+        validation: Held-out data. Its mean loss is recorded in each entry of the history.
+        metrics: Other scores to record for the validation data, such as `{"accuracy": fn.accuracy}`. Each is
+            a function of `(net, weights, data)`.
+        callback: A function that is called with the run so far, after each entry of the history. If it
+            returns true, training stops.
+        progress: Whether to show progress on standard error. By default, it is shown only in a terminal.
+        resume: An earlier run to carry on from. Its weights are used in place of `weights`.
+        checkpoints: A folder to save the run in as it goes. If the folder already holds a run, training
+            carries on from there.
+        checkpoint_seconds: The time between checkpoints. Unless you give `every`, one is also saved at the
+            end of each epoch.
+        microbatch_size: Turns on gradient accumulation. Each batch goes through the network this many
+            examples at a time, and the optimiser takes one step for the whole batch.
+        compute_dtype: The dtype of the forward and backward passes, `"bfloat16"` or `"float32"`. The weights
+            and their updates keep their own dtype.
+        mesh: A `jax.sharding.Mesh` of the devices to divide each batch among. With several processes, each of
+            them must pass the same arguments.
+        clip_examples: A limit on the norm of each example's gradient. A larger gradient is scaled down to
+            this norm before the mean is taken.
+        statistics: If true, the optimiser's `update` also gets the keyword arguments `squares`, `factors` and
+            `taps`, as `fn.statistics` computes them for the batch.
+        update_in_backward: If true, each weight is updated as soon as its gradient is known, to save memory.
+        steps: The total number of optimiser steps. If you give `epochs` too, training ends at whichever limit
+            comes first.
+        every: Add an entry to the history after every so many steps, rather than after each epoch. Validation
+            and the callback happen once for each entry.
+        log: A function of `(step, figures)`, which is called for each step with a dict of its loss and
+            penalties. After each validation, it is also called with the validation loss and the metrics.
+        keep_best: If true, `run.best_weights` are the weights that had the lowest validation loss. To judge
+            by something else, pass a function that gives an entry of the history a score. The highest score
+            wins.
+        average: The decay of a moving average of the weights, such as 0.999. Or a function of
+            `(optimizer_state, weights)` that returns averaged weights. Validation then uses the averaged
+            weights, and they are returned as `run.averaged_weights`.
+        shard: A function of a weight's `(path, shape)` that returns the `PartitionSpec` by which that weight
+            is divided over `mesh`.
+        local_data: If true, each of several processes passes only its own share of the data.
 
     Raises:
-        Interrupted: On Ctrl-C or SIGTERM. Its `run` has the work done.
-        Diverged: When a loss or a weight turns NaN or infinite. Its `run` has the last good weights.
+        Interrupted: On Ctrl-C or SIGTERM. The error's `run` holds the work done so far.
+        Diverged: If a loss or a weight becomes NaN or infinite. The error's `run` has the last good weights.
     """
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
     recipe = _with_backward_options(recipe, clip_examples, statistics, update_in_backward)
