@@ -55,10 +55,12 @@ _NETWORKS: dict[str, Callable[[int], Layer]] = {
 
 
 def build(name: str, classes: int = 10) -> Layer:
-    """A network with a logit for each class. The same arguments give the same object.
+    """Return one of the networks that `funnet train` knows by name. The same arguments give the same object.
 
-    `"cnn"`, `"paper-mlp"` and `"paper-cnn"` take `(n, 28, 28, 1)` images, and `"table-mlp"` rows of numbers.
-    `"table-regressor"` takes such rows too, but gives one number for each, whatever `classes` is.
+    Args:
+        name: `"cnn"`, `"paper-mlp"` or `"paper-cnn"` for images of shape `(n, 28, 28, 1)`. For rows of
+            numbers, `"table-mlp"` is a classifier, and `"table-regressor"` predicts one number for each row.
+        classes: The number of classes. A classifier outputs a logit for each, and the regressor ignores this.
     """
     if name not in _NETWORKS:
         raise ValueError(f"there is no model {name!r}; the models are {', '.join(_NETWORKS)}")
@@ -71,10 +73,16 @@ def _built(name: str, classes: int) -> Layer:
 
 
 def fitted_scaling(weights: Weights, x: ArrayLike, targets: ArrayLike | None = None) -> Weights:
-    """A table model's `weights`, set to give each column of `x` the mean 0 and the deviation 1.
+    """Return a table model's weights, with its first layer set to standardise the columns of `x`.
 
-    For `"table-regressor"`, give the `targets` too. Its last layer then multiplies by their deviation and
-    adds their mean, so the network answers in their units. Training changes neither scaling.
+    That layer then gives each column a mean of 0 and a standard deviation of 1. Training does not change the
+    scalings that this function sets.
+
+    Args:
+        weights: The weights of a `"table-mlp"` or a `"table-regressor"` from `build`.
+        x: The training rows.
+        targets: The training targets, for `"table-regressor"` only. Its last layer then multiplies by their
+            standard deviation and adds their mean, so that the predictions are in the targets' units.
     """
     if not (isinstance(weights, dict) and "scaling" in weights):
         raise ValueError(f"fitted_scaling takes the weights of the model {TABLE} or {REGRESSOR}")
@@ -104,7 +112,7 @@ def _mean_and_deviation(rows: np.ndarray, width: int, what: str) -> tuple[np.nda
 
 
 def restore(path: str | os.PathLike[str]) -> tuple[Layer, Weights]:
-    """The network and weights in a file from `funnet train --save`."""
+    """Load a file that `funnet train --save` wrote, and return its network and its weights."""
     metadata = load_metadata(path)
     if not {"model", "input_shape"} <= metadata.keys():
         raise ValueError(f"{path} does not name a built-in model; build its network, then use fn.load")

@@ -25,13 +25,16 @@ _KERAS = "x_train", "y_train", "x_test", "y_test"
 
 
 def mnist(source: str | os.PathLike[str] | None = None) -> tuple[Split, Split]:
-    """`(x_train, y_train), (x_test, y_test)`: float32 `(n, 28, 28, 1)` in [0, 1], and int32 labels.
+    """Load the MNIST digits as `(x_train, y_train), (x_test, y_test)`.
 
-    `source` is Keras's `mnist.npz`, a CSV file with a label and 784 pixels a row, or a folder with those
-    or with MNIST's four IDX files. Of a CSV file that has no test set beside it, a fifth is held out.
+    The images are float32 of shape `(n, 28, 28, 1)`, with values from 0 to 1. The labels are int32.
 
-    Without a source, the full set comes from `$FUNNET_DATA/mnist` if that exists, or else from the user's
-    cache, into which it is downloaded the first time.
+    Args:
+        source: Keras's `mnist.npz`, a CSV file with a label and 784 pixels in each row, or a folder that
+            holds such files or MNIST's four IDX files. If you name one CSV file, or a folder that has a
+            training CSV file but no labelled test file, a fifth of the rows are held out for testing. Without
+            a source, the full set is read from `$FUNNET_DATA/mnist` if that exists. Otherwise it is
+            downloaded once, into your cache folder.
     """
     if source == "":
         raise ValueError("the name of the data's folder is empty; write . for the current one")
@@ -48,7 +51,9 @@ def mnist(source: str | os.PathLike[str] | None = None) -> tuple[Split, Split]:
 
 
 def mnist_sample() -> tuple[Split, Split]:
-    """As `mnist`, from the sample inside the package: 1,000 training and 200 test images of each digit.
+    """Load the sample of MNIST that comes with funnet, in the same form as `mnist`.
+
+    It has 1,000 training images and 200 test images of each digit, and needs no download.
 
     MNIST is by LeCun, Cortes and Burges, from NIST data, and is licensed under CC BY-SA 3.0.
     """

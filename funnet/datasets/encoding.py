@@ -11,26 +11,33 @@ from funnet.datasets.tables import Table
 
 @dataclass(frozen=True)
 class Encoding:
-    """What `fit_encoding` learned. Call it on rows of the table's `x` to get a network's inputs.
+    """The encoding that `fit_encoding` learned. Call it on rows of the table's `x` to get a network's inputs.
 
     Attributes:
-        metadata: All of it as plain data. Give it to `fn.save`, and `read_features` can do the same later.
+        metadata: The encoding as plain data. Store it with `fn.save`, so that `read_features` can later
+            encode new rows in the same way.
     """
 
     metadata: dict[str, Any]
     _categories: tuple[tuple[str, ...], ...]  # The table's, which the numbers in its `x` refer to.
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
-        """Float32 `(rows, inputs)`, with no NaN."""
+        """Encode rows of the table's `x`. The result is float32 of shape `(rows, inputs)`, with no NaN."""
         return encode(_rows(x, len(self._categories)), self._categories, self.metadata["encoding"])
 
 
 def fit_encoding(table: Table, x: ArrayLike) -> Encoding:
-    """Learn, from the training rows `x` of a table alone, how to encode its text and fill its gaps.
+    """Learn how to one-hot encode a table's text and fill in its missing values, and return an `Encoding`.
 
-    A text feature becomes an input for each category that `x` has: 1 for the row's own, and 0 for the others.
-    A gap in a feature of numbers becomes the median of `x`. If a feature has gaps in `x`, it gets one more
-    input, which is 1 at a gap.
+    - A text feature becomes one input for each category in `x`. That input is 1 in the rows that have the
+      category, and 0 in the others.
+    - A missing number is replaced by that feature's median in `x`.
+    - A feature that has missing values in `x` gets one more input, which is 1 where the value is missing.
+
+    Args:
+        table: The result of `fn.datasets.table`.
+        x: The rows of `table.x` that you will train on. Leave out the test rows, so that nothing is learned
+            from them.
     """
     rules: list[dict[str, Any]] = []
     columns = _rows(x, len(table.columns)).T

@@ -28,13 +28,15 @@ class Rows(NamedTuple):
 def read_features(
     path: str | os.PathLike[str], metadata: Mapping[str, Any], *, decimal: str | None = None
 ) -> np.ndarray:
-    """A table's rows as the inputs of a saved model, as `funnet predict` reads them. No row is dropped.
+    """Read new rows from a file, and encode them as the inputs of a trained model, as `funnet predict` does.
 
-    A category or a gap that training never saw gives a warning, and so does a line that is not a row.
+    No row is dropped. You get a warning for a category that training never saw, for a missing value in a
+    feature that had none in training, and for a line that is not a row of data.
 
     Args:
-        metadata: That of a file from `funnet train --save`, or of an encoding from `fit_encoding`.
-        decimal: The decimal mark, `"."` or `","`. It is needed only when the file leaves it open.
+        metadata: The metadata of a file from `funnet train --save`, as `fn.load_metadata` returns it. Or the
+            `metadata` of an encoding from `fit_encoding`.
+        decimal: The decimal mark, `"."` or `","`. You need it only if the file could be read either way.
     """
     if "columns" not in metadata:
         raise ValueError(

@@ -14,13 +14,15 @@ Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 def hold_out(
     data: Split, share: float = 0.2, *, seed: int = 0, stratify: bool | None = None
 ) -> tuple[Split, Split]:
-    """Split `(x, labels)` into a training part and a held-out one, which has `share` of the rows.
+    """Split `(x, labels)` at random into a training set and a held-out set, and return the two pairs.
 
-    The parts depend on the rows and the seed, and not on the order in which the rows come.
+    The split depends on the contents of the rows and on the seed, but not on the order of the rows.
 
     Args:
-        stratify: Whether to take `share` of each class, and keep a row of each for training. By default
-            that is done, unless the labels are floats that look like a regression's targets.
+        share: The fraction of the rows to hold out.
+        seed: An integer that decides which rows are held out.
+        stratify: Whether to hold out that share of each class, keeping at least one row of each for training.
+            That is done by default, unless the labels are floats that look like a regression's targets.
     """
     share, salt = real_number(share, "share", 0, 1), str(whole_number(seed, "seed", 0)).encode()
     x, labels = map(np.asarray, data)

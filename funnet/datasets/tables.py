@@ -17,20 +17,21 @@ from funnet.datasets.labels import read_classes, require_meant, require_no_total
 
 @dataclass(frozen=True)
 class Table:
-    """A table's rows, in the order of the file.
+    """The data that `table` read, with its rows in the order of the file.
 
     Attributes:
-        x: The features, as float32 `(rows, columns)`. A text is its index in `categories`, and a gap NaN.
+        x: The features, as float32 of shape `(rows, columns)`. A text value is stored as its index in
+            `categories`, and a missing value as NaN.
         labels: Each row's class, as an int32 index into `classes`. For regression, its target as float32.
-        classes: The labels as the file has them, sorted. Labels that are all numbers sort as numbers.
-            For regression, there are none.
-        columns: The header's name for each feature, or empty strings.
-        label_column: The column of labels, in words: `"column 5 (species)"`.
-        label_at: How many features come before the labels.
-        ignored: The columns that only number the rows.
-        categories: For each feature, its different texts, sorted. A feature of numbers has none.
-        skipped: The numbers of the lines that were left out, apart from the header and blank ones.
-        notes: What was left out, merged or chosen, in sentences.
+        classes: The different labels as the file spells them, sorted. If all are numbers, they are sorted as
+            numbers. For regression, this is empty.
+        columns: The name of each feature in the header. Without a header, these are empty strings.
+        label_column: A description of the column of labels, such as `"column 5 (species)"`.
+        label_at: The number of features that come before the column of labels.
+        ignored: The columns that were left out because they only number or identify the rows.
+        categories: For each feature, its different text values, sorted. A numeric feature has none.
+        skipped: The line numbers of the lines that were left out, apart from the header and blank lines.
+        notes: Sentences that say what the reader left out, merged or chose.
     """
 
     x: np.ndarray = field(repr=False)
@@ -56,16 +57,19 @@ def table(
     text: bool = False,
     gaps: str = "refuse",
 ) -> Table:
-    """Read a CSV or ARFF file, or a table with tabs, semicolons, bars or spaces between its cells.
+    """Read a table of features and labels from a file, and return it as a `Table`.
 
     Args:
-        label: The column of labels, by name or by number from 1. It is needed only when it is not evident.
-        decimal: The decimal mark, `"."` or `","`. It is needed only when the file leaves it open.
-        regression: Whether the labels are numbers to predict, and not classes. Then `label` is needed.
-        ignore: Columns to leave out, by name or by number from 1.
-        text: Whether features may be text. `fit_encoding` then turns them into a network's inputs.
-        gaps: What becomes of a row with a missing value: `"refuse"` it, `"drop"` it, or `"keep"` it for
-            `fit_encoding` to fill. Even `"keep"` drops a row that has no label, or nothing else.
+        path: A CSV or ARFF file, or a text file with tabs, semicolons, bars or spaces between its cells.
+        label: The column of labels, by its name or by its number, counting from 1. You need it only if the
+            file does not make clear which column that is.
+        decimal: The decimal mark, `"."` or `","`. You need it only if the file could be read either way.
+        regression: If true, the labels are numbers to predict, and not classes. You must then give `label`.
+        ignore: Columns to leave out, by name or by number, counting from 1.
+        text: Whether features may be text. Use `fit_encoding` to turn them into a network's inputs.
+        gaps: What to do with a row that has a missing value. `"refuse"` raises an error, `"drop"` leaves the
+            row out, and `"keep"` keeps it for `fit_encoding` to fill in. Even `"keep"` drops a row that has
+            no label, or that has only a label.
     """
     require_flag(regression, "regression")
     require_flag(text, "text")
