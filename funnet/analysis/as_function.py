@@ -19,10 +19,14 @@ class Function(Protocol):
 
 
 def as_function(net: Layer, with_cache: bool = False) -> Function:
-    """`f(weights, x, mode) -> y`, whose reverse-mode derivative is `net.backward`.
+    """Turn a network into a function that `jax.grad` differentiates with the hand-written backward.
 
-    `with_cache` makes it return `(y, cache)`, for `update_state`. No gradient flows through the cache.
-    Like any `jax.custom_vjp`, `f` has no forward-mode derivative.
+    The result is `f(weights, x, mode) -> y`, and the mode is inference by default. Like any `jax.custom_vjp`,
+    it has no forward-mode derivative, so `jax.jvp` does not work on it.
+
+    Args:
+        with_cache: If true, `f` returns `(y, cache)`, so that you can give the cache to `update_state`. No
+            gradient flows through the cache.
 
     Examples:
         >>> import funnet as fn

@@ -34,9 +34,10 @@ class _Weight:
 
 @builtin
 def automatic(net: Layer) -> Layer:
-    """The twin of `net`: the same weights and outputs, with one `jax.vjp` of its whole plain definition.
+    """Return a version of `net` whose backward comes from autodiff. It has the same weights and outputs.
 
-    No hand-written backward runs in it, so an inexact rule gives way to the true gradient.
+    The backward is one `jax.vjp` of the whole network's plain definition. No hand-written backward runs, so
+    you get the true gradient even where you have swapped in a rule.
     """
     net = locating(net)
     return _differentiated(net.init, partial(run_plain, net), "automatic")
@@ -46,14 +47,15 @@ def automatic(net: Layer) -> Layer:
 def lift(
     function: Callable[..., Any], init: Init | None = None, *, name: str = "lift", with_state: bool = False
 ) -> Layer:
-    """Make a layer of a JAX function, with autodiff for its backward.
+    """Turn a JAX function into a layer, whose backward comes from autodiff.
 
     Args:
-        function: `x -> y` or, with `init`, `(weights, x, mode) -> y`.
-        init: `(key, x) -> weights`. Its `x` holds zeros, so a Flax module's `init` serves as it is.
-        name: The layer's kind, in errors and reports.
-        with_state: Whether `function` returns `(y, next)`. `next` nests as the weights do, and has
-            the next value of each `State`.
+        function: A function of `x` that returns `y`. If you give `init`, it takes `(weights, x, mode)`.
+        init: For a layer with weights, a function of `(key, x)` that returns them. Its `x` is filled with
+            zeros, so a Flax module's `init` works as it is.
+        name: The kind of layer, as errors and reports show it.
+        with_state: If true, `function` returns `(y, next)`. `next` is nested like the weights, and holds the
+            next value of each `State`.
 
     Examples:
         >>> lift(jnp.sin)((), jnp.zeros(1))

@@ -40,16 +40,17 @@ def compare(
     mode: Mode | None = None,
     rounds: int = 9,
 ) -> Comparison:
-    """Measure every layer of `net`, and the whole, against autodiff of its plain definition.
+    """Compare each layer's hand-written backward with autodiff, in its gradients, time and memory.
 
-    Where `native` has kernels for a layer, they are measured too, as a third side.
+    Autodiff is applied to the layer's plain definition. If the layer has native kernels, they are measured
+    too. The result has a row for the whole network and for each layer, and prints as a table.
 
     Args:
         x: A batch of the size that you train on, or `ShapeDtypeStruct`s to fill with random values.
-        weights: By default, those of `init`.
-        key: The source of every random choice.
-        mode: By default, training.
-        rounds: How many times the sides take turns at being timed.
+        weights: The weights to use. By default, they come from `net.init`.
+        key: The random key for every random choice.
+        mode: The mode to run in. By default, it is training.
+        rounds: The number of times that each version is timed. The versions take turns.
     """
     located = locating(net)
     rounds = whole_number(rounds, "rounds")

@@ -7,12 +7,12 @@ from funnet.display.table import Printed, render
 
 @dataclass(frozen=True)
 class Cost:
-    """What one compiled pass, forward and back, takes.
+    """The time and memory of one compiled forward and backward pass.
 
     Attributes:
-        seconds: The median over the rounds.
-        kept_bytes: What forward keeps for backward, apart from the weights.
-        scratch_bytes: XLA's peak of temporary memory, or `None` if the device does not say.
+        seconds: The time of the pass, as the median over the rounds.
+        kept_bytes: The size of the cache that forward keeps for backward, not counting the weights.
+        scratch_bytes: The peak temporary memory that XLA reports, or `None` if the device does not report it.
     """
 
     seconds: float
@@ -22,20 +22,22 @@ class Cost:
 
 @dataclass(frozen=True)
 class ComparisonRow:
-    """One layer, measured on its own on the input that it gets in the network.
+    """The measurements of one layer, which is run alone on the input that it gets in the network.
 
     Attributes:
-        path: Where the layer is.
-        name: Its kind.
-        calls: How often it runs on these shapes. The costs are those of one call.
-        difference: The largest gap between the two sides in any entry of `dx` or `grads`.
-        relative_difference: That gap as a share of the largest entry in any of them.
-        hand: The cost of its own backward.
-        automatic: That of autodiff on its plain definition.
-        speedup: The median over the rounds of autodiff's time divided by the hand-written.
+        path: The layer's path in the network.
+        name: The kind of layer.
+        calls: How many times the network calls it on these shapes. The costs are those of one call.
+        difference: The largest difference between the hand-written gradients and autodiff's, in any entry of
+            `dx` or `grads`.
+        relative_difference: That difference, divided by the size of the largest entry in those gradients.
+        hand: The cost with the hand-written backward.
+        automatic: The cost with autodiff of the layer's plain definition.
+        speedup: Autodiff's time divided by the hand-written time, as the median over the rounds. Above 1, the
+            hand-written version is faster.
         autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
-        native: The cost of its own backward on the native kernels, or `None` if it has none.
-        native_speedup: As `speedup`, for the native kernels.
+        native: The cost on the native kernels, or `None` if the layer does not run on them.
+        native_speedup: Autodiff's time divided by the time on the native kernels, or `None` likewise.
     """
 
     path: str
@@ -57,7 +59,11 @@ class ComparisonRow:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Printed):
-    """Rows in the order that the layers are called, the whole network first."""
+    """The result of `compare`. It prints as a table.
+
+    Attributes:
+        rows: A row for the whole network, and then one for each layer, in the order that they are called.
+    """
 
     rows: tuple[ComparisonRow, ...]
 

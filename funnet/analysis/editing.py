@@ -35,14 +35,21 @@ def swap_backward(
     exact: bool = False,
     init: StateInit | None = None,
 ) -> Layer:
-    """`net`, with `rule(weights, seen, dy) -> (dx, grads)` as the backward of the chosen layers.
+    """Return a copy of `net` in which the chosen layers use `rule` as their backward.
 
-    Choose by one or several paths, by one or several names, or by both at once. Of a wrapper and
-    its part, a path alone chooses the wrapper. Weights and outputs stay as they are. Pass
-    `exact=True` for a rule that `check` should hold to the true gradient.
+    The forward pass does not change. Choose the layers with `path`, `name` or both. If you give both, a layer
+    must match both.
 
-    With `init(key, weights, x) -> state`, each chosen layer keeps a state for the rule among its weights.
-    The rule reads it as `seen.state`, and returns `(dx, grads, state)`.
+    Args:
+        rule: A function of `(weights, seen, dy)` that returns `(dx, grads)`. `seen` is a `Seen`, which has
+            the layer's input and output and its original backward.
+        path: One or several paths of layers, such as `"body/1"`. A wrapper such as `residual` has the same
+            path as the layer inside it, and the path alone chooses the wrapper.
+        name: One or several kinds of layer, such as `"relu"`.
+        exact: Pass `True` if the rule should give the true gradient, and `check` will test that it does.
+        init: For a rule with state, a function of `(key, weights, x)` that returns the first state. Each
+            chosen layer keeps its own state among its weights, so make those with the new network's `init`.
+            The rule reads `seen.state`, and returns `(dx, grads, next_state)`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -71,10 +78,16 @@ def swap_backward(
 def tap(
     net: Layer, f: Callable[[Weights, Seen, Tree], Tree], *, path: Paths = None, name: Names = None
 ) -> Layer:
-    """`net`, with `f(weights, seen, dy)` run in the backward of the chosen layers. It changes no result.
+    """Return a copy of `net` that records something in the backward pass of the chosen layers.
 
-    `backprop` returns what `f` did in `.taps`, by path, with a first axis for the layer's calls. The
-    layers are chosen as for `swap_backward`.
+    A tap changes no result. `backprop` returns what was recorded in `.taps`, a dict by path. Each array there
+    has a new first axis, with an entry for each call of the layer.
+
+    Args:
+        f: A function of `(weights, seen, dy)` that returns the arrays to record. `seen` is a `Seen`, which
+            has the layer's input and output.
+        path: One or several paths of layers, as for `swap_backward`.
+        name: One or several kinds of layer, such as `"dense"`.
 
     Examples:
         >>> import funnet as fn

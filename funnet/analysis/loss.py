@@ -32,14 +32,17 @@ class _LossCache(NamedTuple):
 
 @builtin
 def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer:
-    """The loss that sums `function(prediction, target)` over each example.
+    """Make a loss from a formula of your own. An example's loss is the sum of `function(prediction, target)`.
 
-    `function` is a JAX function, which autodiff differentiates, or a layer without weights that takes
-    the pair. It gets two arrays of the prediction's shape, in float32 or wider: a target `(n,)` is
-    reshaped to a prediction `(n, 1)`, a label becomes a one-hot row, and nothing is broadcast. It gives
-    a term for each element, or it may sum the last axes itself. Terms on padding are left out.
+    The function gets two arrays of the prediction's shape, in float32 or wider. An integer label becomes a
+    one-hot row, and a target `(n,)` is reshaped to fit a prediction `(n, 1)`. Nothing is broadcast.
 
-    The terms are added, so each gets its example's `dy`, and that goes back through `function`.
+    It returns a term for each element, or it may sum over the last axes itself. Terms on padding are left
+    out. The terms are added up, so each gets its example's `dy`, which then goes back through `function`.
+
+    Args:
+        function: A JAX function of `(prediction, target)`, which autodiff differentiates. Or a layer without
+            weights, whose input is that pair.
 
     Examples:
         >>> quartic = loss(lambda y, t: (y - t) ** 4)

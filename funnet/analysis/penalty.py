@@ -25,12 +25,16 @@ class _PenaltyCache(NamedTuple):
 
 @builtin
 def penalty(f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty") -> Layer:
-    """Pass `x` on, and add `f(x)`, one value an example, to the loss.
+    """A layer that returns its input `x` unchanged, and adds `f(x)` to the loss.
 
-    `f` is a JAX function, which autodiff differentiates, or a layer without weights. `backprop`, `train`
-    and `mean_loss` add it, and the first two report it by `name`. Elsewhere the layer is `identity`.
+    `backprop`, `train` and `mean_loss` include the penalty in the loss. Anywhere else, the layer acts as
+    `identity`. `x` reaches the loss in two ways, so `dx` is `dy` plus the gradient that comes back through
+    `f`.
 
-    `x` reaches the loss in two ways, so `dx` is `dy` plus the gradient that comes back through `f`.
+    Args:
+        f: A JAX function, which autodiff differentiates, or a layer without weights. It must return one value
+            for each example.
+        name: The name under which `backprop` and `train` report the penalty.
 
     Examples:
         >>> import funnet as fn

@@ -25,20 +25,21 @@ from funnet.padding.masks import masked
 
 @dataclass(frozen=True)
 class Seen:
-    """What a rule or a tap is given in place of the layer's cache, whose layout is private.
+    """What a rule or a tap can see of one call of its layer. It takes the place of the layer's private cache.
 
     Attributes:
-        path: Where the layer was, in the network in which it was chosen.
-        x: Its input.
-        y: Its output.
-        backward: Its own backward on this pass, as `(weights, dy) -> (dx, grads)`.
-        mode: The mode of this call, with the key that the layer got.
-        call: An int32 that tells apart the calls that have one `path`. In a `repeat` it is the block's
-            number, and in a `recurrence` the step's.
-        forward: Its own forward, as `(weights, x, mode) -> (y, cache)`.
-        settings: Its constructor's arguments.
-        products: From `dy` to the terms of each weight's gradient, by path. A kernel has the pair
-            `(input, doutput)`, each `(batch, positions, features)`. A bias has each example's gradient.
+        path: The layer's path, in the network that was given to `swap_backward` or `tap`.
+        x: The layer's input.
+        y: The layer's output.
+        backward: The layer's original backward for this pass, as `(weights, dy) -> (dx, grads)`.
+        mode: The mode of this call, with the random key that the layer got.
+        call: An int32 that numbers the calls with the same `path`. In a `repeat` it is the number of the
+            block, and in a `recurrence` that of the step.
+        forward: The layer's forward, as `(weights, x, mode) -> (y, cache)`.
+        settings: The arguments that the layer was made with.
+        products: A function of `dy` that gives each weight's gradient before it is summed over the examples,
+            in a dict by path. A kernel has the pair `(input, doutput)`, each of shape
+            `(batch, positions, features)`. Any other weight has one gradient for each example.
     """
 
     path: str
@@ -54,7 +55,7 @@ class Seen:
 
     @property
     def state(self) -> Tree:
-        """The rule's own state."""
+        """The rule's own state. It exists only if `swap_backward` was given `init=`."""
         if self._state is None:
             raise LayerError("seen.state is only for a rule that was swapped in with init=")
         return self._state

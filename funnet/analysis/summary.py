@@ -19,15 +19,15 @@ from funnet.padding.padded import brief_shapes
 
 @dataclass(frozen=True)
 class SummaryRow:
-    """One call of one layer. A combinator's counts include its parts'.
+    """The shapes and sizes of one call of one layer. A combinator's counts include those of its parts.
 
     Attributes:
-        path: Where the layer is.
-        name: Its kind.
+        path: The layer's path in the network.
+        name: The kind of layer.
         input: The shapes and dtypes of its input, as `ShapeDtypeStruct`s.
-        output: Those of its output.
-        weights: How many numbers it learns.
-        state: How many numbers it keeps in `State`.
+        output: The shapes and dtypes of its output.
+        weights: How many numbers its weights hold, not counting state.
+        state: How many numbers it keeps in `State`, such as running statistics.
     """
 
     path: str
@@ -40,14 +40,14 @@ class SummaryRow:
 
 @dataclass(frozen=True, repr=False)
 class Summary(Printed):
-    """The result of `summary`.
+    """The result of `summary`. It prints as a table.
 
     Attributes:
-        rows: In the order that the layers are called, the whole network first.
-        weights: How many numbers the network has, other than state.
-        state: How many it keeps in `State`.
-        bytes: The size of both.
-        trainable: How many of the weights are neither frozen nor the base of a `lora`.
+        rows: A row for the whole network, and then one for each layer, in the order that they are called.
+        weights: How many numbers the network's weights hold, not counting state.
+        state: How many numbers it keeps in `State`, such as running statistics.
+        bytes: The size of the weights and the state together.
+        trainable: How many of the weights are trained. Frozen weights and the base of a `lora` are not.
     """
 
     rows: tuple[SummaryRow, ...]
@@ -69,7 +69,13 @@ class Summary(Printed):
 
 
 def summary(net: Layer, x: Tree) -> Summary:
-    """Describe `net` on inputs like `x`, arrays or `ShapeDtypeStruct`s. Nothing is computed or allocated."""
+    """List a network's layers, with the output shape and the number of weights of each.
+
+    It works from shapes alone, so it needs no weights, and nothing is computed or allocated.
+
+    Args:
+        x: An example of the input, as arrays or `ShapeDtypeStruct`s.
+    """
     calls: list[list[SummaryRow]] = []
 
     def recording(path: str, layer: Layer) -> Layer:
