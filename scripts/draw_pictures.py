@@ -11,10 +11,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import jax.numpy as jnp
 from playwright.sync_api import sync_playwright
 
-import funnet as fn
 from funnet.display.picture import Arrow, Box, Picture, draw
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -79,5 +77,5 @@ if __name__ == "__main__":
         render("net.dot", "diagram.png")
         shutil.copy("steps.html", PICTURES / "stepper.html")
     screenshot(PICTURES / "stepper.html", step=6)
-    with running("index.md") as names:
-        fn.diagram(names["block"], jnp.ones((8, 16))).save(PICTURES / "gated.png")
+    with running("combinators.md"):
+        render("gated.dot", "gated.png")
