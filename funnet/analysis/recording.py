@@ -89,19 +89,24 @@ def run_sending(function: Callable[..., Any], *args: Tree) -> None:
     jax.effects_barrier()
 
 
-def record(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
-    """Run `net` forward in each mode, and return every call of every layer in the order they ended."""
-    calls: list[Call] = []
+def recording(net: Layer, calls: list[Call], run: Callable[..., tuple[Tree, Kept]]) -> Layer:
+    """`net`, adding every call of every layer to `calls`. A layer's forward is `run(layer, ...)`."""
 
-    def recording(place: Place, layer: Layer) -> Layer:
+    def recorded(place: Place, layer: Layer) -> Layer:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-            result = forward_without_cache(layer, weights, x, mode)
+            result = run(layer, weights, x, mode)
             send(lambda arguments: calls.append(Call(place, *arguments)), (weights, x, mode))
             return result
 
         return layer.replace(forward=forward)
 
-    recorded = rewrite_places(net, recording)
+    return rewrite_places(net, recorded)
+
+
+def record(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
+    """Run `net` forward in each mode, and return every call of every layer in the order they ended."""
+    calls: list[Call] = []
+    recorded = recording(net, calls, forward_without_cache)
     try:
         run_sending(lambda w, x, modes: [recorded(w, x, mode) for mode in modes], weights, x, modes)
     except MISMATCHES:

@@ -22,7 +22,7 @@ from funnet.padding.padded import Padded, is_padded, values_of
 
 
 def arguments(
-    net: Layer, x: Tree, weights: Weights, key: jax.Array | None
+    net: Layer, x: Tree, weights: Weights, key: jax.Array | None, jit: bool = True
 ) -> tuple[Weights, Tree, jax.Array]:
     """Finite weights, a finite input and a key for the rest, drawn wherever the caller gave none."""
     key = jax.random.key(0) if key is None else key
@@ -40,7 +40,7 @@ def arguments(
         return call(cacheless, "init", key, like)
 
     if weights is None:
-        weights = jit_quickly(init)(weights_key)
+        weights = (jit_quickly(init) if jit else init)(weights_key)
     else:
         with suppress(Exception):  # With weights given, init need not work.
             weights = nested_as(jax.eval_shape(init, weights_key), weights)

@@ -5,12 +5,18 @@ not count, so a forward may itself take a derivative.
 """
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import jax
+import numpy as np
 
+from funnet.analysis.checking.numpy_subject import NumpySubject
 from funnet.analysis.checking.report import Finding
 from funnet.analysis.recording import Call
 from funnet.core.builtin import unedited
@@ -26,10 +32,11 @@ CALLS_AUTODIFF = Finding(
 
 _AUTOMATIC = "lift", "automatic"
 _LABEL = re.compile(r"\b(jvp|transpose)\(")
+_FUNCTIONS = "grad_f", "value_and_grad_f", "vjp", "jvp", "linearize", "linear_transpose", "jacfun"
 _PART = "funnet_part"
 
 
-def autodiff_findings(layer: Layer, call: Call, by_hand: bool) -> list[Finding]:
+def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -> list[Finding]:
     """A finding if the layer itself, and not one of its parts, differentiates automatically.
 
     Where autodiff is the layer's very purpose, that is said only if it was to be written `by_hand`.
@@ -40,10 +47,32 @@ def autodiff_findings(layer: Layer, call: Call, by_hand: bool) -> list[Finding]:
         return []
     if not (by_hand or layer.parts) and any(unedited(each) in _AUTOMATIC for _, each in layers_in(layer)):
         return []  # It is a rule or a tap around one of those.
-    return [CALLS_AUTODIFF] if is_labelled(layer, call) else []
+    return [CALLS_AUTODIFF] if _is_labelled(layer, call) or (in_numpy and _is_seen(layer, call)) else []
 
 
-def is_labelled(layer: Layer, call: Call) -> bool:
+def _is_seen(layer: Layer, call: Call) -> bool:
+    """A NumPy layer cannot be traced, so it is watched for a call of one of JAX's functions while it runs."""
+    if layer.parts or sys.getprofile() is not None:  # A profiler that is at work must not be displaced.
+        return False
+    seen = []
+
+    def watch(frame: FrameType, event: str, arg: Any) -> None:
+        is_a_call = event == "call" and frame.f_code.co_name in _FUNCTIONS
+        if is_a_call and frame.f_globals.get("__name__", "").startswith("jax."):
+            callers = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+            seen.append("custom_linear_solve" not in callers)
+
+    with suppress(Exception), jax.disable_jit():
+        subject = NumpySubject(layer, call, seed=0)
+        sys.setprofile(watch)
+        try:
+            subject.results(subject.point, subject.random_dy(np.random.default_rng(0)))
+        finally:
+            sys.setprofile(None)
+    return any(seen)
+
+
+def _is_labelled(layer: Layer, call: Call) -> bool:
     """Whether autodiff made an operation of `backward`, or one of `forward` that serves only the cache."""
     try:
         if layer.parts and layer.rebuild:

@@ -40,11 +40,11 @@ def diagnose(trial: Trial, name: str) -> Cause:
 def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
     """All that fit, the simplest first. Each is tested only if none before it fits."""
     if is_output(name):
-        yield from _constant(trial, name)
+        yield from by_a_constant(trial, name)
         yield from _rearranged(trial, name)
         return
     yield from _absent(trial, name)
-    yield from _constant(trial, name)
+    yield from by_a_constant(trial, name)
     case = _evidence(trial, name)
     if case:
         yield from _if_it_runs(exchanged_operands(case), shifted(case))
@@ -90,7 +90,8 @@ def _absent(trial: Trial, name: str) -> Iterator[Cause]:
             yield "sum", "a sum is missing: adding dy, as for a path around the layer, makes it right"
 
 
-def _constant(trial: Trial, name: str) -> Iterator[Cause]:
+def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
+    """A wrong factor or an extra term that is the same in every entry."""
     found, expected = trial.found[name], trial.expected[name]
     factor = best_factor(found, expected)
     if factor and np.isfinite(factor) and not trial.wrong(name, found / factor).any():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.authorship import autodiff_findings
+from funnet.analysis.checking.eager import keeping_numpys_generator, record_eagerly, runnable, stand_in
 from funnet.analysis.checking.form import form_faults, ignores_mode
+from funnet.analysis.checking.numpy_layers import is_numpy, numpy_findings
 from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.rebuilding import rebuild_faults
-from funnet.analysis.checking.report import Finding, Report, quote
+from funnet.analysis.checking.report import NUMPY_HINT, Finding, Report, needs_values, quote
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, rewrite_places
@@ -22,18 +25,25 @@ from funnet.analysis.recording import Call, jit_quickly, record
 from funnet.analysis.samples import arguments, generator
 from funnet.core.builtin import unedited
 from funnet.core.calls import round_trip
+from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import INFERENCE, training
 from funnet.core.types import Tree, Weights
 
 _SMALL = 2**18  # Elements in the largest input of any layer.
-_NOTES = ("kink", "oracle", "surrogate", "constant", "differences", "precision", "unchecked", "autodiff")
 # Notes after which a layer needs no stand-in.
 _AS_IT_IS = ("surrogate", "constant", "differences", "precision", "unchecked", "autodiff")
+_NOTES = (*_AS_IT_IS, "kink", "oracle", "numpy", "writes")
 
 
 def check(
-    layer: Layer, x: Tree, *, weights: Weights = None, key: jax.Array | None = None, by_hand: bool = False
+    layer: Layer,
+    x: Tree,
+    *,
+    weights: Weights = None,
+    key: jax.Array | None = None,
+    by_hand: bool = False,
+    numpy: bool = False,
 ) -> Report:
     """Hold the backward of every layer in `layer` against autodiff and finite differences.
 
@@ -46,6 +56,7 @@ def check(
         weights: By default, those of `init`.
         key: The source of every random choice.
         by_hand: Whether a backward that calls autodiff is a fault, and not just a note.
+        numpy: Whether layers may be written in plain NumPy. Central differences alone then judge those.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -55,25 +66,8 @@ def check(
         [('1', 'the sign is flipped')]
     """
     require_layer(layer, "what check is given")
-    weights, x, key = arguments(layer, x, weights, key)
-    mode_key, draw_key = jax.random.split(key)
-    rng, calls = generator(draw_key), defaultdict(list)
-    for call in record(layer, weights, x, training(mode_key), INFERENCE):
-        calls[call.place.number].append(call)
-    sizes = (np.size(leaf) for group in calls.values() for call in group for leaf in jax.tree.leaves(call.x))
-    jit = jit_quickly if max(sizes, default=0) <= _SMALL else jax.jit
-    findings: list[list[Finding]] = []
-
-    def examine(place: Place, layer: Layer) -> Layer:
-        # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
-        with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-            own_calls = calls.pop(place.number, [])
-            found = _findings(place, Passes(layer, jit), own_calls, rng)
-            found += _authorship(place.layer, own_calls, by_hand)
-        findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
-        return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)
-
-    rewrite_places(layer, examine)
+    with keeping_numpys_generator() if numpy else nullcontext():
+        findings = _by_layer(layer, *_recorded(layer, x, weights, key, numpy), numpy, by_hand)
     every = [finding for found in findings for finding in found]
     notes = set(_NOTES) - {"autodiff"} if by_hand else set(_NOTES)
     return Report(
@@ -84,35 +78,101 @@ def check(
     )
 
 
+def _recorded(
+    layer: Layer, x: Tree, weights: Weights, key: jax.Array | None, numpy: bool
+) -> tuple[list[Call], np.random.Generator]:
+    """Every call of every layer in both modes, and the source of the random choices that remain."""
+    try:
+        weights, x, key = arguments(runnable(layer) if numpy else layer, x, weights, key, jit=not numpy)
+        mode_key, draw_key = jax.random.split(key)
+        calls = (record_eagerly if numpy else record)(layer, weights, x, training(mode_key), INFERENCE)
+    except LayerError as error:
+        if numpy or not needs_values(error):
+            raise
+        raise LayerError(
+            f"{error.reason}\nIn short, {NUMPY_HINT}.", error.path, error.name
+        ) from error.__cause__
+    return calls, generator(draw_key)
+
+
+def _by_layer(
+    net: Layer, every_call: list[Call], rng: np.random.Generator, numpy: bool, by_hand: bool
+) -> list[list[Finding]]:
+    """The findings of each layer, parts first."""
+    calls_at = defaultdict(list)
+    for call in every_call:
+        calls_at[call.place.number].append(call)
+    sizes = (np.size(leaf) for call in every_call for leaf in jax.tree.leaves(call.x))
+    jit = jit_quickly if max(sizes, default=0) <= _SMALL else jax.jit
+    findings: list[list[Finding]] = []
+
+    def examine(place: Place, layer: Layer) -> Layer:
+        calls = calls_at.pop(place.number, [])
+        # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
+        with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+            in_numpy = numpy and any(is_numpy(layer, call) for call in _firsts(calls).values())
+            if in_numpy:
+                found = _merged(numpy_findings(layer, calls, rng))
+            else:
+                found = _findings(place, Passes(layer, jit), calls, rng)
+            found += _authorship(place.layer, calls, by_hand, in_numpy)
+        findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
+        if in_numpy:
+            return stand_in(layer, calls)
+        return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)
+
+    rewrite_places(net, examine)
+    return findings
+
+
 def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Generator) -> list[Finding]:
-    """What all the calls of one layer show: the first finding about each result, with all its modes."""
+    """What all the calls of one JAX layer show."""
     if not calls:
         return [Finding("y", "unchecked", "it did not run on this input")]
-    layer, repaired = passes.layer, passes.layer is not place.layer
+    found = _merged(_judged(passes, calls, rng, repaired=passes.layer is not place.layer))
+    if any(finding.where.partition("/")[0] == "y" for finding in found):
+        return rebuild_faults(place.layer, calls) or found
+    return found
+
+
+def _judged(
+    passes: Passes, calls: list[Call], rng: np.random.Generator, repaired: bool
+) -> Iterator[tuple[Call, list[Finding]]]:
     forms: dict[Any, tuple[list[Finding], bool]] = {}
     judged: dict[Any, list[Finding]] = {}
-    merged: dict[tuple[str, bool], Finding] = {}
     for call in calls:
         if redraw := call.signature not in forms:
-            faults = _form(layer, call, repaired)
-            forms[call.signature] = faults, not faults and ignores_mode(layer, call)
+            faults = _form(passes.layer, call, repaired)
+            forms[call.signature] = faults, not faults and ignores_mode(passes.layer, call)
         faults, modeless = forms[call.signature]
         same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
         if not faults and (identity := same.fingerprint) not in judged:
             judged[identity] = list(_values(passes, same, rng, repaired, redraw))
-        for finding in faults or judged[identity]:
+        yield call, faults or judged[identity]
+
+
+def _merged(judged: Iterator[tuple[Call, list[Finding]]]) -> list[Finding]:
+    """The first finding about each result, with all the modes that show one."""
+    merged: dict[tuple[str, bool], Finding] = {}
+    for call, findings in judged:
+        for finding in findings:
             topic = finding.where, finding.kind in _NOTES
             first = merged.get(topic, finding)
             merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, call.mode_name))))
-    if any(finding.where.partition("/")[0] == "y" for finding in merged.values()):
-        return rebuild_faults(place.layer, calls) or list(merged.values())
     return list(merged.values())
 
 
-def _authorship(layer: Layer, calls: list[Call], by_hand: bool) -> list[Finding]:
+def _firsts(calls: list[Call]) -> dict[str, Call]:
+    """The first call in each mode."""
+    firsts: dict[str, Call] = {}
+    for call in calls:
+        firsts.setdefault(call.mode_name, call)
+    return firsts
+
+
+def _authorship(layer: Layer, calls: list[Call], by_hand: bool, in_numpy: bool) -> list[Finding]:
     """Whether the layer calls autodiff, going by its first call in each mode."""
-    firsts = {call.mode_name: call for call in reversed(calls)}
-    found = {mode: autodiff_findings(layer, firsts[mode], by_hand) for mode in sorted(firsts, reverse=True)}
+    found = {mode: autodiff_findings(layer, call, by_hand, in_numpy) for mode, call in _firsts(calls).items()}
     modes = tuple(mode for mode in found if found[mode])
     return [replace(found[modes[0]][0], modes=modes)] if modes else []
 

@@ -29,16 +29,13 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
     args = call.weights, call.x, call.mode
     y = jax.eval_shape(layer, *args)
     dy = _gradient_like(y)
-    faults = [] if layer.plain is None else list(_mismatches("y", y, jax.eval_shape(layer.plain, *args)))
+    faults = [] if layer.plain is None else list(mismatches("y", y, jax.eval_shape(layer.plain, *args)))
     try:
         found = _shapes(partial(round_trip, layer), *args, dy)
     except Exception as error:  # Whatever a user's backward raises is a finding.
         return [*faults, raised(error)]
     needed = {"dx": _gradient_like(call.x), "grads": _gradient_like(call.weights)}
-    wrong = [fault for name, like in needed.items() for fault in _mismatches(name, found[name], like)]
-    if wrong and not any(_mismatches("", (found["grads"], found["dx"]), tuple(needed.values()))):
-        wrong = [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
-    if not wrong:
+    if not (wrong := gradient_faults(found, needed)):
         try:
             cache = jax.eval_shape(Part(layer).forward, *args)[1]
             for closed_over in jax.make_jaxpr(Part(layer).unchecked_backward)(call.weights, cache, dy).consts:
@@ -51,6 +48,14 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
         except LayerError as error:
             wrong.append(Finding("cache", "state", error.reason))
     return faults + wrong
+
+
+def gradient_faults(found: dict[str, Tree], needed: dict[str, Tree]) -> list[Finding]:
+    """Where `dx` and `grads` are not formed as they must be."""
+    wrong = [fault for name, like in needed.items() for fault in mismatches(name, found[name], like)]
+    if wrong and not any(mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
+        return [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
+    return wrong
 
 
 def ignores_mode(layer: Layer, call: Call) -> bool:
@@ -84,7 +89,8 @@ def _gradient_like(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, abstract(tree))
 
 
-def _mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
+def mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
+    """Where the result `name` differs from `needed` in structure, shape or dtype."""
     if len({jax.tree.structure(found), jax.tree.structure(needed)}) > 1:
         missing = [path for path in by_path(needed) if path not in by_path(found)]
         hint = "; an integer or boolean has None" if name == "dx" and not missing else ""

@@ -10,6 +10,8 @@ from funnet.analysis.checking.evidence import Cause
 from funnet.analysis.checking.subject import Arrays, direction, moved
 from funnet.analysis.checking.trial import Trial
 
+TIES = "ties", "at a tie, the shares of the tied inputs do not add up to the whole gradient"
+
 _STEP = 1e-5
 _MOST_DIRECTIONS = 48
 
@@ -27,7 +29,7 @@ def at_a_kink(trial: Trial, name: str, rng: np.random.Generator) -> Cause | None
     inputs = [other for other in trial.point if other.startswith("dx")]
     for names in [name], inputs, list(trial.point):
         if name in names and _total_differs(trial, names, nearby, float(gaps.sum())):
-            return "ties", "at a tie, the shares of the tied inputs do not add up to the whole gradient"
+            return TIES
     if _beyond_both_sides(trial, name, rng):
         return "special", "at a kink, it is not between the slopes on the two sides"
     return "kink", "at a kink or tie, it takes another side than autodiff does, which is as good"

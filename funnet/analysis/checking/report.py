@@ -12,6 +12,17 @@ import numpy as np
 
 from funnet.display.table import Printed, counted, label, printable
 
+NUMPY_HINT = (
+    "it cannot run under jit, as training needs; if it is meant to be plain NumPy, pass numpy=True to check"
+)
+
+_TRACER_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -120,7 +131,17 @@ def raised(error: Exception) -> Finding:
     if isinstance(error, NotImplementedError) and _is_the_users(last):
         message = f" ({_first_line(error)})" if _first_line(error) else ""
         return Finding("backward", "unwritten", f"it is not written yet{message}")
-    return Finding("backward", "error", f"it raised {quote(error)}")
+    hint = f"; {NUMPY_HINT}" if needs_values(error) else ""
+    return Finding("backward", "error", f"it raised {quote(error)}{hint}")
+
+
+def needs_values(error: BaseException | None) -> bool:
+    """Whether `error` comes from doing to a traced array what only a NumPy array allows."""
+    while error is not None:
+        if isinstance(error, _TRACER_ERRORS) or "JAX arrays are immutable" in str(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _first_line(error: BaseException) -> str:

@@ -45,15 +45,15 @@ class Subject:
         self.passes, self.call, self.wide = passes, call, wide
         self._given = {"dx": call.x, "grads": call.weights}
         self.point = {name: _widened(leaf) for name, leaf in by_path(self._given).items() if is_float(leaf)}
-        self.y = self._run(passes.plain.eval_shape, self.point)
+        self.y = self._output_like()
 
     def by_hand(self, point: Arrays, dy: Arrays) -> Arrays:
         """The layer's own output and gradients."""
-        return _flat(self._run(self.passes.by_hand, point, self._nested(dy)))
+        return flat(self._run(self.passes.by_hand, point, self._nested(dy)))
 
     def by_autodiff(self, point: Arrays, dy: Arrays) -> Arrays:
         """Those of its plain definition."""
-        return _flat(self._run(self.passes.by_autodiff, point, self._nested(dy)))
+        return flat(self._run(self.passes.by_autodiff, point, self._nested(dy)))
 
     def gradient(self, point: Arrays, dy: Arrays, name: str) -> np.ndarray:
         """One of the true gradients."""
@@ -61,7 +61,7 @@ class Subject:
 
     def output(self, point: Arrays) -> Arrays:
         """The plain output alone."""
-        return _flat({"y": self._run(self.passes.plain, point)})
+        return flat({"y": self._run(self.passes.plain, point)})
 
     def rounded(self, point: Arrays) -> Arrays:
         """The nearest point that the dtypes as given can hold."""
@@ -112,6 +112,9 @@ class Subject:
             (float(np.spacing(np.ones((), leaf.dtype).real)) for leaf in leaves if is_float(leaf)), default=0
         )
 
+    def _output_like(self) -> Tree:
+        return self._run(self.passes.plain.eval_shape, self.point)
+
     def _nested(self, dy: Arrays) -> Tree:
         return jax.tree.unflatten(jax.tree.structure(self.y), [dy.get(n) for n in by_path({"y": self.y})])
 
@@ -161,7 +164,8 @@ def is_output(name: str) -> bool:
     return name.partition("/")[0] == "y"
 
 
-def _flat(results: Tree) -> Arrays:
+def flat(results: Tree) -> Arrays:
+    """The leaves of `results` by name, in float64."""
     return {name: _widened(leaf) for name, leaf in by_path(results).items()}
 
 

@@ -25,7 +25,7 @@ from funnet.analysis.recording import jit_quickly
 from funnet.core.builtin import unedited
 from funnet.core.layer import layers_in
 
-_LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
+LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 
 
 def value_findings(
@@ -37,7 +37,7 @@ def value_findings(
     random keys are tried too, since a bug may hide behind one toss of a coin.
     """
     point, dy = subject.point, subject.random_dy(rng)
-    large_dy = {name: _LARGE * values for name, values in dy.items()}
+    large_dy = {name: LARGE * values for name, values in dy.items()}
     if obstacle := subject.obstacle(subject.passes.by_autodiff):
         yield from _without_autodiff(subject, dy, large_dy, rng, quote(obstacle))
         return
@@ -50,9 +50,7 @@ def value_findings(
             yield Finding("dx", "unchecked", "its values are not checked, since another layer makes them NaN")
             return
     scaled = subject.by_autodiff(point, large_dy)
-    trial = Trial(
-        subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, scaled, _LARGE)
-    )
+    trial = Trial(subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, scaled, LARGE))
     if not subject.passes.layer.exact:
         yield from inexact_findings(trial)
         return
@@ -164,7 +162,7 @@ def _without_autodiff(
     """Differences alone judge a forward that JAX cannot differentiate, such as a `while_loop`."""
     near = moved(subject.point, direction(subject.point, rng), 1e-3)
     found = subject.by_hand(near, dy)
-    noise = rounding(found, subject.by_hand(near, large_dy), _LARGE)
+    noise = rounding(found, subject.by_hand(near, large_dy), LARGE)
     if not (subject.passes.layer.exact and is_finite(subject.output(near)) and _is_precise(subject, noise)):
         yield Finding("dx", "unchecked", f"its values are not checked, since autodiff fails on it ({reason})")
         return

@@ -1,0 +1,151 @@
+"""Running a network that has layers in plain NumPy, which JAX cannot trace, and standing in for them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.analysis.automatic import automatic
+from funnet.analysis.recording import Call, recording
+from funnet.core.builtin import unedited
+from funnet.core.calls import forward_without_cache
+from funnet.core.gradients import float_dtype, is_float
+from funnet.core.layer import Layer, rewrite
+from funnet.core.locate import MISMATCHES, locating
+from funnet.core.mode import Mode
+from funnet.core.state import Kept
+from funnet.core.tracers import is_key, is_traced
+from funnet.core.types import Tree, Weights
+
+
+def is_users(layer: Layer) -> bool:
+    """Whether the layer may run a user's own formula."""
+    return unedited(layer) in (None, "activation")
+
+
+def bare(layer: Layer) -> Layer:
+    """`layer`, but an `activation` loses its guards, which would hand JAX's arrays to its functions."""
+    if unedited(layer) != "activation":
+        return layer
+    f, df = layer.settings["f"], layer.settings["df"]
+    return layer.replace(
+        forward=lambda w, x, mode: (f(x.copy()), x), backward=lambda w, x, dy: (dy * df(x), ())
+    )
+
+
+def on_copies(function: Callable[..., Any], *args: Tree) -> Any:
+    """Call `function` on NumPy copies, which it may write into, or on JAX's arrays if it needs `.at`."""
+    try:
+        return function(*_converted(np.array, args))
+    except AttributeError as error:
+        if error.name != "at":
+            raise
+        return function(*_converted(jnp.asarray, args))
+
+
+def without_jax_arrays(cache: Tree) -> Tree:
+    """A cache with NumPy's arrays for JAX's. One that has none stays the very same object."""
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cache)):
+        return cache
+    return _converted(np.array, cache)
+
+
+@contextmanager
+def keeping_numpys_generator() -> Iterator[None]:
+    """Put NumPy's global random state back afterwards, since a layer may draw from it."""
+    state = np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
+
+
+def runnable(net: Layer) -> Layer:
+    """`net`, with a forward that takes any arrays and keeps no cache."""
+    return rewrite(
+        net, lambda path, layer: layer.replace(forward=partial(_forward, layer)) if is_users(layer) else layer
+    )
+
+
+def record_eagerly(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
+    """As `record`, without `jit`. A `scan` runs as a Python loop, so each layer gets real values."""
+    calls: list[Call] = []
+    recorded, (weights, x) = recording(net, calls, _forward), _converted(jnp.asarray, (weights, x))
+    with jax.disable_jit(), np.errstate(all="ignore"):
+        try:
+            for mode in modes:
+                recorded(weights, x, mode)
+        except MISMATCHES:
+            locating(runnable(net))(
+                weights, x, mode
+            )  # Recording hides the parts, so a mismatch is located here.
+            raise
+    jax.effects_barrier()
+    return calls
+
+
+def stand_in(layer: Layer, calls: list[Call]) -> Layer:
+    """A smooth JAX function with the shapes of `layer`, on which the combinators around it can be checked.
+
+    Each output depends on every input and weight, and stays near a real one, so that it suits the next layer.
+    """
+    firsts = {_shapes(call.x): call for call in reversed(calls)}
+    outputs = {key: _forward(layer, call.weights, call.x, call.mode)[0] for key, call in firsts.items()}
+    outputs = _converted(np.asarray, outputs)
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
+        dtype = float_dtype((weights, x))
+        given = [jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves((weights, x)) if is_float(leaf)]
+        shared = sum(jnp.mean(leaf * np.cos(np.arange(leaf.size)).astype(dtype)) for leaf in given)
+
+        def varied(y: np.ndarray) -> Any:
+            if not is_float(y):
+                return y
+            wave = jnp.sin(shared + sum(jnp.resize(leaf, y.shape) for leaf in given))
+            return (np.where(np.isfinite(y) & (y != 0), y, 1).astype(dtype) * (0.9 + wave / 10)).astype(dtype)
+
+        return jax.tree.map(varied, outputs[_shapes(x)]), ()
+
+    return automatic(Layer(layer.init, forward, layer.backward))
+
+
+def _forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+    """The forward in JAX if it can be traced, and otherwise in NumPy."""
+    if not is_users(layer):
+        return forward_without_cache(layer, weights, x, mode)
+    if _can_be_traced(layer, weights, x, mode):
+        return forward_without_cache(layer, *_converted(jnp.asarray, (weights, x)), mode)
+    are_values_unknown = is_traced((weights, x, mode))
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        if are_values_unknown:  # A chain's init asks only for shapes, which any values will show.
+            weights, x = jax.tree.map(_example, (weights, x))
+            mode = mode if mode.key is None else Mode(mode.training, jax.random.key(0))
+        y, kept = on_copies(partial(forward_without_cache, bare(layer)), weights, x, mode)
+    return jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(np.asarray(leaf))), y), kept
+
+
+def _can_be_traced(layer: Layer, *args: Tree) -> bool:
+    try:
+        jax.eval_shape(partial(forward_without_cache, layer), *args)
+    except Exception:  # If it is a real error, running it on values raises it again.
+        return False
+    return True
+
+
+def _example(like: Any) -> np.ndarray:
+    return np.random.default_rng(0).uniform(0.1, 0.9, jnp.shape(like)).astype(jnp.result_type(like))
+
+
+def _shapes(x: Tree) -> str:
+    return str([jnp.shape(leaf) for leaf in jax.tree.leaves(x)])
+
+
+def _converted(convert: Callable[[Any], Any], tree: Tree) -> Tree:
+    def one(leaf: Any) -> Any:
+        return convert(leaf) if isinstance(leaf, jax.Array | np.ndarray) and not is_key(leaf) else leaf
+
+    return jax.tree.map(one, tree)
