@@ -19,6 +19,55 @@ def test_a_slip_is_explained(name):
     assert 0 < fault.relative_error <= 2
 
 
+def normalised(x):
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def norm_rule(of_mean, of_variance):
+    def rule(x, y, dy):
+        terms = of_mean * dy.mean(-1, keepdims=True) + of_variance * y * (dy * y).mean(-1, keepdims=True)
+        return (dy - terms) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    return layer_of(normalised, rule)
+
+
+FORKS = {
+    "norm without the mean": (
+        norm_rule(0, 1),
+        "path",
+        "uses x more than once, and the gradient from its use in a sum",
+    ),
+    "norm without the variance": (norm_rule(1, 0), "path", "is left out"),
+    "norm with a term's sign": (norm_rule(1, -1), "cross", "is negated"),
+    "assigned, not added": (
+        fn.activation(lambda x: jnp.sin(x) + jnp.tanh(x), jnp.cos),
+        "path",
+        "its use in tanh is left out",
+    ),
+    "beside a custom rule": (
+        fn.activation(lambda x: jnp.sin(x) + jax.nn.relu(x) + jnp.exp(x), jnp.exp),
+        "path",
+        "only the gradient from its use in exp is kept",
+    ),
+    "the quotient rule's sign": (
+        fn.activation(lambda x: jnp.sin(x) / jnp.exp(x), lambda x: (jnp.cos(x) + jnp.sin(x)) / jnp.exp(x)),
+        "cross",
+        "its use in exp is negated",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORKS)
+def test_a_slip_at_a_fork_is_explained(name):
+    layer, kind, words = FORKS[name]
+    [fault] = fn.check(layer, ROWS).faults
+    assert fault.kind == kind and words in fault.cause, fault
+
+
+def test_a_path_with_a_wrong_factor_is_neither_missing_nor_negated():
+    assert [fault.kind for fault in fn.check(norm_rule(1, 0.5), ROWS).faults] == ["value"]
+
+
 def spoilt_at(mask, x):
     """A sine whose slope is off by a random amount where `mask` is true."""
     noise = np.random.default_rng(2).uniform(0.5, 1, x.shape) * mask

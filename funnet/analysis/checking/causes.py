@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from funnet.analysis.checking.evidence import Cause, Evidence
+from funnet.analysis.checking.forks import wrong_at_a_fork
 from funnet.analysis.checking.formulas import exchanged_operands, wrong_formula
 from funnet.analysis.checking.routes import misrouted, shifted
 from funnet.analysis.checking.subject import Arrays, is_output
@@ -53,7 +54,7 @@ def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
         yield from _if_it_runs(wrong_formula(case))
     yield from _if_it_runs(_misused(trial, name))
     if case:
-        yield from _if_it_runs(misrouted(case))
+        yield from _if_it_runs(misrouted(case), wrong_at_a_fork(case))
 
 
 def _evidence(trial: Trial, name: str) -> Evidence | None:

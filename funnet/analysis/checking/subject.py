@@ -49,11 +49,15 @@ class Subject:
 
     def by_hand(self, point: Arrays, dy: Arrays) -> Arrays:
         """The layer's own output and gradients."""
-        return flat(self._run(self.passes.by_hand, point, self._nested(dy)))
+        return self.with_function(self.passes.by_hand, point, dy)
 
     def by_autodiff(self, point: Arrays, dy: Arrays) -> Arrays:
         """Those of its plain definition."""
-        return flat(self._run(self.passes.by_autodiff, point, self._nested(dy)))
+        return self.with_function(self.passes.by_autodiff, point, dy)
+
+    def with_function(self, function: Any, point: Arrays, dy: Arrays, *more: Tree) -> Arrays:
+        """The results of `function(weights, x, mode, dy, *more)`."""
+        return flat(self._run(function, point, self._nested(dy), *more))
 
     def gradient(self, point: Arrays, dy: Arrays, name: str) -> np.ndarray:
         """One of the true gradients."""
