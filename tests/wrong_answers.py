@@ -93,7 +93,7 @@ WRONG_ANSWERS = {
     ],
     "6.2": [
         ("(dy - mean(dy) - y * mean(dy * y)) / s", "dy / s", "leaves out the cross terms"),
-        ("dy - mean(dy) - y", "dy - y", "entries differ"),
+        ("dy - mean(dy) - y", "dy - y", "a path is missing"),
         ("mean(dy * y)) / s", "mean(dy * y))", "entries differ"),
     ],
     "6.3": [
