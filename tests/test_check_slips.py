@@ -19,6 +19,26 @@ def test_a_slip_is_explained(name):
     assert 0 < fault.relative_error <= 2
 
 
+def test_round_numbers_mislead_no_explanation():
+    """At (2, 3), adding dy would also mend the first gradient. At ones, every error is a constant factor."""
+    f, rule, *_ = SLIPS["own operand"]
+    faults = fn.check(layer_of(f, rule), (np.float32(2), np.float32(3))).faults
+    assert [fault.kind for fault in faults] == ["product", "product"]
+    f, rule, *_ = SLIPS["tanh of x"]
+    assert fn.check(layer_of(f, rule), np.full((4, 2), 2, np.float32)).faults[0].kind == "input"
+
+
+@pytest.mark.parametrize(("slope", "kind"), [(lambda x: jnp.cos(3 * x), "factor"), (jnp.tan, "value")])
+def test_one_number_is_off_by_a_factor_only_if_it_is_so_elsewhere_too(slope, kind):
+    [fault] = fn.check(fn.activation(lambda x: jnp.sin(3 * x), slope), np.float32(0.4)).faults
+    assert fault.kind == kind
+
+
+def test_two_gradients_that_have_changed_places():
+    layer = layer_of(lambda x: x[0] / x[1], lambda x, y, dy: (-dy * y / x[1], dy / x[1]))
+    assert fn.check(layer, (ROWS, ROWS + 5)).faults[0].cause == "it is the right value of dx/1"
+
+
 def normalised(x):
     return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
 

@@ -31,6 +31,7 @@ CALLS_AUTODIFF = Finding(
 )
 
 _AUTOMATIC = "lift", "automatic"
+_ON_PURPOSE = *_AUTOMATIC, "penalty"
 _LABEL = re.compile(r"\b(jvp|transpose)\(")
 _FUNCTIONS = "grad_f", "value_and_grad_f", "vjp", "jvp", "linearize", "linear_transpose", "jacfun"
 _PART = "funnet_part"
@@ -45,7 +46,7 @@ def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -
         return [CALLS_AUTODIFF] if by_hand else []
     if unedited(layer) not in (None, "activation") and not (by_hand and unedited(layer) == "penalty"):
         return []
-    if not (by_hand or layer.parts) and any(unedited(each) in _AUTOMATIC for _, each in layers_in(layer)):
+    if not (by_hand or layer.parts) and any(unedited(each) in _ON_PURPOSE for _, each in layers_in(layer)):
         return []  # It is a rule or a tap around one of those.
     return [CALLS_AUTODIFF] if _is_labelled(layer, call) or (in_numpy and _is_seen(layer, call)) else []
 

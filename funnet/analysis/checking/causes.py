@@ -43,13 +43,21 @@ def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
     if is_output(name):
         yield from by_a_constant(trial, name)
         yield from _rearranged(trial, name)
+        yield from _of_another(trial, name, None)
         return
+    case, given = _evidence(trial, name), trial
+    if case and len(trial.dy) == 1 and trial.subject.epsilon < 1e-12:
+        trial = case.as_trial(trial)
     yield from _absent(trial, name)
     yield from by_a_constant(trial, name)
-    case = _evidence(trial, name)
+    if trial is not given and trial.found[name].size == 1:  # One number alone is always off by some factor.
+        here, there = (best_factor(each.found[name], each.expected[name]) for each in (given, trial))
+        if math.isclose(here, there, rel_tol=1e-6):
+            yield _factor(here)
     if case:
         yield from _if_it_runs(exchanged_operands(case), shifted(case))
     yield from _rearranged(trial, name)
+    yield from _of_another(given, name, case)
     if case:
         yield from _if_it_runs(wrong_formula(case))
     yield from _if_it_runs(_misused(trial, name))
@@ -107,10 +115,14 @@ def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
             if count > 1 and math.isclose(factor, count, rel_tol=1e-4):
                 yield "batch", f"{count} times too large, which is {what}: perhaps a sum where a mean belongs"
         if found.size > 1:
-            yield "factor", f"off by a constant factor: it is {factor:.6g} times the right value"
+            yield _factor(factor)
     offset = np.mean(found - expected)
     if found.size > 1 and not trial.wrong(name, found - offset).any():
         yield "offset", f"off by a constant: it is the right value plus {offset:.6g}"
+
+
+def _factor(factor: float) -> Cause:
+    return "factor", f"off by a constant factor: it is {factor:.6g} times the right value"
 
 
 def _rearranged(trial: Trial, name: str) -> Iterator[Cause]:
@@ -122,9 +134,17 @@ def _rearranged(trial: Trial, name: str) -> Iterator[Cause]:
     ranked[np.argsort(expected, axis=None)] = np.sort(found, axis=None)
     if not trial.wrong(name, ranked.reshape(found.shape)).any():
         yield "order", "it has the right values in the wrong places"
+
+
+def _of_another(trial: Trial, name: str, case: Evidence | None) -> Iterator[Cause]:
+    """Two results that have changed places."""
+    found = trial.found[name]
     for other, array in trial.expected.items():
-        if other != name and array.shape == found.shape and not trial.wrong(other, found).any():
-            yield "order", f"it is the right value of {other}"
+        if other == name or array.shape != found.shape or trial.wrong(other, found).any():
+            continue
+        with suppress(Exception):
+            if case is None or len(trial.dy) > 1 or is_output(other) or case.is_the_gradient_of(other):
+                yield "order", f"it is the right value of {other}"
 
 
 def _misused(trial: Trial, name: str) -> Iterator[Cause]:

@@ -118,7 +118,8 @@ def _forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree,
     if not is_users(layer):
         return forward_without_cache(layer, weights, x, mode)
     if _can_be_traced(layer, weights, x, mode):
-        return forward_without_cache(layer, *_converted(jnp.asarray, (weights, x)), mode)
+        weights, x = _converted(jnp.asarray, (weights, x))
+        return forward_without_cache(layer, weights, x, mode)
     are_values_unknown = is_traced((weights, x, mode))
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         if are_values_unknown:  # A chain's init asks only for shapes, which any values will show.

@@ -4,6 +4,7 @@ They take place a small step from the input, with noise on constant arrays. Ther
 true gradient, and no two formulas agree by luck, as `2 * x` and `x**2` do at 2.
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -40,6 +41,21 @@ class Evidence:
         """Whether the gradient is real, and so plainly wrong here that an explanation can be tested."""
         is_real = not any(map(np.iscomplexobj, (self.y, *self.point.values())))
         return is_real and self._error > 100 * TOLERANCE
+
+    def as_trial(self, given: Trial) -> Trial:
+        """The comparison here, with the tolerances of the `given` one."""
+        return replace(
+            given,
+            point=self.point,
+            dy=self.all_dy(self.dy),
+            found={self.name: self.found},
+            expected={self.name: self.expected},
+            doubt={name: np.median(doubt) for name, doubt in given.doubt.items()},
+        )
+
+    def is_the_gradient_of(self, other: str) -> bool:
+        """Whether what the layer gives is the true gradient of another input or weight."""
+        return same(self.found, self.subject.gradient(self.point, self.all_dy(self.dy), other))
 
     def all_dy(self, dy: np.ndarray) -> Arrays:
         """`dy` for the largest output, and zeros for the others."""

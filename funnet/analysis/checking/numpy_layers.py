@@ -68,11 +68,13 @@ def numpy_findings(
             continue
         subject, own_rng = NumpySubject(layer, call, seed), np.random.default_rng(seed)
         dy = subject.random_dy(own_rng)
-        if not (findings := _form(subject, dy)):
-            arrays = *subject.point.values(), *subject.by_hand(subject.point, dy).values()
-            if (identity := b"".join(array.tobytes() for array in arrays)) not in judged:
-                judged[identity] = list(_values(subject, dy, own_rng, deadline))
-            findings = judged[identity]
+        if faults := _form(subject, dy):
+            yield call, faults
+            continue
+        arrays = *subject.point.values(), *subject.by_hand(subject.point, dy).values()
+        if (identity := b"".join(array.tobytes() for array in arrays)) not in judged:
+            judged[identity] = list(_values(subject, dy, own_rng, deadline))
+        findings = judged[identity]
         if any(finding.index is not None for finding in findings):
             faulty_modes.add(call.mode_name)
         yield call, [*findings, *_writes(subject), NOTE]

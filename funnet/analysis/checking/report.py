@@ -63,9 +63,9 @@ class Finding:
         if self.index is not None:
             oracle = "the plain definition" if self.where.partition("/")[0] == "y" else "autodiff"
             others = [(oracle, self.expected), ("central differences", self.numeric)]
-            given = "".join(f", by {who} {value:.7g}" for who, value in others if value is not None)
+            given = "".join(f", by {who} {value or 0:.7g}" for who, value in others if value is not None)
             entry = str(list(self.index)) if self.index else ""
-            lines.append(f"{printable(self.where)}{entry} is {self.found:.7g}{given}")
+            lines.append(f"{printable(self.where)}{entry} is {self.found or 0:.7g}{given}")
         facts = [] if self.relative_error is None else [f"relative error {self.relative_error:.2g}"]
         if self.region:
             facts.append(f"it differs {printable(self.region)}")
@@ -121,8 +121,8 @@ class Report(Printed):
 def quote(error: BaseException) -> str:
     """The first line of an error, and the last line of the user's code that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_users(frame)]
-    where = f", at {_line(frames[-1])}" if frames else ""
-    return f"{type(error).__name__}: {_first_line(error)}{where}"
+    message = f"{type(error).__name__}: {_first_line(error)}"
+    return f"{message.removesuffix('.')}, at {_line(frames[-1])}" if frames else message
 
 
 def raised(error: Exception) -> Finding:
