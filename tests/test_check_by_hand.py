@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import funnet as fn
@@ -85,3 +86,32 @@ def test_a_combinator_that_differentiates_its_part():
 def test_a_wrong_backward_from_autodiff_is_both():
     report = fn.check(layer_of(jnp.sin, lambda x, y, dy: -pulled(x, y, dy)), ROWS, by_hand=True)
     assert [fault.kind for fault in report.faults] == ["sign", "autodiff"]
+
+
+def blank(weights, x, mode):
+    raise NotImplementedError("exercise 7")
+
+
+@pytest.mark.parametrize(
+    ("forward", "kind", "words"),
+    [
+        (blank, "unwritten", "it is not written yet (exercise 7)"),
+        (lambda weights, x, mode: (x @ x, x), "error", "it raised TypeError"),
+        (lambda weights, x, mode: (x.square(), x), "error", "it raised AttributeError"),
+        (lambda weights, x, mode: (np.exp(x), x), "error", "numpy=True"),
+        (lambda weights, x, mode: x, "error", "must return the pair"),
+    ],
+)
+def test_a_forward_that_cannot_run_is_a_fault_only_in_grading(forward, kind, words):
+    layer, x = fn.Layer(lambda key, x: (), forward, lambda w, x, dy: (dy, ()), name="mine"), jnp.ones((4, 3))
+    for net, path in (layer, ""), (fn.dense(3) >> layer, "1"):
+        [fault] = fn.check(net, x, by_hand=True).faults
+        assert (fault.path, fault.name, fault.where, fault.kind) == (path, "mine", "forward", kind)
+        assert words in fault.cause
+        with pytest.raises((NotImplementedError, AttributeError, fn.LayerError)):
+            fn.check(net, x)
+
+
+def test_a_wrong_argument_is_an_error_in_grading_too():
+    with pytest.raises((TypeError, ValueError), match="key"):
+        fn.check(fn.relu(), jnp.ones((4, 3)), key="seed", by_hand=True)

@@ -34,7 +34,7 @@ def printed(outputs):
 
 def try_wrong_answers(run, code, answer, number):
     unfilled = printed(run(code))
-    assert "exercise" in unfilled and "No fault" not in unfilled, f"{number}, unfilled"
+    assert "it is not written yet" in unfilled and "No fault" not in unfilled, f"{number}, unfilled"
     for right, wrong, words in WRONG_ANSWERS[number]:
         assert answer.count(right) == 1, f"{number} has no single {right!r}"
         report = printed(run(answer.replace(right, wrong)))

@@ -14,13 +14,14 @@ from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.authorship import autodiff_findings
 from funnet.analysis.checking.eager import keeping_numpys_generator, record_eagerly, runnable, stand_in
 from funnet.analysis.checking.form import form_faults, ignores_mode
+from funnet.analysis.checking.grading import failed_forward
 from funnet.analysis.checking.numpy_layers import is_numpy, numpy_findings
 from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.rebuilding import rebuild_faults
 from funnet.analysis.checking.report import NUMPY_HINT, Finding, Report, needs_values, quote
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import value_findings
-from funnet.analysis.places import Place, rewrite_places
+from funnet.analysis.places import Place, places, rewrite_places
 from funnet.analysis.recording import Call, jit_quickly, record
 from funnet.analysis.samples import arguments, generator
 from funnet.core.builtin import unedited
@@ -45,17 +46,18 @@ def check(
     by_hand: bool = False,
     numpy: bool = False,
 ) -> Report:
-    """Hold the backward of every layer in `layer` against autodiff and finite differences.
+    """Test the backward of every layer in `layer`, and report each one that is wrong, with the likely cause.
 
-    Each is checked in float64 and then in the dtypes as given, in both modes, on the inputs that it gets
-    when `layer` runs on `x`. A combinator is checked with autodiff standing in for any part that is faulty
-    or inexact, so it is named only for a fault of its own.
+    A layer is compared with autodiff and with finite differences, on the input that it gets when `layer` runs
+    on `x`. This is done in float64 and in the dtypes as given, in training and at inference. A combinator is
+    reported only for a fault of its own, and not for those of its parts.
 
     Args:
         x: A few examples, or `ShapeDtypeStruct`s to fill with random values.
         weights: By default, those of `init`.
         key: The source of every random choice.
-        by_hand: Whether a backward that calls autodiff is a fault, and not just a note.
+        by_hand: Whether to grade an exercise. A backward that calls autodiff is then a fault, and not just
+            a note. So is a forward that raises an error, which otherwise passes through `check`.
         numpy: Whether layers may be written in plain NumPy. Central differences alone then judge those.
 
     Examples:
@@ -67,7 +69,14 @@ def check(
     """
     require_layer(layer, "what check is given")
     with keeping_numpys_generator() if numpy else nullcontext():
-        findings = _by_layer(layer, *_recorded(layer, x, weights, key, numpy), numpy, by_hand)
+        run = partial(_recorded, x=x, weights=weights, key=key, numpy=numpy)
+        try:
+            calls, rng = run(layer)
+        except Exception:
+            if by_hand and (fault := failed_forward(layer, run)):
+                return Report(faults=(fault,), inexact=(), notes=(), layers=len(places(layer)))
+            raise
+        findings = _by_layer(layer, calls, rng, numpy, by_hand)
     every = [finding for found in findings for finding in found]
     notes = set(_NOTES) - {"autodiff"} if by_hand else set(_NOTES)
     return Report(

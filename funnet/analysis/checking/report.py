@@ -13,7 +13,8 @@ import numpy as np
 from funnet.display.table import Printed, counted, label, printable
 
 NUMPY_HINT = (
-    "it cannot run under jit, as training needs; if it is meant to be plain NumPy, pass numpy=True to check"
+    "it cannot run under jit, as training needs: use jnp's functions, jnp.where for an if, and .at[...] to "
+    "change an array; if it is meant to be plain NumPy, pass numpy=True to check"
 )
 
 _TRACER_ERRORS = (
@@ -120,19 +121,19 @@ class Report(Printed):
 
 def quote(error: BaseException) -> str:
     """The first line of an error, and the last line of the user's code that it passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_users(frame)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_users(frame)]
     message = f"{type(error).__name__}: {_first_line(error)}"
     return f"{message.removesuffix('.')}, at {_line(frames[-1])}" if frames else message
 
 
-def raised(error: Exception) -> Finding:
-    """The fault of a backward that raised `error`."""
+def raised(error: BaseException, where: str = "backward") -> Finding:
+    """The fault of a function that raised `error`."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, NotImplementedError) and _is_the_users(last):
+    if isinstance(error, NotImplementedError) and is_the_users(last):
         message = f" ({_first_line(error)})" if _first_line(error) else ""
-        return Finding("backward", "unwritten", f"it is not written yet{message}")
+        return Finding(where, "unwritten", f"it is not written yet{message}")
     hint = f"; {NUMPY_HINT}" if needs_values(error) else ""
-    return Finding("backward", "error", f"it raised {quote(error)}{hint}")
+    return Finding(where, "error", f"it raised {quote(error)}{hint}")
 
 
 def needs_values(error: BaseException | None) -> bool:
@@ -148,7 +149,8 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _is_the_users(frame: traceback.FrameSummary) -> bool:
+def is_the_users(frame: traceback.FrameSummary) -> bool:
+    """Whether a line of a traceback is in the user's code, and not in a library's."""
     modules = jax, np, os, sys.modules["funnet"]
     return not frame.filename.startswith(tuple(os.path.dirname(m.__file__ or "") + os.sep for m in modules))
 
