@@ -7,6 +7,9 @@ WRONG_ANSWERS = {
     "1.1": [
         ("-2 * x * jnp.exp(-(x**2))", "jnp.exp(-(x**2))", "a factor of -2 * x is missing"),
         ("-2 * x *", "2 * x *", "sign is flipped"),
+        ("return -2 * x *", "-2 * x *", "is its return statement missing?"),
+        ("x * jnp.exp", "x * __import__('math').exp", "write jnp in place of np or math"),
+        ("x * jnp.exp", "x * __import__('numpy').exp", "write jnp in place of np or math"),
         ("-2 * x * jnp.exp(-(x**2))", "-2 * x + jnp.exp(-(x**2))", "entries differ"),
         ("-2 * x * jnp.exp(-(x**2))", "__import__('jax').grad(lambda x: bell(x).sum())(x)", "autodiff"),
     ],
@@ -20,6 +23,7 @@ WRONG_ANSWERS = {
         ("1 / b\n", "b\n", "dx/0"),
     ],
     "2.1": [
+        ("return (da, db), ()", "return da, db", "it returns only dx"),
         ("da = ds + dp * b", "da = dp * b", "one of two paths is missing"),
         ("ds = dy * p\n    dp = dy * s", "ds = dy * s\n    dp = dy * p", "entries differ"),
         ("ds = dy * p\n    dp = dy * s", "ds = p\n    dp = s", "does not depend on dy"),
@@ -27,25 +31,31 @@ WRONG_ANSWERS = {
     "2.2": [
         ("y * (1 - y)", "x * (1 - x)", "from the input in place of the output"),
         ("dy * y * (1 - y)", "y * (1 - y)", "does not depend on dy"),
-        ("dy * y * (1 - y), ()", "dy * y * (1 - y)", "must return the pair"),
+        ("dy * y * (1 - y), ()", "dy * y * (1 - y)", "a layer without weights returns dx, ()"),
     ],
     "2.3": [
-        ("square_cache, dh)", "square_cache, dy)", "entries differ"),
-        ("return dx, ()", "return dh, ()", "a factor of 2 * x is missing"),
+        ("diamond_cache, dh)", "diamond_cache, dy)", "entries differ"),
+        ("return dx, ()", "return dh, ()", "wrong structure"),
+        (
+            "sigmoid.backward((), sigmoid_cache, dy)\n    dx, _ = diamond.backward((), diamond_cache, dh)",
+            "diamond.backward((), diamond_cache, dy)\n    dx, _ = sigmoid.backward((), sigmoid_cache, dh)",
+            "backward: it raised",
+        ),
     ],
     "3.1": [
         ("dy.sum(axis=0)", "dy.mean(axis=0)", "a mean where a sum belongs"),
         ("dy.sum(axis=0)", "dy", "shape"),
         ("x.T @ dy", "dy.T @ x", "transposed"),
         ('dy @ weights["kernel"].T', 'dy @ weights["kernel"]', "backward: it raised"),
-        (' + weights["bias"], x', ", x", "from the plain definition"),
+        (' + weights["bias"], x', ", x", "such as a bias of zeros"),
     ],
     "3.2": [
         ("jnp.where(x > 0, dy, 0)", "dy", "passed on unchanged"),
         ("x > 0", "dy > 0", "mask is made from dy"),
         ("x > 0", "x < 0", "mask is inverted"),
         ("jnp.where(x > 0, dy, 0)", "dy * jnp.maximum(x, 0)", "value y in place of its slope"),
-        ("jnp.where(x > 0, dy, 0)", "dy if x > 0 else 0 * dy", "backward: it raised"),
+        ("jnp.where(x > 0, dy, 0)", "dy if x > 0 else 0 * dy", "jnp.where in place of if"),
+        ("jnp.where(x > 0, dy, 0)", "jnp.where(x > 0, 1, 0)", "was it multiplied by dy?"),
     ],
     "4.1": [
         ("p * (dy - shared)", "dy * p * (1 - p)", "diagonal"),
@@ -57,11 +67,12 @@ WRONG_ANSWERS = {
         ("(p - one_hot)", "p", "subtract the one-hot target"),
         ("(p - one_hot)", "(p - one_hot) / len(p)", "batch size"),
         ("dy[:, None] * (p - one_hot)", "p - one_hot", "does not depend on dy"),
-        ("logits - logits.max(axis=1, keepdims=True)", "logits", "infinity"),
+        ("logits - logits.max(axis=1, keepdims=True)", "logits", "an overflow in exp"),
+        ("jnp.log(total) -", "jnp.log(total[:, None]) -", "a column was broadcast against a row"),
     ],
     "5.1": [
         ("dx[i + k] +=", "dx[i + k] =", "keeps the gradient of only one"),
-        ("dkernel[k] +=", "dkernel[k] =", "grads/kernel"),
+        ("dkernel[k] +=", "dkernel[k] =", "only dy[-1] counts"),
         ("dy[i] * kernel[k]", "dy[i] * kernel[-1 - k]", "mirrored"),
     ],
     "5.2": [
@@ -83,8 +94,9 @@ WRONG_ANSWERS = {
         ("dy.reshape(x.shape)", "dy.T.reshape(x.shape)", "wrong places"),
     ],
     "5.5": [
-        ("x > 0", "x < 0", "layer 0 (relu)"),
-        ("dy.sum(axis=0)", "dy.mean(axis=0)", "layer 2 (dense)"),
+        ("x > 0", "x < 0", "layer 1 (relu)"),
+        ("dy.sum(axis=0)", "dy.mean(axis=0)", "layer 4 (dense)"),
+        ("logits.shape[1]", "3", "FAULT in softmax_cross_entropy: forward"),
         ("(p - one_hot)", "(one_hot - p)", "sign is flipped"),
     ],
     "6.1": [

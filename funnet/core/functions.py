@@ -39,5 +39,8 @@ class Plain(Protocol):
 def checked_result(role: str, result: Any) -> Any:
     """What a layer's `init`, `forward` or `backward` returned, unless it is not the pair that is owed."""
     if role in _RESULTS and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise LayerError(f"{role} must return the pair {_RESULTS[role]}, but returned {describe(result)}")
+        hint = "; a layer without weights returns dx, ()" if role == "backward" else ""
+        raise LayerError(
+            f"{role} must return the pair {_RESULTS[role]}, but returned {describe(result)}{hint}"
+        )
     return result

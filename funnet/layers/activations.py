@@ -173,7 +173,9 @@ def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> 
         return y
 
     def checked_df(x: jax.Array) -> jax.Array:
-        if (slope := jnp.asarray(df(x), x.dtype)).shape not in (x.shape, ()):
+        if (slope := df(x)) is None:
+            raise LayerError("the derivative df returned None; is its return statement missing?")
+        if (slope := jnp.asarray(slope, x.dtype)).shape not in (x.shape, ()):
             raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
         return slope
 

@@ -25,7 +25,7 @@ def diagnose(trial: Trial, name: str) -> Cause:
         value = "NaN" if np.isnan(found).any() else "infinity"
         if np.isnan(expected).any():
             return "nan", f"it holds {value}, as does the plain definition's; is the input in its domain?"
-        return "nan", f"it holds {value}"
+        return "nan", f"it holds {value}; look for an overflow in exp, a log of zero or a division by zero"
     if not np.isfinite(expected[wrong]).all():
         return ("nan", "the oracle gives NaN or infinity here; give the layer a plain= that stays finite")
     for cause in _explanations(trial, name):
@@ -170,7 +170,10 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
             if d.ndim:
                 one[at][row] = d[row]
         if same({name: subject.gradient(point, one, name)}):
-            yield "sum", "a sum is missing: only one example counts"
+            yield (
+                "sum",
+                f"a sum is missing: only dy[{row}] counts; add up the gradients of all examples or positions",
+            )
     for weight in [] if subject.passes.layer.parts else [at for at in point if at.startswith("grads")]:
         for how, moved in _rearrangements(point[weight]):
             if same({name: subject.gradient(point | {weight: moved}, dy, name)}):

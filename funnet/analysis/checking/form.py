@@ -19,8 +19,8 @@ from funnet.core.state import next_state
 from funnet.core.types import Tree, Weights
 
 _JIT = (
-    "the cache cannot cross jit: keep only arrays in it, wrap each Python value in fn.Static, "
-    "and pass nothing from forward to backward in any other way"
+    "the cache cannot cross jit: keep only arrays in it, wrap each Python value such as a shape in fn.Static "
+    "and read it back with .value, and pass nothing from forward to backward in any other way"
 )
 
 
@@ -55,6 +55,13 @@ def gradient_faults(found: dict[str, Tree], needed: dict[str, Tree]) -> list[Fin
     wrong = [fault for name, like in needed.items() for fault in mismatches(name, found[name], like)]
     if wrong and not any(mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
         return [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
+    if (
+        wrong
+        and needed["grads"] == ()
+        and not any(mismatches("", (found["dx"], found["grads"]), needed["dx"]))
+    ):
+        cause = "it returns only dx; a layer with two inputs and no weights returns (first, second), ()"
+        return [Finding("backward", "structure", cause)]
     return wrong
 
 
@@ -106,7 +113,8 @@ def mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
             kind, cause = _wrong_shape(leaf.shape, like.shape)
             yield Finding(where, kind, f"{cause}: it has shape {leaf.shape}, and must have {like.shape}")
         elif leaf.dtype != like.dtype:
-            yield Finding(where, "dtype", f"wrong dtype: it is {leaf.dtype}, and must be {like.dtype}")
+            hint = "" if name == "y" or is_float(leaf) else "; was it multiplied by dy?"
+            yield Finding(where, "dtype", f"wrong dtype: it is {leaf.dtype}, and must be {like.dtype}{hint}")
 
 
 def _wrong_shape(found: tuple[int, ...], needed: tuple[int, ...]) -> tuple[str, str]:
@@ -115,5 +123,9 @@ def _wrong_shape(found: tuple[int, ...], needed: tuple[int, ...]) -> tuple[str, 
     extra = len(found) - len(needed)
     fits = extra >= 0 and all(n in (1, m) for n, m in zip(needed, found[extra:], strict=True))
     if fits and [n for n in found if n != 1] != [n for n in needed if n != 1]:
-        return "sum", "a sum is missing"
+        is_square = extra > 0 and len(found) > 1 and found[-1] == found[-2]
+        return (
+            "sum",
+            "a sum is missing, or a column was broadcast against a row" if is_square else "a sum is missing",
+        )
     return "shape", "wrong shape"

@@ -28,7 +28,7 @@ from funnet.analysis.checking.subject import (
     with_noise,
 )
 from funnet.analysis.checking.trial import Trial, first_of
-from funnet.analysis.checking.values import LARGE, entry, inexact_findings, wrong_array
+from funnet.analysis.checking.values import LARGE, entry, how_found, inexact_findings, wrong_array
 from funnet.analysis.recording import Call
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
@@ -139,9 +139,8 @@ def _values(
     findings = list(_gradients(subject, smooth, dy, rng, deadline))
     varied, large_dy = with_noise(smooth, rng), {name: LARGE * values for name, values in dy.items()}
     if not findings and is_finite(subject.output(varied)):
-        noise = "" if varied is smooth else ", and random values for constant arrays"
         later = _gradients(subject, varied, large_dy, rng, deadline)
-        findings = [replace(each, cause=f"{each.cause} (found with a large dy{noise})") for each in later]
+        findings = [replace(each, cause=each.cause + how_found(varied is not smooth)) for each in later]
     if not findings and smooth is not point and subject.epsilon < 1e-12:
         findings = list(_ties(subject, point, dy, found))
     yield from findings

@@ -12,10 +12,13 @@ import numpy as np
 
 from funnet.display.table import Printed, counted, label, printable
 
+_JNP_HINT = "write jnp in place of np or math, jnp.where in place of if, and a = a.at[i].set(b) for a[i] = b"
 NUMPY_HINT = (
-    "it cannot run under jit, as training needs: use jnp's functions, jnp.where for an if, and .at[...] to "
-    "change an array; if it is meant to be plain NumPy, pass numpy=True to check"
+    f"it cannot run under jit, as training needs: {_JNP_HINT}; "
+    "only if it is meant to be plain NumPy and never trained, pass numpy=True to check"
 )
+# What Python's `if` and `math` raise when they are given a whole array.
+_FOR_ONE_NUMBER = "truth value of an array", "Only scalar arrays can be converted"
 
 _TRACER_ERRORS = (
     jax.errors.ConcretizationTypeError,
@@ -132,7 +135,11 @@ def raised(error: BaseException, where: str = "backward") -> Finding:
     if isinstance(error, NotImplementedError) and is_the_users(last):
         message = f" ({_first_line(error)})" if _first_line(error) else ""
         return Finding(where, "unwritten", f"it is not written yet{message}")
-    hint = f"; {NUMPY_HINT}" if needs_values(error) else ""
+    hint = ""
+    if any(words in str(error) for words in _FOR_ONE_NUMBER):
+        hint = f"; {_JNP_HINT}"
+    elif needs_values(error):
+        hint = f"; {NUMPY_HINT}"
     return Finding(where, "error", f"it raised {quote(error)}{hint}")
 
 

@@ -73,8 +73,13 @@ def _rounds(
             yield "", redrawn
     varied = with_noise(first.point, rng)
     if is_finite((last := first.at(varied, large_dy)).expected):
-        noise = "" if varied is first.point else ", and random values for constant arrays"
-        yield f" (found with a large dy{noise})", last
+        yield how_found(varied is not first.point), last
+
+
+def how_found(with_noise: bool) -> str:
+    """What a fault's cause says if only the last round shows it."""
+    noise = "random values in constant arrays such as a bias of zeros, and " if with_noise else ""
+    return f" (found with {noise}a large dy)"
 
 
 def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
