@@ -34,6 +34,17 @@ def test_one_number_is_off_by_a_factor_only_if_it_is_so_elsewhere_too(slope, kin
     assert fault.kind == kind
 
 
+@pytest.mark.parametrize("xp", [jnp, np])
+@pytest.mark.parametrize(
+    ("rule", "kind"),
+    [(lambda x, y, dy: dy * x, "factor"), (lambda x, y, dy: dy * 2 * x / len(x), "batch")],
+)
+def test_a_factor_is_blamed_on_the_batch_size_only_if_it_follows_it(xp, rule, kind):
+    """With two examples, both rules give half of the gradient."""
+    [fault] = fn.check(layer_of(lambda x: xp.square(xp.asarray(x)), rule), ROWS[:2], numpy=xp is np).faults
+    assert fault.kind == kind
+
+
 def test_two_gradients_that_have_changed_places():
     layer = layer_of(lambda x: x[0] / x[1], lambda x, y, dy: (-dy * y / x[1], dy / x[1]))
     assert fn.check(layer, (ROWS, ROWS + 5)).faults[0].cause == "it is the right value of dx/1"
@@ -52,12 +63,17 @@ def norm_rule(of_mean, of_variance):
 
 
 FORKS = {
+    "one of two like uses": (
+        layer_of(lambda x: jnp.sin(x) + jnp.cos(jnp.sin(x)), lambda x, y, dy: dy * jnp.cos(x)),
+        "path",
+        "its use in sin (number 2 of 2 such uses) is left out",
+    ),
     "norm without the mean": (
         norm_rule(0, 1),
         "path",
         "uses x more than once, and the gradient from its use in a sum",
     ),
-    "norm without the variance": (norm_rule(1, 0), "path", "is left out"),
+    "norm without the variance": (norm_rule(1, 0), "path", "its use in var is left out"),
     "norm with a term's sign": (norm_rule(1, -1), "cross", "is negated"),
     "assigned, not added": (
         fn.activation(lambda x: jnp.sin(x) + jnp.tanh(x), jnp.cos),

@@ -110,15 +110,28 @@ def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
         if math.isclose(factor, -1, rel_tol=1e-4):
             yield "sign", "the sign is flipped"
         for count, what in counts.items():
-            if count > 1 and math.isclose(factor * count, 1, rel_tol=1e-4):
+            is_small, is_large = (math.isclose(factor, f, rel_tol=1e-4) for f in (1 / max(count, 1), count))
+            if count < 2 or not (is_small or is_large) or _ignores_the_batch(trial, name, factor):
+                continue
+            if is_small:
                 yield "batch", f"{count} times too small, which is {what}: perhaps a mean where a sum belongs"
-            if count > 1 and math.isclose(factor, count, rel_tol=1e-4):
+            else:
                 yield "batch", f"{count} times too large, which is {what}: perhaps a sum where a mean belongs"
         if found.size > 1:
             yield _factor(factor)
     offset = np.mean(found - expected)
     if found.size > 1 and not trial.wrong(name, found - offset).any():
         yield "offset", f"off by a constant: it is the right value plus {offset:.6g}"
+
+
+def _ignores_the_batch(trial: Trial, name: str, factor: float) -> bool:
+    """Whether a larger batch is off by the same factor, which then equals the batch size only by chance."""
+    with suppress(Exception):  # A layer may refuse another batch size.
+        larger = trial.subject.with_one_more_example()
+        point, dy = larger.point, larger.random_dy(np.random.default_rng(0))
+        right = larger.by_autodiff(point, dy)[name] if is_output(name) else larger.gradient(point, dy, name)
+        return math.isclose(best_factor(larger.by_hand(point, dy)[name], right), factor, rel_tol=1e-3)
+    return False
 
 
 def _factor(factor: float) -> Cause:

@@ -7,7 +7,7 @@ that path, and one of -1 gives it the wrong sign. The gains that reproduce the l
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +23,7 @@ from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
 
 _MOST_USES = 128
+_COMPOSITES = "var", "std", "norm", "log_softmax", "logaddexp", "softplus", "silu"
 _WORDS = {
     "add": "an addition",
     "sub": "a subtraction",
@@ -52,12 +53,19 @@ class _Value:
     name: str | None = None
 
 
+class _Use(NamedTuple):
+    value: _Value
+    operation: Any
+    words: str
+
+
 @dataclass
 class _Run:
-    """Evaluates a traced program, and lists each use of a named value as `(value, operation)`."""
+    """Evaluates a traced program, and lists each use of a named value."""
 
     gains: Any
-    uses: list[tuple[_Value, Any]] = field(default_factory=list)
+    uses: list[_Use] = field(default_factory=list)
+    functions: list[str] = field(default_factory=list)  # The jitted ones that are running, outermost first.
 
     def program(self, closed: Any, operands: Sequence[_Value]) -> list[_Value]:
         jaxpr = closed.jaxpr
@@ -75,7 +83,10 @@ class _Run:
     def _results(self, jaxpr: Any, operation: Any, given: list[_Value]) -> list[_Value]:
         primitive = operation.primitive
         if primitive.name == "jit":
-            return self.program(operation.params["jaxpr"], given)
+            self.functions.append(operation.params["name"].strip("_"))
+            results = self.program(operation.params["jaxpr"], given)
+            self.functions.pop()
+            return results
         has_gradient = primitive.name != "stop_gradient" and any(
             is_float(v.aval.dtype) for v in operation.outvars
         )
@@ -89,20 +100,26 @@ class _Run:
         else:
             results = primitive.bind(*arrays, **operation.params)
         is_named = has_gradient and any(value.name for value in given)
-        name = f"the result of {_words(operation)}" if is_named else None
+        name = f"the result of {self._words(operation)}" if is_named else None
         return [_Value(result, name) for result in (results if primitive.multiple_results else [results])]
 
     def _used(self, value: _Value, operation: Any) -> Any:
         if not (value.name and is_float(value.array) and len(self.uses) < _MOST_USES):
             return value.array
         gain, constant = self.gains[len(self.uses)], jax.lax.stop_gradient(value.array)
-        self.uses.append((value, operation))
+        self.uses.append(_Use(value, operation, self._words(operation)))
         return constant + gain.astype(constant.dtype) * (value.array - constant)
+
+    def _words(self, operation: Any) -> str:
+        """An operation as the user knows it. One inside `jnp.var` is not in their code, but `var` is."""
+        if self.functions and self.functions[0] in _COMPOSITES:
+            return self.functions[0]
+        return _WORDS.get(operation.primitive.name, f"the operation {operation.primitive.name}")
 
 
 def wrong_at_a_fork(case: Evidence) -> Iterator[Cause]:
     """For a layer whose plain definition JAX can trace."""
-    subject, uses = case.subject, list[tuple[_Value, Any]]()
+    subject, uses = case.subject, list[_Use]()
 
     def with_gains(weights: Weights, x: Tree, mode: Mode, dy: Tree, gains: jax.Array) -> Tree:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Tree]:
@@ -125,13 +142,16 @@ def wrong_at_a_fork(case: Evidence) -> Iterator[Cause]:
 
     if not same(gradient([], 1), case.expected):
         return
-    counts = Counter(value for value, _ in uses)
-    for at, (value, operation) in enumerate(uses):
+    counts = Counter(use.value for use in uses)
+    for at, (value, operation, words) in enumerate(uses):
         if counts[value] < 2:
             continue
-        siblings = [other for other, use in enumerate(uses) if use[0] is value and other != at]
-        twins = [other for other in siblings if uses[other][1] is operation]  # As in `x * x`.
-        used, path = f"the forward uses {value.name} more than once", f"its use in {_words(operation)}"
+        siblings = [other for other, use in enumerate(uses) if use.value is value and other != at]
+        twins = [other for other in siblings if uses[other].operation is operation]  # As in `x * x`.
+        used, path = f"the forward uses {value.name} more than once", f"its use in {words}"
+        alike = [other for other in siblings if uses[other].words == words and other not in twins]
+        if alike and words not in _COMPOSITES:
+            path += f" (number {1 + sum(other < at for other in alike)} of {len(alike) + 1} such uses)"
         advice = "add the gradients of all the uses, with +="
         for group in [[at], [at, *twins]] if twins else [[at]]:
             if same(case.found, gradient(group, 0)):
@@ -140,7 +160,3 @@ def wrong_at_a_fork(case: Evidence) -> Iterator[Cause]:
                 yield "cross", f"one term has the wrong sign: {used}, and the gradient from {path} is negated"
         if len(siblings) > 1 and same(case.found, gradient(siblings, 0)):
             yield "path", f"paths are missing: {used}, and only the gradient from {path} is kept; {advice}"
-
-
-def _words(operation: Any) -> str:
-    return _WORDS.get(operation.primitive.name, f"the operation {operation.primitive.name}")

@@ -82,6 +82,13 @@ class Subject:
             other.call = replace(self.call, mode=replace(self.call.mode, key=jax.random.fold_in(key, number)))
             yield other
 
+    def with_one_more_example(self) -> "Subject":
+        """This call, with a copy of its first example at the end of the batch."""
+        x = jax.tree.map(lambda a: np.concatenate([a, a[:1]]) if np.ndim(a) else a, self.call.x)
+        other = copy.copy(self)
+        Subject.__init__(other, self.passes, replace(self.call, x=x), self.wide)
+        return other
+
     def obstacle(self, function: Any) -> Exception | None:
         """What stops `function`, one of the round trips in `passes`, from being traced."""
         try:
