@@ -10,6 +10,7 @@ import pytest
 
 import funnet as fn
 from funnet import graph
+from funnet.graph.passes import Tape
 from test_graph import by_jax
 from test_pictures import arrows
 
@@ -34,12 +35,12 @@ def test_the_steps_of_a_worked_example():
         ("s", "a", 0, 16, 1, 16, 20),
     ]
     assert words(steps[-2:]) == [
-        "Start with Δ(f, f) = 1.",
         "step from to upstream × local = contribution total",
         "5 p = s * s s 1 × 8 = 8 8 + 8 = 16",
         "6 s = a + 3 a 16 × 1 = 16 4 + 16 = 20",
         "2 of 6 steps",
     ]
+    assert words(steps)[0] == words(steps[:2])[0] == "Start with Δ(f, f) = 1."
     assert steps[2:][1] is steps[3] and len(steps[:0]) == 0
     with pytest.raises(IndexError, match="among 6 steps"):
         steps[6]
@@ -60,6 +61,9 @@ def test_a_picture_shows_the_state_after_its_steps():
     ]
     with pytest.raises(TypeError, match="this very graph"):
         g.picture(g.at(a=1).steps())
+    for not_a_slice in g.steps()[2], list(g.steps()):
+        with pytest.raises(TypeError, match=r"such as steps\[:3\]"):
+            g.picture(not_a_slice)
 
 
 FORMULAS = {
@@ -138,6 +142,45 @@ def test_many_paths_and_long_ones_are_cut_only_in_print():
     assert len(table.paths) == 16 and len(table.paths[0].nodes) == 21
     assert words(table)[11:13] == ["… and 6 more paths", "Δ(x, #20) the sum of 16 paths 16"]
     assert words(table)[1].count("…") == 2
+
+
+def test_printing_walks_only_the_paths_that_it_shows(monkeypatch):
+    def doubled(a, b):
+        for _ in range(8):
+            a = a + a
+        return a * b + np.floor(a)
+
+    table, pulls, pull = graph.trace(doubled, 1, 3).paths(), [], Tape.pull
+    monkeypatch.setattr(Tape, "pull", lambda *args: pulls.append(args) or pull(*args))
+    lines = words(table)
+    assert len(pulls) < 50  # A walk of all 256 paths would pull at 255 sums.
+    assert all(line.endswith("3 × 1 3") for line in lines[1:11])
+    assert lines[11:15] == [
+        "… and 246 more paths",
+        "Δ(a, #12) the sum of 256 paths 768",
+        "b → #10 → #12 256 × 1 256",
+        "Δ(b, #12) the sum of 1 path 256",
+    ]
+    assert "uses twice" in lines[15]
+    assert "uses twice" not in repr(graph.trace(lambda a: np.floor(a * a) + a, 2).paths())
+
+
+def test_arrays_print_with_fewer_digits_than_scalars():
+    g = graph.trace(lambda x: np.exp(x).sum(), np.array([1.0, 2]))
+    assert words(g.steps())[3].endswith("[1 1] × [2.718 7.389] = [2.718 7.389] [2.718 7.389]")
+    assert words(g.paths())[1].endswith("[2.718 7.389], [1 1] [2.718 7.389]")
+    assert words(graph.trace(np.exp, 1).steps())[2].endswith("= 2.7182818 2.7182818")
+
+
+def test_an_error_shows_how_to_pass_one_of_several_outputs():
+    g = graph.trace(lambda a: {"u": 2 * a, "v": 3 * a}, 1)
+    with pytest.raises(ValueError, match=r"such as g.outputs\['u'\]"):
+        g.steps()
+    with pytest.raises(KeyError, match=r"pass g.outputs\['v'\]"):
+        g.steps("v")
+    assert g.steps(g.outputs["v"])[-1].total == 3
+    with pytest.raises(KeyError, match=r"pass g.outputs\[1\]"):
+        graph.trace(lambda a: (2 * a, 3 * a), 1).backward(1)
 
 
 def test_a_sink_may_be_any_node():

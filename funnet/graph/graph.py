@@ -16,6 +16,7 @@ from funnet.core.errors import LayerError
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE
+from funnet.core.paths import keys_of
 from funnet.core.tracers import is_traced
 from funnet.core.types import Tree
 from funnet.display.picture import Picture
@@ -25,7 +26,7 @@ from funnet.graph.layer import as_layer
 from funnet.graph.node import Node, as_node, numbers
 from funnet.graph.paths import PathTable
 from funnet.graph.showing import Listing, NodeTable
-from funnet.graph.steps import Steps, backward_steps, steps_picture
+from funnet.graph.steps import Step, Steps, backward_steps, steps_picture
 
 METHODS = ("backward", "forward", "paths")
 
@@ -181,6 +182,11 @@ class Graph:
         """
         if table is None:
             table = self.backward() if len(jax.tree.leaves(self.outputs)) == 1 else self.evaluate()
+        if any(isinstance(each, Step) for each in (table if isinstance(table, list | tuple) else [table])):
+            raise TypeError(
+                "picture takes a slice of the steps, such as steps[:3] for the first three, "
+                "and not one step or a list of steps"
+            )
         if not (isinstance(table, NodeTable | Steps) and table._labels is self._labels):
             raise TypeError(
                 "picture takes a table of this very graph, such as g.forward(source) or g.steps()"
@@ -229,11 +235,19 @@ class Graph:
         return {node: result(tape.values[node]) for node in self.nodes}
 
     def _sink(self, sink: Node | str | None) -> Node:
-        first, *others = jax.tree.leaves(self.outputs)
+        (keys, first), *others = jax.tree.leaves_with_path(self.outputs)
         if sink is None and others:
             raise ValueError(
-                f"the graph has {len(others) + 1} outputs, so name the sink: one of graph.outputs"
+                f"the graph has {len(others) + 1} outputs, so name the sink: "
+                f"pass one of them, such as g.outputs{jax.tree_util.keystr(keys)}"
             )
+        if isinstance(sink, str | int) and sink not in self._labels.nodes:
+            for at, _ in (keys, first), *others:
+                if keys_of(at[-1:]) == [str(sink)]:
+                    raise KeyError(
+                        f"{sink!r} is a key of the outputs, and not a node's label; "
+                        f"pass g.outputs{jax.tree_util.keystr(at)}"
+                    )
         return first if sink is None else showing.find(self._labels, sink)
 
     def _table(self, fixed: Node, walk: Callable[[passes.Tape, jax.Array], Any], is_sink: bool) -> NodeTable:

@@ -131,6 +131,11 @@ def number(value: Any, digits: int | None = None) -> str:
     return f"[{' '.join(number(entry, digits) for entry in value)}]"
 
 
+def compact(value: Any) -> str:
+    """`number`, with fewer digits for an array's entries, where a line holds several arrays."""
+    return number(value, 4 if np.shape(value) else None)
+
+
 def title(node: Node, labels: Labels, values: Mapping[Node, Any]) -> str:
     """The first line of a node's box."""
     if node.operands:

@@ -1,7 +1,8 @@
 """Backward propagation one edge at a time: the steps, their table and their picture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, overload
 
 import jax
@@ -11,7 +12,7 @@ from funnet.display.table import Printed, counted, printable, render
 from funnet.graph.edges import from_each_entry, local_derivatives
 from funnet.graph.node import Node
 from funnet.graph.passes import Tape
-from funnet.graph.showing import COLOURS, Labels, definition, number, title
+from funnet.graph.showing import COLOURS, Labels, compact, definition, number, title
 
 _DIGITS = 4  # In a picture, where three numbers share an arrow.
 
@@ -25,13 +26,13 @@ class Step:
         operand: The label of the operand that receives it.
         upstream: The derivative of the sink by the node.
         local: The derivative of the node by the operand, along this edge alone. Unless the step is
-            `elementwise` it is a Jacobian, of the shape `node.shape + operand.shape`. A very large
+            `elementwise` it is a Jacobian, with the node's axes and then the operand's. A very large
             Jacobian is not computed, and a `jax.ShapeDtypeStruct` stands for it.
         contribution: What this edge adds to the derivative of the sink by the operand.
         total: The sum of the operand's contributions so far, this one included.
         position: Which of the node's operands it is, from 0.
         elementwise: Whether `contribution` is `upstream * local`, as it always is for scalars.
-            Otherwise it is `np.tensordot(upstream, local, node.ndim)`.
+            Otherwise it is `np.tensordot(upstream, local, g.evaluate()[step.node].ndim)`.
     """
 
     node: str
@@ -79,23 +80,24 @@ class Steps(Printed, Sequence[Step]):
         sums = []
         totals: dict[str, str] = {}
         for step in self._all:
-            earlier, total = totals.get(step.operand), number(step.total)
-            sums.append(total if earlier is None else f"{earlier} + {number(step.contribution)} = {total}")
+            earlier, total = totals.get(step.operand), compact(step.total)
+            sums.append(total if earlier is None else f"{earlier} + {compact(step.contribution)} = {total}")
             totals[step.operand] = total
         rows = [
             [
                 str(at + 1),
                 definition(self._labels.nodes[step.node], self._labels, self._values),
                 step.operand,
-                *_product(step),
+                *_product(step, compact),
                 sums[at],
             ]
             for at, step in zip(self._chosen, self, strict=True)
         ]
         columns = {"step": "right", "from": "left", "to": "left", "upstream": "right", "×": "left"}
         columns |= {"local": "right", "=": "left", "contribution": "right", "total": "right"}
-        sink = printable(self._sink)
-        lines = [f"Start with Δ({sink}, {sink}) = {number(self._start)}.", render(columns, rows)]
+        sink, lines = printable(self._sink), [render(columns, rows)]
+        if self._chosen.start == 0:
+            lines.insert(0, f"Start with Δ({sink}, {sink}) = {compact(self._start)}.")
         if not all(step.elementwise for step in self):
             lines.append("At a ·, local is a Jacobian, and the product is summed over the node's entries.")
         if len(self) < len(self._all):
@@ -148,7 +150,8 @@ def steps_picture(steps: Steps) -> Picture:
         for position, operand in enumerate(node.operands):
             arrow = Arrow(numbers[operand], numbers[node])
             if (at := turns.get((label, position))) is not None:
-                text = f"step {at + 1}:  {' '.join(_product(steps._all[at], _DIGITS))}"
+                product = _product(steps._all[at], partial(number, digits=_DIGITS))
+                text = f"step {at + 1}:  {' '.join(product)}"
                 if at in steps._chosen:
                     is_latest = at + 1 == done < len(steps._all)
                     arrow = arrow._replace(label=text, kind="latest" if is_latest else "back")
@@ -158,8 +161,6 @@ def steps_picture(steps: Steps) -> Picture:
     return draw(boxes, arrows)
 
 
-def _product(step: Step, digits: int | None = None) -> list[str]:
-    upstream, local, contribution = (
-        number(x, digits) for x in (step.upstream, step.local, step.contribution)
-    )
+def _product(step: Step, written: Callable[[Any], str]) -> list[str]:
+    upstream, local, contribution = map(written, (step.upstream, step.local, step.contribution))
     return [upstream, "×" if step.elementwise else "·", local, "=", contribution]
