@@ -113,6 +113,53 @@ def test_a_nan_in_the_input_is_no_layers():
     assert repr(found).endswith("The given x holds NaN.")
 
 
+def from_loss(loss, x, target, transform=lambda f: f):
+    return transform(lambda x, target: fn.probe(DOUBLE, (), x, loss=loss, target=target))(x, target)
+
+
+def faults(found):
+    return repr(found).split("every example.")[1].splitlines()[1:]
+
+
+@both_ways
+def test_a_label_out_of_range_is_the_losss_nan(transform):
+    found = from_loss(fn.softmax_cross_entropy(ignore=-1), X, np.array([-1, 1, 5, 2]), transform)
+    assert vars(found.first_nan) == dict(path="loss", name="softmax_cross_entropy", direction="forward")
+    assert faults(found) == [
+        "The first NaN is made by the loss (softmax_cross_entropy), going forward.",
+        "The target holds 5. If that is a label, it is out of range: with 3 classes, a label is from 0 to 2.",
+    ]
+
+
+@pytest.mark.slow
+def test_each_way_that_a_nan_comes_out_of_a_loss_is_told():
+    norm, entropy = (
+        fn.lift(lambda pair: jnp.sqrt(((pair[0] - pair[1]) ** 2).sum(-1))),
+        fn.softmax_cross_entropy(),
+    )
+    assert faults(from_loss(norm, X, 2 * X)) == [
+        f"The first NaN is made by the loss ({norm.name}), going backward."
+    ]
+    assert faults(from_loss(fn.sum_of_squares(), X, X * jnp.nan)) == ["The given target holds NaN."]
+    assert from_loss(fn.sum_of_squares(), X * 1e30, X).first_infinity.path == "loss"
+    assert faults(from_loss(entropy, X.at[0, 0].set(jnp.inf), np.zeros(4, int))) == [
+        "The given x holds an infinity.",
+        "The loss (softmax_cross_entropy) gets an infinity, and gives NaN.",
+    ]
+    binary = from_loss(fn.sigmoid_cross_entropy(), X[:, :1], np.array([0, 1, 2, 1]))
+    assert "holds 2. If that is a label, it is out of range: with 2 classes" in faults(binary)[1]
+    steps = fn.Padded(jnp.ones((2, 2, 3)), jnp.array([[True, False], [True, True]]))
+    assert "holds 4." in faults(from_loss(entropy, steps, np.array([[0, 9], [1, 4]])))[1]
+
+
+@both_ways
+def test_only_an_output_of_integers_needs_neither_dy_nor_a_loss(transform):
+    with pytest.raises(fn.LayerError, match=r"pass dy, .* or pass loss= and target="):
+        transform(lambda x: fn.probe(DOUBLE, (), x))(X)
+    found = transform(lambda x: fn.probe(fn.lift(lambda x: x.argmax(-1)), (), x))(X)
+    assert np.array_equal(found[""].y, np.argmax(X, -1))
+
+
 @both_ways
 def test_bad_input_names_its_cause(transform):
     with pytest.raises(fn.LayerError, match=r"dy must be shaped like the output, float32\(4, 2\)"):

@@ -95,7 +95,7 @@ def test_bad_arguments_are_refused():
         jax.jit(lambda x: fn.step_through(fn.relu(), (), x, x))(x)
     with pytest.raises(ValueError, match="both loss= and target="):
         fn.step_through(fn.relu(), (), x, target=x)
-    with pytest.raises(fn.LayerError, match="dy must be shaped like the output"):
+    with pytest.raises(fn.LayerError, match=r"pass dy, .* or pass loss= and target="):
         fn.step_through(fn.relu(), (), x)
 
 
@@ -117,6 +117,46 @@ def test_the_sentences_say_where_each_value_came_from():
         ("a/1", "This dy is the dx of layer b (residual)"),
         ("a/0", "This dy is the dx of layer a/1 (tanh)"),
     ]
+
+
+def test_the_text_and_the_page_say_where_a_nan_came_from():
+    x = np.ones((2, 3), np.float32)
+    view = view_of(fn.relu(), x, loss=fn.softmax_cross_entropy(), target=np.array([0, 5]))
+    made, hint = data_of(view)["notes"]
+    assert made == "The first NaN is made by the loss (softmax_cross_entropy), going forward."
+    assert hint.startswith("The target holds 5.") and f"{made}\n{hint}" in repr(view)
+    assert "The given x holds NaN." in repr(view_of(fn.tanh(), x * np.nan))
+
+
+def told(net, **options):
+    """The sentences of each step, by its direction and title."""
+    steps = data_of(view_of(net, jax.random.normal(KEY, (2, 3)), **options))["steps"]
+    return {f"{step['direction']} {step['title']}": step["sentence"] for step in steps}
+
+
+@pytest.mark.slow
+def test_only_an_unedited_combinator_has_its_rule_told():
+    skip = fn.residual(fn.tanh())
+    found = told(skip)
+    assert "dx is dy plus the dx of the layer inside" in found["backward the whole network (residual)"]
+    assert "the x of the whole network (residual)" in found["forward the inner layer (tanh)"]
+    impostor = fn.recompute(fn.tanh()).replace(name="residual")
+    found = told(fn.branch(skip, impostor))
+    assert "dx is the sum of the dx of its branches" in found["backward the whole network (branch)"]
+    assert (
+        "plus" in found["backward layer 0 (residual)"] and "plus" not in found["backward layer 1 (residual)"]
+    )
+
+
+@pytest.mark.slow
+def test_the_sentences_tell_of_dropout_and_of_state():
+    net = fn.connect(fn.dropout(0.5), fn.frozen(fn.dropout(0.5)), fn.batch_norm(), fn.dense(2))
+    found = told(net, mode=fn.training(KEY))
+    assert "sets a random share of x to zero" in found["forward layer 0 (dropout)"]
+    assert "drops nothing" in found["forward layer 1 (dropout)"]
+    assert "keeps state in weights/mean and weights/var" in found["forward layer 2 (batch_norm)"]
+    assert "zeros for grads/mean and grads/var" in found["backward layer 2 (batch_norm)"]
+    assert "state" not in found["forward layer 3 (dense)"] + found["backward layer 3 (dense)"]
 
 
 @pytest.mark.slow

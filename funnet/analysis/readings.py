@@ -1,6 +1,6 @@
 """What `probe` returns: each layer's values, their scales, and where they first stopped being numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import jax
@@ -9,8 +9,8 @@ import numpy as np
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known, unwrap_key
 from funnet.core.types import Tree, Weights
-from funnet.display.table import Printed, label, render
-from funnet.padding.padded import brief_shapes, is_padded
+from funnet.display.table import Printed, label, printable, render
+from funnet.padding.padded import brief_shapes, is_padded, values_of
 
 _STATIC = {"static": True}
 
@@ -45,12 +45,26 @@ class Reading:
         return float(np.mean(np.concatenate([(a == 0).all(axis=0) for a in arrays]))) if arrays else None
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LossReading:
+    """The loss that a pass went back from. `ignore` is the label that it does not count, if it has one."""
+
+    name: str = field(metadata=_STATIC)
+    ignore: int | None = field(metadata=_STATIC)
+    target: Tree
+    losses: Tree
+    penalties: dict[str, Tree]
+    mean: Tree
+    dy: Tree
+
+
 @dataclass(frozen=True)
 class Culprit:
-    """The layer that first made a NaN or an infinity.
+    """The layer, or the loss, that first made a NaN or an infinity.
 
     Attributes:
-        path: Where the layer is.
+        path: Where the layer is, or `"loss"` for the loss.
         name: Its kind.
         direction: `"forward"` or `"backward"`.
     """
@@ -67,6 +81,7 @@ class Probe(Printed):
 
     rows: tuple[Reading, ...]
     _ended: tuple[tuple[str, int], ...] = field(metadata=_STATIC)  # (direction, row), as each finished.
+    _loss: LossReading | None = None
 
     def __getitem__(self, path: str | int) -> Reading:
         for row in self.rows:
@@ -78,21 +93,51 @@ class Probe(Printed):
 
     @property
     def first_nan(self) -> Culprit | None:
-        """Where a NaN first came out of a layer that was given none."""
-        return self._first(_has_nan)
+        """Where a NaN first came out of a layer that was given none, or of a loss given finite values."""
+        return self._first(_has_nan)[0]
 
     @property
     def first_infinity(self) -> Culprit | None:
         """As `first_nan`, for an infinity."""
-        return self._first(_has_infinity)
+        return self._first(_has_infinity)[0]
 
-    def _first(self, test: Callable[[Tree], bool]) -> Culprit | None:
-        for direction, index in self._ended:
-            row = self.rows[index]
+    def _first(self, test: Callable[[Tree], bool]) -> tuple[Culprit | None, str]:
+        """The culprit, and how a sentence names it. The loss runs between the two passes of the layers."""
+        if first := self._first_layer(test, "forward"):
+            return first, label(first.path, first.name)
+        if (loss := self._loss) and _is_finite((self.rows[0].y, loss.target)):
+            for direction, made in ("forward", loss.losses), ("backward", loss.dy):
+                if test(made):
+                    return Culprit("loss", loss.name, direction), f"the loss ({printable(loss.name)})"
+        first = self._first_layer(test, "backward")
+        return first, label(first.path, first.name) if first else ""
+
+    def _first_layer(self, test: Callable[[Tree], bool], direction: str) -> Culprit | None:
+        for row in (self.rows[index] for going, index in self._ended if going == direction):
             given, made = (row.x, row.y) if direction == "forward" else ((row.x, row.dy), (row.dx, row.grads))
             if test(made) and not test(given):
                 return Culprit(row.path, row.name, direction)
         return None
+
+    def _faults(self) -> Iterator[str]:
+        """A sentence for each place where a NaN or an infinity entered the pass."""
+        whole, loss = self.rows[0], self._loss
+        given = {"x": whole.x} | ({"target": loss.target} if loss else {"dy": whole.dy})
+        for what, test in ("an infinity", _has_infinity), ("NaN", _has_nan):
+            yield from (f"The given {name} holds {what}." for name, values in given.items() if test(values))
+        for what, test in ("infinity", _has_infinity), ("NaN", _has_nan):
+            first, named = self._first(test)
+            if first:
+                yield f"The first {what} is made by {named}, going {first.direction}."
+        if not loss or _has_nan((whole.y, loss.target)):
+            return
+        if _has_nan((loss.losses, loss.dy)):
+            if _has_infinity((whole.y, loss.target)):
+                yield f"The loss ({printable(loss.name)}) gets an infinity, and gives NaN."
+            yield from _label_out_of_range(whole.y, loss)
+        yield from (
+            f"The penalty {name!r} is NaN." for name, mean in loss.penalties.items() if _has_nan(mean)
+        )
 
     def __repr__(self) -> str:
         if any(known(unwrap_key(leaf)) is None for leaf in jax.tree.leaves(self)):
@@ -106,15 +151,26 @@ class Probe(Printed):
         numbers = dict.fromkeys(["x", "y", "dy", "dx", "grads", "dead"], "right")
         lines = [render({"path": "left", "layer": "left", "output": "left", **numbers}, cells)]
         lines.append("Scales are root mean squares. Dead features are zero for every example.")
-        lines += [
-            f"The given {name} holds NaN." for name in ("x", "dy") if _has_nan(getattr(self.rows[0], name))
-        ]
-        for what, first in ("infinity", self.first_infinity), ("NaN", self.first_nan):
-            if first:
-                lines.append(
-                    f"The first {what} is made by {label(first.path, first.name)}, going {first.direction}."
-                )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._faults()])
+
+
+def _label_out_of_range(y: Tree, loss: LossReading) -> Iterator[str]:
+    """A hint, if an example whose loss is NaN has an integer in its target that is not one of the classes."""
+    scores, labels = values_of(y), values_of(loss.target)
+    if not (hasattr(scores, "shape") and hasattr(labels, "shape") and labels.dtype.kind in "iu"):
+        return
+    is_one_a_row = labels.shape == scores.shape[:-1] and scores.size > labels.size
+    classes, labels = scores.shape[-1] if is_one_a_row else 2, np.asarray(labels)
+    is_outside = ((labels < 0) | (labels >= classes)) & (labels != loss.ignore)
+    masks = [side.mask for side in (y, loss.target) if is_padded(side) and side.mask is not None]
+    for mask in map(np.asarray, [np.isnan(loss.losses), *masks]):
+        if mask.shape == labels.shape[: mask.ndim]:
+            is_outside &= np.expand_dims(mask, tuple(range(mask.ndim, labels.ndim)))
+    if is_outside.any():
+        yield (
+            f"The target holds {labels[is_outside][0]}. If that is a label, it is out of range: "
+            f"with {classes} classes, a label is from 0 to {classes - 1}."
+        )
 
 
 def _floats(tree: Tree) -> list[np.ndarray]:
@@ -138,6 +194,10 @@ def _has_infinity(tree: Tree) -> bool:
 
 def _has_nan(tree: Tree) -> bool:
     return any(np.isnan(array).any() for array in _floats(tree))
+
+
+def _is_finite(tree: Tree) -> bool:
+    return not (_has_nan(tree) or _has_infinity(tree))
 
 
 def _scale(tree: Tree) -> str:

@@ -1,16 +1,13 @@
-"""One pass as a tree of calls, with the weights that each was given and the loss that the pass ended in."""
+"""One pass as a tree of calls, with the weights and the mode that each was given."""
 
 from dataclasses import dataclass, field
 
 from funnet.analysis.places import Place, outermost_first
 from funnet.analysis.probe import Log
 from funnet.analysis.readings import Reading
-from funnet.analysis.recording import send
-from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.objective import Objective
-from funnet.core.types import Cache, Tree, Weights
-from funnet.display.table import label
+from funnet.core.types import Weights
+from funnet.display.table import label, printable
 
 
 @dataclass(eq=False)
@@ -20,6 +17,7 @@ class Call:
     place: Place
     reading: Reading
     weights: Weights
+    mode: Mode
     parent: "Call | None"
     depth: int
     parts: list["Call"] = field(default_factory=list)
@@ -31,8 +29,10 @@ class Call:
 
     @property
     def label(self) -> str:
-        """The layer, as a sentence names it."""
-        return label(self.reading.path, self.reading.name)
+        """The layer, as a sentence names it. A wrapper at the root shares its empty path with its part."""
+        if self.reading.path:
+            return label(self.reading.path, self.reading.name)
+        return f"{'the inner layer' if self.parent else 'the whole network'} ({printable(self.reading.name)})"
 
     def inside(self) -> list["Call"]:
         """The calls under this one, at any depth."""
@@ -40,29 +40,9 @@ class Call:
 
 
 class FullLog(Log):
-    """A log that also keeps the weights, and in `loss` the loss's target, values and penalties."""
+    """A log that also keeps the weights and the mode of each call."""
 
-    keeps_weights = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.loss_name: str | None = None
-        self.loss: dict[str, Tree] = {}
-
-    def watching(self, loss: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            losses, cache = loss.forward(weights, x, mode)
-            self._send({"target": x[1], "losses": losses})
-            return losses, cache
-
-        self.loss_name = loss.name
-        return loss.replace(forward=forward)
-
-    def finish_forward(self, found: Objective) -> None:
-        self._send({"mean": found.loss, "penalties": found.penalties, "dy": found.doutput})
-
-    def _send(self, values: dict[str, Tree]) -> None:
-        send(self.loss.update, values)
+    keeps_arguments = True
 
     def calls(self) -> dict[int, Call]:
         """Each call by its index in `rows`, in the order that they began. The whole network's is first."""
@@ -73,7 +53,7 @@ class FullLog(Log):
             while running and place.number not in running[-1].place.inside:
                 running.pop()
             parent = running[-1] if running else None
-            calls[index] = Call(place, self.rows[index], self.weights[index], parent, len(running))
+            calls[index] = Call(place, self.rows[index], *self.arguments[index], parent, len(running))
             if parent:
                 parent.parts.append(calls[index])
             running.append(calls[index])

@@ -2,8 +2,17 @@
 
 import jax
 
-from funnet.analysis.stepper.arrays import fingerprints
+from funnet.analysis.stepper.arrays import Named, fingerprints
 from funnet.analysis.stepper.calls import Call
+from funnet.core.builtin import kind_inside, unedited
+from funnet.core.paths import join, keys_of
+from funnet.core.state import State, is_state
+
+# What a built-in combinator does itself, going back. An edited one may do anything.
+_BACKWARD_RULES = {
+    "residual": "Its y is x plus the y of the layer inside, so dx is dy plus the dx of the layer inside.",
+    "branch": "Every branch got the same x, so dx is the sum of the dx of its branches.",
+}
 
 
 def going_forward(call: Call) -> str:
@@ -12,8 +21,11 @@ def going_forward(call: Call) -> str:
         action = "Its parts have run, and it gives y as the output of the whole."
     elif jax.tree.leaves(call.weights):
         action = "The layer computes y from x and its weights."
-    else:
-        action = "The layer has no weights, and computes y from x alone."
+    elif kind_inside(call.place.layer) == "dropout":
+        in_training = "In training, the layer sets a random share of x to zero, and scales up the rest."
+        action = in_training if call.mode.training else "In inference, the layer drops nothing, so y is x."
+    else:  # Any layer may also draw random numbers, so y need not come from x alone.
+        action = "The layer has no weights, and computes y from x."
     skipped = " Its backward will not run, since no gradient reaches it." if call.reading.dy is None else ""
     return f"{_source_of_x(call)} {action}{skipped}"
 
@@ -23,11 +35,28 @@ def going_back(call: Call, has_loss: bool) -> str:
     subject = "Its parts have gone back, and it" if call.parts else "The layer"
     if jax.tree.leaves(call.reading.dx):
         action = f"{subject} turns dy into dx, the gradient with respect to its input x."
+        if rule := _BACKWARD_RULES.get(unedited(call.place.layer) or ""):
+            action += f" {rule}"
     else:
         action = f"{subject} gives no dx, since only an input of floats has a gradient."
     if jax.tree.leaves(call.reading.grads) and not call.parts:
         action += " It computes grads, the gradient with respect to its weights."
     return f"{_source_of_dy(call, has_loss)} {action}"
+
+
+def on_state(call: Call, shown: list[Named]) -> str:
+    """A sentence to add on those of the `shown` weights or gradients that belong to state, if any do."""
+    leaves = jax.tree.leaves_with_path(call.weights, is_leaf=is_state)
+    paths = {join(*keys_of(keys)) for keys, leaf in leaves if type(leaf) is State}
+    state = [each for each in shown if each.path in paths]
+    names = " and ".join(each.name for each in state)
+    if not state:
+        return ""
+    if state[0].value == "weights":
+        return f" It keeps state in {names}. The forward pass updates state, and no gradient trains it."
+    if any(each.array.any() for each in state):
+        return ""
+    return f" It gives zeros for {names}, because no gradient trains state. The forward pass updates it."
 
 
 def _source_of_x(call: Call) -> str:

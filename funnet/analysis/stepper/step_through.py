@@ -60,8 +60,8 @@ def step_through(
     """Run `net` forward on `x` and back, and return a view that steps through its layers' values.
 
     The pass goes back from `dy`, or from the batch's mean loss if `loss` and `target` are given, as in
-    `probe`. A notebook shows the view, and its `save` writes it as one HTML file. Large arrays are cut
-    to keep the file small.
+    `probe`. One of the two is required. A notebook shows the view, and its `save` writes it as one HTML
+    file. Large arrays are cut to keep the file small.
     """
     if is_traced((weights, x, dy, mode, target)):
         raise TypeError("step_through needs real values, so call it outside jit and vmap; probe works there")

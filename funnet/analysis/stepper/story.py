@@ -9,7 +9,7 @@ import jax
 from funnet.analysis.stepper import sentences
 from funnet.analysis.stepper.arrays import Named, fingerprint, named_arrays, packed
 from funnet.analysis.stepper.calls import Call, FullLog
-from funnet.display.table import counted, label, render
+from funnet.display.table import counted, render
 
 _MOST_CALLS = 300  # A recurrence calls its cell at every time step.
 _HEADINGS = {
@@ -45,7 +45,7 @@ class Story:
             *self._loss_steps(),
             *(self._backward(call) for direction, call in taken if direction == "backward"),
         ]
-        self._notes = list(self._first_faults())
+        self._notes = list(log.result()._faults())
         if hidden := len(every) - len(self._shown):
             self._notes.append(f"{hidden:,} of the {len(every):,} calls are left out, from the middle.")
 
@@ -57,8 +57,9 @@ class Story:
             {"path": call.reading.path, "name": call.reading.name, "depth": call.depth - listed[0].depth}
             for call in listed
         ]
-        if self._log.loss_name is not None:
-            layers.append({"path": "", "name": "loss", "depth": 0, "detail": self._log.loss_name})
+        loss_name = self._log.loss.name if self._log.loss else ""
+        if self._log.loss:
+            layers.append({"path": "", "name": "loss", "depth": 0, "detail": loss_name})
         outputs = [named_arrays("y", call.reading.y) for call in listed]
         for layer, output in zip(layers, outputs, strict=False):
             layer["detail"] = " ".join(str(each.array.shape) for each in output)
@@ -70,7 +71,7 @@ class Story:
             {
                 "layer": rows[step.call],
                 "direction": step.direction,
-                "title": step.call.label if step.call else f"the loss ({self._log.loss_name})",
+                "title": step.call.label if step.call else f"the loss ({loss_name})",
                 "sentence": step.sentence,
                 "groups": [
                     {
@@ -102,7 +103,7 @@ class Story:
                 shapes(step.groups["gives"] + step.groups.get("grads", [])),
             ]
 
-        loss_name = self._log.loss_name or ""
+        loss_name = self._log.loss.name if self._log.loss else ""
         columns = {"step": "right"} | dict.fromkeys(["direction", "path", "layer", "gets", "gives"], "left")
         table = render(columns, (row(number, step) for number, step in enumerate(self._steps, start=1)))
         advice = 'To see the values, show this in a notebook, or call .save("steps.html") and open the file.'
@@ -114,7 +115,8 @@ class Story:
             "gives": named_arrays("y", call.reading.y),
             "weights": _own_weights(call)[0],
         }
-        return _Step(call, "forward", sentences.going_forward(call), groups)
+        sentence = sentences.going_forward(call) + sentences.on_state(call, groups["weights"])
+        return _Step(call, "forward", sentence, groups)
 
     def _backward(self, call: Call) -> _Step:
         reading, (weights, grads) = call.reading, _own_weights(call)
@@ -124,35 +126,30 @@ class Story:
             "grads": grads,
             "kept": named_arrays("x", reading.x) + named_arrays("y", reading.y) + weights,
         }
-        return _Step(call, "backward", sentences.going_back(call, self._log.loss_name is not None), groups)
+        sentence = sentences.going_back(call, self._log.loss is not None) + sentences.on_state(call, grads)
+        return _Step(call, "backward", sentence, groups)
 
     def _loss_steps(self) -> Iterator[_Step]:
         if not (loss := self._log.loss):
             return
-        given = named_arrays("y", self._whole.reading.y) + named_arrays("target", loss["target"])
-        made = [*named_arrays("losses", loss["losses"]), *named_arrays("penalties", loss["penalties"])]
-        total = "Their mean, plus the network's penalties," if loss["penalties"] else "Their mean"
+        given = named_arrays("y", self._whole.reading.y) + named_arrays("target", loss.target)
+        made = [*named_arrays("losses", loss.losses), *named_arrays("penalties", loss.penalties)]
+        total = "Their mean, plus the network's penalties," if loss.penalties else "Their mean"
         sentence = (
             "The loss compares the network's output y with the target, and gives one number for each "
-            f"example. {total} is {float(loss['mean']):.4g}."
+            f"example. {total} is {float(loss.mean):.4g}."
         )
         yield _Step(
-            None, "forward", sentence, {"gets": given, "gives": made + named_arrays("mean", loss["mean"])}
+            None, "forward", sentence, {"gets": given, "gives": made + named_arrays("mean", loss.mean)}
         )
         sentence = (
             "The backward pass starts here. The loss gives dy, the gradient of the mean loss with respect to "
-            f"the network's output y. The mean is over {counted(len(loss['losses']), 'example')}, so each "
-            f"example's own gradient is divided by {len(loss['losses'])}."
+            f"the network's output y. The mean is over {counted(len(loss.losses), 'example')}, so each "
+            f"example's own gradient is divided by {len(loss.losses)}."
         )
         yield _Step(
-            None, "backward", sentence, {"gets": [], "gives": named_arrays("dy", loss["dy"]), "kept": given}
+            None, "backward", sentence, {"gets": [], "gives": named_arrays("dy", loss.dy), "kept": given}
         )
-
-    def _first_faults(self) -> Iterator[str]:
-        probe = self._log.result()
-        for what, first in ("infinity", probe.first_infinity), ("NaN", probe.first_nan):
-            if first:
-                yield f"The first {what} is made by {label(first.path, first.name)}, going {first.direction}."
 
 
 def _first_and_last(calls: list[Call]) -> dict[Call, None]:
