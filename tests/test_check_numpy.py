@@ -203,6 +203,161 @@ def test_the_callers_arrays_and_numpys_generator_are_unharmed():
 def test_a_forward_that_never_repeats_is_not_judged():
     report = check(dropout(np.random.default_rng(0).random), ROWS)
     assert report.ok and [note.modes for note in report.notes if note.kind == "unchecked"] == [("training",)]
+    assert "np.random.rand, but not those of a Generator" in str(report)
+
+
+def test_in_grading_a_layer_that_cannot_be_checked_does_not_pass():
+    wrong = dropout(np.random.default_rng(0).random, scale=1)
+    assert blamed(wrong, ROWS, by_hand=True) == [("", "y", "unchecked")]
+
+
+def masking(multiply):
+    def forward(weights, x, mode):
+        mask = np.float32(np.random.rand(*x.shape) < 0.5 if mode.training else np.ones(x.shape))
+        return multiply(x, mask), mask
+
+    return fn.Layer(lambda key, x: (), forward, lambda w, mask, dy: (dy * mask, ()))
+
+
+@pytest.mark.parametrize("multiply", [lambda x, mask: x * mask, jnp.multiply])
+def test_numpys_random_numbers_need_the_flag(multiply):
+    [fault] = fn.check(masking(multiply) >> fn.tanh(), ROWS).faults
+    assert (fault.path, fault.kind, fault.modes) == ("0", "unrepeatable", ("training",))
+    assert all(words in fault.cause for words in ("from call to call", "mode.key", "numpy=True"))
+    assert check(masking(multiply), ROWS).ok
+
+
+def watched(seen, with_key=False):
+    """A centring with a running mean. JAX could trace all of it. `seen` collects every argument."""
+    state = {"mean": 0.0}
+
+    def init(key, x):
+        seen.append(key)
+        return ()
+
+    def forward(weights, x, mode):
+        seen.append(x)
+        if not mode.training:
+            return x - state["mean"], 0
+        state["mean"] = 0.9 * state["mean"] + 0.1 * np.mean(x, axis=0)
+        return x - np.mean(x, axis=0) + (jax.random.normal(mode.key) if with_key else 0), 1
+
+    def backward(weights, share, dy):
+        seen.append(dy)
+        return dy - share * dy.mean(0), ()
+
+    return fn.Layer(init, forward, backward)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda seen: check(watched(seen), ROWS),
+        lambda seen: check(watched(seen), ROWS, weights=(), by_hand=True),
+        lambda seen: check(watched(seen, with_key=True), ROWS),
+        pytest.param(lambda seen: check(fn.dense(3) >> skip(watched(seen)), ROWS), marks=pytest.mark.slow),
+        pytest.param(lambda seen: check(rows(watched(seen)), STEPS), marks=pytest.mark.slow),
+    ],
+    ids=["alone", "with weights", "with a key", "in combinators", "under vmap"],
+)
+def test_a_layer_with_python_state_is_never_traced(run):
+    report = run(seen := [])
+    assert report.ok and [note.kind for note in report.notes] == ["numpy"], report
+    assert seen and not any(isinstance(value, jax.core.Tracer) for value in seen)
+
+
+def test_a_layer_is_not_traced_to_explain_its_fault_or_its_error():
+    layer = watched(seen := [])
+    assert not check(layer.replace(backward=lambda w, c, dy: (dy * np.sin(np.arange(dy.shape[1])), ())), ROWS)
+    with pytest.raises(fn.LayerError, match="reshape"):
+        check(layer.replace(forward=lambda w, x, mode: (layer(w, x, mode).reshape(7), ())), ROWS)
+    assert seen and not any(isinstance(value, jax.core.Tracer) for value in seen)
+
+
+def test_a_jax_layer_keeps_its_usual_check():
+    [fault] = (report := check(layer_of(jnp.cos, lambda x, y, dy: dy * jnp.sin(x)), ROWS)).faults
+    assert fault.kind == "sign" and fault.expected is not None and not report.notes
+
+
+def buffered(factor=1, keep=0, dot=np.dot):
+    """A square dense layer that returns the same gradient array from every call."""
+    buffer = np.zeros(2 * ROWS.shape[1:])
+
+    def backward(kernel, x, dy):
+        buffer[...] = keep * buffer + factor * (x.T @ dy)
+        return dy @ kernel.T, buffer
+
+    return fn.Layer(
+        lambda key, x: jax.random.normal(key, buffer.shape), lambda w, x, mode: (dot(x, w), x), backward
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({}, []),
+        ({"factor": -1}, ["sign"]),
+        ({"factor": 1 / len(ROWS)}, ["batch"]),
+        ({"keep": 1}, ["accumulates"]),
+        ({"keep": 1, "dot": jnp.dot}, ["accumulates"]),
+        ({"keep": 0.5}, ["unrepeatable"]),
+    ],
+)
+def test_a_gradient_buffer(options, kinds):
+    assert blamed(buffered(**options), ROWS) == [("", "grads", kind) for kind in kinds]
+
+
+def test_a_gradient_buffer_cannot_serve_two_uses():
+    layer = buffered()
+    assert blamed(layer >> layer, ROWS) == [("0", "grads", "reused"), ("1", "grads", "reused")]
+
+
+def test_an_output_buffer():
+    out = np.zeros(ROWS.shape)
+    assert check(layer_of(lambda x: np.sin(x, out=out), lambda x, y, dy: dy * np.cos(x)), ROWS).ok
+
+
+def remembering(f, rule, take=lambda kept: kept[-1]):
+    """A layer that keeps its inputs in a list, and has no cache."""
+    kept = []
+
+    def forward(weights, x, mode):
+        kept.append(x)
+        return f(x), None
+
+    return fn.Layer(lambda key, x: (), forward, lambda w, cache, dy: (rule(take(kept), dy), ()))
+
+
+@pytest.mark.parametrize(
+    ("f", "rule"),
+    [(np.sin, lambda x, dy: dy * np.cos(x)), (lambda x: np.maximum(x, 0), lambda x, dy: dy * (x > 0))],
+)
+def test_a_backward_that_reads_outside_its_cache(f, rule):
+    layer = remembering(f, rule)
+    report = check(layer, ROWS)
+    assert report.ok and [note.kind for note in report.notes] == ["outside", "numpy"]
+    assert blamed(layer >> layer, ROWS) == [("0", "cache", "cache"), ("1", "cache", "cache")]
+    assert check(layer >> remembering(f, rule), ROWS).ok
+
+
+def test_a_remembered_shape_is_a_fault_if_the_uses_differ_in_shape():
+    layer = remembering(lambda x: np.asarray(x).sum(-1), lambda x, dy: dy[..., None] * np.ones(x.shape))
+    assert blamed(layer >> layer, STEPS) == [("0", "cache", "cache"), ("1", "cache", "cache")]
+
+
+def test_a_stack_of_inputs_serves_two_uses():
+    layer = remembering(np.sin, lambda x, dy: dy * np.cos(x), take=list.pop)
+    report = check(layer >> layer, ROWS)
+    assert report.ok and {note.kind for note in report.notes} == {"numpy"}
+
+
+@pytest.mark.parametrize(
+    ("size", "is_advised"), [(6, False), pytest.param(300, True, marks=pytest.mark.slow)]
+)
+def test_a_large_array_without_an_explanation_gets_advice(size, is_advised):
+    x, noise = np.random.default_rng(0).normal(size=(2, 2, size))
+    [fault] = check(layer_of(np.sin, lambda x, y, dy: dy * noise), x).faults
+    assert fault.kind == "value" and ("a smaller input may get one" in fault.cause) == is_advised
 
 
 @pytest.mark.parametrize("back", [np.float32, np.float64])

@@ -48,12 +48,13 @@ def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -
         return []
     if not (by_hand or layer.parts) and any(unedited(each) in _ON_PURPOSE for _, each in layers_in(layer)):
         return []  # It is a rule or a tap around one of those.
-    return [CALLS_AUTODIFF] if _is_labelled(layer, call) or (in_numpy and _is_seen(layer, call)) else []
+    is_found = _is_seen if in_numpy and not layer.parts else _is_labelled
+    return [CALLS_AUTODIFF] if is_found(layer, call) else []
 
 
 def _is_seen(layer: Layer, call: Call) -> bool:
-    """A NumPy layer cannot be traced, so it is watched for a call of one of JAX's functions while it runs."""
-    if layer.parts or sys.getprofile() is not None:  # A profiler that is at work must not be displaced.
+    """A NumPy layer must not be traced, so it is watched for a call of JAX's autodiff while it runs."""
+    if sys.getprofile() is not None:  # A profiler that is at work must not be displaced.
         return False
     seen = []
 

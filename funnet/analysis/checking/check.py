@@ -12,14 +12,22 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.authorship import autodiff_findings
-from funnet.analysis.checking.eager import keeping_numpys_generator, record_eagerly, runnable, stand_in
+from funnet.analysis.checking.eager import (
+    is_users,
+    keeping_numpys_generator,
+    record_eagerly,
+    runnable,
+    stand_in,
+    with_untraced_inits,
+)
 from funnet.analysis.checking.form import form_faults, ignores_mode
 from funnet.analysis.checking.grading import failed_forward
+from funnet.analysis.checking.memory import CHANGING_OUTPUT, changes_between_traces
 from funnet.analysis.checking.numpy_layers import is_numpy, numpy_findings
 from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.rebuilding import rebuild_faults
 from funnet.analysis.checking.report import NUMPY_HINT, Finding, Report, needs_values, quote
-from funnet.analysis.checking.subject import Passes, Subject
+from funnet.analysis.checking.subject import Passes, Subject, is_output
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
 from funnet.analysis.recording import Call, jit_quickly, record
@@ -34,7 +42,8 @@ from funnet.core.types import Tree, Weights
 _SMALL = 2**18  # Elements in the largest input of any layer.
 # Notes after which a layer needs no stand-in.
 _AS_IT_IS = ("surrogate", "constant", "differences", "precision", "unchecked", "autodiff")
-_NOTES = (*_AS_IT_IS, "kink", "oracle", "numpy", "writes")
+_NOTES = (*_AS_IT_IS, "kink", "oracle", "numpy", "writes", "outside")
+_FAULTS_IN_GRADING = "autodiff", "unchecked"
 
 
 def check(
@@ -57,7 +66,8 @@ def check(
         weights: By default, those of `init`.
         key: The source of every random choice.
         by_hand: Whether to grade an exercise. A backward that calls autodiff is then a fault, and not just
-            a note. So is a forward that raises an error, which otherwise passes through `check`.
+            a note. So is a forward that raises an error, which otherwise passes through `check`, and so
+            is a layer that could not be checked.
         numpy: Whether layers may be written in plain NumPy. Central differences alone then judge those.
 
     Examples:
@@ -78,7 +88,7 @@ def check(
             raise
         findings = _by_layer(layer, calls, rng, numpy, by_hand)
     every = [finding for found in findings for finding in found]
-    notes = set(_NOTES) - {"autodiff"} if by_hand else set(_NOTES)
+    notes = set(_NOTES) - set(_FAULTS_IN_GRADING) if by_hand else set(_NOTES)
     return Report(
         faults=tuple(finding for finding in every if finding.kind not in (*notes, "inexact")),
         inexact=tuple(finding for finding in every if finding.kind == "inexact"),
@@ -92,7 +102,10 @@ def _recorded(
 ) -> tuple[list[Call], np.random.Generator]:
     """Every call of every layer in both modes, and the source of the random choices that remain."""
     try:
-        weights, x, key = arguments(runnable(layer) if numpy else layer, x, weights, key, jit=not numpy)
+        net = layer
+        if numpy:  # With weights given, init is traced for their structure.
+            net = runnable(layer if weights is None else with_untraced_inits(layer))
+        weights, x, key = arguments(net, x, weights, key, jit=not numpy)
         mode_key, draw_key = jax.random.split(key)
         calls = (record_eagerly if numpy else record)(layer, weights, x, training(mode_key), INFERENCE)
     except LayerError as error:
@@ -114,19 +127,25 @@ def _by_layer(
     sizes = (np.size(leaf) for call in every_call for leaf in jax.tree.leaves(call.x))
     jit = jit_quickly if max(sizes, default=0) <= _SMALL else jax.jit
     findings: list[list[Finding]] = []
+    numpy_places: set[int] = set()
 
     def examine(place: Place, layer: Layer) -> Layer:
         calls = calls_at.pop(place.number, [])
         # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
         with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
-            in_numpy = numpy and any(is_numpy(layer, call) for call in _firsts(calls).values())
-            if in_numpy:
-                found = _merged(numpy_findings(layer, calls, rng))
+            # A combinator as the user made it still has its NumPy parts, which must not be traced.
+            traceable = place.layer if numpy_places.isdisjoint(place.inside) else layer
+            if in_numpy := numpy and is_numpy(layer, list(_firsts(calls).values())):
+                numpy_places.add(place.number)
+                peers = [call for call in every_call if call.place.layer.forward == place.layer.forward]
+                found = _merged(numpy_findings(layer, calls, peers, rng))
             else:
                 found = _findings(place, Passes(layer, jit), calls, rng)
-            found += _authorship(place.layer, calls, by_hand, in_numpy)
+                if traceable is place.layer and any(map(_is_about_y, found)):
+                    found = rebuild_faults(place.layer, calls) or found
+            found += _authorship(traceable, calls, by_hand, in_numpy)
         findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
-        if in_numpy:
+        if in_numpy or any(finding.kind == CHANGING_OUTPUT.kind for finding in found):
             return stand_in(layer, calls)
         return layer if all(finding.kind in _AS_IT_IS for finding in found) else automatic(layer)
 
@@ -138,10 +157,11 @@ def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Ge
     """What all the calls of one JAX layer show."""
     if not calls:
         return [Finding("y", "unchecked", "it did not run on this input")]
-    found = _merged(_judged(passes, calls, rng, repaired=passes.layer is not place.layer))
-    if any(finding.where.partition("/")[0] == "y" for finding in found):
-        return rebuild_faults(place.layer, calls) or found
-    return found
+    return _merged(_judged(passes, calls, rng, repaired=passes.layer is not place.layer))
+
+
+def _is_about_y(finding: Finding) -> bool:
+    return is_output(finding.where)
 
 
 def _judged(
@@ -157,15 +177,18 @@ def _judged(
         same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
         if not faults and (identity := same.fingerprint) not in judged:
             judged[identity] = list(_values(passes, same, rng, repaired, redraw))
+            is_y_wrong = any(_is_about_y(each) and each.index is not None for each in judged[identity])
+            if is_y_wrong and is_users(passes.layer) and changes_between_traces(passes.layer, call):
+                judged[identity] = [CHANGING_OUTPUT]
         yield call, faults or judged[identity]
 
 
 def _merged(judged: Iterator[tuple[Call, list[Finding]]]) -> list[Finding]:
     """The first finding about each result, with all the modes that show one."""
-    merged: dict[tuple[str, bool], Finding] = {}
+    merged: dict[tuple[str, bool, bool], Finding] = {}
     for call, findings in judged:
         for finding in findings:
-            topic = finding.where, finding.kind in _NOTES
+            topic = finding.where, finding.kind in _NOTES, finding.kind == "unchecked"
             first = merged.get(topic, finding)
             merged[topic] = replace(first, modes=tuple(dict.fromkeys((*first.modes, call.mode_name))))
     return list(merged.values())

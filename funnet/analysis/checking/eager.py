@@ -1,7 +1,8 @@
 """Running a network that has layers in plain NumPy, which JAX cannot trace, and standing in for them."""
 
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from funnet.core.calls import forward_without_cache
 from funnet.core.gradients import float_dtype, is_float
 from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import MISMATCHES, locating
-from funnet.core.mode import Mode
+from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.state import Kept
 from funnet.core.tracers import is_key, is_traced
 from funnet.core.types import Tree, Weights
@@ -47,6 +48,35 @@ def on_copies(function: Callable[..., Any], *args: Tree) -> Any:
         return function(*_converted(jnp.asarray, args))
 
 
+def copied(results: Tree) -> Tree:
+    """Results that stay as they are, although the layer may write into the same arrays in its next call."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, results)
+
+
+def has_numpy_forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:
+    """Whether a user's layer without parts answers NumPy's arrays with NumPy's, in either mode.
+
+    This is found by running it. Tracing would leave a tracer in any state that the layer keeps in Python.
+    """
+    if layer.parts or not is_users(layer):
+        return False
+
+    def gives_numpy(mode: Mode) -> bool:
+        y = on_copies(bare(layer), weights, x, mode)
+        return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(y))
+
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        weights, x, mode = _with_values(weights, x, mode)
+        try:
+            if gives_numpy(mode):
+                return True
+        except Exception as error:
+            return not (_is_from_jax(error) or _runs_in_jax(layer, weights, x, mode))
+        with suppress(Exception):  # A draw from `mode.key` makes a JAX array, but only in training.
+            return gives_numpy(INFERENCE if mode.training else training(jax.random.key(0)))
+    return False
+
+
 def without_jax_arrays(cache: Tree) -> Tree:
     """A cache with NumPy's arrays for JAX's. One that has none stays the very same object."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cache)):
@@ -69,6 +99,21 @@ def runnable(net: Layer) -> Layer:
     return rewrite(
         net, lambda path, layer: layer.replace(forward=partial(_forward, layer)) if is_users(layer) else layer
     )
+
+
+def with_untraced_inits(net: Layer) -> Layer:
+    """`net`, whose users' inits get a real key even under `eval_shape`. Only the shapes are then of use."""
+
+    def init(layer: Layer, key: jax.Array, x: Tree) -> Weights:
+        with jax.ensure_compile_time_eval():
+            return layer.init(jax.random.key(0), x)
+
+    def untraced(path: str, layer: Layer) -> Layer:
+        return (
+            layer.replace(init=partial(init, layer)) if unedited(layer) is None and not layer.parts else layer
+        )
+
+    return rewrite(net, untraced)
 
 
 def record_eagerly(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
@@ -114,19 +159,37 @@ def stand_in(layer: Layer, calls: list[Call]) -> Layer:
 
 
 def _forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-    """The forward in JAX if it can be traced, and otherwise in NumPy."""
+    """The forward in NumPy if it is written in NumPy or cannot be traced, and otherwise in JAX."""
     if not is_users(layer):
         return forward_without_cache(layer, weights, x, mode)
-    if _can_be_traced(layer, weights, x, mode):
+    if not has_numpy_forward(layer, weights, x, mode) and _can_be_traced(layer, weights, x, mode):
         weights, x = _converted(jnp.asarray, (weights, x))
         return forward_without_cache(layer, weights, x, mode)
-    are_values_unknown = is_traced((weights, x, mode))
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        if are_values_unknown:  # A chain's init asks only for shapes, which any values will show.
-            weights, x = jax.tree.map(_example, (weights, x))
-            mode = mode if mode.key is None else Mode(mode.training, jax.random.key(0))
-        y, kept = on_copies(partial(forward_without_cache, bare(layer)), weights, x, mode)
-    return jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(np.asarray(leaf))), y), kept
+        y, kept = on_copies(partial(forward_without_cache, bare(layer)), *_with_values(weights, x, mode))
+    return jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(np.asarray(leaf))), y), kept
+
+
+def _with_values(weights: Weights, x: Tree, mode: Mode) -> tuple[Weights, Tree, Mode]:
+    """Made-up arguments for traced ones. A chain's init asks only for shapes, which any values will show."""
+    if not is_traced((weights, x, mode)):
+        return weights, x, mode
+    weights, x = jax.tree.map(_example, (weights, x))
+    return weights, x, mode if mode.key is None else Mode(mode.training, jax.random.key(0))
+
+
+def _is_from_jax(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("jax.") for module in modules)
+
+
+def _runs_in_jax(layer: Layer, *args: Tree) -> bool:
+    """JAX's arrays allow some things that NumPy's refuse, such as an index that is out of range."""
+    try:
+        layer(*_converted(jnp.asarray, args))
+    except Exception:
+        return False
+    return True
 
 
 def _can_be_traced(layer: Layer, *args: Tree) -> bool:
@@ -137,7 +200,9 @@ def _can_be_traced(layer: Layer, *args: Tree) -> bool:
     return True
 
 
-def _example(like: Any) -> np.ndarray:
+def _example(like: Any) -> Any:
+    if is_key(like):
+        return jax.random.split(jax.random.key(0), like.shape)
     return np.random.default_rng(0).uniform(0.1, 0.9, jnp.shape(like)).astype(jnp.result_type(like))
 
 

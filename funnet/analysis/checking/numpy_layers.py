@@ -12,9 +12,10 @@ import numpy as np
 
 from funnet.analysis.checking.causes import by_a_constant, diagnose
 from funnet.analysis.checking.central import estimated_error, refuted_entry, slope
-from funnet.analysis.checking.eager import is_users, on_copies
+from funnet.analysis.checking.eager import has_numpy_forward, is_users
 from funnet.analysis.checking.form import form_faults, gradient_faults, mismatches
 from funnet.analysis.checking.kinks import TIES
+from funnet.analysis.checking.memory import changes_between_runs, interference, unrepeatable
 from funnet.analysis.checking.numpy_subject import NumpySubject, TooCostly
 from funnet.analysis.checking.report import Finding, raised
 from funnet.analysis.checking.subject import (
@@ -35,31 +36,42 @@ from funnet.core.layer import Layer
 from funnet.core.types import Tree
 
 _SECONDS = 10  # For a layer's estimates entry by entry, and as much again to explain each wrong array.
+_MANY_OUTPUTS = 512  # Beyond this, an explanation is sought among only some of the outputs.
+_TRY_SMALLER = "; it is too large to try every explanation, so a smaller input may get one"
 
 NOTE = Finding(
     "backward", "numpy", "it is checked in NumPy, by central differences in float64, and not under jit"
 )
 
 
-def is_numpy(layer: Layer, call: Call) -> bool:
-    """Whether a user's layer cannot run under `jit`, or else answers NumPy's arrays with NumPy's."""
+def is_numpy(layer: Layer, calls: list[Call]) -> bool:
+    """Whether a user's layer answers NumPy's arrays with NumPy's, or else cannot run under `jit`.
+
+    The tests that trace the layer come last, since they would leave tracers in a NumPy layer's state.
+    """
     if not is_users(layer):
         return False
+    return (
+        any(has_numpy_forward(layer, call.weights, call.x, call.mode) for call in calls)
+        or any(changes_between_runs(layer, call) for call in calls)
+        or any(_fails_under_jit(layer, call) for call in calls)
+    )
+
+
+def _fails_under_jit(layer: Layer, call: Call) -> bool:
     try:
-        if any(fault.kind in ("error", "cache") for fault in form_faults(layer, call, with_state=False)):
-            return True
+        return any(fault.kind in ("error", "cache") for fault in form_faults(layer, call, with_state=False))
     except Exception:  # Its forward or its plain definition cannot be traced.
         return True
-    with suppress(Exception):
-        y = on_copies(layer, call.weights, call.x, call.mode)
-        return not layer.parts and not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(y))
-    return False
 
 
 def numpy_findings(
-    layer: Layer, calls: list[Call], rng: np.random.Generator
+    layer: Layer, calls: list[Call], peers: list[Call], rng: np.random.Generator
 ) -> Iterator[tuple[Call, list[Finding]]]:
-    """Each call with what it shows. Calls with equal results, as two modes often have, are judged once."""
+    """Each call with what it shows. Calls with equal results, as two modes often have, are judged once.
+
+    `peers` are the calls of this layer at every place where the network has it.
+    """
     seed, deadline = int(rng.integers(2**32)), time.monotonic() + _SECONDS
     judged: dict[bytes, list[Finding]] = {}
     faulty_modes = set()
@@ -73,7 +85,8 @@ def numpy_findings(
             continue
         arrays = *subject.point.values(), *subject.by_hand(subject.point, dy).values()
         if (identity := b"".join(array.tobytes() for array in arrays)) not in judged:
-            judged[identity] = list(_values(subject, dy, own_rng, deadline))
+            in_this_mode = [peer for peer in peers if peer.mode_name == call.mode_name]
+            judged[identity] = list(_judged(subject, dy, in_this_mode, own_rng, deadline))
         findings = judged[identity]
         if any(finding.index is not None for finding in findings):
             faulty_modes.add(call.mode_name)
@@ -105,18 +118,25 @@ def _shapes(tree: Tree) -> Tree:
     return jax.tree.map(shape, tree)
 
 
-def _values(
-    subject: NumpySubject, dy: Arrays, rng: np.random.Generator, deadline: float
+def _judged(
+    subject: NumpySubject, dy: Arrays, peers: list[Call], rng: np.random.Generator, deadline: float
 ) -> Iterator[Finding]:
     # NaN among the arguments is the fault of an earlier layer.
     point = {
         at: np.where(np.isfinite(a), a, rng.uniform(0.1, 0.9, a.shape)) for at, a in subject.point.items()
     }
-    found, again = subject.by_hand(point, dy), subject.output(point)
-    if not all(np.array_equal(found[name], y, equal_nan=True) for name, y in again.items()):
-        why = "it gives another output each time; draw random numbers from mode.key or from np.random"
-        yield Finding("y", "unchecked", f"its values are not checked, since {why}")
+    if findings := list(unrepeatable(subject, point, dy)):
+        yield from findings
         return
+    yield from _values(subject, point, dy, rng, deadline)
+    if dy:
+        yield from interference(subject, point, dy, peers, rng)
+
+
+def _values(
+    subject: NumpySubject, point: Arrays, dy: Arrays, rng: np.random.Generator, deadline: float
+) -> Iterator[Finding]:
+    found = subject.by_hand(point, dy)
     if any(map(np.iscomplexobj, (*point.values(), *found.values()))):
         yield Finding("y", "unchecked", "its values are not checked, since they are complex")
         return
@@ -191,10 +211,20 @@ def _gradients(
         if name not in expected:
             yield from _large_array(subject, point, dy, found, name, rng)
         elif trial.wrong(name).any():
-            with _until(subject, time.monotonic() + _SECONDS):
-                yield _by_differences(wrong_array(trial, name, *diagnose(trial, name)))
+            yield _explained(subject, trial, name)
         elif 2 * np.sum(doubt[name] > 0.1 * largest) > doubt[name].size:
             yield Finding(name, "unchecked", "central differences are too unsure here to judge it")
+
+
+def _explained(subject: NumpySubject, trial: Trial, name: str) -> Finding:
+    """The finding of a wrong array. If its size may be why it has no explanation, the finding says so."""
+    refusals = subject.refusals
+    with _until(subject, time.monotonic() + _SECONDS):
+        kind, cause = diagnose(trial, name)
+    is_large = subject.refusals > refusals or max(dy.size for dy in trial.dy.values()) > _MANY_OUTPUTS
+    if kind == "value" and is_large:
+        cause += _TRY_SMALLER
+    return _by_differences(wrong_array(trial, name, kind, cause))
 
 
 def _large_array(
@@ -207,7 +237,7 @@ def _large_array(
     if not (refuted := refuted_entry(subject, point, dy, {name: found[name]}, rng)):
         return
     _, index, true = refuted
-    cause = "value", "it differs from central differences; for the likely cause, check a smaller input"
+    cause = "value", f"it differs from central differences{_TRY_SMALLER}"
     if factor := float(found[name][index]) and true / float(found[name][index]):
         mended = {name: factor * found[name]}
         if not any(refuted_entry(subject, point, dy, mended, rng) for _ in range(3)):

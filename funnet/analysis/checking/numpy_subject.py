@@ -2,13 +2,20 @@
 
 import math
 import time
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from funnet.analysis.checking.eager import bare, on_copies, without_jax_arrays
+from funnet.analysis.checking.eager import (
+    bare,
+    copied,
+    keeping_numpys_generator,
+    on_copies,
+    without_jax_arrays,
+)
 from funnet.analysis.checking.subject import Arrays, Passes, Subject, direction, flat, moved, size_of
 from funnet.analysis.recording import Call
 from funnet.core.calls import call
@@ -47,6 +54,7 @@ class NumpySubject(Subject):
 
     Attributes:
         deadline: The `time.monotonic()` after which nothing costly is begun.
+        refusals: How often something was not begun, since it was too costly.
         written: The arguments that the layer was seen to write into.
     """
 
@@ -54,7 +62,7 @@ class NumpySubject(Subject):
         self._layer, self._seed, self._epsilon = bare(layer), seed, _DOUBLE
         self._known: dict[tuple[str, bytes], _Differences] = {}
         self._constants: set[str] = set()
-        self.deadline, self.written = math.inf, set[str]()
+        self.deadline, self.refusals, self.written = math.inf, 0, set[str]()
         super().__init__(Passes(layer, jax.jit), call, wide=True)
 
     def _output_like(self) -> Tree:
@@ -67,8 +75,17 @@ class NumpySubject(Subject):
 
     def by_hand(self, point: Arrays, dy: Arrays) -> Arrays:
         if time.monotonic() > self.deadline:
+            self.refusals += 1
             raise TooCostly
         return flat(self.results(point, dy))
+
+    def with_function(self, function: Any, point: Arrays, dy: Arrays, *more: Tree) -> Arrays:
+        """Refuse an experiment in JAX, which would leave tracers in the layer's state."""
+        raise TypeError("a NumPy layer must not be traced")
+
+    def interrupted(self, point: Arrays, dy: Arrays, between: Callable[[], None]) -> Arrays:
+        """As `by_hand`, with a call of `between` after the forward and before the backward."""
+        return flat(self._call(partial(self._round_trip, between=between), point, self._nested(dy)))
 
     def output(self, point: Arrays) -> Arrays:
         """The layer's own output."""
@@ -131,6 +148,7 @@ class NumpySubject(Subject):
         centre = self._joined(self.output(point))
         now = time.monotonic()
         if array.size * centre.size > _MOST_ENTRIES or now + 2 * array.size * (now - started) > self.deadline:
+            self.refusals += 1
             raise TooCostly
         step, least = (1e-6, 0.1) if self.epsilon < 1e-12 else (3e-3, 1.0)
         steps = step * np.maximum(abs(array), least * (size_of(array) or 1)).ravel()
@@ -146,13 +164,18 @@ class NumpySubject(Subject):
         vector = np.concatenate([outputs[name].ravel() for name in self._float_outputs])
         return np.where(np.isinf(vector), 0, vector)
 
-    def _round_trip(self, weights: Weights, x: Tree, mode: Mode, dy: Tree) -> dict[str, Tree]:
+    def _round_trip(
+        self, weights: Weights, x: Tree, mode: Mode, dy: Tree, between: Callable[[], None] | None = None
+    ) -> dict[str, Tree]:
         given = {"weights": weights, "x": x, "dy": dy}
         before = jax.tree.map(np.array, given)
         y, cache = call(self._layer, "forward", weights, x, mode)
         y = jax.tree.map(np.array, y)  # The backward may write into a `y` that is in the cache.
         self._constants = set(by_path({"grads": state_of(weights)}))
         self._constants |= set(by_path({"grads": find_next_values(weights, cache)}))
+        if between:
+            with keeping_numpys_generator():
+                between()
         if has_floats(y):
             dx, grads = call(self._layer, "backward", weights, without_jax_arrays(cache), dy)
         else:
@@ -165,4 +188,4 @@ class NumpySubject(Subject):
 
     def _call(self, function: Any, point: Arrays, *more: Tree) -> Tree:
         np.random.seed(self._seed)
-        return self._run(partial(on_copies, function), point, *more)
+        return copied(self._run(partial(on_copies, function), point, *more))
