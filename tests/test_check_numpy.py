@@ -297,7 +297,7 @@ def buffered(factor=1, keep=0, dot=np.dot):
     [
         ({}, []),
         ({"factor": -1}, ["sign"]),
-        ({"factor": 1 / len(ROWS)}, ["batch"]),
+        ({"factor": 1 / 4}, ["factor"]),
         ({"keep": 1}, ["accumulates"]),
         ({"keep": 1, "dot": jnp.dot}, ["accumulates"]),
         ({"keep": 0.5}, ["unrepeatable"]),
