@@ -23,6 +23,7 @@ from funnet.core.builtin import unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer, layers_in
+from funnet.core.programs import programs_in
 
 CALLS_AUTODIFF = Finding(
     "backward",
@@ -112,17 +113,10 @@ def _labelled(jaxpr: Any, is_needed: Sequence[bool] | None) -> Iterator[tuple[in
             yield (at,)
         if in_a_part or operation.primitive.name == "custom_linear_solve":  # It transposes on its own.
             continue
-        for number, inner in enumerate(_programs_in(operation)):
+        for number, inner in enumerate(programs_in(operation.params.values())):
             inner_wanted = [True] * len(inner.outvars)
             if len(inner.outvars) == len(wanted) and operation.primitive.name != "while":
                 carried = operation.params.get("num_carry", 0)  # A scan's next step needs these.
                 inner_wanted[carried:] = wanted[carried:]
             for position in _labelled(inner, None if is_needed is None else inner_wanted):
                 yield at, number, *position
-
-
-def _programs_in(operation: Any) -> Iterator[Any]:
-    for value in operation.params.values():
-        for each in value if isinstance(value, tuple | list) else [value]:
-            if hasattr(inner := getattr(each, "jaxpr", each), "eqns"):
-                yield inner

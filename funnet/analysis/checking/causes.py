@@ -12,7 +12,7 @@ from funnet.analysis.checking.evidence import Cause, Evidence
 from funnet.analysis.checking.forks import wrong_at_a_fork
 from funnet.analysis.checking.formulas import exchanged_operands, wrong_formula
 from funnet.analysis.checking.routes import misrouted, shifted
-from funnet.analysis.checking.subject import Arrays, is_output
+from funnet.analysis.checking.subject import Arrays, is_input, is_output
 from funnet.analysis.checking.trial import Trial, best_factor
 
 _FREEZING = "; to freeze weights on purpose, return fn.Kept(weights, cache) from forward"
@@ -33,7 +33,7 @@ def diagnose(trial: Trial, name: str) -> Cause:
     against = "from the plain definition" if is_output(name) else "from the true gradient"
     count = int(wrong.sum())
     text = f"{count:,} of {wrong.size:,} entries {'differs' if count == 1 else 'differ'} {against}"
-    if name.startswith("dx") and len(trial.subject.passes.layer.parts) > 1:
+    if is_input(name) and len(trial.subject.passes.layer.parts) > 1:
         text += "; the parts are right, so look at how their gradients are routed and summed"
     return "value", text
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from funnet.analysis.checking.subject import Arrays, direction, moved, size_of, with_noise
+from funnet.analysis.checking.subject import Arrays, direction, is_input, moved, size_of, with_noise
 from funnet.analysis.checking.trial import TOLERANCE, Trial, best_factor, relative_error
 
 Cause = tuple[str, str]
@@ -80,7 +80,7 @@ class Evidence:
     @property
     def inputs(self) -> Arrays:
         """The float inputs, without the weights."""
-        return {name: array for name, array in self.point.items() if name.partition("/")[0] == "dx"}
+        return {name: array for name, array in self.point.items() if is_input(name)}
 
 
 def same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ are found by asking autodiff a small step away, in random directions.
 import numpy as np
 
 from funnet.analysis.checking.evidence import Cause
-from funnet.analysis.checking.subject import Arrays, direction, moved
+from funnet.analysis.checking.subject import Arrays, direction, is_input, moved
 from funnet.analysis.checking.trial import Trial
 
 TIES = "ties", "at a tie, the shares of the tied inputs do not add up to the whole gradient"
@@ -26,7 +26,7 @@ def at_a_kink(trial: Trial, name: str, rng: np.random.Generator) -> Cause | None
     wrong, gaps = trial.wrong(name), abs(trial.error(name))
     if not any((wrong & (abs(near[name] - trial.expected[name]) > 0.01 * gaps)).any() for near in nearby):
         return "special", "it is wrong at these exact inputs, such as zeros, and right at any nearby"
-    inputs = [other for other in trial.point if other.startswith("dx")]
+    inputs = [other for other in trial.point if is_input(other)]
     for names in [name], inputs, list(trial.point):
         if name in names and _total_differs(trial, names, nearby, float(gaps.sum())):
             return TIES

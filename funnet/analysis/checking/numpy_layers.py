@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from funnet.analysis.checking.causes import by_a_constant, diagnose
-from funnet.analysis.checking.central import estimated_error, refuted_entry, slope
+from funnet.analysis.checking.central import refuted_entry, slope
 from funnet.analysis.checking.eager import has_numpy_forward, is_users
 from funnet.analysis.checking.form import form_faults, gradient_faults, mismatches
 from funnet.analysis.checking.kinks import TIES
@@ -23,13 +23,21 @@ from funnet.analysis.checking.subject import (
     direction,
     flat,
     is_finite,
+    is_input,
     is_output,
     moved,
     size_of,
     with_noise,
 )
-from funnet.analysis.checking.trial import Trial, first_of
-from funnet.analysis.checking.values import LARGE, entry, how_found, inexact_findings, wrong_array
+from funnet.analysis.checking.trial import Trial
+from funnet.analysis.checking.values import (
+    LARGE,
+    how_found,
+    inexact_findings,
+    not_finite,
+    refutation,
+    wrong_array,
+)
 from funnet.analysis.recording import Call
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
@@ -140,7 +148,7 @@ def _values(
     if any(map(np.iscomplexobj, (*point.values(), *found.values()))):
         yield Finding("y", "unchecked", "its values are not checked, since they are complex")
         return
-    if faults := _wrong_outputs(subject, point, dy, rng) or list(_not_finite(found)):
+    if faults := _wrong_outputs(subject, point, dy, rng) or list(not_finite(found)):
         yield from faults
         return
     if not dy:
@@ -176,12 +184,6 @@ def _wrong_outputs(
             findings = [wrong_array(trial, name, *diagnose(trial, name)) for name in wrong]
             return [replace(finding, cause=finding.cause + how) for finding in findings]
     return []
-
-
-def _not_finite(found: Arrays) -> Iterator[Finding]:
-    for name, array in found.items():
-        if not is_finite({name: array}):
-            yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
 
 
 def _gradients(
@@ -242,13 +244,12 @@ def _large_array(
         mended = {name: factor * found[name]}
         if not any(refuted_entry(subject, point, dy, mended, rng) for _ in range(3)):
             cause = next(by_a_constant(Trial(subject, point, dy, found, mended, {}), name), cause)
-    error = estimated_error(subject, point, dy, name, found[name])
-    yield replace(entry(name, *cause, index, found), numeric=true, relative_error=error)
+    yield refutation(subject, point, dy, refuted, cause, found)
 
 
 def _ties(subject: NumpySubject, point: Arrays, dy: Arrays, found: Arrays) -> Iterator[Finding]:
     """Raising every input by the same amount keeps ties, so the sum of `dx` is known even there."""
-    inputs = [name for name in point if name.partition("/")[0] == "dx"]
+    inputs = [name for name in point if is_input(name)]
     if not inputs:
         return
     total = slope(subject, point, dy, {name: np.ones_like(point[name]) for name in inputs})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from funnet.analysis.checking.evidence import spoken
-from funnet.analysis.checking.subject import is_output
+from funnet.analysis.checking.subject import is_input, is_output
 from funnet.analysis.checking.trial import Trial
 
 Regions = Iterator[tuple[str, np.ndarray]]
@@ -50,7 +50,7 @@ def _log_choices(n: int, k: int) -> float:
 def _by_value(trial: Trial, name: str) -> Regions:
     found, expected = trial.found[name], trial.expected[name]
     for at in dict.fromkeys([name, *trial.point]):
-        if at in trial.point and (at == name or at.startswith("dx")) and trial.point[at].shape == found.shape:
+        if at in trial.point and (at == name or is_input(at)) and trial.point[at].shape == found.shape:
             x, text = trial.point[at].real, spoken(at)
             masks = {"< 0": x < 0, "> 0": x > 0, "== 0": x == 0, "<= 0": x <= 0, ">= 0": x >= 0}
             yield from ((f"only where {text} {test}", mask) for test, mask in masks.items())

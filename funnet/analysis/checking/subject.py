@@ -175,6 +175,11 @@ def is_output(name: str) -> bool:
     return name.partition("/")[0] == "y"
 
 
+def is_input(name: str) -> bool:
+    """Whether `name` is that of an input's gradient, and not a weight's."""
+    return name.partition("/")[0] == "dx"
+
+
 def flat(results: Tree) -> Arrays:
     """The leaves of `results` by name, in float64."""
     return {name: _widened(leaf) for name, leaf in by_path(results).items()}

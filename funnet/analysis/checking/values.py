@@ -7,6 +7,7 @@ import numpy as np
 
 from funnet.analysis.checking.causes import diagnose
 from funnet.analysis.checking.central import estimated_error, partial_derivative, refuted_entry
+from funnet.analysis.checking.evidence import Cause
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.regions import region
 from funnet.analysis.checking.report import Finding, quote
@@ -16,6 +17,7 @@ from funnet.analysis.checking.subject import (
     Subject,
     direction,
     is_finite,
+    is_input,
     is_output,
     moved,
     with_noise,
@@ -76,9 +78,9 @@ def _rounds(
         yield how_found(varied is not first.point), last
 
 
-def how_found(with_noise: bool) -> str:
+def how_found(has_noise: bool) -> str:
     """What a fault's cause says if only the last round shows it."""
-    noise = "random values in constant arrays such as a bias of zeros, and " if with_noise else ""
+    noise = "random values in constant arrays such as a bias of zeros, and " if has_noise else ""
     return f" (found with {noise}a large dy)"
 
 
@@ -122,22 +124,17 @@ def _second_opinion(
     claimed = {name: expected[name] for name in point if expected[name].any()}
     [own_rng] = rng.spawn(1)  # The notes below must not change the values that other layers get.
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
-        name, index, true = refuted
         if _has_a_surrogate(subject, near, dy, own_rng):
             cause = "it follows the slope of its plain definition, which is not the slope of its output"
-            yield Finding(name, "surrogate", cause)
+            yield Finding(refuted[0], "surrogate", cause)
             return
         cause = (
             "autodiff agrees with it, but central differences near this input do not: look for a wrong "
             "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
         )
-        found = subject.by_hand(near, dy)
-        error = estimated_error(subject, near, dy, name, found[name])
-        yield replace(
-            entry(name, "numeric", cause, index, found, expected), numeric=true, relative_error=error
-        )
+        yield refutation(subject, near, dy, refuted, ("numeric", cause), subject.by_hand(near, dy), expected)
         return
-    zeros = {name: expected[name] for name in point if name not in claimed and name.partition("/")[0] == "dx"}
+    zeros = {name: expected[name] for name in point if name not in claimed and is_input(name)}
     is_meant = unedited(subject.passes.layer) == "stop_gradient"
     if zeros and not is_meant and (refuted := refuted_entry(subject, near, dy, zeros, own_rng)):
         yield Finding(refuted[0], "constant", "it is zero, as by autodiff, although the output depends on it")
@@ -171,16 +168,13 @@ def _without_autodiff(
     if not (subject.passes.layer.exact and is_finite(subject.output(near)) and _is_precise(subject, noise)):
         yield Finding("dx", "unchecked", f"its values are not checked, since autodiff fails on it ({reason})")
         return
-    for name, array in found.items():
-        if not is_finite({name: array}):
-            yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
-            return
+    if fault := next(not_finite(found), None):
+        yield fault
+        return
     claimed = {name: found[name] for name in near if name not in subject.constants}
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
-        name, index, true = refuted
         cause = "it differs from central differences near this input"
-        error = estimated_error(subject, near, dy, name, found[name])
-        yield replace(entry(name, "numeric", cause, index, found), numeric=true, relative_error=error)
+        yield refutation(subject, near, dy, refuted, ("numeric", cause), found)
     else:
         yield Finding(
             "dx", "differences", f"central differences alone confirm it, since autodiff fails ({reason})"
@@ -207,6 +201,28 @@ def inexact_findings(trial: Trial) -> Iterator[Finding]:
 def _is_precise(subject: Subject, noise: dict[str, float]) -> bool:
     """Whether the layer is float64 throughout, as differences need."""
     return subject.epsilon < 1e-12 and max(noise.values(), default=0) < 1e-10
+
+
+def not_finite(found: Arrays) -> Iterator[Finding]:
+    """A finding for each array that holds NaN, or for a gradient, infinity."""
+    for name, array in found.items():
+        if not is_finite({name: array}):
+            yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
+
+
+def refutation(
+    subject: Subject,
+    point: Arrays,
+    dy: Arrays,
+    refuted: tuple[str, tuple[int, ...], float],
+    cause: Cause,
+    found: Arrays,
+    expected: Arrays | None = None,
+) -> Finding:
+    """A finding about the entry that `refuted_entry` gave, with an estimate of its array's error."""
+    name, index, true = refuted
+    error = estimated_error(subject, point, dy, name, found[name])
+    return replace(entry(name, *cause, index, found, expected), numeric=true, relative_error=error)
 
 
 def wrong_array(trial: Trial, name: str, kind: str, cause: str) -> Finding:
