@@ -3,7 +3,7 @@
 A change is an array shaped like its node's value. A node that no change reaches has no entry.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,17 +70,26 @@ class Tape:
                 operations += reached
         return deltas, operations
 
-    def backward(self, sinks: Iterable[tuple[Node, jax.Array]]) -> tuple[Deltas, int]:
-        """Consumers first: Δ(u, w) = Σ over u's consumers v of ∂v/∂u × Δ(v, w)."""
+    def backward(
+        self,
+        sinks: Iterable[tuple[Node, jax.Array]],
+        after_edge: Callable[[Node, int, jax.Array, Deltas], None] | None = None,
+    ) -> tuple[Deltas, int]:
+        """Consumers first: Δ(u, w) = Σ over u's consumers v of ∂v/∂u × Δ(v, w).
+
+        `after_edge` gets each edge's node, its operand's position, its contribution, and the totals so far.
+        """
         deltas: Deltas = {}
         operations = 0
         for sink, change in sinks:
             _add(deltas, sink, change)
         for node in reversed(list(self.layers)):
             if node in deltas:
-                for _, operand, change in self.pull(node, deltas[node]):
+                for position, operand, change in self.pull(node, deltas[node]):
                     _add(deltas, operand, change)
                     operations += 1
+                    if after_edge:
+                        after_edge(node, position, change, deltas)
         return deltas, operations
 
     def paths(self, sink: Node, change: jax.Array) -> tuple[Deltas, int]:

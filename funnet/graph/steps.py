@@ -11,7 +11,7 @@ from funnet.display.picture import Arrow, Box, Picture, draw
 from funnet.display.table import Printed, counted, printable, render
 from funnet.graph.edges import from_each_entry, local_derivatives
 from funnet.graph.node import Node
-from funnet.graph.passes import Tape
+from funnet.graph.passes import Deltas, Tape
 from funnet.graph.showing import COLOURS, Labels, compact, definition, number, title
 
 _DIGITS = 4  # In a picture, where three numbers share an arrow.
@@ -110,14 +110,14 @@ def backward_steps(tape: Tape, sink: Node, labels: Labels, values: Mapping[Node,
     edges: list[tuple[Node, int]] = []
 
     def walk(change: jax.Array) -> tuple[jax.Array, list[tuple[jax.Array, jax.Array, jax.Array]]]:
-        totals, numbers = {sink: change * 0 if sink.kind == "const" else change}, []
-        for node in reversed(list(tape.layers)):
-            if node in totals:
-                for position, operand, contribution in tape.pull(node, totals[node]):
-                    totals[operand] = totals[operand] + contribution if operand in totals else contribution
-                    edges.append((node, position))
-                    numbers.append((totals[node], contribution, totals[operand]))
-        return totals[sink], numbers
+        start, numbers = change * 0 if sink.kind == "const" else change, []
+
+        def keep(node: Node, position: int, contribution: jax.Array, totals: Deltas) -> None:
+            edges.append((node, position))
+            numbers.append((totals[node], contribution, totals[node.operands[position]]))
+
+        tape.backward([(sink, start)], keep)
+        return start, numbers
 
     start, numbers = from_each_entry(tape.values[sink], walk)
     derivatives = {node: local_derivatives(tape, node) for node in dict(edges)}
