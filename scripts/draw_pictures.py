@@ -21,12 +21,12 @@ PICTURES = ROOT / "docs" / "pictures"
 
 @contextlib.contextmanager
 def running(page):
-    """Run a page's code in an empty folder, and give its names. Its files last until the block ends."""
+    """Run a page's code in an empty folder. Its files last until the block ends."""
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
     with tempfile.TemporaryDirectory() as room, contextlib.chdir(room):
         with contextlib.redirect_stdout(io.StringIO()):
-            exec("".join(code), names := {})
-        yield names
+            exec("".join(code), {})
+        yield
 
 
 def render(saved, name):

@@ -44,12 +44,14 @@ def probe(
     The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
     unrolled, and a part that runs under `vmap` or `cond` is out of reach.
     """
-    return logged_pass(Log(), net, weights, x, dy, mode, loss, target).result()
+    log = Log()
+    logged_pass(log, net, weights, x, dy, mode, loss, target)
+    return log.result()
 
 
 def logged_pass(
     log: "Log", net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode, loss: Layer | None, target: Tree
-) -> "Log":
+) -> None:
     """Run one pass forward and back, with `probe`'s arguments, and tell `log` of every call."""
     require_layer(net, "the network")
     require_arrays(weights)
@@ -86,7 +88,6 @@ def logged_pass(
         # The same pass on the network as it was given names the path.
         jax.eval_shape(partial(there_and_back, locating(net), send), weights, x, mode, start)
         raise
-    return log
 
 
 def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
