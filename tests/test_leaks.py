@@ -33,8 +33,15 @@ def no_collections(monkeypatch):
     gc.enable()
 
 
+@pytest.fixture
 def programs():
-    return len(get_backend().live_executables())
+    """A function that counts the programs which this test has compiled and which are still alive.
+
+    Thousands of tests fill JAX's own caches, which then drop an old program for each new one. Holding on to
+    the earlier programs keeps that out of the count, where it would hide a leak or fail a sound test.
+    """
+    earlier = get_backend().live_executables()
+    return lambda: len(get_backend().live_executables()) - len(earlier)
 
 
 def network():
@@ -49,7 +56,7 @@ def trial(net, loss, optimizer):
 
 
 @pytest.mark.parametrize("fresh", ["net", "loss", "optimizer"])
-def test_a_trial_s_code_goes_with_whichever_part_was_its_own(fresh):
+def test_a_trial_s_code_goes_with_whichever_part_was_its_own(fresh, programs):
     makers = {"net": network, "loss": fn.softmax_cross_entropy, "optimizer": lambda: optax.adam(0.1)}
     kept = {name: make() for name, make in makers.items()}
     runs, before, own = [trial(**kept)], programs(), makers[fresh]()
@@ -83,7 +90,7 @@ USES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", USES)
-def test_a_use_of_fresh_layers_leaves_neither_them_nor_code(name):
+def test_a_use_of_fresh_layers_leaves_neither_them_nor_code(name, programs):
     make, x, use = USES[name]
 
     def once():
@@ -111,7 +118,7 @@ class Wrapped:
     ],
     ids=["an instance", "a tuple of its methods", "a dataclass"],
 )
-def test_an_equal_optimizer_compiles_nothing_until_what_it_is_made_of_goes(rebuilt, compilations):
+def test_an_equal_optimizer_compiles_nothing_until_what_it_is_made_of_goes(rebuilt, compilations, programs):
     net, loss, optimizer = network(), fn.softmax_cross_entropy(), optax.MultiSteps(optax.sgd(0.1), 2)
     trial(net, loss, rebuilt(optimizer))
     compilations.clear()
@@ -122,7 +129,7 @@ def test_an_equal_optimizer_compiles_nothing_until_what_it_is_made_of_goes(rebui
     assert programs() < before
 
 
-def test_layers_that_are_all_kept_lose_the_least_recently_used_code(monkeypatch):
+def test_layers_that_are_all_kept_lose_the_least_recently_used_code(monkeypatch, programs):
     monkeypatch.setattr(compiling, "MOST_PROGRAMS", 2)
     traced, layers = [], {name: fn.tanh().replace(name=name) for name in "abc"}
 
@@ -137,7 +144,7 @@ def test_layers_that_are_all_kept_lose_the_least_recently_used_code(monkeypatch)
     assert ("".join(traced), programs()) == ("abcb", before + 2)
 
 
-def test_a_search_over_widths_keeps_code_for_only_the_latest(monkeypatch):
+def test_a_search_over_widths_keeps_code_for_only_the_latest(monkeypatch, programs):
     monkeypatch.setattr(compiling, "MOST_PROGRAMS", 2)
     counts = []
     for width in 71, 72, 73:
