@@ -22,7 +22,7 @@ def read_classes(cells: Cells, at: int) -> tuple[tuple[str, ...], np.ndarray, li
     has_numbers = not all(map(math.isnan, numbers.values()))
     if has_numbers and not has_words and not any(abs(value) >= 2**53 for value in numbers.values()):
         keys = {code: value for code, value in numbers.items() if not math.isnan(value)}
-        if fractions := [rows[code] for code, value in numbers.items() if value % 1 > 0]:
+        if fractions := [int(rows[code]) for code, value in numbers.items() if value % 1 > 0]:
             raise ValueError(
                 f"{cells.place(min(fractions), at)}, but labels must be text or whole numbers; "
                 "to predict a number, ask for regression (--regression)"
@@ -33,7 +33,7 @@ def read_classes(cells: Cells, at: int) -> tuple[tuple[str, ...], np.ndarray, li
     labels = np.array([index[keys[code]] if code in keys else -1 for code in range(len(texts))], np.int32)
     spellings: dict[int, list[str]] = {label: [] for label in index.values()}
     for code in sorted(keys, key=rows.__getitem__):
-        spellings[labels[code]].append(texts[code])
+        spellings[index[keys[code]]].append(texts[code])
     notes = [
         f"the labels {' and '.join(map(repr, own))} are one class" for own in spellings.values() if own[1:]
     ]

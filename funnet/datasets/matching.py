@@ -78,7 +78,8 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
     x = numbers(cells, features, codes, "the model takes a number there")
     if "encoding" not in model:
         if len(gaps := np.argwhere(np.isnan(x))):
-            gap = missing(cells, gaps[0, 0], features[gaps[0, 1]])
+            row, feature = gaps[0].tolist()
+            gap = missing(cells, row, features[feature])
             raise ValueError(f"{gap}; fill it in, or train with --gaps")
         return Rows(x, cells.lines, notes)
     for column, at, rule in zip(x.T, features, rules, strict=True):
@@ -93,7 +94,7 @@ def rows_like(path: Path, model: Mapping[str, Any], decimal: str | None) -> Rows
 def _warn(cells: Cells, column: int, which: np.ndarray, outcome: str) -> None:
     if len(rows := np.flatnonzero(which)):
         others = f", and likewise in {listed(cells.lines[rows[1:]].tolist())}" if len(rows) > 1 else ""
-        warnings.warn(f"{cells.place(rows[0], column)}; {outcome}{others}", stacklevel=4)
+        warnings.warn(f"{cells.place(int(rows[0]), column)}; {outcome}{others}", stacklevel=4)
 
 
 def _in_order(cells: Cells, used: list[int], model: Mapping[str, Any]) -> list[int]:

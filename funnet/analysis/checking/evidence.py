@@ -50,7 +50,7 @@ class Evidence:
             dy=self.all_dy(self.dy),
             found={self.name: self.found},
             expected={self.name: self.expected},
-            doubt={name: np.median(doubt) for name, doubt in given.doubt.items()},
+            doubt={name: np.asarray(np.median(doubt)) for name, doubt in given.doubt.items()},
         )
 
     def is_the_gradient_of(self, other: str) -> bool:
