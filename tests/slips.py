@@ -116,6 +116,19 @@ def slips(xp):
             (ROWS, OTHER),
         ),
         "half a product": slope(lambda x: x * sigmoid(x), lambda x, y: sigmoid(x), "path", "product rule"),
+        "slopes multiplied": slope(lambda x: x * xp.sin(x), lambda x, y: xp.cos(x), "path", "two factors"),
+        "numerator lost": rule(
+            lambda x: x[0] / x[1],
+            lambda x, y, dy: (dy / x[1], -dy / x[1] ** 2),
+            "chain",
+            "x[0] is missing; the slope by x[1] depends on x[0] too",
+            (ROWS, OTHER + 5),
+        ),
+        "no brackets": rule(sigmoid, lambda x, y, dy: dy * y * 1 - y, "offset", "not multiplied by dy"),
+        "branch without dy": rule(
+            lambda x: xp.maximum(x, x / 10), lambda x, y, dy: xp.where(x > 0, dy, 0.1), "offset", "by dy"
+        ),
+        "truncated": rule(relu, lambda x, y, dy: xp.trunc(dy) * (x > 0), "nonlinear", "integers"),
         "a term": slope(lambda x: xp.sin(x) + 3 * x, lambda x, y: xp.cos(x), "path", "dy * 3 "),
         "softmax diagonal": slope(softmax, lambda x, y: y * (1 - y), "diagonal", "only the Jacobian's"),
         "softmax without sum": slope(softmax, lambda x, y: y, "diagonal", "as elementwise"),
@@ -123,6 +136,9 @@ def slips(xp):
         "norm as a scale": slope(norm, lambda x, y: 1 / x.std(-1, keepdims=True), "diagonal", "cross terms"),
         "softmax of x": rule(softmax, lambda x, y, dy: x * (dy - total(dy * x)), "input", "softmax's output"),
         "softmax adds": rule(softmax, lambda x, y, dy: y * (dy + total(dy * y)), "cross", "wrong sign"),
+        "softmax unweighted": rule(softmax, lambda x, y, dy: y * (dy - total(dy)), "cross", "dy alone"),
+        "softmax brackets": rule(softmax, lambda x, y, dy: y * dy - total(dy * y), "cross", "brackets"),
+        "log_softmax without exp": rule(log_softmax, lambda x, y, dy: dy - y * total(dy), "cross", "exp(y)"),
         "softmax over examples": rule(softmax, lambda x, y, dy: y * (dy - total(dy * y, 0)), "axis", "leak"),
         "softmax over steps": rule(
             softmax,
@@ -134,6 +150,8 @@ def slips(xp):
         "no one-hot": (*of_loss(lambda x: softmax(x[0])), "softmax alone"),
         "one-hot added": (*of_loss(lambda x: softmax(x[0]) + one_hot(x)), "adds the one-hot"),
         "logits": (*of_loss(lambda x: x[0] - one_hot(x)), "from the logits"),
+        "label's number": (*of_loss(lambda x: softmax(x[0]) - x[1][:, None].astype(x[0].dtype)), "number"),
+        "all labels": (*of_loss(lambda x: softmax(x[0]) - total(one_hot(x), 0)), "every example's target"),
         "whole window": rule(pool, lambda x, y, dy: spread(dy), "window", "every input", IMAGES),
         "as an average": rule(pool, lambda x, y, dy: spread(dy) / 4, "window", "evenly", IMAGES),
         "no time": slope(recur, lambda x, y: 1 - y * y, "time", "only its own dy", STEPS),

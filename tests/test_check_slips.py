@@ -104,6 +104,15 @@ def test_a_path_with_a_wrong_factor_is_neither_missing_nor_negated():
     assert [fault.kind for fault in fn.check(norm_rule(1, 0.5), ROWS).faults] == ["value"]
 
 
+def test_an_error_just_over_the_tolerance_is_a_factor_only_if_it_is_one():
+    def off_by(*errors):
+        factors = 1 + np.float64(errors)[:, None]
+        layer = layer_of(jnp.sin, lambda x, y, dy: dy * jnp.cos(x) * factors.astype(x.dtype))
+        return fn.check(layer, ROWS).faults[0].kind
+
+    assert (off_by(2e-5, 2e-5, 2e-5, 2e-5), off_by(2e-5, 1e-5, 2e-5, 3e-6)) == ("factor", "value")
+
+
 def spoilt_at(mask, x):
     """A sine whose slope is off by a random amount where `mask` is true."""
     noise = np.random.default_rng(2).uniform(0.5, 1, x.shape) * mask
@@ -146,6 +155,11 @@ def test_scattered_entries_have_no_region(share):
     assert (fault.kind, fault.region) == ("value", None)
 
 
+def test_a_batch_of_short_rows_has_no_border():
+    x = ROWS[:, :3]
+    assert fn.check(spoilt_at(~at(x, INSIDE, INSIDE), x), x).faults[0].region is None
+
+
 def test_a_gradient_that_belongs_nowhere_is_located():
     keep = np.random.default_rng(4).random(ROWS.shape) < 0.5
     leaky = layer_of(lambda x: x * keep, lambda x, y, dy: dy * jnp.where(keep, 1, x * x))
@@ -167,7 +181,7 @@ def test_a_slip_with_a_random_error_on_top_gets_no_formula(name):
         return dx * np.random.default_rng(5).uniform(0.95, 1.05, dx.shape).astype(dx.dtype)
 
     faults = fn.check(layer_of(f, lambda *args: jax.tree.map(noisy, rule(*args))), x).faults
-    still_true = "as elementwise", "leak", "mixes entries", "not linear"
+    still_true = "as elementwise", "leak", "mixes entries", "not linear", "not multiplied by dy"
     assert faults and all(f.kind == "value" or any(words in f.cause for words in still_true) for f in faults)
 
 

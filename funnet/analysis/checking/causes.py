@@ -103,7 +103,7 @@ def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
     """A wrong factor or an extra term that is the same in every entry."""
     found, expected = trial.found[name], trial.expected[name]
     factor = best_factor(found, expected)
-    if factor and np.isfinite(factor) and not trial.wrong(name, found / factor).any():
+    if factor and np.isfinite(factor) and _is_the_whole_error(trial, name, factor):
         shapes = [leaf.shape for leaf in jax.tree.leaves(trial.subject.y) if leaf.ndim]
         counts = {math.prod(shape[:-1]): "the number of positions" for shape in shapes}
         counts |= {shape[0]: "the batch size" for shape in shapes}
@@ -122,6 +122,14 @@ def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
     offset = np.mean(found - expected)
     if found.size > 1 and not trial.wrong(name, found - offset).any():
         yield "offset", f"off by a constant: it is the right value plus {offset:.6g}"
+
+
+def _is_the_whole_error(trial: Trial, name: str, factor: float) -> bool:
+    """Whether dividing by `factor` mends the array, and does not just bring a small error within bounds."""
+    mended = trial.found[name] / factor
+    is_coarse = trial.subject.epsilon > 1e-4  # In 16-bit floats, rounding can be much of the error.
+    before, after = (np.linalg.norm(array - trial.expected[name]) for array in (trial.found[name], mended))
+    return not trial.wrong(name, mended).any() and bool(is_coarse or after < before / 10)
 
 
 def _ignores_the_batch(trial: Trial, name: str, factor: float) -> bool:
@@ -171,12 +179,24 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
         """The layer's own results for `factor × dy`."""
         return subject.by_hand(point, {at: factor * d for at, d in dy.items()})
 
-    if same(by_hand(0)):
+    without_dy = by_hand(0)[name]
+    if same({name: without_dy}):
         yield "ignored", "it does not depend on dy"
-    if not trial.wrong(name, trial.found[name] - by_hand(0)[name]).any():
+    if not trial.wrong(name, trial.found[name] - without_dy).any():
         yield "offset", "it has an extra term that does not depend on dy, as a penalty would be"
-    if not same({name: by_hand(-0.5)[name] / -0.5}):
-        yield "nonlinear", "it is not linear in dy: look for dy being clipped, or used in place of x or y"
+    scaled = by_hand(-0.5)[name]
+    if not same({name: scaled / -0.5}):
+        if same({name: (scaled - without_dy) / -0.5 + without_dy}):
+            yield (
+                "offset",
+                "a part of it is not multiplied by dy; look for missing brackets, a + where * belongs, or "
+                "a branch without dy",
+            )
+        yield (
+            "nonlinear",
+            "it is not linear in dy: look for dy being clipped, stored in an array of integers, or used in "
+            "place of x or y",
+        )
     for row in 0, -1:
         one = {at: np.zeros_like(d) for at, d in dy.items()}
         for at, d in dy.items():
@@ -185,7 +205,8 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
         if same({name: subject.gradient(point, one, name)}):
             yield (
                 "sum",
-                f"a sum is missing: only dy[{row}] counts; add up the gradients of all examples or positions",
+                f"a sum is missing: only dy[{row}] counts; add up the gradients of all examples or "
+                "positions, and let none overwrite another",
             )
     for weight in [] if subject.passes.layer.parts else [at for at in point if at.startswith("grads")]:
         for how, moved in _rearrangements(point[weight]):

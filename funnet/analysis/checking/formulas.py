@@ -56,7 +56,7 @@ def exchanged_operands(case: Evidence) -> Iterator[Cause]:
 def wrong_formula(case: Evidence) -> Iterator[Cause]:
     """The more specific explanations come first, since several may fit."""
     yield from _wrong_target(case)
-    yield from _softmax_of_the_input(case)
+    yield from _wrong_softmax(case)
     if case.slope is not None:
         yield from _wrong_mask(case, case.slope)
         yield from _wrong_argument(case, case.slope)
@@ -103,13 +103,24 @@ def _wrong_argument(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
             )
 
 
-def _softmax_of_the_input(case: Evidence) -> Iterator[Cause]:
-    def rule(p: np.ndarray) -> np.ndarray:
-        return p * (case.dy - (case.dy * p).sum(-1, keepdims=True))
+def _wrong_softmax(case: Evidence) -> Iterator[Cause]:
+    """A softmax has `dx = y * (dy - sum(dy * y))`, and its logarithm has `dx = dy - exp(y) * sum(dy)`."""
+    x, y, dy = case.x, case.y, case.dy
+    if not x.ndim or x.shape != y.shape:
+        return
 
-    is_like_x = case.x.ndim and case.x.shape == case.y.shape
-    if is_like_x and same(case.expected, rule(case.y)) and same(case.found, rule(case.x)):
-        yield "input", "it uses the input x where the softmax's output y belongs; keep y in the cache"
+    def total(array: np.ndarray) -> np.ndarray:
+        return np.asarray(array.sum(-1, keepdims=True))
+
+    if same(case.expected, y * (dy - total(dy * y))):
+        if same(case.found, x * (dy - total(dy * x))):
+            yield "input", "it uses the input x where the softmax's output y belongs; keep y in the cache"
+        if same(case.found, y * (dy - total(dy))):
+            yield "cross", "it sums dy alone; weight each dy by its own probability, and sum dy * y"
+        if same(case.found, y * dy - total(dy * y)):
+            yield "cross", "the sum is not multiplied by y; put brackets around dy minus the sum"
+    elif same(case.found, dy - y * total(dy)) and same(case.expected, dy - np.exp(y) * total(dy)):
+        yield "cross", "it multiplies the sum by y, which is a log-probability; multiply it by exp(y)"
 
 
 def _output_for_input(case: Evidence) -> Iterator[Cause]:
@@ -145,10 +156,11 @@ def _wrong_slope(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
 
 
 def _missing_inner_slope(case: Evidence) -> Iterator[Cause]:
-    factors = {spoken(name): array for name, array in case.point.items()}
+    own = spoken(case.name)
+    factors = [(spoken(name), spoken(name), array) for name, array in case.point.items()]
     for name, array in case.inputs.items():
-        factors |= _evaluated(_INNER_SLOPES, spoken(name), array)
-    for text, values in factors.items():
+        factors += [(spoken(name), *each) for each in _evaluated(_INNER_SLOPES, spoken(name), array).items()]
+    for source, text, values in factors:
         if fits(values, case.x.shape):
             mended = case.found * values
         elif fits(values, case.y.shape):  # The gradient is a sum, and the factor belongs inside it.
@@ -157,11 +169,12 @@ def _missing_inner_slope(case: Evidence) -> Iterator[Cause]:
             continue
         # A factor that is the same everywhere is just a constant, unless it is exactly what is missing.
         if (factor := multiple(case.expected, mended)) and (np.ptp(values) or times(factor, text) == text):
-            yield (
-                "chain",
-                f"a factor of {times(factor, text)} is missing; the chain rule also multiplies by the slope "
-                "of the inner function",
+            why = (
+                "the chain rule also multiplies by the slope of the inner function"
+                if source == own
+                else f"the slope by {own} depends on {source} too"
             )
+            yield "chain", f"a factor of {times(factor, text)} is missing; {why}"
 
 
 def _missing_outer_slope(case: Evidence) -> Iterator[Cause]:
@@ -183,6 +196,12 @@ def _missing_term(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
             "path",
             f"one of two paths is missing: y is {x} times a function of {x}, so the product rule gives two "
             "terms, and it has only one; add the two",
+        )
+    if same(case.found, case.dy * (slope - other_factor) / case.x):
+        yield (
+            "path",
+            f"it multiplies the slopes of two factors: y is {x} times a function of {x}, so the product rule "
+            "gives two terms, each one factor's slope times the other factor; add the two",
         )
     terms = {"1": np.ones(())} | {spoken(name): array for name, array in case.point.items()}
     for text, values in terms.items():
@@ -215,6 +234,12 @@ def _wrong_target(case: Evidence) -> Iterator[Cause]:
             "it adds the one-hot target to the softmax; subtract it": p + target,
             "it subtracts 1 from every class; subtract it only at the label's class": p - 1,
             "it subtracts the target from the logits; subtract it from their softmax": case.x - target,
+            "it subtracts the label's number from every class; subtract 1, and only at the label's class": (
+                p - target.argmax(-1)[..., None]
+            ),
+            "it subtracts every example's target from each example; index the rows as well as the labels": (
+                p - target.reshape(-1, p.shape[-1]).sum(0)
+            ),
         }
         yield from (("target", text) for text, slope in slips.items() if same(case.found, scale * slope))
 

@@ -84,7 +84,8 @@ def _by_position(name: str, chosen: np.ndarray) -> Regions:
         yield f"in all but the first and the last {noun}, {start}1:-1]", (index > 0) & (index < size - 1)
     for axis in range(len(shape) - 1):
         (row, column), (height, width) = indices[axis : axis + 2], shape[axis : axis + 2]
-        if min(height, width) < 3:
+        # A narrow matrix is more likely a batch of rows than an image, and little of it is inside.
+        if min(height, width) < (4 if len(shape) == 2 else 3):
             continue
         axes = "" if (len(shape), axis) in ((4, 1), (2, 0)) else f" of axes {axis} and {axis + 1}"
         near_start, near_end = np.minimum(row, column), np.minimum(height - 1 - row, width - 1 - column)
