@@ -15,7 +15,7 @@ WRONG_ANSWERS = {
     ],
     "1.2": [
         ("jnp.sin(x) + x * jnp.cos(x)", "x * jnp.cos(x)", "one of two paths is missing"),
-        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "entries differ"),
+        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "it multiplies the slopes of two factors"),
     ],
     "1.3": [
         ("-a / b**2", "a / b**2", "sign is flipped"),
