@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from funnet.display.table import printable
 
@@ -27,10 +28,23 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def add_decimal(parser: argparse.ArgumentParser) -> None:
-    """Add `--decimal`."""
-    text = "a table's decimal mark, '.' or ',', if its numbers leave that open"
-    parser.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=text)
+def add_table_format(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how a table is written, for a file that leaves it open."""
+    add = parser.add_argument
+    add("--decimal", choices=(".", ","), metavar="MARK", help="a table's decimal mark, '.' or ','")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's first row names its columns",
+    )
+    add("--separator", metavar="MARK", help="the character between a table's cells, or 'tab'")
+    add("--encoding", metavar="NAME", help="a table's encoding, such as gbk or cp1251")
+
+
+def table_format(options: argparse.Namespace) -> dict[str, Any]:
+    """Those of the options that were given, as the table reader's arguments."""
+    given = {name: getattr(options, name) for name in ("decimal", "header", "separator", "encoding")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def complain(error: object, kind: str = "error") -> int:

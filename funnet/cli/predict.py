@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import funnet as fn
-from funnet.cli.options import add_decimal, complain
+from funnet.cli.options import add_table_format, complain
 from funnet.datasets.digits import scaled
 from funnet.datasets.matching import rows_like
 from funnet.datasets.pictures import is_picture, read_digit
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", metavar="FILE", nargs="+", help="a PNG or JPEG picture of one digit, or a table"
     )
-    add_decimal(parser)
+    add_table_format(parser)
     parser.add_argument(
         "--json", action="store_true", help="print a JSON object a line, with each class as it is"
     )

@@ -12,7 +12,7 @@ import optax
 
 import funnet as fn
 from funnet.cli import plot, sources
-from funnet.cli.options import add_decimal, whole
+from funnet.cli.options import add_table_format, whole
 from funnet.cli.tasks import task_for
 from funnet.cpu import library
 from funnet.display.table import printable
@@ -67,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="a table's column of labels, by name or number from 1, if not evident",
     )
-    add_decimal(parser)
+    add_table_format(parser)
     add(
         "--model",
         choices=_MODELS,
@@ -94,6 +94,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="COLUMN",
         help="leave out these columns of a table, by name or number from 1",
+    )
+    add(
+        "--keep",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="take these columns of a table for features, although they look like row numbers or ids",
     )
     add("--text", action="store_true", help="encode a table's text features, with an input for each category")
     add(
