@@ -6,6 +6,7 @@ import jax
 
 from funnet.analysis.automatic import without_float0
 from funnet.core.calls import Part
+from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode, require_mode
@@ -53,7 +54,7 @@ def as_function(net: Layer, with_cache: bool = False) -> Function:
 
     def function(weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Any:
         require_mode(mode)
-        y, cache = run(weights, x, mode)
+        y, cache = run(as_arrays(weights), as_arrays(x), mode)
         return (y, cache) if with_cache else y
 
     return function

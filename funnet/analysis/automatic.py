@@ -12,6 +12,7 @@ import numpy as np
 from funnet.core.builtin import builtin
 from funnet.core.calls import input_like
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import as_arrays
 from funnet.core.functions import Init
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
 from funnet.core.layer import Layer, run_plain
@@ -116,7 +117,7 @@ def _differentiated(
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)
-        weights = jax.tree.map(jnp.asarray, weights)
+        weights, x = jax.tree.map(jnp.asarray, as_arrays(weights)), as_arrays(x)
 
         def differentiable(weights: Weights, x: Tree) -> tuple[Tree, Kept]:
             y, found = definition(weights, x, mode)
@@ -138,7 +139,7 @@ def _differentiated(
         dvalues = [
             jnp.zeros_like(each.values) if each.dvalues is None else each.dvalues for each in penalties
         ]
-        grads, dx = pull((jax.tree.map(_cotangent, y, as_gradient(dy, y)), dvalues))
+        grads, dx = pull((jax.tree.map(_cotangent, y, as_gradient(as_arrays(dy), y)), dvalues))
         return without_float0(dx), grads
 
     return Layer(init, forward, backward, name=name, plain=lambda w, x, mode: definition(w, x, mode)[0])

@@ -57,7 +57,7 @@ def logged_pass(
     require_arrays(weights)
     require_mode(mode)
     _require_one_start(dy, loss, target)
-    x, start = as_arrays((x, dy if loss is None else target))
+    weights, (x, start) = as_arrays(weights), as_arrays((x, dy if loss is None else target))
 
     def there_and_back(layer: Layer, emit: Emit, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
         y, cache = Part(layer).forward(weights, x, mode)

@@ -28,7 +28,7 @@ def arguments(
     key = jax.random.key(0) if key is None else key
     require_key(key)
     weights_key, x_key, key = jax.random.split(key, 3)
-    x = as_arrays(x)
+    weights, x = as_arrays(weights), as_arrays(x)
     like, rng = input_like(x), generator(x_key)
     x = jax.tree.map(
         lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from funnet.core.errors import LayerError, MissingArgument
+from funnet.core.foreign import as_arrays
 from funnet.core.functions import ARGUMENTS, Backward, Forward, Init, Plain
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import join
@@ -116,7 +117,7 @@ class Layer:
     @_needs_two_arguments
     def __call__(self, weights: Weights, x: Tree, mode: Mode = INFERENCE) -> Tree:
         """Run the forward pass and return only the output. The default mode is inference."""
-        return self.forward(weights, x, mode)[0]
+        return self.forward(as_arrays(weights), as_arrays(x), mode)[0]
 
     def __getitem__(self, key: PartKey) -> "Layer":
         """Return a combinator's part by its name or position. As in a tuple, -1 is the last position."""

@@ -24,8 +24,8 @@ from funnet.core.types import Tree, Weights
 # What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
 MISMATCHES = (ValueError, TypeError, LookupError)
 
-# The second argument of these is `x`, which may be the array of another library.
-_READ_X = {"init": with_known_dtypes, "forward": as_arrays}
+# The position of `x` or `dy`, which may be the array of another library, and how it is read.
+_DOORS = {"init": (1, with_known_dtypes), "forward": (1, as_arrays), "backward": (2, as_arrays)}
 
 
 class _Found(Exception):
@@ -67,14 +67,14 @@ def locating(net: Layer, what: str = "the network") -> Layer:
         return layer.replace(**{role: _Located(path, layer, role) for role in ARGUMENTS})
 
     def wrap(role: str) -> Any:
-        function = getattr(net, role)
+        function, (at, read) = getattr(net, role), _DOORS[role]
 
         @functools.wraps(function)
         def located(*args: Any, **named: Any) -> Any:
             if named:  # Located functions take their arguments by position.
                 args = inspect.signature(function).bind(*args, **named).args
-            if role in _READ_X and len(args) > 1:
-                args = (args[0], _READ_X[role](args[1]), *args[2:])
+            if len(args) > at:
+                args = (*args[:at], read(args[at]), *args[at + 1 :])
             try:
                 return call(net, role, *args)
             except MISMATCHES:

@@ -68,6 +68,7 @@ def guarded(
     def around(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         takes(x := as_arrays(x))
         if not bare.parts:
+            weights = as_arrays(weights)
             _require_weights(weights, shapes(_values(x)) if shapes else {}, x)
         needs(weights, mode)
         x = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf), x)
@@ -87,6 +88,7 @@ def guarded(
         return Ends(like_x, ShapeTree.of(x), ShapeTree.of(y))
 
     def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        weights, dy = as_arrays(weights), as_arrays(dy)
         cache = cache if isinstance(cache, Ends) else ends_of(weights, cache, dy)
         if not has_floats(cache.y.tree):
             return zero_gradient((cache.x.tree, weights))
@@ -110,7 +112,7 @@ def weightless(forward: Forward, backward: Backward, name: str, plain: Plain | N
 
     def checked(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         _require_weights(weights, {}, x)
-        return forward(weights, x, mode)
+        return forward(weights, as_arrays(x), mode)
 
     return Layer(no_weights, checked, backward, name=name, plain=plain)
 

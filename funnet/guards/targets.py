@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import in_class_order
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known
 from funnet.core.types import Tree
@@ -139,7 +140,7 @@ def checked_class_weights(class_weights: Any) -> Any:
     """A copy of the weights as an array, or `None` if there are none. Traced ones stay as they are."""
     if class_weights is None:
         return None
-    values = known(class_weights)
+    values = known(in_class_order(class_weights, "class_weights"))
     factors = jnp.asarray(class_weights) if values is None else values.copy()
     if factors.ndim != 1 or factors.dtype.kind in "OSUc":
         raise ValueError(

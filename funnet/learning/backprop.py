@@ -9,6 +9,7 @@ import jax
 from funnet.core.arguments import positive_number
 from funnet.core.calls import Part, output_like
 from funnet.core.errors import LayerError
+from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.messages import Message
@@ -86,20 +87,19 @@ def backprop(
                 "clip_examples gives the mean of the gradients, so it cannot go with per_example"
             )
         length = positive_number(clip_examples, "clip_examples")
-        return _first_result(by_example(net, loss, length, is_measured=False))
-    run = _first_result(pass_through(net, loss))
+        return _for_users(net, loss, by_example(net, loss, length, is_measured=False))
+    run = pass_through(net, loss)
 
-    def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Backprop:
-        require_mode(mode)
+    def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, None]:
         # Bad input is refused as in a batch.
         example_losses(locating(loss), locating(net)(weights, x, mode), target, mode)
         modes = stacked(mode, len(jax.tree.leaves(x)[0]))
         x, target = jax.tree.map(lambda leaf: leaf[:, None], (x, target))
-        found = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)
+        found, _ = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)
         output, dx = jax.tree.map(lambda leaf: leaf[:, 0], (found.output, found.dx))
-        return replace(found, output=output, dx=dx)
+        return replace(found, output=output, dx=dx), None
 
-    return run_each if per_example else run
+    return _for_users(net, loss, run_each if per_example else run)
 
 
 def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode], Statistics]:
@@ -116,7 +116,7 @@ def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode],
         >>> run({"kernel": jnp.zeros((2, 1))}, x, jnp.ones((2, 1)), fn.INFERENCE).norms
         Array([5., 2.], dtype=float32)
     """
-    return _first_result(by_example(net, loss, None, is_measured=True))
+    return _for_users(net, loss, by_example(net, loss, None, is_measured=True))
 
 
 def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: bool) -> Callable[..., Any]:
@@ -125,7 +125,6 @@ def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: 
     one_pass = pass_through(net, loss, showing_products(net))
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, ExampleGradients]:
-        require_mode(mode)
         output = output_like(located, weights, x, mode)  # This names the path of any mismatch.
         require_separable(net, weights, x, mode)
         found, messages = one_pass(weights, x, target, mode)
@@ -150,7 +149,6 @@ def pass_through(
     loss = locating(loss, "the loss")
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, list[Message]]:
-        require_mode(mode)
         output, cache = part.forward(weights, x, mode)
         end = objective(net, loss, output, cache, target, mode)
         dx, grads, messages = heard_backward(net, part, weights, end.cache, end.doutput)
@@ -163,8 +161,12 @@ def pass_through(
     return run
 
 
-def _first_result(one_pass: Callable[..., Any]) -> Callable[[Weights, Tree, Tree, Mode], Any]:
+def _for_users(net: Layer, loss: Layer, one_pass: Callable[..., Any]) -> Callable[..., Any]:
+    """`one_pass`, which checks its arguments and returns only its first result."""
+
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Any:
+        require_mode(mode)
+        weights, (x, target) = as_arrays(weights), as_arrays((x, target))
         return one_pass(weights, x, target, mode)[0]
 
     return run

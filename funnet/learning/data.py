@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.errors import describe
+from funnet.core.foreign import as_arrays
 from funnet.core.types import Tree
 
 Batch: TypeAlias = tuple[Tree, Tree]
@@ -28,7 +29,7 @@ def is_pair(data: Data) -> bool:
 
 def on_host(tree: Tree, what: str) -> Tree:
     """`tree` as NumPy arrays with one batch axis in common. Those already so are not copied."""
-    leaves = jax.tree.leaves(tree)
+    leaves = jax.tree.leaves(tree := as_arrays(tree))
     if not leaves or not all(getattr(leaf, "ndim", 0) > 0 for leaf in leaves):
         are_arrays = leaves and all(hasattr(leaf, "ndim") for leaf in leaves)
         hint = "; a loader must yield batches, not single examples" if are_arrays else ""
@@ -36,7 +37,7 @@ def on_host(tree: Tree, what: str) -> Tree:
     if len({len(leaf) for leaf in leaves}) > 1:
         raise ValueError(f"the arrays in {what} have unequal numbers of examples: {describe(tree)}")
     try:
-        arrays = jax.tree.map(_native, tree)
+        arrays = jax.tree.map(np.asarray, tree)
     except jax.errors.TracerArrayConversionError:
         raise TypeError(
             f"{what} cannot be traced here; under jit or vmap, use backprop or net(weights, x)"
@@ -55,7 +56,8 @@ def as_batch(pair: Any) -> Batch:
     """`(x, target)` on the host, with as many targets as examples."""
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise TypeError(f"data must be {_FORMS}, but this is not a pair: {describe(pair)}")
-    x, target = on_host(pair[0], "x"), on_host(pair[1], "the target")
+    x, target = as_arrays(pair)
+    x, target = on_host(x, "x"), on_host(target, "the target")
     if count(x) != count(target):
         raise ValueError(f"unequal numbers of examples and targets: {count(x)} and {count(target)}")
     return x, target
@@ -98,9 +100,3 @@ def require_repeatable(data: Data | None, what: str) -> None:
             f"{what} is a {type(data).__name__}, which can be read only once and would be dry by the second "
             "epoch; pass a list of batches, or an object whose __iter__ starts again"
         )
-
-
-def _native(leaf: Any) -> np.ndarray:
-    """`leaf` in this machine's byte order, the only one that JAX reads."""
-    array = np.asarray(leaf)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

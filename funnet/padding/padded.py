@@ -12,6 +12,8 @@ import numpy as np
 from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError, describe, shapes
 from funnet.core.exporting import serializable
+from funnet.core.foreign import as_arrays
+from funnet.core.tracers import known
 
 
 @serializable
@@ -30,6 +32,14 @@ class Padded:
     values: Any
     mask: Any
 
+    def __post_init__(self) -> None:
+        """Take a masked array that hides only padding. Any other is refused where it is used."""
+        values = self.values
+        if isinstance(values, np.ma.MaskedArray) and np.shape(self.mask) == values.shape[:2]:
+            real = known(as_arrays(self.mask))
+            if real is not None and not np.ma.is_masked(values[real.astype(bool)]):
+                object.__setattr__(self, "values", values.filled(0))
+
     @staticmethod
     def stack(sequences: Iterable[Any], length: int | None = None) -> "Padded":
         """Make one batch from sequences of any lengths, by padding the end of each with zeros.
@@ -43,7 +53,7 @@ class Padded:
             array([[7, 8, 9],
                    [5, 0, 0]])
         """
-        arrays = [np.asarray(sequence) for sequence in sequences]
+        arrays = [np.asarray(as_arrays(sequence)) for sequence in sequences]
         for at, array in enumerate(arrays):
             if not array.ndim or array.dtype.kind in "OSU":
                 raise TypeError(f"sequence {at} must be numbers with time on the first axis, not {array!r}")

@@ -8,6 +8,7 @@ import numpy as np
 from funnet.core.arguments import require_arrays, whole_number
 from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
+from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
@@ -156,7 +157,7 @@ def _prepare(net: Layer, weights: Weights, batch_size: int) -> tuple[Weights, in
         raise TypeError("weights must have values, as from net.init or load, and not only shapes")
     if not all(isinstance(leaf, jax.Array) for leaf in leaves):
         require_arrays(weights)
-        weights = jax.device_put(weights)
+        weights = jax.device_put(as_arrays(weights))
     return weights, whole_number(batch_size, "batch_size")
 
 
