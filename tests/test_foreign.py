@@ -1,7 +1,10 @@
-"""Tensors and data frames as inputs. Stand-ins run everywhere, and PyTorch and pandas where installed."""
+"""Tensors, data frames and masked arrays as inputs. A stand-in for PyTorch runs where it is not installed."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+import pandas as pd
 import pytest
 
 import funnet as fn
@@ -50,8 +53,7 @@ class Tensor:
 @pytest.fixture(params=["Frame", "Tensor", "pandas", "torch"])
 def foreign(request):
     if request.param == "pandas":
-        pandas = pytest.importorskip("pandas")
-        return lambda values: pandas.DataFrame(values) if values.ndim == 2 else pandas.Series(values)
+        return lambda values: pd.DataFrame(values) if values.ndim == 2 else pd.Series(values)
     if request.param == "torch":
         torch = pytest.importorskip("torch")
         return lambda values: torch.tensor(values, requires_grad=values.dtype.kind == "f")
@@ -100,3 +102,125 @@ def test_init_does_not_read_an_array_that_tells_its_dtype():
 def test_a_frame_of_text_is_refused_without_its_rows(net):
     with pytest.raises(fn.LayerError, match=r"^Frame\(1, 2\) must hold numbers .* leave out any text"):
         net.init(KEY, Frame(np.array([[1.5, "cat"]], object)))
+
+
+X32, Y, SQUARES = X.astype(np.float32), np.arange(5, dtype=np.float32), fn.sum_of_squares()
+LINE, WEIGHTS = fn.dense(1), {"kernel": np.ones((3, 1), np.float32), "bias": np.zeros(1, np.float32)}
+ERRORS = X.sum(axis=1) - Y
+MEAN_LOSS = np.mean(ERRORS**2) / 2
+OWN = fn.Layer(lambda key, x: (), lambda weights, x, mode: (jnp.sum(x, axis=1), ()), lambda *args: None)
+
+
+def train(data, **options):
+    recipe = dict(loss=SQUARES, optimizer=optax.sgd(0.0), batch_size=5, epochs=1, key=KEY)
+    return fn.train(LINE, WEIGHTS, data, **recipe, **options).history[0]
+
+
+# Each gives the mean loss of `LINE`.
+ON_PAIRS = {
+    "rmse": lambda x, y: fn.rmse(LINE, WEIGHTS, (x, y)) ** 2 / 2,
+    "mean_loss": lambda x, y: fn.mean_loss(LINE, WEIGHTS, [(x, y)], SQUARES),
+    "backprop": lambda x, y: fn.backprop(LINE, SQUARES)(WEIGHTS, x, y, fn.INFERENCE).loss,
+    "each": lambda x, y: fn.backprop(LINE, SQUARES, per_example=True)(
+        WEIGHTS, x, y, fn.INFERENCE
+    ).loss.mean(),
+    "statistics": lambda x, y: fn.statistics(LINE, SQUARES)(WEIGHTS, x, y, fn.INFERENCE).loss,
+    "train": lambda x, y: train((x, y)).loss,
+    "stream": lambda x, y: train([(X32, Y), (x, y)]).loss,
+    "validation": lambda x, y: train((X32, Y), validation=(x, y)).validation_loss,
+}
+# Each gives the sums of the rows.
+ON_INPUTS = {
+    "call": lambda x: LINE(WEIGHTS, x),
+    "under jit": lambda x: jax.jit(lambda weights: LINE(weights, x))(WEIGHTS),
+    "own layer": lambda x: OWN((), x),
+    "lift": lambda x: fn.lift(lambda x: x.sum(axis=1)).forward((), x, fn.INFERENCE)[0],
+    "as_function": lambda x: fn.as_function(LINE)(WEIGHTS, x),
+    "predict": lambda x: fn.predict(LINE, WEIGHTS, x),
+    "weights": lambda x: fn.predict(fn.dense(3, bias=False), {"kernel": x}, np.eye(5)).sum(axis=1),
+    "dy": lambda dy: fn.relu().backward((), np.ones((5, 3), bool), dy)[0].sum(axis=1),
+    "stack": lambda x: fn.Padded.stack([x]).values.sum(axis=2),
+}
+
+
+def nullable(values):
+    return (pd.DataFrame if values.ndim == 2 else pd.Series)(values).astype("Float32")
+
+
+def masked_with_a_gap(values):
+    return np.ma.masked_equal(np.where(values == values.max(), -9999, values), -9999)
+
+
+def nullable_with_a_gap(values):
+    return nullable(np.where(values == values.max(), np.nan, values))
+
+
+WHOLE = [np.ma.masked_invalid, nullable, lambda values: values.astype(values.dtype.newbyteorder())]
+WITH_A_GAP = [masked_with_a_gap, nullable_with_a_gap]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ON_PAIRS.values(), ids=ON_PAIRS)
+def test_hidden_values_in_data_are_refused_and_whole_arrays_work(use):
+    for kind in WHOLE:
+        assert use(kind(X32), kind(Y)) == pytest.approx(MEAN_LOSS, rel=1e-5)
+    for kind in WITH_A_GAP:
+        for pair in (kind(X32), Y), (X32, kind(Y)):
+            with pytest.raises(fn.LayerError, match="masked or missing values"):
+                use(*pair)
+
+
+@pytest.mark.parametrize("use", ON_INPUTS.values(), ids=ON_INPUTS)
+def test_hidden_values_in_one_array_are_refused_and_whole_arrays_work(use):
+    for kind in WHOLE:
+        np.testing.assert_allclose(np.ravel(use(kind(X32))), X.sum(axis=1), atol=1e-6)
+    for kind in WITH_A_GAP:
+        with pytest.raises(fn.LayerError, match="masked or missing values"):
+            use(kind(X32))
+
+
+@pytest.mark.parametrize("net", [LINE, NET, fn.wire(lambda x, line: line(x), line=LINE)], ids=repr)
+def test_init_takes_any_byte_order_and_reads_no_mask(net):
+    for x in X32.astype(">f4"), X.astype(">f8"), masked_with_a_gap(X32):
+        assert_identical(net.init(KEY, x), net.init(KEY, X32))
+
+
+def test_save_takes_any_byte_order_and_no_hidden_value(tmp_path):
+    fn.save(tmp_path / "w", {"w": X32.astype(">f4")})
+    np.testing.assert_array_equal(fn.load(tmp_path / "w")["w"], X32)
+    with pytest.raises(fn.LayerError, match="masked"):
+        fn.save(tmp_path / "w", {"w": masked_with_a_gap(X32)})
+
+
+def test_padded_takes_a_masked_array_that_hides_only_padding():
+    values = np.ma.masked_equal([[[1.0], [3], [-9999]]], -9999)
+    assert fn.global_avg_pool()((), fn.Padded(values, ~values.mask[..., 0])).tolist() == [[2]]
+    with pytest.raises(fn.LayerError, match="masked"):
+        fn.global_avg_pool()((), fn.Padded(values, np.ones((1, 3), bool)))
+    with pytest.raises(fn.LayerError, match="masked"):
+        fn.Padded.stack([list(values[0])])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ON_PAIRS.values(), ids=ON_PAIRS)
+def test_rows_are_not_paired_against_their_index(use):
+    x, y, order = pd.DataFrame(X32, index=list("abcde")), pd.Series(Y, index=list("abcde")), [3, 1, 4, 0, 2]
+    with pytest.raises(fn.LayerError, match="same index in different orders"):
+        use(x, y.iloc[order])
+    for pair in (x.iloc[order], y.iloc[order]), (x.reset_index(drop=True), y):
+        assert use(*pair) == pytest.approx(MEAN_LOSS, rel=1e-5)
+
+
+@pytest.mark.parametrize("index", [[1, 0], [True, False], [1.0, 0.0], pd.CategoricalIndex([1, 0], [1, 0])])
+def test_class_weights_go_by_their_index(index):
+    loss = fn.softmax_cross_entropy(class_weights=pd.Series([5.0, 1.0], index=index))
+    np.testing.assert_allclose(loss((), (np.zeros((2, 2)), np.arange(2))), np.log(2) * np.array([1, 5]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [*(pd.Series([5, 1], index) for index in (["b", "a"], [1, 2], [0, 0])), np.ma.masked_equal([5, 1], 5)],
+)
+def test_class_weights_that_leave_a_class_in_doubt_are_refused(weights):
+    with pytest.raises(ValueError, match=r"must be the classes 0 to 1|masked"):
+        fn.softmax_cross_entropy(class_weights=weights)

@@ -1,5 +1,6 @@
 """What training minimises: the mean over a batch of each example's loss and penalties."""
 
+import itertools
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,11 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.builtin import every_layer, unedited
+from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, require_dx
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode
+from funnet.core.mode import INFERENCE, Mode
 from funnet.core.notes import PenaltyNote, map_notes, notes_in, numbered
+from funnet.core.programs import shapes_in
+from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights
 
 
@@ -51,6 +55,13 @@ def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree,
 def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
     """Run `loss` forward, and refuse a result that is not one value an example."""
     losses, cache = loss.forward(weights_of(loss, output, target), (output, target), mode)
+    if _broadcasts.eval_shape(loss, abstract((output, target))).value:
+        raise LayerError(
+            f"it broadcasts the prediction, {describe(output)}, against the target, {describe(target)}, so "
+            "it compares each example with the others' targets; give both one shape, or wrap it in fn.loss",
+            "",
+            loss.name,
+        )
     if getattr(losses, "ndim", None) != 1:
         raise LayerError(
             f"a loss must return one value an example, not {describe(losses)}; sum its other axes",
@@ -106,6 +117,36 @@ def weights_of(loss: Layer, output: Tree, target: Tree) -> Weights:
             "a loss cannot have weights; move the layers that do into the network", "", loss.name
         )
     return weights
+
+
+@compiled(fixed=1)
+def _broadcasts(loss: Layer, pair: tuple[Tree, Tree]) -> Static[bool]:
+    """Whether the loss mixes the examples only because an array has fewer axes than another.
+
+    It is traced on a batch of a size that no other axis has. Mixing then shows as an array with that size on
+    two axes, or as an error. A loss that compares examples on purpose does so whatever the ranks are.
+    """
+    leaves, structure = jax.tree.flatten(pair)
+    given = [leaf.shape for leaf in leaves]
+    batch = next((shape[:1] for shape in given if shape), None)
+    size = next(size for size in itertools.count(37) if not any(size in shape for shape in given))
+
+    def mixes(shapes: list[tuple[int, ...]]) -> bool:
+        like = [
+            jax.ShapeDtypeStruct((size, *shape[1:]) if shape[:1] == batch else shape, leaf.dtype)
+            for shape, leaf in zip(shapes, leaves, strict=True)
+        ]
+        x = jax.tree.unflatten(structure, like)
+        try:
+            program = jax.make_jaxpr(lambda x: loss(weights_of(loss, *x), x, INFERENCE))(x)
+        except Exception:  # A user's loss may raise anything.
+            return True
+        return any(shape.count(size) > 1 for shape in shapes_in(program.jaxpr))
+
+    rank = max(map(len, given))
+    lined_up = [shape + (1,) * (rank - len(shape)) for shape in given]
+    one_by_one = [[*given[:at], shape, *given[at + 1 :]] for at, shape in enumerate(lined_up)]
+    return Static(lined_up != given and mixes(given) and not all(map(mixes, [lined_up, *one_by_one])))
 
 
 def _apart(mode: Mode) -> Mode:

@@ -17,7 +17,10 @@ from funnet.padding.masks import Mask, common_mask
 from funnet.padding.padded import is_padded, values_of
 
 Prediction: TypeAlias = Literal["values", "yes or no", "classes", "probabilities"]
-"""What a prediction holds. For all but plain values, an integer target of its shape must be 0 or 1."""
+"""What a prediction holds. For all but plain values, a target of its shape must be from 0 to 1."""
+
+ROUNDING = 1e-3
+"""How far rounding, or a finite difference, may take a probability out of its range."""
 
 
 def prediction_and_target(kind: Prediction, classes: int | None = None, ignore: int | None = None) -> Takes:
@@ -39,6 +42,11 @@ def prediction_and_target(kind: Prediction, classes: int | None = None, ignore: 
             require_range(labels, prediction.shape[-1])
         elif kind != "values" and not is_float(target):
             require_range(real_values(target, mask), 2)
+        elif kind != "values" and (t := real_values(target, mask)) is not None and _are_out_of_range(t).any():
+            raise LayerError(
+                f"a cross-entropy's targets must be from 0 to 1, but one is {t[_are_out_of_range(t)][0]!s}; "
+                "map two labels to 0 and 1, as with target == target.max(), or divide counts by their sum"
+            )
         has_classes = prediction.ndim > (1 if mask is None else mask.ndim) and prediction.shape[-1] > 1
         if kind in ("classes", "probabilities") and not has_classes:
             raise LayerError(
@@ -50,13 +58,18 @@ def prediction_and_target(kind: Prediction, classes: int | None = None, ignore: 
                 f"class_weights has {classes} weights, but the prediction has {prediction.shape[-1]} classes "
                 f"on the last axis of its shape {prediction.shape}"
             )
-        if kind == "probabilities" and (p := real_values(prediction, mask)) is not None and (p < 0).any():
+        p = real_values(prediction, mask) if kind == "probabilities" else None
+        if p is not None and (wrong := p[(p < 0) | (p > 1 + ROUNDING)]).size:
             raise LayerError(
-                f"the prediction must be probabilities, but holds {np.nanmin(p):.3g}; "
+                f"the prediction must be probabilities, but holds {float(wrong.min()):.3g}; "
                 "for logits use softmax_cross_entropy"
             )
 
     return takes
+
+
+def _are_out_of_range(probabilities: Any) -> Any:
+    return (probabilities < -ROUNDING) | (probabilities > 1 + ROUNDING)
 
 
 def counted_steps(prediction: Tree, target: Tree) -> Mask:
@@ -116,11 +129,12 @@ def require_ignorable(target: Any, shape: tuple[int, ...], ignore: int | None) -
 def as_values(target: jax.Array, like: jax.Array, kind: Prediction) -> jax.Array:
     """`target` in the shape and dtype of `like`, with labels turned into one-hot rows.
 
-    A label out of range, which under `jit` cannot be refused, becomes NaN and never another class.
+    A label or a probability out of range, which under `jit` cannot be refused, becomes NaN.
     """
     labels = holds_labels(target, like.shape)
     if not labels and (is_float(target) or kind == "values"):
-        return target.astype(like.dtype).reshape(like.shape)
+        values = target.astype(like.dtype).reshape(like.shape)
+        return values if kind == "values" else jnp.where(_are_out_of_range(values), jnp.nan, values)
     classes, index = like.shape[-1] if labels else 2, target.astype(int)
     index = index[..., None] if labels else index.reshape(like.shape)
     values = index == jnp.arange(classes) if labels else index

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from funnet.core.arguments import positive_number, real_number
@@ -19,7 +20,9 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
+from funnet.guards.pairing import DISTRIBUTION, LOGITS
 from funnet.guards.targets import (
+    ROUNDING,
     Prediction,
     as_values,
     checked_class_weights,
@@ -52,14 +55,15 @@ def softmax_cross_entropy(
     """The usual loss for classification: `−Σ t ln softmax(z)`, for logits `z` and the target `t`.
 
     The classes are on the last axis. The target is integer labels, or one-hot or soft rows. This loss applies
-    the softmax itself, so do not end the network with one.
+    the softmax itself, so it refuses a network that ends with one.
 
     Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the slope in `z` is `softmax(z) Σt − t`. For a target that sums
     to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
 
     Args:
         smoothing: Label smoothing, from 0 to 1. This share of each target is spread evenly over the classes.
-        class_weights: A number for each class, by which that class's term is multiplied.
+        class_weights: A number for each class, by which that class's term is multiplied. In a pandas Series,
+            the index says which class.
         ignore: A label that adds no loss and no gradient, whatever its logits are. It may be out of range.
     """
     smoothing = real_number(smoothing, "softmax_cross_entropy's smoothing", 0, 1)
@@ -99,8 +103,8 @@ def softmax_cross_entropy(
 def sigmoid_cross_entropy() -> Layer:
     """Binary cross-entropy: `−Σ [t ln σ(z) + (1 − t) ln σ(−z)]`, for logits `z` and the target `t`.
 
-    Each logit answers a yes-or-no question of its own. This loss applies the sigmoid σ itself, so do not end
-    the network with one.
+    Each logit answers a yes-or-no question of its own. This loss applies the sigmoid σ itself, so it refuses
+    a network that ends with one.
 
     The slope of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's slope in `z` is `σ(z) − t`.
     """
@@ -121,13 +125,13 @@ def categorical_cross_entropy() -> Layer:
     The classes are on the last axis. The slope in `p` is `−t / p`.
 
     To keep the loss finite, a probability below 1e-30 counts as 1e-30 and gets no gradient.
-    `softmax_cross_entropy` needs no such floor, so prefer it. A negative `p` raises an error or, under `jit`,
-    gives NaN.
+    `softmax_cross_entropy` needs no such floor, so prefer it. A `p` outside 0 to 1 raises an error or, under
+    `jit`, gives NaN.
     """
     floor = 1e-30
 
     def floored(p: jax.Array) -> jax.Array:
-        return jnp.where(p < floor, jnp.where(p < 0, jnp.nan, floor), p)
+        return jnp.where((p < 0) | (p > 1 + ROUNDING), jnp.nan, jnp.where(p < floor, floor, p))
 
     def terms(p: jax.Array, t: jax.Array) -> jax.Array:
         return -t * jnp.log(floored(p))
@@ -214,6 +218,8 @@ def _loss(
 
     def forward(weights: Weights, x: Tree, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
         prediction, target = x
+        if kind != "values":
+            prediction = checkpoint_name(prediction, DISTRIBUTION if kind == "probabilities" else LOGITS)
         each = masked(terms(*operands(prediction, target)), mask)
         each = masked(each, counted_labels(target, prediction.shape, ignore))
         return jnp.sum(each, axis=range(1, each.ndim)), _LossCache(*x)

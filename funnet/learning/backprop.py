@@ -17,6 +17,7 @@ from funnet.core.mode import Mode, require_mode, stacked
 from funnet.core.objective import example_losses, objective, weights_of
 from funnet.core.paths import differences, nested_as, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
+from funnet.guards.pairing import require_suitable_output
 from funnet.learning.listening import heard_backward, taps_in, with_rule_state
 from funnet.per_example.batches import batch_of
 from funnet.per_example.gradients import ExampleGradients
@@ -167,6 +168,7 @@ def _for_users(net: Layer, loss: Layer, one_pass: Callable[..., Any]) -> Callabl
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Any:
         require_mode(mode)
         weights, (x, target) = as_arrays(weights), as_arrays((x, target))
+        require_suitable_output(net, loss, weights, x, target, mode)
         return one_pass(weights, x, target, mode)[0]
 
     return run

@@ -1,23 +1,28 @@
 """Inference on any amount of data, one compiled batch at a time."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from funnet.core.arguments import require_arrays, whole_number
+from funnet.core.builtin import every_layer
 from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE
+from funnet.core.mode import INFERENCE, training
 from funnet.core.objective import example_losses, example_penalties
 from funnet.core.tracers import is_traced
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
+from funnet.guards.pairing import gives_probabilities, require_suitable_output
 from funnet.guards.targets import checked_ignore
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import Squares, real_hits, real_rows
@@ -56,7 +61,8 @@ def accuracy(
     """Return the share of examples whose predicted class is right, from 0 to 1.
 
     The predicted class is the one with the largest output. If the network has a single output, a value above
-    0 means class 1. An output with a NaN counts as wrong.
+    0 means class 1, or above ½ if that output is always from 0 to 1, as after a sigmoid. An output with a NaN
+    counts as wrong.
 
     Args:
         data: The pair `(x, target)`, or an iterable of such batches. A one-hot or soft target stands for its
@@ -68,7 +74,9 @@ def accuracy(
     ignore = checked_ignore(ignore)
     right = total = 0
     for x, target in _pieces(data, batch_size):
-        hits = real_hits(_outputs_on_host(net, weights, x), target, ignore)
+        hits = real_hits(
+            _outputs_on_host(net, weights, x), target, ignore, partial(_threshold, net, weights, x)
+        )
         right, total = right + int(hits.sum()), total + hits.size
     if not total:
         ignored = "" if ignore is None else f"every label is {ignore}, which is ignored, or "
@@ -114,6 +122,14 @@ def mean_loss(net: Layer, weights: Weights, data: Data, loss: Layer, *, batch_si
     return summed / total
 
 
+def ignoring_as(loss: Layer, metric: Callable[..., Any]) -> Callable[..., Any]:
+    """`metric`, leaving out the label that `loss` ignores, if it has an `ignore` argument that is not set."""
+    labels = (layer.settings.get("ignore") for _, layer in every_layer(loss))
+    ignored = {label for label in labels if isinstance(label, int | np.integer)}
+    argument = inspect.signature(metric).parameters.get("ignore") if len(ignored) == 1 else None
+    return partial(metric, ignore=ignored.pop()) if argument and argument.default is None else metric
+
+
 def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
     """Trace the network and its loss on `batch`, so that whatever does not fit raises. Nothing runs.
 
@@ -126,6 +142,7 @@ def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
         return example_losses(locating(loss), output, target, INFERENCE)[0]
 
     jax.eval_shape(trace, _outputs.eval_shape(net, None, weights, batch[0]), batch[1])
+    require_suitable_output(net, loss, weights, *batch, training(jax.random.key(0)))
 
 
 def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None:
@@ -146,6 +163,7 @@ def _losses(
     net: Layer, loss: Layer, kernels: str | None, weights: Weights, x: Tree, target: Tree
 ) -> jax.Array:
     y, cache = locating(net if kernels is None else native(net)).forward(weights, x, INFERENCE)
+    require_suitable_output(net, loss, weights, x, target, INFERENCE)
     losses = example_losses(locating(loss), y, target, INFERENCE)[0]
     return sum(example_penalties(net, cache, len(losses)).values(), losses)
 
@@ -174,6 +192,11 @@ def _quick_outputs(net: Layer, weights: Weights, x: Tree, batch_size: int) -> Tr
         return np.asarray(y).copy() if hasattr(y, "shape") else jax.tree.map(np.array, y)
     except (TypeError, LayerError, RuntimeError):
         return None  # The usual way has better errors, and copes with sharded weights.
+
+
+def _threshold(net: Layer, weights: Weights, x: Tree) -> float:
+    with on_automatic_axes(weights) as own:
+        return 0.5 if gives_probabilities(net, own, x) else 0.0
 
 
 def _pieces(data: Data, size: int) -> Iterator[Batch]:

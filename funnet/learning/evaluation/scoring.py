@@ -1,5 +1,6 @@
 """Which predictions are right, or how far off they are, for each form that a target may take."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,12 +69,17 @@ def real_rows(y: Tree, target: Tree) -> tuple[np.ndarray, np.ndarray]:
     return y, target
 
 
-def real_hits(y: Tree, target: Tree, ignore: int | None = None) -> np.ndarray:
-    """Whether each prediction is right, leaving out those on padding and those whose label is `ignore`."""
+def real_hits(y: Tree, target: Tree, ignore: int | None, threshold: Callable[[], float]) -> np.ndarray:
+    """Whether each prediction is right, leaving out those on padding and those whose label is `ignore`.
+
+    A single output means class 1 if it is above `threshold()`.
+    """
     if not isinstance(values_of(y), np.ndarray):
         raise LayerError(f"accuracy needs the output to be one array of scores, not {describe(y)}")
     y, target = _on_real_steps(y, target)
     y = y.astype(np.float64).reshape(len(y), *(y.shape[1:] or (1,)))
+    if y.shape[-1] == 1:
+        y = y - threshold()
     if ignore is not None and y.shape[-1] == 1 and not holds_labels(target, y.shape):
         counted = target.ravel() != ignore  # A single logit's label is 0 or 1, in any of its shapes.
         return _hits(y.reshape(-1, 1)[counted], target.ravel()[counted])
@@ -105,6 +111,6 @@ def _hits(y: np.ndarray, target: np.ndarray) -> np.ndarray:
     if (tied & (abs(t.sum(axis=-1) - 1) > 0.01)).any():
         raise LayerError(
             "accuracy needs one class an example, but a target row marks none or several; "
-            "for multi-label targets, compare predict(...) > 0 with them"
+            "for multi-label targets, compare predict(...) > 0 with them, or > 0.5 after a sigmoid"
         )
     return known & (y.argmax(axis=-1) == t.argmax(axis=-1))
