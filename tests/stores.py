@@ -24,8 +24,19 @@ ALONE = Processes(are_several=False)
 SPECS = {"rows": jax.P("a"), "columns": jax.P(None, "b"), "both": jax.P("b", "a"), "whole": jax.P()}
 
 
+class Facts(dict):
+    """Stands in for an experiment."""
+
+    def record(self, run):
+        return self
+
+    def carry_on_from(self, run, held, folder):
+        if held != self:
+            raise ValueError(f"the checkpoint is from a different run: it has {held}")
+
+
 def store(folder, processes=ALONE, **facts):
-    return Checkpoints(folder, 60, facts, {}, processes)
+    return Checkpoints(folder, 60, Facts(facts), processes)
 
 
 def run_at(step, weights):
@@ -114,7 +125,7 @@ def print_peaks(folder, layout):
             "save": lambda: fn.save(f"{folder}/weights", weights),
             "load": lambda: fn.load(f"{folder}/weights", weights),
             "keep": lambda: checkpoints.keep(run_at(1, weights)),
-            "restored": lambda: checkpoints.restored(run_at(0, weights))[0].weights,
+            "restored": lambda: checkpoints.restored(run_at(0, weights)).weights,
         }
         print(json.dumps({name: peak(call) for name, call in calls.items()}))
 
@@ -160,7 +171,7 @@ def one_of_two(root, port, process):
 
     def restored(**facts):
         with store(folder, both, **facts) as checkpoints:
-            run, _ = checkpoints.restored(run_at(0, like))
+            run = checkpoints.restored(run_at(0, like))
         assert_holds_values(run.weights, like)
         return run.steps
 
@@ -170,7 +181,7 @@ def one_of_two(root, port, process):
             path.write_bytes(path.read_bytes()[:-1] + b"\xff")
 
     assert restored() == 3
-    with pytest.raises(ValueError, match="different run: its key is None, not 1"):
+    with pytest.raises(ValueError, match="different run: it has"):
         restored(key=1)
     damage(3)
     with pytest.warns(match="checksum is wrong"):

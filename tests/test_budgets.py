@@ -1,5 +1,6 @@
 """`steps`, `every`, `log`, `keep_best` and `average`, against gradient descent written out in NumPy."""
 
+import functools
 import itertools
 import re
 
@@ -146,12 +147,13 @@ def test_a_moving_average_is_validated_kept_and_returned():
 
 def test_an_average_and_the_best_may_begin_or_end_at_a_checkpoint(tmp_path):
     train(steps=5, checkpoints=tmp_path)
-    run = train(steps=10, checkpoints=tmp_path, average=0.1, validation=HALFWAY, keep_best=True)
+    again = dict(checkpoints=tmp_path, allow_changes=["average", "keep_best"])
+    run = train(steps=10, average=0.1, validation=HALFWAY, keep_best=True, **again)
     kernels, _ = descent(15)
     assert np.asarray(run.averaged_weights["kernel"]) == close(
         np.average(kernels[4:10], axis=0, weights=[0.1**5, *(0.9 * 0.1 ** np.arange(5)[::-1])])
     )
-    later = train(steps=15, checkpoints=tmp_path)
+    later = train(steps=15, **again)
     assert later.averaged_weights is None and later.best == run.best
     assert np.asarray(later.weights["kernel"]) == close(kernels[-1])
 
@@ -171,18 +173,46 @@ def test_small_changes_add_up_in_an_average_of_bfloat16_weights():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("average", [0.9, optax.contrib.schedule_free_eval_params])
-def test_an_average_leaves_statistics_and_frozen_weights_alone(average):
+def test_an_average_leaves_frozen_weights_alone(average):
     net = fn.connect(body=runs.NET["body"], fixed=fn.frozen(fn.dense(8)), head=fn.dense(3))
     optimizer = optax.contrib.schedule_free_adamw(0.05, weight_decay=0.1)
     run = runs.train(net=net, optimizer=optimizer, average=average, validation=(runs.X, runs.LABELS))
     weights, averaged = run.weights, run.averaged_weights
-    for name in "mean", "var":
-        assert_identical(averaged["body"][1][name], weights["body"][1][name])
     assert_identical(averaged["fixed"], weights["fixed"])
     assert not np.allclose(averaged["head"]["kernel"], weights["head"]["kernel"])
     if callable(average):
         assert_same(averaged["head"], average(run.optimizer_state, weights)["head"])
     assert run.history[-1].validation_loss == fn.mean_loss(net, averaged, (runs.X, runs.LABELS), runs.LOSS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(optimizer=optax.adam(0.03), average=0.99),
+        dict(optimizer=optax.adam(0.03), average=0.99, microbatch_size=16, compute_dtype="bfloat16"),
+        dict(optimizer=optax.apply_if_finite(optax.adam(0.03), 9), average=0.99),
+        dict(
+            optimizer=optax.contrib.schedule_free_adamw(0.03), average=optax.contrib.schedule_free_eval_params
+        ),
+    ],
+    ids=["a decay", "in parts", "a bad batch", "a function"],
+)
+def test_averaged_weights_have_the_statistics_of_their_own_activations(tmp_path, options):
+    rng, net = np.random.default_rng(0), fn.dense(8) >> fn.batch_norm() >> fn.relu() >> fn.dense(2)
+    x = rng.normal(3, 1, (4096, 6)).astype(np.float32)
+    labels, given = (x[:, 0] + x[:, 1] > 6).astype(np.int32), x.copy()
+    given[7] = np.nan if options["optimizer"].update.__qualname__.startswith("apply_if") else x[7]
+    recipe = dict(loss=runs.LOSS, batch_size=32, key=KEY, **options)
+    train = functools.partial(fn.train, net, net.init(KEY, x), (given, labels), **recipe)
+    run = train(epochs=1)
+    dense, norm = run.averaged_weights[:2]
+    hidden = x @ np.asarray(dense["kernel"]) + np.asarray(dense["bias"])
+    assert np.abs((norm["mean"].value - hidden.mean(0)) / hidden.std(0)).max() < 0.25
+    assert np.asarray(norm["var"].value) == pytest.approx(hidden.var(0), rel=0.25)
+    assert fn.accuracy(net, run.averaged_weights, (x, labels)) > 0.9
+    train(steps=50, checkpoints=tmp_path)
+    assert_identical(train(epochs=1, checkpoints=tmp_path).averaged_weights, run.averaged_weights)
 
 
 @pytest.mark.parametrize(

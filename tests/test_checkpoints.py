@@ -18,10 +18,10 @@ import pytest
 
 import funnet as fn
 import runs
-from funnet.learning.storage import checkpoints
+from funnet.learning.storage import checkpoint_files, checkpoints
 from funnet.learning.training import stepper
-from runs import LABELS, NET, X, assert_same_run, steps_in, train
-from support import KEY, assert_identical
+from runs import LABELS, X, assert_same_run, steps_in, train
+from support import assert_identical
 
 BATCHES = [(X[at : at + 8], LABELS[at : at + 8]) for at in range(0, 43, 8)]
 
@@ -131,7 +131,7 @@ def flipped(content, at):
         lambda content: bytes(len(content)),
         lambda content: flipped(content, -5),
         lambda content: content.replace(b'\\"epoch\\": 1', b'\\"epoch\\": 7'),
-        lambda content: content.replace(b'"funnet.checkpoint":"1"', b'"funnet.checkpoint":"3"'),
+        lambda content: content.replace(b'"funnet.checkpoint":"2"', b'"funnet.checkpoint":"3"'),
     ],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
@@ -147,39 +147,52 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
     assert steps_in(tmp_path / "both") == [6, 12]
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (
-            {"net": fn.connect(body=NET["body"], head=fn.dropout(0.2) >> fn.dense(4))},
-            "head/1/bias has shape (3,) instead",
-        ),
-        ({"optimizer": optax.adam(0.1)}, "optimizer_state/0/mu/body/0/kernel is missing"),
-        ({"weights": NET.init(KEY, X.astype(jnp.bfloat16))}, "is float32, not bfloat16"),
-        ({"data": (X[:40], LABELS[:40])}, "its number of examples is 43, not 40"),
-        ({"data": (X, LABELS[::-1])}, "its data had other labels"),
-        ({"data": BATCHES}, "its number of batches is None, not 6"),
-        ({"batch_size": 4}, "its batch size is 8, not 4"),
-        ({"key": jax.random.key(2)}, "its key is [0, 1], not [0, 2]"),
-        ({"shuffle": False}, "its shuffle is True, not False"),
-    ],
-)
-def test_a_different_run_is_refused_and_left_alone(tmp_path, options, cause):
-    train(epochs=1, checkpoints=tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match=f"from a different run: .*{re.escape(cause)}"):
-        train(checkpoints=tmp_path, **options)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_other_inputs_or_layers_carry_on_with_a_warning(tmp_path):
-    first = train(epochs=1, checkpoints=tmp_path)
-    other = fn.rewrite(NET, lambda path, layer: fn.tanh() if layer.name == "relu" else layer)
-    for options, what in ({"data": (X + 1, LABELS)}, "data"), ({"net": other}, "network"):
-        with pytest.warns(UserWarning, match=f"although the {what} changed"):
-            assert_same_run(train(epochs=1, checkpoints=tmp_path, **options), first)
+def test_a_checkpoint_is_no_file_of_weights(tmp_path):
+    run = train(epochs=1, checkpoints=tmp_path)
+    [path] = tmp_path.iterdir()
     with pytest.raises(ValueError, match="is a checkpoint; load its weights with part='weights'"):
-        fn.load(next(tmp_path.iterdir()), first.weights)
+        fn.load(path, run.weights)
+    with pytest.raises(FileExistsError, match="is not one of weights"):
+        fn.save(path, run.weights)
+
+
+def test_weights_that_a_callback_saves_in_the_folder_are_left_alone(tmp_path):
+    train(checkpoints=tmp_path, callback=lambda run: fn.save(tmp_path / f"step-{run.steps}.safetensors", ()))
+    assert_same_run(train(epochs=4, checkpoints=tmp_path), train(epochs=4))
+    assert steps_in(tmp_path) == [6, 12, 18, 18, 24]
+
+
+def test_short_epochs_write_no_more_than_in_proportion_to_their_number(tmp_path, monkeypatch):
+    written, write = [], checkpoints.write_checkpoint
+
+    def counting(destination, arrays, record):
+        written.append(len(record["history"]))
+        if written[-1] == 1000:
+            write(destination, arrays, record)
+
+    monkeypatch.setattr(checkpoints, "write_checkpoint", counting)
+    monkeypatch.setattr(checkpoints, "time", mock.Mock(monotonic=lambda: 0))
+    train((X[:8], LABELS[:8]), fn.flatten() >> fn.dense(3), epochs=1000, checkpoints=tmp_path)
+    assert written[:100] == list(range(1, 101)) and steps_in(tmp_path) == [1000]
+    assert sum(written) < 110 * 1000  # One for each epoch would make 500 times 1,000.
+
+
+@pytest.mark.parametrize(
+    "change", [{"key": jax.random.key(7)}, {"shuffle": False}, {"batch_size": 4}], ids=lambda each: min(each)
+)
+@pytest.mark.parametrize("way", ["resume", "checkpoints"])
+def test_an_epoch_that_has_begun_sees_each_example_once(tmp_path, change, way):
+    """The kernel counts how often each example is seen, since the gradient is that of a sum."""
+    data, net = (np.eye(64, dtype=np.float32), np.zeros(64, np.float32)), fn.dense(1, bias=False)
+    options = dict(weights={"kernel": jnp.zeros((64, 1))}, optimizer=optax.sgd(-1.0), epochs=1)
+    options["loss"] = fn.lift(lambda pair: pair[0][:, 0] * len(pair[0]))
+    first = train(data, net, **options, steps=3, checkpoints=tmp_path)
+    again = {"resume": first} if way == "resume" else {"checkpoints": tmp_path, "allow_changes": change}
+    assert train(data, net, **options, **again, **change).weights["kernel"].tolist() == [[1]] * 64
+
+    fewer = data[0][:40], data[1][:40]  # The epoch starts again on data of another size.
+    counts = train(fewer, net, **options, resume=first).weights["kernel"] - first.weights["kernel"]
+    assert counts.tolist() == [[1]] * 40 + [[0]] * 24
 
 
 def test_a_loader_that_changed_is_refused(interrupt):
@@ -195,9 +208,9 @@ def test_a_bad_folder_or_a_later_format_is_refused(tmp_path, monkeypatch):
     with pytest.raises(NotADirectoryError, match="is a file"):
         train(checkpoints=tmp_path / "file")
     with monkeypatch.context() as later:
-        later.setattr(checkpoints, "_VERSION", "2")
+        later.setattr(checkpoint_files, "_VERSION", "3")
         train(epochs=1, checkpoints=tmp_path)
-    with pytest.raises(ValueError, match=r"format 2.*upgrade funnet"):
+    with pytest.raises(ValueError, match=r"format 3.*upgrade funnet"):
         train(checkpoints=tmp_path)
 
 
@@ -232,23 +245,3 @@ def test_a_disk_that_fills_during_a_write_leaves_no_part_of_it(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_checkpoint_format_1_always_opens(tmp_path):
-    """The file is from the second epoch of this run, after its first step. NumPy does the same run."""
-    shutil.copytree(Path(__file__).parent / "fixtures/checkpoint-1", tmp_path, dirs_exist_ok=True)
-    x, t = np.array([[1], [2], [3]], np.float32), np.array([[2], [4], [6]], np.float32)
-    recipe = dict(
-        loss=fn.sum_of_squares(), optimizer=optax.sgd(0.1, momentum=0.5), batch_size=2, shuffle=False
-    )
-    weights = {"kernel": jnp.full((1, 1), 99.0)}  # The checkpoint's take the place of these.
-    run = fn.train(
-        fn.dense(1, bias=False), weights, (x, t), **recipe, epochs=3, key=KEY, checkpoints=tmp_path
-    )
-    w, trace, losses = 0.0, 0.0, [0.0] * 3
-    for epoch, rows in itertools.product(range(3), (slice(2), slice(2, 3))):
-        error = w * x[rows] - t[rows]
-        trace, losses[epoch] = 0.5 * trace + (error * x[rows]).mean(), losses[epoch] + (error**2).sum() / 6
-        w -= 0.1 * trace
-    assert run.weights["kernel"].item() == pytest.approx(w, rel=1e-5)
-    assert [epoch.loss for epoch in run.history] == pytest.approx(losses, rel=1e-5)

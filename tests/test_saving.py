@@ -307,3 +307,17 @@ def test_the_library_reads_every_dtype_that_it_has_and_finds_it_aligned(file):
     start = 8 + int.from_bytes(content[:8], "little")
     table = json.loads(content[8:start])
     assert all((start + table[name]["data_offsets"][0]) % w.itemsize == 0 for name, w in weights.items())
+
+
+def test_only_a_file_of_weights_is_replaced(tmp_path):
+    path, weights = tmp_path / "test.csv", {"w": np.arange(3, dtype=np.float32)}
+    for content in b"a,b\n1,2\n", b"12345678{}", b"x":
+        path.write_bytes(content)
+        with pytest.raises(FileExistsError, match="not one of weights, and would be lost"):
+            fn.save(path, weights)
+        assert path.read_bytes() == content
+    path.write_bytes(b"")  # As tempfile leaves it.
+    fn.save(path, {"old": np.ones(9, np.float32)})
+    path.write_bytes(path.read_bytes()[:-5])
+    fn.save(path, weights)
+    assert fn.load(path)["w"].tolist() == [0, 1, 2]

@@ -219,7 +219,7 @@ def one_of_two(folder, port, process):
         except (OSError, ValueError, fn.Interrupted) as error:
             print(f"{error.run.steps} steps: {error}")
 
-    with pytest.warns(UserWarning, match="pass local_data=True"):
+    with pytest.raises(ValueError, match="pass local_data=True"):
         train(own_batches(process), steps=1, mesh=options["mesh"])
     with pytest.raises(ValueError, match="label 3 is out of range"):
         batches = [(X[:4], LABELS[:4]), (X[:4], np.full(4, 2 + process, np.int32))]

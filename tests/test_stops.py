@@ -1,6 +1,7 @@
 """Whatever stops `train` finds a whole run, whether its steps copy that run or write over it."""
 
 import itertools
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -257,6 +258,21 @@ def test_a_label_out_of_range_is_never_skipped():
 def test_without_checkpoints_a_program_s_own_handler_decides(own_handler):
     data = stream(7, lambda: signal.raise_signal(signal.SIGTERM))
     assert train(data, every=10, callback=lambda run: bool(own_handler)).steps == 10
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_handler_that_c_has_set_is_as_it_was(tmp_path, is_saved):
+    """Like that of `jax.distributed.initialize`, the handler of `faulthandler` is unknown to Python."""
+    with open(tmp_path / "dumps", "w") as file:
+        faulthandler.register(signal.SIGTERM, file, all_threads=False)
+        try:
+            with pytest.raises(fn.Interrupted, match="by SIGTERM"):
+                data = stream(7, lambda: signal.raise_signal(signal.SIGTERM))
+                train(data, checkpoints=tmp_path if is_saved else None)
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            faulthandler.unregister(signal.SIGTERM)
+    assert (tmp_path / "dumps").read_text().count("Stack (most recent call first)") == 1 + is_saved
 
 
 def test_an_ignored_signal_stays_ignored_and_a_thread_may_train(own_handler, tmp_path):

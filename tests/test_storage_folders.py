@@ -46,7 +46,7 @@ def test_a_second_run_is_refused_until_the_first_has_ended(tmp_path):
         raise ZeroDivisionError
     assert listed(folder) == names(1)
     with store(folder) as second:
-        assert second.restored(run_at(0, WEIGHTS))[0].steps == 1
+        assert second.restored(run_at(0, WEIGHTS)).steps == 1
 
 
 @pytest.mark.slow
@@ -73,6 +73,22 @@ def test_a_file_system_without_locks_still_serves(tmp_path, monkeypatch):
     with store(tmp_path) as checkpoints:
         checkpoints.keep(run_at(1, WEIGHTS))
     assert listed(tmp_path) == names(1)
+
+
+def test_a_lock_that_fails_on_another_user_s_file_is_no_licence_to_go_on(tmp_path, monkeypatch):
+    def as_on_nfs(file, operation):
+        if not file.writable():
+            raise OSError(errno.EBADF, "Bad file descriptor")
+
+    (tmp_path / ".lock").touch()
+    monkeypatch.setattr("os.access", lambda path, mode: path.name != ".lock")
+    monkeypatch.setattr("fcntl.flock", as_on_nfs)
+    with (
+        pytest.raises(OSError, match=r"lock is read-only for this user; if none is, delete"),
+        store(tmp_path),
+    ):
+        pass
+    assert listed(tmp_path) == [".lock"]
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["the same step", "a later step"])

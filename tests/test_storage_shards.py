@@ -52,7 +52,7 @@ def test_a_checkpoint_resumes_on_another_mesh_or_on_none(tmp_path):
         checkpoints.keep(run_at(3, spread(mesh_of(), SPECS["both"])))
     for like in spread(mesh_of((1, 4), AxisType.Explicit), SPECS["columns"]), on_one_device():
         with store(tmp_path) as checkpoints:
-            run, _ = checkpoints.restored(run_at(0, shapes_of(like)))
+            run = checkpoints.restored(run_at(0, shapes_of(like)))
         assert run.steps == 3
         assert_holds_values(run.weights, like)
 
@@ -74,7 +74,7 @@ def test_arrays_that_were_kept_or_restored_can_be_donated(tmp_path, spec):
     with store(tmp_path) as checkpoints:
         checkpoints.keep(run_at(1, weights))
         assert_can_be_donated(weights)
-        assert_can_be_donated(checkpoints.restored(run_at(0, weights))[0].weights)
+        assert_can_be_donated(checkpoints.restored(run_at(0, weights)).weights)
 
 
 def test_an_array_that_could_not_be_kept_can_be_donated(tmp_path):
@@ -134,4 +134,4 @@ def test_two_processes_store_their_shards_and_share_the_leaders_errors(tmp_path)
     for name in "weights", "whole":
         assert_holds_values(fn.load(tmp_path / "0" / name, like), like)
     with store(tmp_path) as checkpoints:
-        assert_holds_values(checkpoints.restored(run_at(0, like))[0].weights, like)
+        assert_holds_values(checkpoints.restored(run_at(0, like)).weights, like)

@@ -1,8 +1,9 @@
 """A run of training as data, and every way to make or change one. The errors of `train` carry one."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from signal import Signals
 from typing import Any, NamedTuple
 
@@ -33,12 +34,21 @@ class Epoch:
     skipped: int = 0
 
 
+class Order(NamedTuple):
+    """The order in which an epoch reads a pair that `readers` processes share. A stream has no `examples`."""
+
+    examples: int | None
+    readers: int
+    seed: list[int] | None
+
+
 class Place(NamedTuple):
     """Where a run is in its data: the finished epochs, and the batches and examples read of the next."""
 
     epochs: int = 0
     batches: int = 0
     examples: int = 0
+    order: Order | None = None
 
     @property
     def epochs_begun(self) -> int:
@@ -86,6 +96,7 @@ class Run:
     best: Epoch | None = field(default=None, repr=False)
     best_weights: Weights = field(default=None, repr=False)
     _moving_average: Weights = field(default=None, repr=False)  # It is at least float32.
+    _hyperparameters: Mapping[str, Any] = field(default_factory=dict, repr=False)  # As they were injected.
 
     @property
     def steps(self) -> int:
@@ -106,21 +117,26 @@ def after_steps(run: Run, steps: Sequence[Step], batch_size: int) -> Run:
         summed_loss += step.loss * batch_size
         for name, mean in step.penalties.items():
             summed_penalties[name] = summed_penalties.get(name, 0.0) + mean * batch_size
-    epochs, batches, examples = old.place
+    epochs, batches, examples, order = old.place
     position = Position(
         steps=old.steps + len(steps),
         examples=old.examples + len(learnt) * batch_size,
         summed_loss=summed_loss,
         summed_penalties=summed_penalties,
         skipped=old.skipped + len(steps) - len(learnt),
-        place=Place(epochs, batches + len(steps), examples + len(steps) * batch_size),
+        place=Place(epochs, batches + len(steps), examples + len(steps) * batch_size, order),
     )
     return replace(run, position=position)
 
 
+def at_place(run: Run, place: Place) -> Run:
+    """`run`, at this place in its data."""
+    return replace(run, position=run.position._replace(place=place))
+
+
 def after_epoch(run: Run) -> Run:
     """`run`, at the start of its next pass over the data."""
-    return replace(run, position=run.position._replace(place=Place(run.position.place.epochs + 1)))
+    return at_place(run, Place(run.position.place.epochs + 1))
 
 
 def after_entry(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
@@ -141,6 +157,19 @@ def after_entry(run: Run, validation_loss: float | None, metrics: Mapping[str, f
 def running_loss(position: Position) -> float:
     """The mean loss since the last entry, which is NaN if every batch was skipped."""
     return position.summed_loss / position.examples if position.examples else math.nan
+
+
+def losses_by_span(run: Run) -> dict[tuple[int, int], float]:
+    """The mean loss of each entry, and of any steps since, by the steps at which they began and ended."""
+    losses = {entry.steps: entry.loss for entry in run.history}
+    if run.position.steps:
+        losses[run.steps] = running_loss(run.position)
+    return dict(zip(itertools.pairwise([0, *losses]), losses.values(), strict=True))
+
+
+def with_hyperparameters(run: Run, optimizer_state: Tree, injected: Mapping[str, Any]) -> Run:
+    """`run`, with the state of an optimiser that was made with these numbers."""
+    return replace(run, optimizer_state=optimizer_state, _hyperparameters=injected)
 
 
 def with_best(run: Run, weights: Weights) -> Run:
@@ -185,36 +214,28 @@ def map_arrays(f: Callable[[Tree], Tree], run: Run) -> Run:
 
 
 def progress_of(run: Run) -> dict[str, Any]:
-    """All the rest of a run, as JSON holds it. Whatever `rejoined` would assume is left out."""
-
-    def brief(fields: Mapping[str, Any]) -> dict[str, Any]:
-        optional = "penalties", "summed_penalties", "skipped"
-        return {name: value for name, value in fields.items() if value or name not in optional}
-
-    history, position = [brief(asdict(entry)) for entry in run.history], brief(run.position._asdict())
-    if run.position.place == _usual_place(history, position):
-        del position["place"]
-    best = {} if run.best is None else {"best": brief(asdict(run.best))}
-    return {"history": history, "position": position, **best}
+    """All the rest of a run, as JSON holds it."""
+    return {
+        "history": [vars(entry) for entry in run.history],
+        "position": run.position._asdict(),
+        "best": run.best and vars(run.best),
+        "hyperparameters": run._hyperparameters,
+    }
 
 
 def rejoined(arrays: Mapping[str, Tree], progress: Mapping[str, Any]) -> Run:
     """The run that `arrays_of` and `progress_of` took apart."""
-    history, position = progress["history"], progress["position"]
-    place = Place(*position.get("place", _usual_place(history, position)))
+    place = Place(*progress["position"]["place"])
+    place = place._replace(order=place.order and Order(*place.order))
     run = Run(
         weights=None,
         optimizer_state=None,
-        history=tuple(Epoch(**entry) for entry in history),
-        position=Position(**{**position, "place": place}),
-        best=Epoch(**progress["best"]) if "best" in progress else None,
+        history=tuple(Epoch(**entry) for entry in progress["history"]),
+        position=Position(**progress["position"] | {"place": place}),
+        best=progress["best"] and Epoch(**progress["best"]),
+        _hyperparameters=progress["hyperparameters"],
     )
     return with_arrays(run, **arrays)
-
-
-def _usual_place(history: Sequence[object], position: Mapping[str, Any]) -> Place:
-    """The place of a run that has one entry for each epoch, and has skipped nothing since."""
-    return Place(len(history), position["steps"], position["examples"])
 
 
 class Interrupted(KeyboardInterrupt):

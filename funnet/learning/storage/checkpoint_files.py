@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import jax
 import numpy as np
@@ -12,26 +12,37 @@ import numpy as np
 from funnet.core.paths import by_path, differences, is_under, shapes_by_path
 from funnet.core.types import Tree
 from funnet.learning.processes import Processes
-from funnet.learning.run import OPTIONAL_ARRAYS
+from funnet.learning.run import OPTIONAL_ARRAYS, Run, rejoined
 from funnet.learning.storage.entries import Checksum, Entry
 from funnet.learning.storage.reading import Damaged, Tensors, opened, require_format
+from funnet.learning.storage.upgrading import upgraded
 from funnet.learning.storage.writing import write
 
 _FORMAT, _RUN, _DIGEST = "funnet.checkpoint", "funnet.run", "funnet.sha256"
+_VERSION = "2"
+
+
+class Experiment(Protocol):
+    """What a run is a run of."""
+
+    def record(self, run: Run) -> dict[str, Any]:
+        """The experiment as JSON values, for a checkpoint of `run`."""
+
+    def carry_on_from(self, run: Run, held: Mapping[str, Any], folder: Path) -> None:
+        """Refuse a checkpoint's `run`, which has no arrays yet, if the record `held` is another's."""
 
 
 def write_checkpoint(
     destination: Callable[[], AbstractContextManager[BinaryIO]],
-    version: str,
     arrays: Mapping[str, Any],
     record: Mapping[str, Any],
 ) -> None:
     """Write arrays by path, and a record of JSON values."""
-    write(destination, arrays, {_FORMAT: version, _RUN: json.dumps(record)}, checksum_field=_DIGEST)
+    write(destination, arrays, {_FORMAT: _VERSION, _RUN: json.dumps(record)}, checksum_field=_DIGEST)
 
 
 def read_checkpoint(
-    path: Path, version: str, like: Mapping[str, Tree], facts: Mapping[str, object], processes: Processes
+    path: Path, like: Mapping[str, Tree], experiment: Experiment, processes: Processes
 ) -> tuple[dict[str, Tree], dict[str, Any]]:
     """The arrays, sharded as those of `like` are, and the record. A file from another run is refused.
 
@@ -43,7 +54,7 @@ def read_checkpoint(
         with processes.sharing_errors():
             if processes.is_leader:
                 file = stack.enter_context(opened(path))
-                contents, checksum = _contents(file, version, like, facts), Checksum(file.header, _DIGEST)
+                contents, checksum = _contents(file, like, experiment), Checksum(file.header, _DIGEST)
         contents = processes.broadcast_object(contents)
         assert contents is not None
         record, entries = contents
@@ -64,17 +75,17 @@ def read_checkpoint(
 
 
 def _contents(
-    file: Tensors, version: str, like: Mapping[str, Tree], facts: Mapping[str, object]
+    file: Tensors, like: Mapping[str, Tree], experiment: Experiment
 ) -> tuple[dict[str, Any], dict[str, Entry]]:
     """The record, and the entries in the checksum's order, if the header is that of this run."""
     try:
-        require_format(file.path, file.header[_FORMAT], version)
-        record = json.loads(file.header[_RUN])
-        if faults := _other_facts(record["facts"], facts) + _other_arrays(file, _held(like, file.shapes)):
+        record, folder = _record(file), Path(file.path).parent
+        if faults := _other_arrays(file, _held(like, file.shapes)):
             raise ValueError(
-                f"the checkpoint in {Path(file.path).parent} is from a different run: {'; '.join(faults)}. "
+                f"the checkpoint in {folder} is from a different run: {'; '.join(faults)}. "
                 "Use another folder for this one"
             )
+        experiment.carry_on_from(rejoined({}, record), record["experiment"], folder)
         return record, {name: file.entry(name) for name in sorted(file.shapes)}
     except Exception:
         # Damage can look like any other fault. The checksum is the same in every format, so it can tell.
@@ -85,21 +96,17 @@ def _contents(
         raise
 
 
+def _record(file: Tensors) -> dict[str, Any]:
+    if file.header[_FORMAT] == "1":
+        return upgraded(json.loads(file.header[_RUN]))
+    require_format(file.path, file.header[_FORMAT], _VERSION)
+    return json.loads(file.header[_RUN])
+
+
 def _held(like: Mapping[str, Tree], names: Iterable[str]) -> dict[str, Tree]:
     """`like`, with `None` for each optional part that has no array among `names`."""
     absent = set(OPTIONAL_ARRAYS) - {name.split("/")[0] for name in names}
     return {part: None if part in absent else tree for part, tree in like.items()}
-
-
-def _other_facts(held: Mapping[str, object], needed: Mapping[str, object]) -> list[str]:
-    """The labels are not known of a run whose processes each read their own data."""
-    return [
-        "its data had other labels, or another order"
-        if fact == "labels"
-        else f"its {fact} is {held.get(fact)}, not {value}"
-        for fact, value in needed.items()
-        if held.get(fact) != value and (fact != "labels" or fact in held)
-    ]
 
 
 def _other_arrays(file: Tensors, like: Mapping[str, Tree]) -> list[str]:

@@ -1,50 +1,53 @@
 """A folder of checkpoints, each one safetensors file with all that a run needs to carry on."""
 
+import errno
 import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 from funnet.core.paths import by_path
 from funnet.learning.processes import Processes
 from funnet.learning.run import Run, arrays_of, progress_of, rejoined
-from funnet.learning.storage.checkpoint_files import read_checkpoint, write_checkpoint
+from funnet.learning.storage.checkpoint_files import Experiment, read_checkpoint, write_checkpoint
 from funnet.learning.storage.drafts import replacing
 from funnet.learning.storage.locks import Lock
 from funnet.learning.storage.reading import Damaged
 from funnet.learning.storage.writing import writers_of
 
-_VERSION = "1"
-_NAME, _DRAFT = re.compile(r"step-(\d+)\.safetensors"), ".checkpoint.part"
+_NAME, _DRAFT = re.compile(r"step-(\d{9,})\.safetensors"), ".checkpoint.part"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class Checkpoints:
-    """The checkpoints of the run that `facts` describe. The folder keeps the newest two.
+    """The checkpoints of one `experiment`. The folder keeps the newest two.
 
-    Use it in a `with` block, which makes the folder and keeps other runs out of it. A checkpoint with other
-    `facts` is refused, and one with other `notes` is used with a warning. Without a folder, nothing is
-    found and nothing is kept. Only the leader of the `processes` touches the folder.
+    Use it in a `with` block, which makes the folder and keeps other runs out of it. Without a folder, nothing
+    is found and nothing is kept. Only the leader of the `processes` touches the folder.
+
+    Attributes:
+        stopped_short_of: The epochs and steps that the newest checkpoint's run was to have, if its callback
+            stopped it.
     """
 
     def __init__(
         self,
         folder: str | os.PathLike[str] | None,
         seconds: float,
-        facts: Mapping[str, object],
-        notes: Mapping[str, object],
+        experiment: Experiment | None,
         processes: Processes,
     ) -> None:
         if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
             raise TypeError(f"checkpoints must be the path of a folder, not {folder!r}")
         self._folder = None if folder is None else _Folder(Path(folder).expanduser().resolve())
-        self._seconds, self._processes = seconds, processes
-        self._facts, self._notes = dict(facts), dict(notes)
+        self._seconds, self._experiment, self._processes = seconds, experiment, processes
         self._tried = time.monotonic()
-        self._kept = 0, 0, 0  # The newest sound one's step, epochs and `stopped_short_of`.
+        self._kept = 0, 0  # The newest sound one's steps, and the length of its history.
+        self.stopped_short_of: list[float] | None = None
 
     def __enter__(self) -> Self:
         if self._folder is not None:
@@ -62,59 +65,61 @@ class Checkpoints:
         """Whether anything is kept."""
         return self._folder is not None
 
-    @property
-    def due(self) -> bool:
-        """Whether it is time for another, by this process's clock."""
-        return self._folder is not None and time.monotonic() - self._tried >= self._seconds
+    def is_due(self, after_an_epoch: Run | None = None) -> bool:
+        """Whether it is time for another, by this process's clock. It also is after most epochs.
 
-    def restored(self, start: Run) -> tuple[Run, Any]:
-        """The newest sound checkpoint, or else `start`; and the budget of a run that was stopped early, or 0.
+        A checkpoint holds the whole history, so one for each of many short epochs would take quadratic time.
+        After an epoch, either a second must have passed, or the history must have grown by a hundredth.
+        """
+        waited = time.monotonic() - self._tried
+        if after_an_epoch is not None and (
+            waited >= 1 or len(after_an_epoch.history) >= 1.01 * self._kept[1]
+        ):
+            return True
+        return waited >= self._seconds
+
+    def restored(self, start: Run) -> Run:
+        """The newest sound checkpoint, or else `start`. One of another experiment is refused.
 
         Only the shapes, dtypes and shardings of the arrays of `start` are used. Every process must call this.
         """
-        if self._folder is None:
-            return start, 0
+        if self._folder is None or self._experiment is None:
+            return start
         processes, faults = self._processes, []
         with processes.sharing_errors():
             names = [path.name for _, path in self._folder.files()] if processes.is_leader else []
         for name in processes.broadcast_object(names):
             path = self._folder.path / name
             try:
-                arrays, record = read_checkpoint(path, _VERSION, arrays_of(start), self._facts, processes)
+                arrays, record = read_checkpoint(path, arrays_of(start), self._experiment, processes)
             except Damaged as error:
                 faults.append(str(error))
                 continue
             if faults:
                 warnings.warn(f"{'; '.join(faults)}; carrying on from {name}", stacklevel=2)
-            if changed := [note for note, value in self._notes.items() if record["notes"].get(note) != value]:
-                warnings.warn(
-                    f"carrying on from the checkpoint in {self._folder.path}, although the "
-                    f"{' and the '.join(changed)} changed since it was written; an empty folder starts again",
-                    stacklevel=2,
-                )
             run = rejoined(arrays, record)
-            self._kept = run.steps, len(run.history), record["stopped_short_of"]
-            return run, record["stopped_short_of"]
+            self._kept, self.stopped_short_of = (run.steps, len(run.history)), record["stopped_short_of"]
+            return run
         if faults:
             raise Damaged(f"no checkpoint is sound: {'; '.join(faults)}. Use an empty folder to start again")
-        return start, 0
+        return start
 
-    def keep(self, run: Run, stopped_short_of: Any = 0) -> None:
+    def keep(self, run: Run, stopped_short_of: list[float] | None = None) -> None:
         """Write `run`. If that fails, warn: stopping would lose the work that could not be written.
 
         If an array is scattered over the processes, all must call this. Otherwise the leader needs no other.
         """
-        if (folder := self._folder) is None:
+        if (folder := self._folder) is None or self._experiment is None:
             return
-        arrays, stage = by_path(arrays_of(run)), (run.steps, len(run.history), stopped_short_of)
-        last = self._kept[0]
-        is_needed = self._processes.is_leader and (stage != self._kept or (last > 0 and not folder.has(last)))
+        arrays, stage, last = by_path(arrays_of(run)), (run.steps, len(run.history)), self._kept[0]
+        is_new = (stage, stopped_short_of) != (self._kept, self.stopped_short_of)
+        is_needed = self._processes.is_leader and (is_new or (last > 0 and not folder.has(last)))
         if writers_of(arrays).broadcast(is_needed):
-            record = {"facts": self._facts, "notes": self._notes, **progress_of(run)}
+            record = progress_of(run) | {"experiment": self._experiment.record(run)}
             record["stopped_short_of"] = stopped_short_of
             try:
-                write_checkpoint(lambda: folder.adding(run.steps, last), _VERSION, arrays, record)
-                self._kept = stage
+                write_checkpoint(lambda: folder.adding(run.steps, last), arrays, record)
+                self._kept, self.stopped_short_of = stage, stopped_short_of
             except OSError as error:
                 if self._processes.is_leader:
                     earlier = (
@@ -145,9 +150,9 @@ class _Folder:
             raise PermissionError(f"cannot keep checkpoints in {self.path}: it is not writable")
         try:
             self.lock.take()
-        except BlockingIOError:
-            raise
-        except OSError:
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
             return  # A full disk does not stop a run. Each checkpoint tries for the lock again.
         with suppress(OSError):
             (self.path / _DRAFT).unlink()  # A killed run may have left one.

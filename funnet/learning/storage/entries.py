@@ -49,9 +49,7 @@ class Entry(NamedTuple):
 
     def encoded(self, array: Any) -> np.ndarray:
         """The tensor that stands for `array`, or for another with the same bits."""
-        values = on_host(array)
-        values = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
-        return bytes_of(values).view(self.dtype).reshape(self.shape)
+        return bytes_of(on_host(array)).view(self.dtype).reshape(self.shape)
 
     def decoded(self, tensor: np.ndarray) -> Any:
         """The array that `tensor` stands for. It is NumPy's, unless it holds random keys."""

@@ -4,6 +4,7 @@ It is the system's `flock` on a file, which ends with its process however that e
 killed run left behind is in nobody's way.
 """
 
+import errno
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakSet
 
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL  # From a file system without any.
 _open_files: WeakSet[BinaryIO] = WeakSet()
 
 
@@ -51,8 +53,14 @@ class Lock:
                     f"another run is keeping its checkpoints in {self._path.parent}; "
                     "wait for it to end, or use another folder"
                 ) from None
-            except OSError:
-                pass  # This file system has no locks.
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    file.close()
+                    cause = "is read-only for this user" if is_anothers else f"failed ({error.strerror})"
+                    raise OSError(
+                        f"cannot tell whether another run is using {self._path.parent}, since its lock "
+                        f"{cause}; if none is, delete {self._path}, or else use another folder"
+                    ) from error
             self._file = file
 
     def release(self) -> None:

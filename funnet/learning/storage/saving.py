@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, overload
@@ -12,10 +12,11 @@ import jax
 
 from funnet.core.arguments import require_arrays, require_flag
 from funnet.core.errors import describe
+from funnet.core.foreign import as_arrays
 from funnet.core.paths import by_path, differences, is_under, join, shapes_by_path
 from funnet.core.types import Weights
 from funnet.learning.storage.drafts import replacing
-from funnet.learning.storage.reading import opened, require_format
+from funnet.learning.storage.reading import Damaged, opened, require_format
 from funnet.learning.storage.writing import write
 
 _FORMAT, _VERSION = "funnet.format", "1"
@@ -53,7 +54,8 @@ class Unmatched:
 def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, Any] | None = None) -> None:
     """Save weights in a safetensors file.
 
-    The write is atomic: an existing file is either replaced completely or left as it was.
+    The write is atomic: an existing file is either replaced completely or left as it was. Only a file
+    of weights is ever replaced.
 
     If a weight is sharded so that some process lacks a part of it, every process must call `save`. Only
     process 0 then writes the file.
@@ -69,7 +71,7 @@ def save(path: str | os.PathLike[str], weights: Weights, metadata: Mapping[str, 
     if not (metadata is None or isinstance(metadata, Mapping)):
         raise TypeError(f"metadata must be a dict, not {describe(metadata)}")
     header = {_FORMAT: _VERSION, _METADATA: json.dumps(dict(metadata or {}), default=_json_value)}
-    write(destination, by_path(weights), header)
+    write(destination, by_path(as_arrays(weights)), header)
 
 
 @overload
@@ -143,10 +145,23 @@ def require_destination(path: str | os.PathLike[str]) -> None:
         raise IsADirectoryError(f"cannot save to {path}: it is a folder; name a file")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {path}: it is not a regular file")
+    if target.exists() and target.stat().st_size and not _holds_weights(target):
+        raise FileExistsError(
+            f"cannot save to {path}: that file is not one of weights, and would be lost; "
+            "choose another name, or delete it first"
+        )
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot save to {path}: the folder {target.parent} is not writable")
+
+
+def _holds_weights(path: Path) -> bool:
+    """Whether a file is safetensors, and no checkpoint. One that was cut short still starts as they do."""
+    with suppress(Damaged), opened(path) as tensors:
+        return "funnet.checkpoint" not in tensors.header
+    with path.open("rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"  # The end of the header's length, and the start of its JSON.
 
 
 def _unmatched(held: Mapping[str, _Shape], wanted: Mapping[str, _Shape]) -> Unmatched:

@@ -1,6 +1,8 @@
 """Averaged weights: a moving average that each step updates, or a function of the optimiser's state.
 
-Neither kind touches a running statistic or a frozen weight. Those are taken from the weights as they are.
+The running statistics of the last weights would not fit the averaged ones, nor would their average. So in a
+network that has any, the averaged weights also run forward on each batch, and keep statistics of their own. A
+frozen weight, or the state of a learning rule, is taken from the weights as it is.
 """
 
 import math
@@ -14,14 +16,23 @@ from funnet.adapters.base import with_bases, without_bases
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer
-from funnet.core.mode import training
-from funnet.core.state import is_state, next_state
+from funnet.core.mode import Mode, training
+from funnet.core.state import State, is_state, next_state, state_of, with_state
 from funnet.core.types import Tree, Weights
+from funnet.cpu.rewrite import native
+from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
+from funnet.learning.data import take
 from funnet.learning.run import Run, arrays_of
+from funnet.learning.training.passes import Recipe
 
 Average: TypeAlias = float | Callable[[Tree, Weights], Weights]
 """A moving average's decay, or a function of the optimiser's state and the weights."""
+
+
+def is_kept(average: Average | None, weights: Weights) -> bool:
+    """Whether a run must keep an average from step to step. A function's needs that only for statistics."""
+    return _has_statistics(weights) if callable(average) else average is not None
 
 
 def first_average(net: Layer, weights: Weights) -> Weights:
@@ -34,38 +45,71 @@ def average_dtype(weight: jax.Array | jax.ShapeDtypeStruct) -> Any:
     return wide(weight.dtype) if is_float(weight) else weight.dtype
 
 
-def moved_average(average: Weights, weights: Weights, decay: float, steps: jax.Array) -> Weights:
+def next_average(
+    recipe: Recipe, average: Weights, weights: Weights, state: Tree, steps: jax.Array, x: Tree, mode: Mode
+) -> Weights:
+    """The run's `average` after a step on `x`, which led to these weights and optimiser's `state`."""
+    if recipe.average is None:
+        return None
+    trained = without_bases(recipe.net, weights)
+    if callable(recipe.average):
+        moved = _by_function(recipe.average, state, trained)
+    else:
+        moved = _moved(average, trained, recipe.average, steps)
+    moved = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, average)
+    if not _has_statistics(average):
+        return moved
+    average = with_state(moved, state_of(average))
+    whole = with_bases(recipe.net, _like(average, trained), weights)
+    whole, x = cast_floats((whole, take(x, slice(recipe.microbatch_size))), recipe.compute_dtype)
+    net = recipe.net if recipe.kernels is None else native(recipe.net)
+    found = state_of(without_bases(recipe.net, next_state(whole, net.forward(whole, x, mode)[1])))
+    # A batch that the optimiser skips must leave no NaN here either.
+    sound = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(new), new, old), found, state_of(average))
+    return with_state(average, sound)
+
+
+def _moved(average: Weights, weights: Weights, decay: float, steps: jax.Array) -> Weights:
     """The average after one more step, in which each step's weights count `decay` times the next step's.
 
     The shares add up to 1 over the `steps` so far, so the random first weights have none.
     """
     share = (1 - decay) / -jnp.expm1(steps * math.log(decay))
 
-    def moved(old: Tree, new: Tree) -> Tree:
-        if is_state(new) or not is_float(new):
-            return jax.tree.map(lambda old, new: new.astype(old.dtype), old, new)
-        return old + share.astype(old.dtype) * (new.astype(old.dtype) - old)
+    def moved(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old + share.astype(old.dtype) * (new.astype(old.dtype) - old) if is_float(new) else new
 
-    return jax.tree.map(moved, average, weights, is_leaf=is_state)
+    return jax.tree.map(moved, average, weights)
 
 
 def averaged_weights(net: Layer, run: Run, average: Average, x: Tree) -> Weights:
     """The averaged weights of `run`. A trace on `x`, an input's shapes, shows which are frozen."""
-    trained = without_bases(net, run.weights)
+    trained, averaged = without_bases(net, run.weights), arrays_of(run)["moving_average"]
     if callable(average):
-        averaged = average(run.optimizer_state, trained)
-        if jax.tree.map(jnp.shape, averaged) != jax.tree.map(jnp.shape, trained):
-            raise ValueError("the function given as average must return arrays like the weights")
-    else:
-        averaged = arrays_of(run)["moving_average"]
+        kept, averaged = averaged, _by_function(average, run.optimizer_state, trained)
+        averaged = averaged if kept is None else with_state(averaged, state_of(kept))
 
     def chosen(weight: Tree, averaged: Tree, next_value: Tree) -> Tree:
-        return averaged.astype(weight.dtype) if next_value is None else weight
+        return averaged if next_value is None or type(weight) is State else weight
 
     next_values = without_bases(net, _next_values.eval_shape(net, abstract(run.weights), x))
-    return with_bases(
-        net, jax.tree.map(chosen, trained, averaged, next_values, is_leaf=is_state), run.weights
-    )
+    own = jax.tree.map(chosen, trained, _like(averaged, trained), next_values, is_leaf=is_state)
+    return with_bases(net, own, run.weights)
+
+
+def _by_function(average: Callable[[Tree, Weights], Weights], state: Tree, weights: Weights) -> Weights:
+    averaged = average(state, weights)
+    if jax.tree.map(jnp.shape, averaged) != jax.tree.map(jnp.shape, weights):
+        raise ValueError("the function given as average must return arrays like the weights")
+    return averaged
+
+
+def _like(averaged: Weights, weights: Weights) -> Weights:
+    return jax.tree.map(lambda new, weight: new.astype(weight.dtype), averaged, weights)
+
+
+def _has_statistics(weights: Weights) -> bool:
+    return any(type(leaf) is State for leaf in jax.tree.leaves(weights, is_leaf=is_state))
 
 
 @compiled(fixed=1)

@@ -1,19 +1,16 @@
-"""The user's data, as each epoch reads it, and the facts by which a checkpoint knows it."""
+"""The user's data, as each epoch reads it, and what a checkpoint knows of it."""
 
 import itertools
 import math
-import zlib
-from collections.abc import Iterator, Sized
-from functools import reduce
+from collections.abc import Iterable, Iterator, Sized
 
 import jax
 import numpy as np
 
 from funnet.core.arguments import whole_number
-from funnet.learning.data import Batch, Data, batches, count, is_pair
-from funnet.learning.run import Place
+from funnet.learning.data import Batch, Data, batches, count, is_pair, take
+from funnet.learning.run import Order, Place
 from funnet.learning.training.chunks import Chunk, chunks_of_batches, chunks_of_rows, growing_lengths
-from funnet.learning.transfers import bytes_of
 
 
 class Feed:
@@ -23,6 +20,8 @@ class Feed:
 
     Attributes:
         first: The whole of a pair, or an iterable's first batch.
+        first_batch: No more of that than a batch.
+        is_shuffled: Whether a pair is shuffled.
         batch_size: The size of the first batch.
         steps: The number of batches in an epoch, if that is known.
     """
@@ -31,8 +30,10 @@ class Feed:
         self._data, self._is_pair, self._readers, source = data, is_pair(data), readers, batches(data)
         self.first = next(source)
         self._begun: Iterator[Batch] | None = itertools.chain([self.first], source)
-        self._seed = None if key is None else np.asarray(jax.random.key_data(key)).tolist()
         self._lengths, examples = growing_lengths(), count(self.first) * readers
+        self.is_shuffled = self._is_pair and key is not None
+        seed = np.asarray(jax.random.key_data(key)).tolist() if self._is_pair and key is not None else None
+        self._order = Order(examples if self._is_pair else None, readers, seed)
         if self._is_pair:
             self.batch_size = whole_number(batch_size, "batch_size")
             self.steps: int | None = math.ceil(examples / self.batch_size)
@@ -43,25 +44,31 @@ class Feed:
                 f"batch_size is that of the whole batch, so it must be a multiple of the {readers} processes "
                 f"that each read a share of it, not {batch_size}"
             )
+        self.first_batch = take(self.first, slice(self.batch_size))
 
-    def facts(self) -> dict[str, object]:
-        """What must be the same for a run to carry on from a position in this data."""
-        if not self._is_pair:
-            return {"batch size": self.batch_size, "number of batches": self.steps}
-        facts: dict[str, object] = {
-            "batch size": self.batch_size,
-            "number of examples": count(self.first) * self._readers,
-            "shuffle": self._seed is not None,
-        }
-        if self._readers == 1:
-            labels = [leaf for leaf in jax.tree.leaves(self.first[1]) if leaf.dtype.kind in "iub"]
-            facts["labels"] = [zlib.crc32(leaf.astype("<i8").tobytes()) for leaf in labels]
-        return facts
+    def sizes(self) -> dict[str, int | None]:
+        """The amount of data, as far as it is known."""
+        batches = None if self._is_pair else self.steps
+        return {"number of examples": self._order.examples, "number of batches": batches}
 
-    def checksum(self) -> int | None:
-        """A checksum of all of a pair. An iterable has none, since it may vary its batches on purpose."""
-        leaves = map(bytes_of, jax.tree.leaves(self.first))
-        return reduce(lambda sofar, leaf: zlib.crc32(leaf.data, sofar), leaves, 0) if self._is_pair else None
+    def known_batches(self) -> Iterable[Batch]:
+        """The data that is at hand: all of a pair or of a list, and the first batch of any other iterable."""
+        return batches(self._data) if isinstance(self._data, list) and not self._is_pair else [self.first]
+
+    def varies(self) -> bool:
+        """Whether this is a loader that starts each pass otherwise, as one that shuffles or augments does."""
+        if self._is_pair or isinstance(self._data, list | Iterator):
+            return False
+        first = jax.tree.map(np.copy, self.first)  # A loader may reuse its buffers.
+        self._begun, pairs = None, zip(*map(jax.tree.leaves, (first, next(batches(self._data)))), strict=True)
+        return any(old.tobytes() != new.tobytes() for old, new in pairs)
+
+    def resumed(self, place: Place) -> Place:
+        """Where to carry on. An epoch that has begun keeps its order, or starts again if that cannot fit."""
+        order = place.order or self._order
+        if place.batches and (order[:2] == self._order[:2] or place.examples == order.examples):
+            return place._replace(order=order)
+        return Place(place.epochs, order=self._order)
 
     def chunks(self, after: Place, most: float, room: float = 0) -> Iterator[Chunk]:
         """What is left of an epoch. An iterable is asked for at `most` that many more batches.
@@ -69,12 +76,15 @@ class Feed:
         Up to `room` bytes of a pair may be read where they are, as `Rows`.
         """
         epoch, readers = after.epochs + 1, self._readers
+        assert after.order is not None
+        if after.examples == after.order.examples:
+            return
         if self._is_pair:
-            order = np.arange(count(self.first))
-            if self._seed is not None:
-                np.random.default_rng([*self._seed, epoch]).shuffle(order)
+            rows = np.arange(count(self.first))
+            if after.order.seed is not None:
+                np.random.default_rng([*after.order.seed, epoch]).shuffle(rows)
             yield from chunks_of_rows(
-                self.first, order[after.examples // readers :], self.batch_size // readers, room
+                self.first, rows[after.examples // readers :], self.batch_size // readers, room
             )
             return
         source, self._begun = self._begun or batches(self._data, epoch), None

@@ -59,8 +59,8 @@ def steps_in_place(
     """
 
     def one(loop: _Loop) -> _Loop:
-        whole = joined(recipe, loop.carry, bases)
-        found, update = learn(recipe, whole, batch_at(loop.at, stacked), key)
+        whole, batch = joined(recipe, loop.carry, bases), batch_at(loop.at, stacked)
+        found, update = learn(recipe, whole, batch, key)
         next_values = jax.tree.map(
             lambda old, new: None if new is None else _chosen(skip, old, new),
             whole.weights,
@@ -72,7 +72,7 @@ def steps_in_place(
         is_good = (jnp.isfinite(found.means.loss) | skip) & ~_any(faults)
         carry = lax.cond(
             is_good,
-            lambda: carried(recipe, next_carry(recipe, whole, *update(), next_values)),
+            lambda: carried(recipe, next_carry(recipe, whole, update, next_values, batch, key)),
             lambda: loop.carry,
         )
         losses = noted(loop.losses, loop.at, (found.means.loss, found.means.penalties))

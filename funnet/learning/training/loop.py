@@ -13,8 +13,7 @@ import numpy as np
 from funnet.core.errors import describe
 from funnet.core.gradients import abstract
 from funnet.core.types import Weights
-from funnet.learning.data import take
-from funnet.learning.evaluation.evaluate import mean_loss
+from funnet.learning.evaluation.evaluate import ignoring_as, mean_loss
 from funnet.learning.run import (
     Diverged,
     Interrupted,
@@ -22,6 +21,7 @@ from funnet.learning.run import (
     Step,
     after_entry,
     after_epoch,
+    at_place,
     running_loss,
     with_averaged,
     with_best,
@@ -96,7 +96,7 @@ class Loop:
         run = self._devices.gathered(self._stepper.run(to_keep=True))
         if self._watch.average is None:
             return run
-        x = abstract(take(self._feed.first[0], slice(self._feed.batch_size)))
+        x = abstract(self._feed.first_batch[0])
         return with_averaged(run, averaged_weights(self._recipe.net, run, self._watch.average, x))
 
     def _is_finished(self) -> bool:
@@ -122,7 +122,7 @@ class Loop:
             with self._processes.sharing_errors(), self._signals.released():
                 should_stop = bool(self._watch.callback(run))
             self._is_stopped = bool(self._processes.broadcast(should_stop))
-        if self._budget.every is None or self._is_time_to_save():
+        if self._is_time_to_save(self._stepper.progress if self._budget.every is None else None):
             self._save()
 
     def _take_steps(self, title: str) -> bool:
@@ -151,7 +151,8 @@ class Loop:
     def _current_supply(self) -> Supply:
         if self._supply is None:
             progress, room = self._stepper.progress, self._devices.room(self._recipe.kernels)
-            chunks = self._feed.chunks(progress.position.place, self._budget.steps - progress.steps, room)
+            self._stepper.progress = at_place(progress, place := self._feed.resumed(progress.position.place))
+            chunks = self._feed.chunks(place, self._budget.steps - progress.steps, room)
             self._supply = Supply(chunks, self._devices, self._signals)
         return self._supply
 
@@ -183,11 +184,12 @@ class Loop:
         if self._watch.log is not None and self._processes.is_leader:
             self._watch.log(number, figures)  # Signals wait, so that the log has no gap after a resumption.
 
-    def _is_time_to_save(self) -> bool:
-        return self._store.has_folder and bool(self._processes.broadcast(self._store.due))
+    def _is_time_to_save(self, after_an_epoch: Run | None = None) -> bool:
+        return self._store.has_folder and bool(self._processes.broadcast(self._store.is_due(after_an_epoch)))
 
     def _save(self) -> None:
-        self._store.keep(self._stepper.run(to_keep=False), self._budget.limits() if self._is_stopped else 0)
+        limits = [self._budget.epochs, self._budget.steps] if self._is_stopped else None
+        self._store.keep(self._stepper.run(to_keep=False), limits)
 
     def _can_save_after(self, error: BaseException) -> bool:
         """Saving shards takes every process, so it would wait for ever after an error of this one alone."""
@@ -223,9 +225,10 @@ def _validate(recipe: Recipe, weights: Weights, watch: Watch) -> tuple[float | N
     """The mean loss of the validation data, and each metric of it."""
     if watch.validation is None:
         return None, {}
+    metrics = {name: ignoring_as(recipe.loss, metric) for name, metric in watch.metrics.items()}
     measured = {
         name: _number(metric(recipe.net, weights, watch.validation), f"the metric {name}")
-        for name, metric in watch.metrics.items()
+        for name, metric in metrics.items()
     }
     return mean_loss(recipe.net, weights, watch.validation, recipe.loss), measured
 

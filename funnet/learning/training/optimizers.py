@@ -137,8 +137,7 @@ def is_cheap(optimizer: Any, weights: Weights, state: Tree) -> bool:
     return not program.effects and _operations(program).isdisjoint({"dot_general", "while", "scan"})
 
 
-@compiled(fixed=1)
-def _trial(optimizer: Any, weights: Weights, state: Tree) -> tuple[Weights, Tree]:
+def trial_update(optimizer: Any, weights: Weights, state: Tree, **statistics: Tree) -> tuple[Weights, Tree]:
     """An update for a made-up loss. It is only traced. The loss has a product, as a network does."""
     dtype = wide(jnp.result_type(*(leaf.dtype for leaf in jax.tree.leaves(weights)), jnp.bfloat16))
 
@@ -150,7 +149,10 @@ def _trial(optimizer: Any, weights: Weights, state: Tree) -> tuple[Weights, Tree
         return jax.tree.map(lambda zero: zero + loss(weights).astype(zero.dtype), zero_gradient(weights))
 
     objective = Objective(jnp.zeros((), dtype).real, loss, loss, grads)
-    return updated(optimizer, zero_gradient(weights), state, weights, objective)
+    return updated(optimizer, zero_gradient(weights), state, weights, objective, **statistics)
+
+
+_trial = compiled(fixed=1)(trial_update)
 
 
 def _holds(state: Tree, kind: type) -> bool:

@@ -43,7 +43,8 @@ class Recipe(NamedTuple):
     update_in_backward: bool = False
     shards: Shards | None = None
     """How the weights are divided among devices."""
-    average_decay: float | None = None
+    average: float | Callable[[Tree, Weights], Weights] | None = None
+    """How each step moves the average that the run keeps, if it keeps one."""
 
     def divided(self, tree: Tree) -> Tree:
         """`tree`, in compiled code, with whatever is shaped like a weight divided as that weight is."""

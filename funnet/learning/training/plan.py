@@ -37,15 +37,9 @@ class Budget:
         last_entry = run.steps - run.position.steps
         return min(self.steps, (last_entry // self.every + 1) * self.every)
 
-    def limits(self) -> Any:
-        """The budget as a checkpoint records it: the epochs alone, or a list of those and the steps."""
-        epochs, steps = (None if math.isinf(limit) else limit for limit in (self.epochs, self.steps))
-        return epochs if steps is None else [epochs, steps]
-
-    def is_within(self, limits: Any) -> bool:
-        """Whether this asks for no more than a budget with those `limits` did."""
-        epochs, steps = limits if isinstance(limits, list) else (limits, None)
-        return (epochs is None or self.epochs <= epochs) and (steps is None or self.steps <= steps)
+    def is_within(self, epochs: float, steps: float) -> bool:
+        """Whether this asks for no more than a budget of those `epochs` and `steps` did."""
+        return self.epochs <= epochs and self.steps <= steps
 
     def require_room_after(self, run: Run) -> None:
         """Refuse a run to resume that has nothing left to do."""

@@ -1,7 +1,9 @@
 """Signals during training, such as Ctrl-C and SIGTERM. They wait for a moment at which the run is whole."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -34,6 +36,7 @@ class Signals:
     def __init__(self, is_saved: bool, can_release: bool) -> None:
         self._is_saved, self._can_release, self._process = is_saved, can_release, os.getpid()
         self._own_handlers: dict[int, Any] = {}
+        self._actions: dict[int, Any] = {}
         self._waiting: list[tuple[int, FrameType | None]] = []
         self._is_released = self.is_terminated = False
 
@@ -42,19 +45,19 @@ class Signals:
             for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
                 own = signal.getsignal(number)
                 if callable(own) or (number == signal.SIGTERM and own == signal.SIG_DFL):
-                    self._own_handlers[number] = own
+                    self._own_handlers[number], self._actions[number] = own, _action_of(number)
                     signal.signal(number, self._receive)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for number, own in self._own_handlers.items():
+        for number in self._own_handlers:
             if signal.getsignal(number) == self._receive:  # A callback may have set another.
-                signal.signal(number, own)
+                self._restore(number)
         for number, frame in self._waiting:
             # An error that is on its way out holds the run, so a later one must not take its place.
             with suppress(Exception, KeyboardInterrupt) if kind else nullcontext():
                 self._own_handlers[number](number, frame)
-        if self.is_terminated and (kind is None or callable(self._own_handlers[signal.SIGTERM])):
+        if self.is_terminated and (kind is None or (self._is_saved and _is_handled(signal.SIGTERM))):
             signal.raise_signal(signal.SIGTERM)
 
     def deliver(self) -> None:
@@ -78,10 +81,15 @@ class Signals:
         finally:
             self._is_released = False
 
+    def _restore(self, number: int) -> None:
+        signal.signal(number, self._own_handlers[number])
+        if sys.platform != "win32":
+            ctypes.CDLL(None).sigaction(number, self._actions[number], None)
+
     def _receive(self, number: int, frame: FrameType | None) -> None:
         own = self._own_handlers[number]
         if os.getpid() != self._process:  # This is a loader's worker, which was forked with our handlers.
-            signal.signal(number, own)
+            self._restore(number)
             signal.raise_signal(number)
             return
         if number == signal.SIGTERM and (self._is_saved or not callable(own)):
@@ -90,3 +98,16 @@ class Signals:
             self._waiting.append((number, frame))
         if self._is_released:
             self.deliver()
+
+
+def _action_of(number: int) -> Any:
+    """The system's record of a signal's handler. Python knows nothing of one that C has set, as JAX does."""
+    action = ctypes.create_string_buffer(512)  # This has room for any system's `struct sigaction`.
+    if sys.platform != "win32":
+        ctypes.CDLL(None).sigaction(number, None, action)
+    return action
+
+
+def _is_handled(number: int) -> bool:
+    """Whether the program has a handler, in Python or in C. The record starts with its address."""
+    return callable(signal.getsignal(number)) or bool(ctypes.c_void_p.from_buffer(_action_of(number)))

@@ -9,12 +9,13 @@ import numpy as np
 from funnet.adapters.base import without_bases
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract
-from funnet.core.paths import differences, shapes_by_path
+from funnet.core.paths import differences, nested_as, shapes_by_path
 from funnet.core.types import Tree, Weights
 from funnet.learning.run import Run, arrays_of, map_arrays, new_run, with_arrays, with_averaged
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import average_dtype, first_average
 from funnet.learning.training.devices import Devices
+from funnet.learning.training.hyperparameters import with_new_hyperparameters
 from funnet.learning.training.optimizers import first_state
 from funnet.learning.training.passes import Recipe
 
@@ -31,24 +32,26 @@ def shapes_of_a_run(recipe: Recipe, given: Run, devices: Devices) -> Run:
     return map_arrays(lambda tree: jax.tree.map(_with_sharding, tree, shards.of(tree)), like)
 
 
-def first_run(recipe: Recipe, given: Run, like: Run, devices: Devices, store: Checkpoints) -> tuple[Run, Any]:
-    """The later of the `given` run and the newest checkpoint, on the devices.
-
-    It also returns `None` if that is not the checkpoint, and else what the checkpoint says of an early stop.
-    """
-    run, stopped_short_of = store.restored(like)
-    if run is like or (run.steps, len(run.history)) < (given.steps, len(given.history)):
-        run, stopped_short_of = with_averaged(given, None), None
-        run = run if run.steps else new_run(run.weights, None)
+def first_run(
+    recipe: Recipe, given: Run, like: Run, devices: Devices, store: Checkpoints
+) -> tuple[Run, bool]:
+    """The later of the `given` run and the newest checkpoint, on the devices, and whether it is that one."""
+    run = store.restored(like)
+    is_restored = run is not like and (run.steps, len(run.history)) >= (given.steps, len(given.history))
+    if not is_restored:
+        run = with_averaged(given, None) if given.steps else new_run(given.weights, None)
         run = map_arrays(lambda tree: devices.placed(jax.tree.map(_definite, tree)), run)
-        if not run.steps:
-            run = with_arrays(run, optimizer_state=devices.placed(_new_state(recipe, run.weights)))
+        state = run.optimizer_state if run.steps else devices.placed(_new_state(recipe, run.weights))
+        run = with_arrays(run, optimizer_state=nested_as(like.optimizer_state, state))
+    run = with_new_hyperparameters(
+        run, recipe.optimizer, without_bases(recipe.net, run.weights), devices.placed
+    )
     average = arrays_of(run)["moving_average"]
-    if recipe.average_decay is None:
+    if recipe.average is None:
         average = None
     elif average is None:
         average = first_average(recipe.net, run.weights)
-    return with_arrays(run, moving_average=average), stopped_short_of
+    return with_arrays(run, moving_average=average), is_restored
 
 
 def _new_state(recipe: Recipe, weights: Weights, only_shapes: bool = False) -> Tree:

@@ -19,7 +19,7 @@ from funnet.core.types import Tree, Weights
 from funnet.cpu.barrier import all_at_once
 from funnet.cpu.rows import Rows, is_rows
 from funnet.learning.data import Batch, count
-from funnet.learning.training.averaging import moved_average
+from funnet.learning.training.averaging import next_average
 from funnet.learning.training.early_updates import EarlyUpdates
 from funnet.learning.training.optimizers import Objective, updated
 from funnet.learning.training.passes import Pass, Recipe, accumulated, mode_of, one_pass
@@ -47,7 +47,8 @@ Update = Callable[[], tuple[Weights, Tree]]
 def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Carry, Losses]:
     """Learn from one batch, and return its mean loss. `key` and the step's number fix its randomness."""
     found, update = learn(recipe, carry, batch, key)
-    return next_carry(recipe, carry, *update(), found.next_values), (found.means.loss, found.means.penalties)
+    losses = found.means.loss, found.means.penalties
+    return next_carry(recipe, carry, update, found.next_values, batch, key), losses
 
 
 def learn(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Pass, Update]:
@@ -56,12 +57,14 @@ def learn(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[P
     return way(recipe, carry, batch, mode_of(key, carry.step))
 
 
-def next_carry(recipe: Recipe, carry: Carry, weights: Weights, state: Tree, next_values: Tree) -> Carry:
+def next_carry(
+    recipe: Recipe, carry: Carry, update: Update, next_values: Tree, batch: Batch, key: jax.Array
+) -> Carry:
     """The carry after an update. The network's own `next_values` overwrite what the optimiser did."""
-    weights, number, average = update_state(weights, Kept(next_values, ())), carry.step + 1, None
-    if recipe.average_decay is not None:
-        trained = without_bases(recipe.net, weights)
-        average = moved_average(carry.moving_average, trained, recipe.average_decay, number)
+    weights, state = update()
+    weights, number = update_state(weights, Kept(next_values, ())), carry.step + 1
+    mode = mode_of(key, carry.step)
+    average = next_average(recipe, carry.moving_average, weights, state, number, batch[0], mode)
     return Carry(weights, state, number, average)
 
 

@@ -3,8 +3,7 @@
 import json
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
 from typing import Any
 
@@ -18,19 +17,21 @@ from jax.typing import DTypeLike
 from funnet.adapters.base import loras_in
 from funnet.core.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
 from funnet.core.errors import describe
+from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import require_key
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
 from funnet.cpu import library
 from funnet.cpu.swapping import on_one_device
-from funnet.learning.data import Data, batches, is_pair, take
+from funnet.learning.data import Data, batches, is_pair
 from funnet.learning.evaluation.evaluate import require_fit
 from funnet.learning.run import Run, new_run
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training import plan
-from funnet.learning.training.averaging import Average
+from funnet.learning.training.averaging import Average, is_kept
 from funnet.learning.training.devices import Devices, ordinary
+from funnet.learning.training.experiment import Experiment, allowed_changes
 from funnet.learning.training.feed import Feed
 from funnet.learning.training.loop import Loop
 from funnet.learning.training.passes import Recipe
@@ -70,6 +71,7 @@ def train(
     average: Average | None = None,
     shard: Shard | None = None,
     local_data: bool = False,
+    allow_changes: str | Iterable[str] = (),
 ) -> Run:
     """Train a network on data, and return a `Run` that holds the new weights and the history of the loss.
 
@@ -96,8 +98,8 @@ def train(
             returns true, training stops.
         progress: Whether to show progress on standard error. By default, it is shown only in a terminal.
         resume: An earlier run to carry on from. Its weights are used in place of `weights`.
-        checkpoints: A folder to save the run in as it goes. If the folder already holds a run, training
-            carries on from there.
+        checkpoints: A folder to save the run in as it goes. If the folder already holds a run of the same
+            experiment, training carries on from there. A run of another is refused.
         checkpoint_seconds: The time between checkpoints. Unless you give `every`, one is also saved at the
             end of each epoch.
         microbatch_size: Turns on gradient accumulation. Each batch goes through the network this many
@@ -126,6 +128,8 @@ def train(
         shard: A function of a weight's `(path, shape)` that returns the `PartitionSpec` by which that weight
             is divided over `mesh`.
         local_data: If true, each of several processes passes only its own share of the data.
+        allow_changes: The names of the arguments that may differ from those of the run in `checkpoints`,
+            such as `["optimizer"]`. Training then carries on from that run's weights, with the new arguments.
 
     Raises:
         Interrupted: On Ctrl-C or SIGTERM. The error's `run` holds the work done so far.
@@ -135,6 +139,7 @@ def train(
     recipe = _with_backward_options(recipe, clip_examples, statistics, update_in_backward)
     budget = plan.budget(epochs, steps, every)
     watch = plan.watch(validation, metrics, average, keep_best, callback, log)
+    allowed = allowed_changes(allow_changes)
     require_key(key)
     seconds, given = real_number(checkpoint_seconds, "checkpoint_seconds", 0), _given(weights, resume, budget)
     devices = Devices(mesh, shard, local_data, given.weights)
@@ -142,7 +147,7 @@ def train(
         sharding=devices.sharding,
         shards=devices.shards,
         kernels=library.choice().instruction_set if mesh is None and on_one_device(given.weights) else None,
-        average_decay=None if callable(watch.average) else watch.average,
+        average=watch.average if is_kept(watch.average, given.weights) else None,
     )
     shown = devices.processes.is_leader and (sys.stderr.isatty() if progress is None else progress)
 
@@ -157,20 +162,20 @@ def train(
             require_fit(net, loss, like.weights, next(batches(validation)))
         devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))
 
-        is_compared = checkpoints is not None or devices.processes.are_several
-        facts = {**feed.facts(), "key": np.asarray(unwrap_key(key)).tolist()} if is_compared else {}
-        _require_agreement(devices, facts, budget, watch, checkpoints is not None, given.weights)
-        _warn_if_data_differs(devices, feed)
-        notes = {} if checkpoints is None else {"network": repr(net), "data": feed.checksum()}
-        with Checkpoints(checkpoints, seconds, facts, notes, devices.processes) as store:
-            run, stopped_short_of = first_run(recipe, given, like, devices, store)
-            is_restored = stopped_short_of is not None
+        seed, experiment = np.asarray(unwrap_key(key)).tolist(), None
+        _require_agreement(devices, feed, seed, budget, watch, checkpoints is not None, given.weights)
+        if checkpoints is not None:
+            experiment = Experiment(recipe, weights, given, like, feed, seed, watch, devices, allowed)
+        with Checkpoints(checkpoints, seconds, experiment, devices.processes) as store:
+            run, is_restored = first_run(recipe, given, like, devices, store)
             budget.require_not_past(run, f"the run in {checkpoints}" if is_restored else "the run to resume")
             if shown and is_restored:
                 report_resumption(checkpoints, run)
             loop = Loop(recipe, run, step_key, feed, budget, watch, devices, store, shown)
             del run  # Or its arrays would stay until training has ended.
-            return loop.run() if is_restored and budget.is_within(stopped_short_of) else loop.to_the_end()
+            if is_restored and store.stopped_short_of and budget.is_within(*store.stopped_short_of):
+                return loop.run()
+            return loop.to_the_end()
 
 
 def _recipe(net: Layer, loss: Layer, optimizer: Any, microbatch_size: int | None, dtype: Any) -> Recipe:
@@ -211,7 +216,7 @@ def _with_backward_options(recipe: Recipe, clip: float | None, statistics: bool,
 
 def _given(weights: Weights, resume: Run | None, budget: plan.Budget) -> Run:
     """The run that the arguments start from. A new one has no optimiser state yet."""
-    run = new_run(weights, None) if resume is None else resume
+    run = new_run(as_arrays(weights), None) if resume is None else resume
     if not isinstance(run, Run):
         raise TypeError(f"resume must be the run that train returned, not {describe(resume)}")
     require_arrays(run.weights)
@@ -221,14 +226,20 @@ def _given(weights: Weights, resume: Run | None, budget: plan.Budget) -> Run:
 
 
 def _require_agreement(
-    devices: Devices, facts: object, budget: plan.Budget, watch: plan.Watch, is_saved: bool, weights: Weights
+    devices: Devices,
+    feed: Feed,
+    seed: list[int],
+    budget: plan.Budget,
+    watch: plan.Watch,
+    is_saved: bool,
+    weights: Weights,
 ) -> None:
     """Refuse arguments with which one process would wait for ever for another, or learn something else."""
     if not (processes := devices.processes).are_several:
         return
     processes.require_agreement(
         "data (with local_data, its amount), batch size, epochs, steps and key",
-        _as_array([facts, astuple(budget)]),
+        _as_array([feed.sizes(), feed.batch_size, feed.is_shuffled, seed, astuple(budget)]),
     )
     are_absent = [each is None for each in (watch.validation, watch.average, watch.score, watch.callback)]
     processes.require_agreement(
@@ -236,17 +247,10 @@ def _require_agreement(
         _as_array([are_absent, is_saved]),
     )
     processes.require_agreement("weights", weights)
-    if devices.is_sharded and watch.validation is not None and not isinstance(watch.validation, Iterator):
+    if devices.readers == 1:  # Each would train on only its share of its own batches, and lose the rest.
+        processes.require_agreement("data; if each reads its own part, pass local_data=True", feed.first)
+    if watch.validation is not None and not isinstance(watch.validation, Iterator):
         processes.require_agreement("validation data", next(batches(watch.validation)))
-
-
-def _warn_if_data_differs(devices: Devices, feed: Feed) -> None:
-    if devices.readers == 1 and not devices.processes.agree_on(take(feed.first, slice(feed.batch_size))):
-        warnings.warn(
-            "the processes have different data, and each trains on only its share of every batch; if "
-            "each reads its own part of the data, pass local_data=True",
-            stacklevel=3,
-        )
 
 
 def _as_array(value: object) -> np.ndarray:
