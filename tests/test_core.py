@@ -24,6 +24,16 @@ def paths(net):
     return seen
 
 
+def test_a_chain_that_grows_in_a_loop_is_made_once(monkeypatch):
+    layers, sizes = [scale() for _ in range(4001)], []
+    monkeypatch.setattr("funnet.core.chain.connect", lambda *all: sizes.append(len(all)) or fn.connect(*all))
+    net = layers[2000]
+    for step in range(1, 2001):
+        earlier, net = net, layers[2000 - step] >> net >> layers[2000 + step]
+    assert list(net.parts.values()) == layers and type(net) is fn.Layer and sizes == [4001]
+    assert list(earlier.parts.values()) == layers[1:-1]
+
+
 def test_a_layer_is_an_immutable_hashable_triple():
     layer = scale()
     assert tuple(layer) == (layer.init, layer.forward, layer.backward)

@@ -1,5 +1,7 @@
 """Chains: `connect` and `>>`."""
 
+from typing import Any
+
 import jax
 
 from funnet.core.builtin import builtin
@@ -55,10 +57,37 @@ def chained_init(parts: Parts) -> Init:
 def splice(left: Layer, right: Layer) -> Layer:
     """`left >> right`: one chain, in which an unedited positional chain on either side is opened up."""
     require_layer(right, "the right side of >>")
-    layers: list[Layer] = []
-    for side in left, right:
-        layers += side.parts.values() if _is_open(side.rebuild) else [side]
-    return connect(*layers)
+    return _Spliced(left, right)
+
+
+class _Spliced(Layer):
+    """Two sides that become their chain when any attribute is first read.
+
+    Making a chain takes a step for each part. If each `net = net >> layer` of a loop made one, the loop
+    would take time in proportion to the square of its length.
+    """
+
+    def __init__(self, left: Layer, right: Layer) -> None:
+        _fields(self)["sides"] = left, right
+
+    def __getattribute__(self, name: str) -> Any:
+        layers: list[Layer] = []
+        waiting: list[Layer] = [self]
+        while waiting:
+            side = waiting.pop()
+            if sides := _fields(side).get("sides"):
+                waiting += reversed(sides)
+            else:
+                layers += side.parts.values() if _is_open(side.rebuild) else [side]
+        _fields(self).update(vars(connect(*layers)))
+        object.__setattr__(self, "__class__", Layer)
+        _fields(self).pop("sides", None)
+        return getattr(self, name)
+
+
+def _fields(layer: Layer) -> dict[str, Any]:
+    """`vars(layer)`, which leaves a `_Spliced` as it is."""
+    return object.__getattribute__(layer, "__dict__")
 
 
 def _is_open(rebuild: object) -> bool:
