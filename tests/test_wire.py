@@ -90,6 +90,53 @@ def test_ids_may_be_made_with_astype_and_stay_ids_when_they_are_moved():
     assert_identical((y, dx), (weights["embed"]["table"][np.array([[0, 2, 2]])], jnp.zeros((1, 2))))
 
 
+ON_IDS = {
+    "t - 1": lambda t, x, np: t - 1,
+    "a sum and a product": lambda t, x, np: 2 * t + 1,
+    "signs": lambda t, x, np: abs(-t) * np.sign(t),
+    "bounds": lambda t, x, np: np.maximum(np.clip(t - 2, -1, 1), 0),
+    "digits": lambda t, x, np: (t + 2**24 + 1) % 7 + t // 2,
+    "reductions": lambda t, x, np: (
+        t.max(1, keepdims=True) - t.sum(1, keepdims=True) // 4 + t @ np.eye(3, dtype=int)
+    ),
+    "tests of ids": lambda t, x, np: np.where((t > 1) & (t != 4), t - 1, 0) + (t == 1),
+    "tests of floats": lambda t, x, np: np.where(x > 0, t, 0) + t * (x < 1),
+    "floats": lambda t, x, np: t / 2 + t * 0.5 + t.mean() + np.exp(t) + t.astype(float) * x,
+    "a float constant": lambda t, x, np: t - 1.0,
+}
+
+
+@pytest.mark.parametrize("kind", ["wire", "graph"])
+@pytest.mark.parametrize("name", ON_IDS)
+def test_arithmetic_on_ids_has_jax_s_dtype_and_value(name, kind):
+    def function(pair):
+        return ON_IDS[name](*pair, np)
+
+    given = jnp.array([[1, 2, 3], [4, 1, 2]]), X[:2, :3]
+    layer = fn.wire(function) if kind == "wire" else fn.graph.trace(function, given).layer()
+    y, expected = layer((), given), ON_IDS[name](*given, jnp)
+    assert y.dtype == expected.dtype
+    np.testing.assert_allclose(y, expected, 1e-6)
+
+
+def test_shifted_ids_train_an_embedding_with_or_without_padding():
+    net, ids = fn.wire(lambda t, f: f(t - 1), f=fn.embedding(3, 1)), np.array([[1, 3, 3], [2, 1, 1]])
+    weights, ones = net.init(KEY, ids), np.ones((2, 3, 1), "float32")
+    y, dx, grads = by_hand(net, fn.INFERENCE)(weights, ids, ones)
+    assert dx is None and grads["f"]["table"].ravel().tolist() == [3, 1, 2]
+    assert_identical(y, weights["f"]["table"][ids - 1])
+    _, _, grads = by_hand(net, fn.INFERENCE)(
+        weights, fn.Padded.stack([[1, 3, 3], [2]]), fn.Padded(ones, None)
+    )
+    assert grads["f"]["table"].ravel().tolist() == [1, 1, 2]
+
+
+def test_bytes_and_booleans_count_without_wrapping():
+    pixels = np.array([[0, 200]], np.uint8)
+    assert fn.wire(lambda x: (x - 128) / 128)((), pixels).tolist() == [[-1, 0.5625]]
+    assert fn.wire(lambda x: (x > 0) + (x > 1) - (x == 0))((), pixels).tolist() == [[-1, 2]]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "bool"])
 def test_check_finds_no_fault_in_a_cast(dtype):

@@ -84,7 +84,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     def first_mixed(ranks: Sequence[int], at: int) -> int:
         return next((axis for axis, width in enumerate(widths(ranks[at])) if any(width)), ranks[at])
 
-    return operator("pad", lambda x: padded(x, constant_values), pull, push, first_mixed, moves=True)(x)
+    return operator("pad", lambda x: padded(x, constant_values), pull, push, first_mixed, "", "moves")(x)
 
 
 def _unpadded(dy: jax.Array, axis: int, size: int, width: list[int], mode: str) -> jax.Array:

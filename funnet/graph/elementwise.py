@@ -15,14 +15,19 @@ import jax.numpy as jnp
 
 from funnet.core.errors import LayerError
 from funnet.display.table import counted
-from funnet.graph.operator import Arrays, Changes, Operator, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, operator, unbroadcast
 
 Slopes = Callable[..., Sequence[Any]]
 """`(y, *operands)` to a slope for each operand, or `None` where it is always zero."""
 
 
 def elementwise(
-    name: str, count: int | None, value: Callable[..., Any], slopes: Slopes, symbol: str = ""
+    name: str,
+    count: int | None,
+    value: Callable[..., Any],
+    slopes: Slopes,
+    symbol: str = "",
+    integers: OnIntegers = "floats",
 ) -> Operator:
     """An operator of `count` operands, or of any number, which are broadcast together."""
 
@@ -54,7 +59,7 @@ def elementwise(
         """Broadcasting moves every axis of an operand that has fewer than the others."""
         return ranks[at] if ranks[at] == max(ranks) else 0
 
-    return operator(name, checked, pull, push, first_mixed, symbol, is_elementwise=True)
+    return operator(name, checked, pull, push, first_mixed, symbol, integers, is_elementwise=True)
 
 
 def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Operator]:
@@ -120,31 +125,35 @@ def _power_slopes(y: jax.Array, base: jax.Array, exponent: jax.Array) -> list[An
     return [by_base, y * jnp.log(jnp.where(base == 0, 1, base))]
 
 
+arithmetic = functools.partial(elementwise, integers="computes")
+"""An elementwise operator that makes integers of integers, so that ids stay ids."""
+
+
 def step(name: str, count: int, value: Callable[..., Any], symbol: str = "") -> Operator:
     """An operator that is constant between its jumps, and so has no gradient. True is 1 and false is 0."""
-    return elementwise(name, count, value, lambda y, *operands: [None] * count, symbol)
+    return arithmetic(name, count, value, lambda y, *operands: [None] * count, symbol)
 
 
-add = elementwise("add", None, _folded(jnp.add), lambda y, *operands: [1] * len(operands), "+")
-multiply = elementwise("multiply", None, _folded(jnp.multiply), _other_factors, "*")
-maximum = elementwise("maximum", None, _folded(jnp.maximum), _first_equal, "max")
-minimum = elementwise("minimum", None, _folded(jnp.minimum), _first_equal, "min")
-subtract = elementwise("subtract", 2, jnp.subtract, lambda y, a, b: [1, -1], "-")
+add = arithmetic("add", None, _folded(jnp.add), lambda y, *operands: [1] * len(operands), "+")
+multiply = arithmetic("multiply", None, _folded(jnp.multiply), _other_factors, "*")
+maximum = arithmetic("maximum", None, _folded(jnp.maximum), _first_equal, "max")
+minimum = arithmetic("minimum", None, _folded(jnp.minimum), _first_equal, "min")
+subtract = arithmetic("subtract", 2, jnp.subtract, lambda y, a, b: [1, -1], "-")
 divide = elementwise("divide", 2, jnp.divide, lambda y, a, b: [1 / b, -y / b], "/")
 power = elementwise("power", 2, jnp.power, _power_slopes, "**")
-remainder = elementwise("remainder", 2, jnp.remainder, lambda y, a, b: [1, -(a // b)], "%")
+remainder = arithmetic("remainder", 2, jnp.remainder, lambda y, a, b: [1, -(a // b)], "%")
 logaddexp = elementwise("logaddexp", 2, jnp.logaddexp, lambda y, a, b: [jnp.exp(a - y), jnp.exp(b - y)])
-where = elementwise("where", 3, jnp.where, lambda y, test, a, b: [None, test != 0, test == 0])
-negative = elementwise("negative", 1, jnp.negative, lambda y, x: [-1], "neg")
+where = arithmetic("where", 3, jnp.where, lambda y, test, a, b: [None, test != 0, test == 0])
+negative = arithmetic("negative", 1, jnp.negative, lambda y, x: [-1], "neg")
 exp = elementwise("exp", 1, jnp.exp, lambda y, x: [y])
 log = elementwise("log", 1, jnp.log, lambda y, x: [1 / x])
 log1p = elementwise("log1p", 1, jnp.log1p, lambda y, x: [1 / (1 + x)])
 log2 = elementwise("log2", 1, jnp.log2, lambda y, x: [1 / (x * math.log(2))])
 tanh = elementwise("tanh", 1, jnp.tanh, lambda y, x: [(1 - y) * (1 + y)])
-relu = elementwise("relu", 1, jax.nn.relu, lambda y, x: [x > 0])
+relu = arithmetic("relu", 1, jax.nn.relu, lambda y, x: [x > 0])
 sigmoid = elementwise("sigmoid", 1, jax.nn.sigmoid, lambda y, x: [y * (1 - y)])
 sqrt = elementwise("sqrt", 1, jnp.sqrt, lambda y, x: [0.5 / y])
-abs = elementwise("abs", 1, jnp.abs, lambda y, x: [jnp.sign(x)])
+abs = arithmetic("abs", 1, jnp.abs, lambda y, x: [jnp.sign(x)])
 sin = elementwise("sin", 1, jnp.sin, lambda y, x: [jnp.cos(x)])
 cos = elementwise("cos", 1, jnp.cos, lambda y, x: [-jnp.sin(x)])
 floor = step("floor", 1, jnp.floor)

@@ -70,8 +70,11 @@ def as_layer(
             )
         given = {**leaves, **{node: weights[at] for at, node in parameters.items()}}
         given |= zip(sources, arrays(x), strict=True)
-        dtype = float_dtype(x)
-        tape = evaluate(layers, {n: jnp.asarray(v, dtype) for n, v in given.items()}, mode.split(len(layers)))
+        dtype, takes_integers = float_dtype(x), not all(map(is_float, jax.tree.leaves(x)))
+        values = {
+            n: jnp.asarray(v, None if takes_integers and not is_float(v) else dtype) for n, v in given.items()
+        }
+        tape = evaluate(layers, values, mode.split(len(layers)))
         verify(tape.values)
         y = jax.tree.map(tape.values.get, outputs)
         return y, Kept((), (list(tape.caches.values()), ShapeTree.of(x)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from funnet.graph.operator import Arrays, Changes, FirstMixed, Operator, Pull, operator
+from funnet.graph.operator import Arrays, Changes, FirstMixed, OnIntegers, Operator, Pull, operator
 
 Axis = int | tuple[int, ...] | None
 
@@ -18,7 +18,7 @@ def linear(
     pull: Pull,
     mixed: FirstMixed,
     symbol: str = "",
-    moves: bool = False,
+    integers: OnIntegers = "computes",
 ) -> Operator:
     """The operator `y = value(*operands)`, whose transpose is `pull`."""
 
@@ -27,10 +27,10 @@ def linear(
             *(jnp.zeros_like(x) if dx is None else dx for x, dx in zip(operands, changes, strict=True))
         )
 
-    return operator(name, value, pull, push, mixed, symbol, moves)
+    return operator(name, value, pull, push, mixed, symbol, integers)
 
 
-moving = partial(linear, moves=True)
+moving = partial(linear, integers="moves")
 """A linear operator that only moves or copies entries, and so leaves integers as they are."""
 
 

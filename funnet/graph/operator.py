@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,14 @@ Push = Callable[[Arrays, jax.Array, Changes], jax.Array | None]
 
 FirstMixed = Callable[[Sequence[int], int], int]
 """`(the operands' ranks, one's position)` to the first of its axes along which entries move or meet."""
+
+OnIntegers = Literal["moves", "computes", "floats"]
+"""What an operator does if none of its operands is a float.
+
+- `"moves"`: it only moves or copies entries, so they keep their dtype.
+- `"computes"`: it works in integers of at least 32 bits, so that a `uint8` pixel minus 128 does not wrap.
+- `"floats"`: it turns them into floats.
+"""
 
 
 class Symbolic(ABC):
@@ -84,24 +92,22 @@ def operator(
     push: Push,
     first_mixed: FirstMixed,
     symbol: str = "",
-    moves: bool = False,
+    integers: OnIntegers = "floats",
     is_elementwise: bool = False,
 ) -> Operator:
-    """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare.
-
-    It computes in floats. One that only `moves` entries leaves integers as they are, so ids stay ids.
-    """
+    """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        if moves and not any(map(is_float, listed(x))):
-            return (y := value(*map(jnp.asarray, listed(x)))), (x, y)
-        operands = _as_floats(x)
-        y = jnp.asarray(value(*operands), operands[0].dtype)
+        if integers == "floats" or any(map(is_float, listed(x))):
+            operands = _promoted(x, float)
+            y = jnp.asarray(value(*operands), operands[0].dtype)
+        else:
+            y = value(*_promoted(x, bool if integers == "moves" else jnp.int32))
         return y, (x, y)
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         x, y = cache
-        changes = pull(_as_floats(x), y, checked_dy(dy, y))
+        changes = pull(_promoted(x, float), y, checked_dy(dy, y)) if is_float(y) else [None] * len(listed(x))
         return gradient_like(x, changes), ()
 
     functions = weightless(forward, backward, name)
@@ -141,11 +147,11 @@ def gradient_like(x: Tree, changes: Changes) -> Tree:
     return type(x)(dx) if type(x) in (tuple, list) else dx[0]
 
 
-def _as_floats(x: Tree) -> Arrays:
-    """The operands in one float dtype."""
+def _promoted(x: Tree, at_least: Any) -> Arrays:
+    """The operands in one dtype, which JAX's promotion chooses."""
     if not (operands := [jnp.asarray(operand) for operand in listed(x)]):
         raise TypeError("an operator needs at least one operand")
-    dtype = jnp.result_type(*operands, float)
+    dtype = jnp.result_type(*operands, at_least)
     return [operand if operand.dtype == dtype else operand.astype(dtype) for operand in operands]
 
 

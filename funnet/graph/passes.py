@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from funnet.core.calls import call
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import add_gradients
+from funnet.core.gradients import add_gradients, has_floats
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.tracers import known
@@ -40,13 +40,13 @@ def ordered(roots: Iterable[Node], beyond: Container[Node] = ()) -> tuple[Node, 
 def evaluate(layers: Mapping[Node, Layer], leaves: Mapping[Node, Any], modes: Sequence[Mode]) -> "Tape":
     """Run each node's layer once. `layers` has the operator nodes, operands first.
 
-    The leaves have one dtype, and so has every value: `astype` only rounds.
+    The floats among the leaves have one dtype, and `astype` only rounds them.
     """
     values, caches = dict(leaves), {}
     for (node, layer), mode in zip(layers.items(), modes, strict=True):
         operands = operands_of(node, values)
         values[node], caches[node] = call(layer, "forward", (), operands, mode)
-        if node.operator is not None and node.operator.name == "astype":
+        if node.operator is not None and node.operator.name == "astype" and has_floats(operands):
             values[node] = values[node].astype(operands[0].dtype)
     return Tape(layers, values, caches)
 
@@ -143,12 +143,21 @@ def basis(value: jax.Array) -> jax.Array:
 
 
 def operands_of(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
-    """The operands' values. A whole constant exponent is an integer: a negative base gives it no gradient."""
+    """The operands' values.
+
+    A whole constant exponent is an integer, since a negative base gives it no gradient. A comparison of
+    floats is boolean beside integers, so that they stay integers.
+    """
     operands = tuple(values[operand] for operand in node.operands)
     if node.operator is power and node.operands[1].kind == "const":
         exponent = known(node.operands[1].value)
         if exponent is not None and (abs(exponent) < 2**31).all() and (exponent % 1 == 0).all():
             return operands[0], jnp.asarray(exponent, jnp.int32)
+    if any(operand.kind != "const" and not has_floats(values[operand]) for operand in node.operands):
+        return tuple(
+            jax.tree.map(lambda a: a != 0, x) if operand.operands and operand._is_truth else x
+            for operand, x in zip(node.operands, operands, strict=True)
+        )
     return operands
 
 

@@ -33,7 +33,7 @@ def _matmul_mixes(ranks: Sequence[int], at: int) -> int:
     return ranks[0] - 1 if at == 0 and ranks[1] <= 2 else 0
 
 
-matmul = operator("matmul", jnp.matmul, _matmul_pull, _matmul_push, _matmul_mixes, "@")
+matmul = operator("matmul", jnp.matmul, _matmul_pull, _matmul_push, _matmul_mixes, "@", "computes")
 
 
 def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
@@ -64,7 +64,7 @@ def einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
         stays = [full.output.find(index) == axis and own.count(index) == 1 for axis, index in enumerate(own)]
         return [*stays, False].index(False)
 
-    return operator("einsum", value, pull, push, first_mixed, f"einsum[{written}]")(*operands)
+    return operator("einsum", value, pull, push, first_mixed, f"einsum[{written}]", "computes")(*operands)
 
 
 def _einsum_gradient(indices: str, x: jax.Array, others: Sequence[tuple[str, jax.Array]]) -> jax.Array:

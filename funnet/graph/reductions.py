@@ -93,7 +93,7 @@ def _chosen(name: str, reduce: Any, position: Any, axis: Axis, keepdims: bool) -
     def push(operands: Arrays, y: jax.Array, changes: Any) -> jax.Array:
         return jnp.sum(jnp.where(winners(operands[0]), changes[0], 0), axis, keepdims=keepdims)
 
-    return operator(name, lambda x: reduce(x, axis, keepdims=keepdims), pull, push, along(axis))
+    return operator(name, lambda x: reduce(x, axis, keepdims=keepdims), pull, push, along(axis), "", "moves")
 
 
 def _axes(x: jax.Array, axis: Axis) -> tuple[int, ...]:
