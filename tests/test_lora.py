@@ -102,6 +102,62 @@ def test_the_native_kernels_and_statistics_serve_adapters(name):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * max(1, abs(theirs).max()))
 
 
+def as_dtype(tree, dtype):
+    return jax.tree.map(lambda a: jnp.asarray(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree)
+
+
+def slightly_moved(net, base, path=None):
+    adapted, weights = fn.lora(net, base, rank=4, alpha=6, path=path, key=KEY)
+    return adapted, weights | {"adapters": jax.tree.map(lambda leaf: leaf + 1e-3, weights["adapters"])}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in NETS])
+def test_a_bfloat16_base_gives_the_results_of_its_float32_copy(name):
+    net, draw, path = NETS[name]
+    base, x, dy = arguments(net, draw, gain=0.4)
+    adapted, weights = slightly_moved(net, as_dtype(base, "bfloat16"), path)
+    oracle = by_autodiff(lambda weights, x, mode: net(added(weights), x, mode), fn.INFERENCE)
+    y, dx, grads = jax.jit(oracle)(as_dtype(weights, "float32"), x, dy)
+    found = jax.jit(by_hand(adapted, fn.INFERENCE))(weights, x, dy)
+    assert_same((*found[:2], found[2]["adapters"]), (y, dx, grads["adapters"]), 1e-5)
+    assert_same(jax.jit(net)(fn.merge_lora(adapted, weights), x), y, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_small_change_is_not_rounded_into_a_bfloat16_base(dtype):
+    x, base = jnp.ones((1, 2), dtype), {"kernel": jnp.array([[1, 2], [-1, -2]], "bfloat16")}  # It gives 0.
+    adapted, weights = slightly_moved(fn.dense(2, False), base)
+    down, up = (np.float64(weights["adapters"]["kernel"][at]) for at in ("down", "up"))
+    y = adapted(weights, x)
+    assert y.dtype == dtype
+    np.testing.assert_allclose(np.float64(y), 1.5 * np.ones((1, 2)) @ down @ up, 2**-8)
+
+
+@pytest.mark.slow
+def test_training_in_bfloat16_sees_a_small_change():
+    x, base = np.ones((1, 2), "float32"), {"kernel": np.float32([[1, 2], [-1, -2]])}
+    adapted, weights = slightly_moved(fn.dense(2, False), base)
+    recipe = dict(
+        loss=LOSS, optimizer=optax.sgd(0), batch_size=1, epochs=1, key=KEY, compute_dtype="bfloat16"
+    )
+    loss = fn.train(adapted, weights, (x, 0 * x), **recipe).history[0].loss
+    assert loss == pytest.approx(float(((x @ added(weights)["kernel"]) ** 2).sum() / 2), 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_generate_sees_a_small_change_to_a_bfloat16_base(is_whole):
+    embed, head = fn.embedding(3, 2), fn.dense(3, False)
+    table, kernel = as_dtype(({"table": np.ones((3, 2))}, {"kernel": np.ones((2, 3))}), "bfloat16")
+    net, weights = fn.lora(
+        *((embed >> head, (table, kernel)) if is_whole else (head, kernel)), rank=1, key=KEY
+    )
+    [path] = weights["adapters"]
+    weights["adapters"][path] = {"down": np.ones((2, 1), "float32"), "up": np.float32([[0, 0, 1e-3]])}
+    net, weights = (net, weights) if is_whole else (embed >> net, (table, weights))
+    assert fn.generate(net, weights, [[1]], steps=2).tolist() == [[2, 2]]
+
+
 def test_no_product_has_the_shape_of_a_base_kernel():
     net, x = fn.repeat(fn.dense(7) >> fn.tanh() >> fn.dense(5), 3), np.ones((4, 5), "float32")
     net, weights = fn.lora(net, net.init(KEY, x), rank=2, path="0", key=KEY)

@@ -1,6 +1,7 @@
 """A layer whose kernel is `base + scale × down @ up`.
 
-The layer itself is given that sum, and so needs to know nothing of adapters. With G for the sum's gradient,
+The layer itself is given that sum, and so needs to know nothing of adapters. It runs in float32 or wider,
+since bfloat16 would round a small change out of the sum. With G for the sum's gradient,
 
     ddown = scale × G @ upᵀ        dup = scale × downᵀ @ G
 
@@ -18,13 +19,14 @@ from dataclasses import field, replace
 import jax
 import jax.numpy as jnp
 
-from funnet.core.calls import call
+from funnet.core.calls import call, output_like
+from funnet.core.gradients import ShapeTree, as_gradient, is_float, require_dx
 from funnet.core.layer import Layer
 from funnet.core.messages import message, of_kind, opened, sent
 from funnet.core.mode import Mode
 from funnet.core.paths import by_path, join, keys_of, replaced
 from funnet.core.state import Kept, find_next_values, record
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.types import Tree, Weights
 from funnet.guards.showing import showing
 from funnet.kernels.origins import LowRank, noting
 from funnet.kernels.per_example import Each, Product
@@ -46,9 +48,9 @@ class Adapted:
     scale: float = field(metadata={"static": True})
 
     def merged(self) -> jax.Array:
-        """The kernel."""
+        """The kernel, in float32 or wider."""
         base, down, up = self.parts()
-        return (base + (down @ up).reshape(base.shape)).astype(base.dtype)
+        return base.astype(up.dtype) + (down @ up).reshape(base.shape)
 
     def parts(self) -> LowRank:
         """The kernel's parts, with the scale in `up`."""
@@ -99,12 +101,18 @@ def adapted(layer: Layer, kernels: Collection[str], sends_products: bool) -> Lay
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         with merging(weights) as own:
-            y, cache = call(layer, "forward", own, x, mode)
-        return y, Kept(find_next_values(own, cache), cache)
+            y, cache = call(layer, "forward", own, wide_x := _widened(x), mode)
+        if ShapeTree.of(wide_x) != ShapeTree.of(x):  # The output gets the dtype that it has without adapters.
+            bases = {path: adapters_in(weights)[path].base for path in kernels}
+            like = output_like(layer, replaced(weights, bases), x, mode)
+            y = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), y, like)
+        return y, Kept(find_next_values(own, cache), (cache, ShapeTree.of(x)))
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+        cache, x = kept.rest
         with merging(weights) as own:
-            dx, grads = call(shown or layer, "backward", own, cache.rest, dy)
+            dx, grads = call(shown or layer, "backward", own, cache, _widened(dy))
+        require_dx(dx, x.tree, "", layer.name)
         grads, messages = opened(grads)
         products = {} if shown is None else {each.path: each.value for each in of_kind("product", messages)}
         messages = [each for each in messages if shown is None or each.kind != "product"]
@@ -125,7 +133,7 @@ def adapted(layer: Layer, kernels: Collection[str], sends_products: bool) -> Lay
             return Adapted(jnp.zeros_like(own.base), ddown, dup.astype(own.up.dtype), own.scale)
 
         grads = replaced(grads, {path: gradient(path) for path in kernels})
-        return dx, sent(grads, messages)
+        return as_gradient(dx, x.tree), sent(grads, messages)
 
     return Layer(layer.init, forward, backward, name=layer.name, exact=layer.exact)
 
@@ -134,6 +142,12 @@ def adapters_in(tree: Tree) -> dict[str, Adapted]:
     """Each `Adapted` in `tree`, by path."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_adapted)
     return {join(*keys_of(key_path)): leaf for key_path, leaf in leaves if _is_adapted(leaf)}
+
+
+def _widened(tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, wide(jnp.result_type(leaf))) if is_float(leaf) else leaf, tree
+    )
 
 
 def _is_adapted(node: object) -> bool:

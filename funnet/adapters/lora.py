@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from funnet.core.builtin import every_layer, kind_inside, marked, unedited
 from funnet.core.calls import Part
 from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, outline
-from funnet.core.gradients import zero_gradient
+from funnet.core.gradients import float_dtype, zero_gradient
 from funnet.core.layer import Layer, require_layer, rewrite_as, under_rules
 from funnet.core.messages import of_kind, opened, sent, under
 from funnet.core.mode import Mode, require_key
@@ -40,7 +41,8 @@ def lora(
 
     Each chosen kernel acts as `kernel + alpha / rank × down @ up`, and only the small matrices `down` and
     `up` are trained. `up` starts at zero, so at first the outputs are those of `net`. The new weights are
-    `{"base": weights, "adapters": ...}`, and training leaves the base exactly as it was.
+    `{"base": weights, "adapters": ...}`, and training leaves the base exactly as it was. A bfloat16 base
+    gives the results that its float32 copy would.
 
     Args:
         rank: The rank of the change, which is the number of columns of `down` and of rows of `up`.
@@ -78,6 +80,9 @@ def lora(
 def merge_lora(net: Layer, weights: Weights) -> Weights:
     """Fold trained adapters into their kernels, and return weights for the original network.
 
+    The merged kernels and any embedding tables are at least float32, since bfloat16 would round a small
+    change away.
+
     Args:
         net: The network that `lora` returned, or a larger network that has it as a part.
         weights: The weights of `net`, with the adapters.
@@ -85,7 +90,15 @@ def merge_lora(net: Layer, weights: Weights) -> Weights:
     require_layer(net, "the network")
     if not loras_in(net):
         raise ValueError("the network has no adapters; pass the network that lora returned, not its base")
-    return replaced(weights, merged_bases(net, weights))
+    return with_wide_tables(replaced(weights, merged_bases(net, weights)))
+
+
+def with_wide_tables(weights: Weights, dtype: Any = jnp.float32) -> Weights:
+    """`weights`, with each table in `dtype` or wider. The layers after an embedding compute in its dtype."""
+    tables = {path: table for path, table in by_path(weights).items() if path.rpartition("/")[2] == "table"}
+    return replaced(
+        weights, {path: jnp.asarray(table, jnp.result_type(table, dtype)) for path, table in tables.items()}
+    )
 
 
 def merged_bases(net: Layer, weights: Weights) -> dict[str, Weights]:
@@ -162,8 +175,9 @@ class _Plan:
                 f"the weights must be a dict of the base and the adapters, not {outline(weights)}; "
                 "pass the weights that lora returned"
             )
-        base = jax.lax.stop_gradient(weights["base"])
-        kernels, adapters = by_path(base), by_path(weights["adapters"])
+        adapters = by_path(weights["adapters"])
+        base = with_wide_tables(jax.lax.stop_gradient(weights["base"]), float_dtype(adapters))
+        kernels = by_path(base)
         if missing := [path for path in self.kernels if path not in kernels]:
             raise LayerError(f"the base has no {missing[0]}; pass the weights that lora was given")
         needed = {

@@ -1,6 +1,6 @@
 """A network without what only training needs. It has the same paths, and the same outputs at inference."""
 
-from funnet.adapters.lora import merged_bases
+from funnet.adapters.lora import merged_bases, with_wide_tables
 from funnet.analysis.rule_state import parted
 from funnet.combinators.wrappers import wrapper
 from funnet.core.builtin import marked, unedited
@@ -14,7 +14,8 @@ from funnet.layers.activations import identity
 
 def simplified_weights(net: Layer, weights: Weights) -> Weights:
     """The weights of `simplified(net)`, in which any adapters are merged."""
-    return replaced(weights, {path: {"base": base} for path, base in merged_bases(net, weights).items()})
+    merged = {path: {"base": base} for path, base in merged_bases(net, weights).items()}
+    return with_wide_tables(replaced(weights, merged)) if merged else weights
 
 
 def simplified(layer: Layer) -> Layer:
