@@ -223,6 +223,14 @@ def test_the_innermost_layer_takes_the_blame():
         ("need a temperature", PROMPTS, dict(top_k=3)),
         ("top_p must be from 0 to 1", PROMPTS, dict(temperature=1, key=KEY, top_p=90)),
         ("a stop token's id", PROMPTS, dict(stop="</s>")),
+        ("a stop token's id", PROMPTS, dict(stop=-1)),
+        ("stop id 23 can never come.* 0 to 22", PROMPTS, dict(stop=23)),
+        ("stop id 4294967297 can never come", PROMPTS, dict(stop=[2, 2**32 + 1])),
+        ("the id -1 is out of range", [[-1, 2]], {}),
+        ("the id 23 is out of range", [[23, 1]], {}),
+        ("the id 4294967297 is out of range", np.array([[2**32 + 1]]), {}),
+        ("masked", np.ma.masked_equal([[1, 2]], 2), {}),
+        ("masked", [[3], np.ma.masked_equal([1, 2], 2)], {}),
     ],
 )
 def test_bad_arguments_are_named(message, ids, options):
@@ -230,13 +238,37 @@ def test_bad_arguments_are_named(message, ids, options):
         fn.generate(POSITIONS, weights_of(POSITIONS), ids, **{"steps": 2} | options)
 
 
-def test_nan_logits_are_refused_and_not_read_as_a_token():
+@pytest.mark.parametrize("way", [{}, dict(top_k=3), dict(top_p=0.9)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_extreme_temperatures_and_logits_give_the_limit(way, dtype):
+    def drawn(logits, temperature):
+        weights, ids = {"table": jnp.tile(jnp.array(logits, dtype), (5, 1))}, np.zeros((50, 1), int)
+        tokens = fn.generate(BIGRAM, weights, ids, steps=4, key=KEY, temperature=temperature, **way)
+        return np.unique(tokens).tolist()
+
+    for temperature in 1e-30, 1e-40, 1e-300:
+        assert drawn([0, 1, 2, 30, 4], temperature) == [3]
+    for temperature in 1e-40, 1, 1e300:
+        assert drawn([0, 1, np.inf, 3, -np.inf], temperature) == [2]
+        assert drawn([0, np.inf, 2, 3, np.inf], temperature) == [1, 4]
+    assert drawn([-np.inf, 0, 1e-3, 2e-3, 3e-3], 1e300) == ([2, 3, 4] if "top_k" in way else [1, 2, 3, 4])
+
+
+def test_a_prompt_may_be_big_endian_or_hold_an_id_that_is_only_read():
+    net = fn.embedding(6, 5)
+    weights = {"table": np.eye(5, dtype="float32")[[1, 2, 3, 4, 0, 2]]}
+    assert fn.generate(net, weights, np.array([[5], [3]], ">i4"), steps=2).tolist() == [[2, 3], [4, 0]]
+
+
+@pytest.mark.parametrize("logits", [[np.nan] * 5, [0, 1, np.nan, np.inf, 2], [-np.inf] * 5])
+@pytest.mark.parametrize("way", [{}, dict(temperature=1, top_k=2, key=KEY)])
+def test_nan_chances_are_refused_and_not_read_as_a_token(logits, way):
     def run(table):
-        return fn.generate(BIGRAM, {"table": table}, [[1]], steps=2)
+        return fn.generate(BIGRAM, {"table": table}, [[1]], steps=2, **way)
 
     with pytest.raises(ValueError, match="logits hold NaN"):
-        run(np.full((5, 5), np.nan))
-    assert jax.jit(run)(np.full((5, 5), np.nan)).tolist() == [[-1, -1]]
+        run(np.tile(logits, (5, 1)))
+    assert jax.jit(run)(np.tile(logits, (5, 1))).tolist() == [[-1, -1]]
 
 
 def test_a_faint_position_code_is_found_in_bfloat16_too():

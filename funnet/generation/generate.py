@@ -16,14 +16,16 @@ from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer, require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import require_key
+from funnet.core.state import Static
 from funnet.core.tracers import known
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.generation.past import Past, updated, with_room
 from funnet.generation.refusing import most_steps, require_stepping
-from funnet.generation.sampling import Sampler
+from funnet.generation.sampling import Sampler, has_no_choice
 from funnet.generation.simplifying import simplified, simplified_weights
 from funnet.generation.stepping import stepping
+from funnet.guards.inputs import real_values
 from funnet.padding.masks import at_the_front, moved
 from funnet.padding.padded import Padded, is_padded, values_of
 
@@ -76,11 +78,22 @@ def generate(
     _require_positions(net, longest, steps)
     columns, room = _rounded_up(longest, _PROMPT_COLUMNS), _rounded_up(steps, _NEW_COLUMNS)
     aligned, first = _ending_together(prompts, columns)
-    tokens, saw_nan = _decode(
+    tokens, saw_nan, vocabulary = _decode(
         net, choice().instruction_set, room, weights, aligned, first, steps, sampler, stops
     )
+    if (stops >= vocabulary.value).any():
+        raise ValueError(
+            f"the stop id {stops.max()} can never come, since the network scores only the ids 0 to "
+            f"{vocabulary.value - 1}; take the id from this model's own tokenizer"
+        )
+    given = real_values(prompts.values, prompts.mask)
+    if given is not None and (known(saw_nan) or given.min() < 0 or given.max() >= vocabulary.value):
+        _require_in_table(net, weights, given)
     if known(saw_nan):
-        _explain_nan(net, weights, aligned, tokens[:, :steps])
+        _require_in_table(net, weights, np.asarray(tokens[:, :steps]))
+        raise ValueError(
+            "the network's logits hold NaN, or are all -inf; fn.probe can find the layer at fault"
+        )
     return jnp.where(saw_nan, -1, tokens[:, :steps])  # Under the caller's `jit`, nothing can be raised.
 
 
@@ -104,8 +117,11 @@ def _decode(
     steps: jax.Array,
     sampler: Sampler,
     stops: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The new tokens, and whether any logits were NaN. `kernels` is here so that a change compiles anew."""
+) -> tuple[jax.Array, jax.Array, Static[int]]:
+    """The new tokens, whether any chances were NaN, and the number of logits.
+
+    `kernels` is here so that a change compiles anew.
+    """
     net, weights, (batch, columns) = simplified(net), simplified_weights(net, weights), ids.shape
     limit, _ = most_steps(net) or (columns + room, "")
     require_stepping(net, abstract(weights), min(limit, columns + room))
@@ -121,14 +137,14 @@ def _decode(
         latest, column, is_over = tokens[:, length - 1], columns + length - 1, has_stopped(progress)
         logits = logits_after(latest[:, None], past := Past(first, column, memory))
         tokens = tokens.at[:, length].set(jnp.where(is_over, latest, sampler(logits, length)))
-        saw_nan |= (jnp.isnan(logits).any(axis=-1) & ~is_over).any()
+        saw_nan |= (has_no_choice(logits) & ~is_over).any()
         return _Progress(length + 1, tokens, updated(memory, past.new, column), saw_nan)
 
     logits = logits_after(ids, past := Past(first))
     tokens = jnp.zeros((batch, room), jnp.int32).at[:, 0].set(sampler(logits, 0))
-    start = _Progress(jnp.int32(1), tokens, with_room(past.new, columns + room), jnp.isnan(logits).any())
+    start = _Progress(jnp.int32(1), tokens, with_room(past.new, columns + room), has_no_choice(logits).any())
     end = jax.lax.while_loop(lambda now: (now.length < steps) & ~has_stopped(now).all(), step, start)
-    return end.tokens[:, jnp.minimum(jnp.arange(room), end.length - 1)], end.saw_nan
+    return end.tokens[:, jnp.minimum(jnp.arange(room), end.length - 1)], end.saw_nan, Static(logits.shape[-1])
 
 
 def _last_logits(y: Tree) -> jax.Array:
@@ -142,9 +158,9 @@ def _last_logits(y: Tree) -> jax.Array:
 
 def _prompts(ids: Any) -> Padded:
     """The prompts with a mask, in any of the forms that they may take."""
+    ids = as_arrays(ids)
     if isinstance(ids, list | tuple) and ids and all(np.ndim(row) == 1 for row in ids):
         ids = Padded.stack(ids) if any(map(len, ids)) else np.zeros((len(ids), 0), int)
-    ids = as_arrays(ids)
     values = values_of(ids, needs_time=True)
     if not (
         getattr(values, "ndim", 0) == 2 and values.shape[0] != 0 and jnp.issubdtype(values.dtype, jnp.integer)
@@ -178,14 +194,15 @@ def _sampler(temperature: float, key: jax.Array | None, top_k: int | None, top_p
         )
     require_key(key)
     top_p = None if top_p is None else real_number(positive_number(top_p, "top_p"), "top_p", 0, 1)
-    return Sampler(key, float(temperature), top_p, None if top_k is None else whole_number(top_k, "top_k"))
+    top_k = None if top_k is None else whole_number(top_k, "top_k")
+    return Sampler(key, min(float(temperature), float(np.finfo(np.float32).max)), top_p, top_k)
 
 
 def _stops(stop: Any) -> np.ndarray:
     given = (
         [] if stop is None else [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else stop
     )
-    return np.array([whole_number(each, "a stop token's id", 0) for each in given], np.int32)
+    return np.array([whole_number(each, "a stop token's id", 0) for each in given], np.int64)
 
 
 def _require_positions(net: Layer, longest: int, steps: int) -> None:
@@ -198,11 +215,9 @@ def _require_positions(net: Layer, longest: int, steps: int) -> None:
         )
 
 
-def _explain_nan(net: Layer, weights: Weights, prompts: jax.Array, tokens: jax.Array) -> None:
+def _require_in_table(net: Layer, weights: Weights, ids: np.ndarray) -> None:
     """Compiled, an embedding can only answer an id out of range with NaN. Here it sees the values."""
-    for ids in prompts, tokens:
-        jax.eval_shape(partial(locating(net), x=np.asarray(ids).reshape(-1, 1)), weights)
-    raise ValueError("the network's logits hold NaN; fn.probe can find the layer that makes it")
+    jax.eval_shape(partial(locating(net), x=ids.reshape(-1, 1)), weights)
 
 
 def _rounded_up(number: int, unit: int) -> int:
