@@ -75,7 +75,7 @@ if __name__ == "__main__":
                 changes, told = FORMS[form]
                 write(path, rows, **changes)
                 calls = (
-                    ("chardet, pandas", "fn.datasets.table(path).x"),
+                    ("pandas", "fn.datasets.table(path).x"),
                     ("pandas", f"pandas.read_csv(path, {told})"),
                 )
                 runs = [[measure(*call, path, rows) for call in calls] for _ in range(options.repeats)]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from funnet.combinators.wrappers import frozen
 from funnet.core.arguments import whole_number
 from funnet.core.chain import connect
+from funnet.core.foreign import as_arrays
 from funnet.core.layer import Layer
 from funnet.core.state import State
 from funnet.core.types import Weights
@@ -88,6 +89,7 @@ def fitted_scaling(weights: Weights, x: ArrayLike, targets: ArrayLike | None = N
         raise ValueError(f"fitted_scaling takes the weights of the model {TABLE} or {REGRESSOR}")
     if ("units" in weights) != (targets is not None):
         raise ValueError(f"fitted_scaling needs the targets for {REGRESSOR}, and takes none for {TABLE}")
+    x, targets = as_arrays((x, targets))
     mean, deviation = _mean_and_deviation(np.asarray(x), len(weights["scaling"]["scale"]), "x")
     fitted = {"mean": State(jnp.asarray(mean, jnp.float32)), "scale": jnp.asarray(1 / deviation, jnp.float32)}
     weights = weights | {"scaling": weights["scaling"] | fitted}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import funnet as fn
 from funnet.cli import main
+from support import KEY
 
 NAN = np.nan
 PETS = """name,colour,mass,legs,kind
@@ -45,7 +47,7 @@ def test_texts_are_numbered_and_gaps_are_kept_or_dropped(pets, file):
 
 
 def test_a_class_whose_rows_are_all_dropped_is_no_class(file):
-    table = fn.datasets.table(file("kind,a,b\ncat,1,2\nbig cats,,\ndog,3,\ncat,5,6\n"), gaps="keep")
+    table = fn.datasets.table(file("label,a,b\ncat,1,2\nbig cats,,\ndog,3,\ncat,5,6\n"), gaps="keep")
     assert (table.classes, table.labels.tolist(), table.skipped) == (("cat", "dog"), [0, 1, 0], (3,))
     assert "no row of the class 'big cats' is left" in table.notes
 
@@ -93,8 +95,10 @@ def test_new_rows_are_encoded_as_the_training_rows_were(pets, file, rows):
 def test_what_training_never_saw_is_answered_with_a_warning(pets, file):
     metadata = fn.datasets.fit_encoding(pets, pets.x[:3]).metadata
     with pytest.warns(UserWarning) as caught:
-        x = fn.datasets.read_features(file("colour,mass,legs\npink,1,\nRED,2,4\n", "new.csv"), metadata)
-    assert x.tolist() == [[0, 0, 0, 1, 0, 4], [0, 0, 0, 2, 0, 4]]
+        x = fn.datasets.read_features(
+            file("colour,mass,legs\npink,1,\nrose,2,4\nRED.,2,4\n", "new.csv"), metadata
+        )
+    assert x.tolist() == [[0, 0, 0, 1, 0, 4], [0, 0, 0, 2, 0, 4], [0, 1, 0, 2, 0, 4]]
     unseen, gap = (str(warning.message) for warning in caught)
     assert re.search(r"line 2, column 1 \(colour\) has 'pink'; .* likewise in line 3", unseen)
     assert re.search(r"line 2, column 3 \(legs\) is empty; .* the median, 4", gap)
@@ -106,7 +110,7 @@ NAMED = "full name,age,label\n" + "".join(f"Person {at},{at}.5,{at % 2}\n" for a
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
-        (PETS, dict(label="kind"), "'Ada', which is not a number; encode text features (--text)"),
+        (PETS, dict(label="kind"), "'Ada', which is not a number; encode text features (text=True, --text)"),
         (PETS, dict(label="kind", text=True), "line 3, column 3 (mass) has 'NA'"),
         (PETS, dict(text=True), "the column of labels is not evident"),
         (PETS, dict(label="kind", ignore="kind"), "has the labels, so it cannot be left out"),
@@ -117,7 +121,8 @@ NAMED = "full name,age,label\n" + "".join(f"Person {at},{at}.5,{at % 2}\n" for a
         (PETS + "Total,,114,19,\n", dict(label=5, text=True, gaps="keep"), "line 8, has totals"),
         ("a,b,kind\n1,,cat\n,2,dog\n", dict(gaps="drop"), "every row has a gap"),
         (NAMED, dict(text=True), "30 different texts in 30 rows; a text that is different in nearly every"),
-        (NAMED, dict(text=True), "leave it out (--ignore 1)"),
+        (NAMED, dict(text=True), "leave it out (ignore=[1], --ignore 1)"),
+        (PETS.replace("blue", "Red"), dict(label=5, text=True, gaps="keep"), "spell a category one way"),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) and "\n" not in value else "",
 )
@@ -150,12 +155,12 @@ def test_the_command_stores_the_encoding_and_predict_applies_it(file, tmp_path, 
     assert "new.csv, line 3, column 2 (colour) has 'pink'" in err
 
 
-def test_no_new_row_is_taken_for_a_header_or_for_totals_without_a_word(file):
+def test_no_new_row_is_taken_for_a_header_or_for_totals(file):
     number, text = {"fill": 5, "marks_gaps": True}, {"categories": ["a", "b"], "marks_gaps": False}
     x = fn.datasets.read_features(file("1,,2\n3,4,5\n"), {"columns": [""] * 3, "encoding": [number] * 3})
     assert x[:, ::2].tolist() == [[1, 5, 2], [3, 4, 5]]
-    with pytest.warns(UserWarning, match="the line that begins 'a' is taken for a header"):
-        fn.datasets.read_features(file("a,a\nb,b\n"), {"columns": [""] * 2, "encoding": [text] * 2})
+    x = fn.datasets.read_features(file("a,a\nb,b\n"), {"columns": [""] * 2, "encoding": [text] * 2})
+    assert x.tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
     assert len(fn.datasets.read_features(file("0,0\n0,1\n1,0\n1,1\n"), {"columns": [""] * 2})) == 4
 
 
@@ -165,6 +170,43 @@ def test_a_model_of_the_first_release_finds_its_columns_and_refuses_a_gap(file):
         assert fn.datasets.read_features(Path(file(rows)), metadata).tolist() == [[1.5, 7], [2, 8]]
     with pytest.raises(ValueError, match=re.escape("line 3, column 1 (a) is empty; fill it in")):
         fn.datasets.read_features(file("a,id\n1.5,7\n,8\n"), metadata)
+
+
+@pytest.mark.parametrize(
+    "labels", [("<=50K.", ">50K."), ("?", ""), ("new", "Total"), ("0", "1"), ("-1", "-1")]
+)
+@pytest.mark.parametrize("header", ["", "a,b,income\n"])
+def test_the_labels_of_new_rows_are_not_read(file, header, labels):
+    metadata = {"columns": ["a", "b"], "label_at": 2, "classes": ["<=50K", ">50K"]}
+    rows = header + "39, 7.5, {}\n25, 1.5, {}\n".format(*labels)
+    assert fn.datasets.read_features(file(rows), metadata).tolist() == [[39, 7.5], [25, 1.5]]
+
+
+@pytest.mark.parametrize("facts", [{"classes": ["0", "1"]}, {"counts_rows": False}])
+def test_ids_in_place_of_the_labels_do_not_shift_the_features(file, facts):
+    with pytest.raises(ValueError, match="column 3, where training had the labels, may be a feature"):
+        fn.datasets.read_features(
+            file("1,7,40\n2,5,9\n3,8,2\n"), {"columns": ["", ""], "label_at": 2} | facts
+        )
+
+
+def test_names_that_differ_only_in_case_are_told_apart_and_the_format_can_be_given(file):
+    assert fn.datasets.read_features(file("T,t\n1,2\n"), {"columns": ["t", "T"]}).tolist() == [[2, 1]]
+    Path(path := file("")).write_bytes("猫:7\n1:2\n".encode("gbk"))
+    form = dict(header=True, separator=":", encoding="gbk")
+    assert fn.datasets.read_features(path, {"columns": ["7", "猫"]}, **form).tolist() == [[2, 1]]
+
+
+def test_hidden_values_are_neither_encoded_nor_scaled(pets):
+    hidden = np.ma.masked_greater(np.nan_to_num(pets.x), 50)
+    weights = fn.models.build("table-mlp", 2).init(KEY, pets.x)
+    for use in (
+        partial(fn.datasets.fit_encoding, pets),
+        fn.datasets.fit_encoding(pets, pets.x),
+        partial(fn.models.fitted_scaling, weights),
+    ):
+        with pytest.raises(ValueError, match="masked"):
+            use(hidden)
 
 
 @pytest.mark.parametrize("name", ["Subtotal", "{} Total"])

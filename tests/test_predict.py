@@ -1,5 +1,7 @@
 """Training on a table from the command, plots, and `funnet predict`."""
 
+import csv
+import io
 import json
 import os
 import signal
@@ -15,6 +17,7 @@ import funnet as fn
 from funnet.cli import main
 from funnet.datasets.pictures import read_digit
 
+OLD = Path(__file__).parent / "fixtures" / "table-models"
 RNG = np.random.default_rng(0)
 KINDS = ["$\\bad$", "=1+1", "007"] * 40
 # The columns' scales are far apart, and one is constant.
@@ -33,7 +36,9 @@ def command(capsys, *arguments, status=0):
 
 
 def answers(capsys, *arguments):
-    return [line.split("\t") for line in command(capsys, "predict", *arguments).out.splitlines()]
+    return list(
+        csv.reader(io.StringIO(command(capsys, "predict", *arguments).out, newline=""), delimiter="\t")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +82,8 @@ def test_no_cell_is_a_formula_and_json_has_the_class_as_it_is(table_model, tmp_p
         (["+A1", "-2+3", "@SUM(A1)"], ["'+A1", "'-2+3", "'@SUM(A1)"]),
         (["'=1", '"=1"', "'tis"], ["''=1", '\'"=1"', "'tis"]),
         (["-1", "+", "a=b"], ["-1", "+", "a=b"]),
+        (['"big', 'a\tb "c"', "a\nb\rc"], ['"big', 'a\tb "c"', "a\nb\rc"]),
+        (["\t=1", "1\xa0kg", "\x1b[2J"], ["'\t=1", "1\xa0kg", "\\x1b[2J"]),
     ]:
         fn.save("model", weights, facts | {"classes": [classes[0], classes[2], classes[1]]})
         write(tmp_path / "=new.csv", ["# Three rows", "a,b,kind,c,d", *LINES[:3]])
@@ -89,12 +96,35 @@ def test_no_cell_is_a_formula_and_json_has_the_class_as_it_is(table_model, tmp_p
 
 
 @pytest.mark.slow
+def test_the_flags_settle_a_table_s_format(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"{at}:{at % 7}.5:{'猫狗'[at // 10]}\n" for at in range(20))
+    Path(name := '"a\tb\n.csv').write_bytes(f"1:2:3\n{rows}".encode("gbk"))
+    flags = "--header", "--separator", ":", "--encoding", "gbk"
+    assert "--keep 1" in command(capsys, "train", "--data", name, *flags, status=2).err
+    command(capsys, "train", "--data", name, *flags, "--keep", 1, "--epochs", 1, "--save", "model")
+    places, classes, _ = zip(*answers(capsys, "model", name, *flags), strict=True)
+    assert places == tuple(f"{name}:{line}" for line in range(2, 22)) and set(classes) <= {"猫", "狗"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", sorted(OLD.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_a_model_that_a_release_saved_predicts_as_it_did(model, capsys, monkeypatch):
+    """Beside each model is the table that it was trained on, and what that release printed for it."""
+    monkeypatch.chdir(OLD)
+    found = answers(capsys, model, f"{model.stem}.csv")
+    printed = [line.split("\t") for line in model.with_suffix(".tsv").read_text("utf-8").splitlines()]
+    assert [row[:-1] for row in found] == [row[:-1] for row in printed]
+    assert [float(row[-1]) for row in found] == pytest.approx([float(row[-1]) for row in printed], 1e-5, 1e-4)
+
+
+@pytest.mark.slow
 def test_a_bad_file_is_reported_and_the_others_are_classified(table_model, tmp_path, capsys):
     Image.new("L", (9, 9)).save(tmp_path / "p.png")
     bad = {
         write(tmp_path / "few.csv", ["1.5,2"]): "has 2 columns, but the model takes 4",
         write(tmp_path / "named.csv", ["a,b,c,e", "1.5,2,3,4"]): "must have one column named 'd'",
-        write(tmp_path / "numbered.csv", ["1,0,500,9,1"]): "a column more than the model takes",
+        write(tmp_path / "numbered.csv", ["1,0,500.5,9,1"]): "a column more than the model takes",
         tmp_path / "p.png": "the model was trained on a table",
         tmp_path / "absent": "there is no file",
     }

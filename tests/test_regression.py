@@ -131,8 +131,8 @@ def test_the_scaling_is_refused_what_does_not_fit():
             "--label price",
             "150 different numbers in 150 rows; to predict its value add --regression",
         ),
-        (rows_of(SIGNAL), "--label price", "ask for regression (--regression)"),
-        (rows_of(PRICES), "--regression", "the column to predict (--label)"),
+        (rows_of(SIGNAL), "--label price", "ask for regression (regression=True, --regression)"),
+        (rows_of(PRICES), "--regression", "the column to predict (label=, --label)"),
         (rows_of(PRICES), "--regression --model table-mlp", "table-mlp is not for regression"),
         (rows_of(PRICES), "--regression --data sample", "regression is for a table"),
         (rows_of(0 * PRICES), "--regression --label price", "is 0 in every training row"),
@@ -146,17 +146,14 @@ def test_the_command_refuses_in_one_line(tmp_path, capsys, rows, options, cause)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("always:.*different numbers")
-@pytest.mark.parametrize(("classes", "options", "warnings"), [(30, [], 1), (70, ["--model", "table-mlp"], 0)])
-def test_many_numbered_classes_can_still_be_learned(tmp_path, capsys, classes, options, warnings):
-    data = write(tmp_path / "t.csv", rows_of(np.arange(150) % classes))
-    assert main(["train", "--data", data, "--label", "price", "--epochs", "1", *options]) == 0
-    out, err = capsys.readouterr()
-    assert "Test accuracy" in out and err.count("add --regression") == warnings
+def test_many_numbered_classes_are_asked_about_and_can_be_learned(tmp_path, capsys):
+    data = write(tmp_path / "t.csv", rows_of(np.arange(150) % 30))
+    arguments = ["train", "--data", data, "--label", "price", "--epochs", "1"]
+    assert main(arguments) == 2 and "add --model table-mlp" in capsys.readouterr().err
+    assert main([*arguments, "--model", "table-mlp"]) == 0 and "Test accuracy" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("always:.*taken for the target")
 def test_a_saved_model_answers_in_the_target_s_units(tmp_path, capsys):
     data, model, plot = write(tmp_path / "t.csv", rows_of(PRICES)), str(tmp_path / "m"), tmp_path / "p.svg"
     options = ["--regression", "--label", "price", "--epochs", "30", "--save", model, "--plot", str(plot)]
@@ -183,9 +180,10 @@ def test_a_saved_model_answers_in_the_target_s_units(tmp_path, capsys):
         out, err = capsys.readouterr()
         answers = [float(line.split("\t")[1]) for line in out.splitlines()]
         np.testing.assert_allclose(answers, fn.predict(net, weights, X)[:, 0], rtol=1e-6)
-        assert ("column 2 is taken for the target" in err) == (not header and len(rows[0]) == 3)
-    assert main(["predict", model, write(tmp_path / "new.csv", [(1, 0, 9), ("Total", 0, 9)], "id,a,b")]) == 2
-    assert "line 3, has totals" in capsys.readouterr().err
+        assert not err
+    totalled = write(tmp_path / "new.csv", [(1, 0, 9), (2, 0, 7), ("Total", 0, 16)], "id,a,b")
+    assert main(["predict", model, totalled]) == 2
+    assert "line 4, has totals" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -11,15 +11,16 @@ import jax
 import numpy as np
 
 import funnet as fn
-from funnet.cli.options import add_table_format, complain
+from funnet.cli.options import add_table_format, complain, table_format
 from funnet.datasets.digits import scaled
 from funnet.datasets.matching import rows_like
 from funnet.datasets.pictures import is_picture, read_digit
-from funnet.display.table import printable
 from funnet.models import REGRESSOR
 
 # What a spreadsheet would run. A sign alone, or a plain number, is harmless.
-_FORMULA = re.compile(r"""(?![-+](\d+\.?\d*)?$)['" ]*[-+=@]""")
+_FORMULA = re.compile(r"""(?![-+](\d+\.?\d*)?\Z)['"\s]*[-+=@]""")
+# What a terminal would obey or could not print. Tabs and line breaks are quoted instead.
+_CONTROL = re.compile(r"(?![\t\n\r])[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     classes = [] if model["model"] == REGRESSOR else list(map(str, model.get("classes", range(10))))
     for name in options.files:
         try:
-            x, places = _examples(name, model, options.decimal)
+            x, places = _examples(name, model, table_format(options))
         except (ValueError, OSError) as error:
             status = complain(error)
             continue
@@ -65,11 +66,12 @@ def _line(place: str, answer: dict[str, Any]) -> str:
 
 
 def _cell(text: str) -> str:
-    """`text` with an apostrophe before it, if a spreadsheet would take it for a formula."""
-    return printable(f"'{text}" if _FORMULA.match(text) else text)
+    """`text` as a CSV cell, with an apostrophe before it if a spreadsheet would take it for a formula."""
+    text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], f"'{text}" if _FORMULA.match(text) else text)
+    return '"' + text.replace('"', '""') + '"' if re.search(r'["\t\n\r]', text) else text
 
 
-def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np.ndarray, list[str]]:
+def _examples(name: str, model: dict[str, Any], form: dict[str, Any]) -> tuple[np.ndarray, list[str]]:
     path, shape = Path(name).expanduser(), model["input_shape"]
     if not path.is_file():
         raise FileNotFoundError(
@@ -83,7 +85,7 @@ def _examples(name: str, model: dict[str, Any], decimal: str | None) -> tuple[np
         "columns": [""] * math.prod(shape),
         "classes": [] if model["model"] == REGRESSOR else range(10),
     }
-    x, lines, notes = rows_like(path, defaults | model, decimal)
+    x, lines, notes = rows_like(path, defaults | model, form)
     for note in notes:
         complain(f"in {name}, {note}", "note")
     x = x if "columns" in model else scaled(x, name).reshape(-1, *shape)

@@ -1,7 +1,6 @@
 """From `--data` to a training set and a test set."""
 
 import argparse
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import funnet as fn
+from funnet.cli.options import table_format
+from funnet.datasets.columns import counts
 from funnet.datasets.digits import are_digits, digits_of, is_text
 from funnet.datasets.encoding import layout_of
 from funnet.datasets.numerals import is_number
-from funnet.datasets.splits import Split, are_quantities
+from funnet.datasets.splits import Split
 from funnet.datasets.tables import Table
 from funnet.display.table import counted, printable
 from funnet.guards.inputs import require_range
@@ -48,11 +49,9 @@ def read(options: argparse.Namespace, model: str | None) -> Source:
     """Read the data, and say what it is. A table of MNIST's layout is images, unless `model` takes rows."""
     name, path = options.data, Path(options.data).expanduser()
     if name in ("sample", "mnist") or not is_text(path):
-        if options.label is not None or options.decimal or options.ignore or options.text or options.gaps:
-            raise ValueError(
-                "--label, --decimal, --ignore, --text and --gaps are for a table, "
-                f"and --data {name} is not one"
-            )
+        given = [flag for flag in ("label", "ignore", "keep", "text", "gaps") if getattr(options, flag)]
+        if given := given + list(table_format(options)):
+            raise ValueError(f"options such as --{given[0]} are for a table, and --data {name} is not one")
         if model == REGRESSOR:
             raise ValueError(f"regression is for a table, and --data {name} is not one")
         if name == "sample":
@@ -69,11 +68,12 @@ def read(options: argparse.Namespace, model: str | None) -> Source:
     rows = fn.datasets.table(
         path,
         label=options.label,
-        decimal=options.decimal,
         regression=model == REGRESSOR,
         ignore=options.ignore,
+        keep=options.keep,
         text=options.text,
         gaps={None: "refuse", "drop": "drop", "fill": "keep"}[options.gaps],
+        **table_format(options),
     )
     is_encoded = bool(options.text or options.gaps)
     if model not in (TABLE, REGRESSOR) and are_digits(rows) and not _needs_encoding(rows):
@@ -106,7 +106,8 @@ def _regression(name: str, rows: Table) -> Source:
             )
     span = f"from {rows.labels.min():.7g} to {rows.labels.max():.7g}"
     _describe(name, rows, len(test[1]), "a fifth", f"Target, in {rows.label_column}: {span}")
-    return Source(train, test, [], layout_of(rows) | {"target": rows.label_column})
+    facts = {"target": rows.label_column, "counts_rows": counts(rows.x[:, 0])}
+    return Source(train, test, [], layout_of(rows) | facts)
 
 
 def _needs_encoding(rows: Table) -> bool:
@@ -141,17 +142,14 @@ def _some(texts: Sequence[str]) -> str:
 
 
 def _require_classes(name: str, rows: Table) -> None:
-    """Many different numbers may be amounts. That is a warning or, if most are rare, an error."""
+    """Many different numbers may be amounts, so the user must say which they are."""
     if len(rows.classes) <= max(10, len(rows.x) ** 0.5) or not all(map(is_number, rows.classes)):
         return
-    doubt = (
+    raise ValueError(
         f"in {name}, {rows.label_column} has {len(rows.classes):,} different numbers in "
         f"{len(rows.x):,} rows; to predict its value add --regression, "
         f"or to take each as a class add --model {TABLE}"
     )
-    if are_quantities(rows.labels):
-        raise ValueError(doubt)
-    warnings.warn(doubt, stacklevel=2)
 
 
 def _describe(name: str, rows: Table, tested: int, share: str, labels: str) -> None:

@@ -1,6 +1,7 @@
 """Binary files that state their own size: IDX, and NumPy's npz. No claim is believed before it is checked."""
 
 import gzip
+import io
 import math
 import struct
 import zipfile
@@ -40,6 +41,17 @@ def unzipped(path: Path) -> Iterator[IO[bytes]]:
             ) from error
 
 
+def read_whole(path: Path) -> bytes:
+    """The content of a file, which is measured before any room is made for it. A pipe cannot be."""
+    if path.is_file():
+        with unzipped(path) as file:
+            size = _count(file, MOST_BYTES) if isinstance(file, gzip.GzipFile) else path.stat().st_size
+        if size > MOST_BYTES:
+            raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes; give train a stream")
+    with unzipped(path) as file:
+        return file.read()
+
+
 def read_idx(path: Path) -> np.ndarray:
     """An IDX file is two zero bytes, a type, a number of axes, big-endian sizes, and then the values."""
     with unzipped(path) as file:
@@ -75,10 +87,12 @@ def _npy(file: IO[bytes], where: str) -> np.ndarray:
     formats = np.lib.format
     with file:
         try:
-            first = formats.read_magic(file) == (1, 0)
+            start = io.BytesIO(file.read(2**16))  # The header states its own length too.
+            first = formats.read_magic(start) == (1, 0)
             shape, by_columns, dtype = (
                 formats.read_array_header_1_0 if first else formats.read_array_header_2_0
-            )(file)
+            )(start)
+            file.seek(start.tell())
         except ValueError as error:
             raise ValueError(f"{where} is not a NumPy array ({error})") from error
         if dtype.kind not in "biuf":
@@ -90,15 +104,24 @@ def _npy(file: IO[bytes], where: str) -> np.ndarray:
 
 def _values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, where: str) -> np.ndarray:
     """The rest of `file`, which is counted before any room is made for it."""
-    size, start, held = math.prod(shape) * dtype.itemsize, file.tell(), 0
+    size, start = math.prod(shape) * dtype.itemsize, file.tell()
     claim = f"the shape {shape} in its header needs {size:,} bytes"
     if not 0 <= size <= MOST_BYTES:
         raise ValueError(f"{where} is too large or damaged: {claim}, and the limit is {MOST_BYTES:,}")
-    while held <= size and (piece := file.read(2**20)):
-        held += len(piece)
-    if held < size:
+    if (held := _count(file, size)) < size:
         raise ValueError(f"{where} is truncated: {claim}, but there are {held:,}")
     if held > size:
         raise ValueError(f"{where} holds more than the shape {shape} in its header")
     file.seek(start)
-    return np.frombuffer(file.read(size), dtype).reshape(shape)
+    try:
+        return np.frombuffer(file.read(size), dtype).reshape(shape)
+    except MemoryError:
+        raise ValueError(f"{where} is too large for the memory that is free: {claim}") from None
+
+
+def _count(file: IO[bytes], most: int) -> int:
+    """The number of bytes in the rest of `file`, or a number over `most`."""
+    held = 0
+    while held <= most and (piece := file.read(2**20)):
+        held += len(piece)
+    return held

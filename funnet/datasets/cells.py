@@ -4,18 +4,18 @@ import csv
 import io
 import itertools
 import math
-import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from funnet.datasets.layout import Layout, find_layout
-from funnet.datasets.numerals import MISSING, is_missing, is_number, number
+from funnet.core.arguments import require_flag
+from funnet.datasets.layout import Layout, find_layout, records
+from funnet.datasets.numerals import MISSING, number, tidy
 from funnet.datasets.text import read_lines
 
 _BLOCK = 8192  # Rows that are parsed at once.
@@ -29,137 +29,137 @@ class Texts(NamedTuple):
     codes: np.ndarray
 
 
-@dataclass(frozen=True)
-class Cells(Layout):
+class Cells:
     """A table's rows, parsed.
 
     Attributes:
-        values: The number in each cell as float32, or NaN.
+        mark: The decimal mark.
+        values: The number in each cell as float64, or NaN.
         is_word: Which cells are neither a number nor a gap.
-        spelled: The columns whose texts have been read, in blocks.
+        has_money: The columns with a currency's sign in them.
     """
 
-    encoding: str
-    mark: str
-    values: np.ndarray
-    is_word: np.ndarray
-    spelled: dict[int, list[Texts]]
+    def __init__(self, path: Path, layout: Layout, decimal: str | None):
+        self.path, self.has_money, self._texts = path, set[int](), dict[int, Texts]()
+        self.separator, self.names, self.rows, lines, self.skipped = layout
+        self.lines = np.array(lines)
+        self.mark = decimal or self._decimal_mark()
+        self.values = np.empty((len(self.rows), len(self.names)), order="F")
+        self.is_word = np.zeros_like(self.values, bool)
+        # A column of a few different values is likely the labels. Keeping its texts saves a second pass.
+        start = list(zip(*map(self.cells, range(min(40, len(self.rows)))), strict=True))
+        few = {at for at in (0, len(start) - 1) if len(set(start[at])) < 20}
+        self._keep_texts(few, self._each_block(partial(self._read_block, few)))
+
+    def cells(self, row: int) -> list[str]:
+        """A row's cells."""
+        return next(records([self.rows[row]], self.separator))[1]
+
+    def column(self, column: int) -> str:
+        """A column, as a message names it."""
+        return f"column {column + 1} ({self.names[column]})" if self.names[column] else f"column {column + 1}"
+
+    def place(self, row: int, column: int) -> str:
+        """A cell and its content, as a message names them."""
+        content = f"has {text!r}" if (text := self.cells(row)[column]) else "is empty"
+        return f"{self.path}, line {self.lines[row]}, {self.column(column)} {content}"
+
+    def place_of(self, text: str, column: int) -> str:
+        """The first of a column's cells that has this text."""
+        texts, codes = self.texts(column)
+        return self.place(int(np.argmax(codes == texts.index(text))), column)
+
+    def is_text(self, column: int) -> bool:
+        """Whether a column has more words than numbers."""
+        words = np.count_nonzero(self.is_word[:, column])
+        return bool(words and words > np.count_nonzero(~np.isnan(self.values[:, column])))
 
     def texts(self, column: int) -> Texts:
-        """A column as it is written."""
-        if column not in self.spelled:
-            options = dict(usecols=[column], dtype=object, na_filter=False)
-            self.spelled[column] = _each_block(
-                self, lambda rows: _texts(_parse(self, rows, **options)[column])
-            )
-        blocks = self.spelled[column]
-        index = {text: at for at, text in enumerate(sorted({text for own in blocks for text in own.texts}))}
-        codes = [np.array([index[text] for text in own.texts])[own.codes] for own in blocks]
-        return Texts(list(index), np.concatenate(codes))
+        """A column as it is written. The columns with words are read along with it, to save passes."""
+        if column not in self._texts:
+            wanted = {column, *np.flatnonzero(self.is_word.any(axis=0)).tolist()} - self._texts.keys()
+            parse = partial(self._parse, usecols=wanted, dtype=object, na_filter=False)
+            self._keep_texts(wanted, self._each_block(parse))
+        return self._texts[column]
+
+    def _keep_texts(self, columns: set[int], frames: list[Any]) -> None:
+        self._texts |= {at: _texts(np.concatenate([frame[at] for frame in frames])) for at in columns}
+
+    def _decimal_mark(self) -> str:
+        """The mark of most of the first numbers that only one mark can read."""
+        comma, votes, doubt = '"' if self.separator == "," else ",", {".": 0, ",": 0}, ""
+        marked = (at for at, row in enumerate(self.rows) if "." in row or comma in row)
+        for row in itertools.islice(marked, 1 + 5000 // len(self.names)):
+            for column, text in enumerate(self.cells(row)):
+                marks = [mark for mark in ".," if not math.isnan(number(text, mark))]
+                if len(marks) == 1:
+                    votes[marks[0]] += 1
+                elif marks and ("," in text or ("." in text and self.separator == ";")):
+                    doubt = doubt or f"{self.place(row, column)}, which could be a fraction or thousands"
+        if doubt and votes["."] == votes[","]:
+            raise ValueError(f"{doubt}; give the decimal mark (decimal=, --decimal)")
+        return max(votes, key=votes.__getitem__)
+
+    def _each_block(self, work: Callable[[slice], Any]) -> list[Any]:
+        """pandas lets other threads run while it parses."""
+        blocks = [slice(at, at + _BLOCK) for at in range(0, len(self.rows), _BLOCK)]
+        with ThreadPoolExecutor(4) as pool:
+            return list((pool.map if blocks[1:] else map)(work, blocks))
+
+    def _parse(self, rows: slice, **options: Any) -> Any:
+        import pandas  # Loaded only when there is a table to read.
+
+        block = "".join(self.rows[rows]).encode()
+        # Before 3.1, pandas' fast parser keeps 17 digits, and it counts a number's leading zeros among them.
+        is_old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
+        if is_old and "decimal" in options and re.search(rb"0000[\d.,]\d{12}", block):
+            options["float_precision"] = "round_trip"
+        options |= dict(header=None, skipinitialspace=True, skip_blank_lines=False, low_memory=False)
+        return pandas.read_csv(io.BytesIO(block), sep=self.separator, **options)
+
+    def _read_block(self, spelled: set[int], rows: slice) -> Any:
+        """Fill in these rows, and return the `spelled` columns as they are written."""
+        gaps = {at: _GAPS for at in range(len(self.names)) if at not in spelled}
+        options = dict(dtype=dict.fromkeys(spelled, object), na_values=gaps, keep_default_na=False)
+        frame = self._parse(rows, decimal=self.mark, **options)
+        if frame.shape != self.values[rows].shape:
+            raise csv.Error(f"below line {self.lines[rows][0]}")
+        is_plain = np.array([dtype.kind in "biuf" for dtype in frame.dtypes])
+        self.values[rows, is_plain] = frame.loc[:, is_plain].to_numpy(float)
+        for column in np.flatnonzero(~is_plain).tolist():  # Words, or numbers such as `5%` and `1,234.5`.
+            texts, codes = _texts(frame[column].to_numpy(object, na_value=""))
+            numbers = np.array([number(text, self.mark) for text in texts])
+            self.values[rows, column] = numbers[codes]
+            is_given = [text.casefold() not in MISSING for text in texts]
+            self.is_word[rows, column] = (np.isnan(numbers) & is_given)[codes]
+            if re.search("[$€£]", "".join(texts)):
+                self.has_money.add(column)
+        return {at: frame[at].to_numpy(copy=True) for at in spelled}
 
 
-def read_cells(path: Path, known: Sequence[str] = (), decimal: str | None = None) -> Cells:
-    """Read a table, whose header may have `known` names in it."""
+def read_cells(path: Path, names: Iterable[str] = (), data: Iterable[str] = (), **form: Any) -> Cells:
+    """Read a table that is likely to have these `names` and `data`. `form` has `table`'s arguments for it."""
+    decimal, header, separator, encoding = map(form.get, ("decimal", "header", "separator", "encoding"))
+    separator = "\t" if separator in ("tab", r"\t") else separator
     if decimal not in (None, ".", ","):
         raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
-    lines, encoding = read_lines(path)
+    if separator is not None and not re.fullmatch(r'(?![\w"])[\t -~]', str(separator)):
+        raise ValueError(f"the separator must be 'tab', a space or one punctuation mark, not {separator!r}")
+    if header is not None:
+        require_flag(header, "header")
+    expected = {tidy(name).casefold() for name in names if name}, set(map(tidy, data))
     try:
-        layout = find_layout(path, lines, known)
-        mark, evidence = (decimal, "") if decimal else _decimal_mark(layout)
-        shape, spelled = (len(layout.lines), len(layout.names)), _likely_labels(layout)
-        values, is_word = np.empty(shape, np.float32), np.zeros(shape, bool)
-        cells = Cells(
-            **vars(layout), encoding=encoding, mark=mark, values=values, is_word=is_word, spelled={}
+        return Cells(
+            path, find_layout(path, read_lines(path, encoding), separator, header, *expected), decimal
         )
-        blocks = _each_block(layout, lambda rows: _read_block(cells, rows, spelled, evidence))
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read; is a quote left open? ({error})") from error
-    for column in spelled:
-        if not any("nan" in block[column].texts for block in blocks):  # pandas forgets how a gap was spelled.
-            cells.spelled[column] = [block[column] for block in blocks]
-    return cells
+    except MemoryError:
+        raise ValueError(f"{path} is too large for the memory that is free; give train a stream") from None
 
 
-def _likely_labels(layout: Layout) -> list[int]:
-    """Columns whose texts will be asked for. Reading them with the numbers saves a second pass."""
-    if not layout.text.content.isascii() and "−".encode() in layout.text.content:  # `_parse` replaces it.
-        return []
-    columns = list(zip(*map(layout.cells, range(min(len(layout.lines), 40))), strict=True))
-    few = [at for at, own in enumerate(columns) if len(set(own)) < 20]
-    return few if len(few) < 8 else [few[0], few[-1]]
-
-
-def _decimal_mark(layout: Layout) -> tuple[str, str]:
-    """The mark of the first number that only one mark can read, and that number's place."""
-    comma = '"' if layout.separator == "," else ","
-    marked = (row for row, line in enumerate(layout.lines) if re.search(f"[.{comma}]", layout.text[line - 1]))
-    if layout.separator != ";" and comma.encode() not in layout.text.content:
-        return ".", ""
-    doubt = ""
-    for row in itertools.islice(marked, 1 + 20_000 // len(layout.names)):
-        for column, text in enumerate(layout.cells(row)):
-            marks = [mark for mark in ".," if not math.isnan(number(text, mark))]
-            if len(marks) == 1:
-                return marks[0], layout.place(row, column)
-            if marks and ("," in text or ("." in text and layout.separator == ";")):
-                doubt = doubt or layout.place(row, column)
-    if doubt:
-        raise ValueError(
-            f"{doubt}, which could be a fraction or thousands; give the decimal mark (--decimal)"
-        )
-    return ".", f"the first rows of {layout.path} have no decimal comma"
-
-
-def _each_block(layout: Layout, work: Callable[[range], Any]) -> list[Any]:
-    """pandas lets other threads run while it parses."""
-    rows = range(len(layout.lines))
-    with ThreadPoolExecutor(min(6, os.cpu_count() or 1)) as pool:
-        return list(pool.map(work, (rows[at : at + _BLOCK] for at in rows[::_BLOCK])))
-
-
-def _parse(layout: Layout, rows: range, **options: Any) -> Any:
-    import pandas  # Loaded only when there is a table to read.
-
-    block = layout.text.joined(layout.lines[rows.start : rows.stop] - 1)
-    options |= dict(header=None, skipinitialspace=True, skip_blank_lines=False, low_memory=False)
-    if "decimal" in options and not block.isascii():  # To pandas, a number with a typeset minus is text.
-        block = block.replace("−".encode(), b"-")
-    return pandas.read_csv(io.BytesIO(block), sep=layout.separator, **options)
-
-
-def _texts(column: Any) -> Texts:
-    codes, distinct = column.factorize(use_na_sentinel=False)
-    return Texts([" ".join(str(text).split()) for text in distinct], codes)
-
-
-def _read_block(cells: Cells, rows: range, spelled: list[int], evidence: str) -> dict[int, Texts]:
-    """Fill in these rows of `cells`, and return the texts of the `spelled` columns."""
-    width, own = len(cells.names), slice(rows.start, rows.stop)
-    options = dict(
-        decimal=cells.mark, dtype=dict.fromkeys(spelled, object), na_values=_GAPS, keep_default_na=False
-    )
-    cells.cells(rows[0])  # pandas holds the others to the first row's length.
-    try:
-        frame = _parse(cells, rows, **options)
-    except ValueError:
-        frame = ()
-    if len(frame) != len(rows):  # A row is refused, or ends in more empty cells.
-        for row in rows:
-            cells.cells(row)
-        frame = _parse(cells, rows, usecols=range(width), **options)
-    # pandas gives a short row empty cells, so rows that may be short or long are looked at again.
-    is_odd = [frame[width - 1].isna(), *(frame.pop(extra).notna() for extra in frame.columns[width:])]
-    for row in np.flatnonzero(np.any(is_odd, axis=0)).tolist():
-        cells.cells(rows[row])
-    found = {at: _texts(frame[at]) for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
-    for column, (texts, codes) in found.items():  # Words, or numbers such as `5%` and `1,234.5`.
-        numbers = np.array([number(text, cells.mark) for text in texts])
-        for at in np.flatnonzero(np.isnan(numbers)).tolist():
-            if evidence and is_number(texts[at]):
-                place = cells.place(rows[np.argmax(codes == at)], column)
-                raise ValueError(f"{evidence}, but {place}; use one decimal mark, or give it (--decimal)")
-        frame[column] = numbers[codes]
-        cells.is_word[own, column] = (np.isnan(numbers) & [not is_missing(text) for text in texts])[codes]
-    with np.errstate(over="ignore"):
-        cells.values[own] = frame.to_numpy(np.float32)
-    return {column: found[column] for column in spelled}
+def _texts(column: np.ndarray) -> Texts:
+    tidied = {text: tidy(str(text)) for text in set(column)}
+    index = {text: at for at, text in enumerate(sorted(set(tidied.values())))}
+    codes = {text: index[own] for text, own in tidied.items()}
+    return Texts(list(index), np.fromiter(map(codes.__getitem__, column), int, len(column)))

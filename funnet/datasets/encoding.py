@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from funnet.core.foreign import as_arrays
 from funnet.datasets.tables import Table
 
 
@@ -77,7 +78,7 @@ def encode(x: np.ndarray, categories: tuple[tuple[str, ...], ...], rules: list[d
 
 
 def _rows(x: ArrayLike, width: int) -> np.ndarray:
-    rows = np.asarray(x, np.float32)
+    rows = np.asarray(as_arrays(x), np.float32)
     if rows.shape[1:] != (width,):
         raise ValueError(f"x must be rows of the table's x, with the shape (rows, {width}), not {rows.shape}")
     return rows

@@ -1,97 +1,144 @@
-"""A table's features as one array: its numbers, the categories of its text, and its gaps."""
+"""From a table's columns to arrays: numbers, categories and classes, and the checks that they are meant."""
 
+import itertools
+import math
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from funnet.datasets.cells import Cells, Texts
-from funnet.datasets.columns import is_text
-from funnet.datasets.numerals import is_gap
+from funnet.datasets.columns import either_way
+from funnet.datasets.numerals import is_gap, is_number, number, tidy
 
 _FEW, _MOST = 10, 1000
-
-
-def text_features(cells: Cells, features: Sequence[int]) -> dict[int, Texts]:
-    """The columns that have categories. A stray word among numbers does not make one."""
-    found, unique = {}, []
-    for at in features:
-        if not (words := np.count_nonzero(cells.is_word[:, at])):
-            continue
-        column = cells.texts(at)
-        counts = np.bincount(column.codes)[[not is_gap(text) for text in column.texts]]
-        if len(counts) > min(_MOST, max(_FEW, counts.sum() / 2)) and words > counts.sum() / 10:
-            unique.append(
-                (at, f"{cells.column(at)} has {len(counts):,} different texts in {counts.sum():,} rows")
-            )
-        elif is_text(cells, at) or (len(counts) <= _FEW and words > 1):  # Such as 0, 1, 2 and 3+.
-            found[at] = column
-    if unique:
-        flag = " ".join(
-            cells.names[at] if cells.names[at].isidentifier() else str(at + 1) for at, _ in unique
-        )
-        raise ValueError(
-            f"in {cells.path}, {', and '.join(fact for _, fact in unique)}; a text that is different in "
-            f"nearly every row, or has over {_MOST:,} values, is no category; leave it out (--ignore {flag})"
-        )
-    return found
-
-
-def categories_of(column: Texts) -> tuple[str, ...]:
-    """A column's different texts, but for gaps."""
-    return tuple(text for text in column.texts if not is_gap(text))
-
-
-def coded(column: Texts, categories: Sequence[str]) -> np.ndarray:
-    """Each row's index into `categories`. A gap is NaN, and a text that looks like none of them -1."""
-    index = {text: at for at, text in enumerate(categories)}
-    alike = {unicodedata.normalize("NFC", text): at for text, at in index.items()}
-    codes = [index.get(text, alike.get(unicodedata.normalize("NFC", text), -1)) for text in column.texts]
-    return np.where([is_gap(text) for text in column.texts], np.nan, codes)[column.codes]
+_SUMMARY = re.compile(r"(?i).*total.*|(sum|mean|average):?")
 
 
 def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
     """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
-    are_adjacent = columns == list(range(columns[0], columns[-1] + 1))  # A slice is much faster to copy.
-    x, is_word = (
-        own[:, columns[0] : columns[-1] + 1].copy() if are_adjacent else own.take(columns, axis=1)
-        for own in (cells.values, cells.is_word)
-    )
-    is_bad = is_word | np.isinf(x)
-    for column, own in codes.items():
-        x[:, columns.index(column)], is_bad[:, columns.index(column)] = own, False
-    if is_bad.any():
-        row, at = divmod(int(is_bad.argmax()), len(columns))
-        remedy = "encode text features (--text)" if is_text(cells, columns[at]) else "correct it"
-        rule = rule or f"{remedy}, or leave the column out (--ignore)"
-        fault = "too large for float32" if np.isinf(x[row, at]) else f"not a number; {rule}"
-        raise ValueError(f"{cells.place(row, columns[at])}, which is {fault}")
-    return x
+    x = np.empty((len(cells.rows), len(columns)), np.float32, order="F")
+    for at, own in zip(columns, x.T, strict=True):
+        with np.errstate(over="ignore"):
+            own[:] = codes.get(at, cells.values[:, at])
+        if at in codes:
+            continue
+        if (is_bad := cells.is_word[:, at] | np.isinf(own)).any():
+            row = int(is_bad.argmax())
+            remedy = "encode text features (text=True, --text)" if cells.is_text(at) else "correct it"
+            remedy = rule or f"{remedy}, or leave the column out (ignore=, --ignore)"
+            if is_number(cells.cells(row)[at]):
+                remedy = "use one decimal mark, or give it (decimal=, --decimal)"
+            fault = "too large for float32" if np.isinf(own[row]) else f"not a number; {remedy}"
+            raise ValueError(f"{cells.place(row, at)}, which is {fault}")
+        if at in cells.has_money and len(set("$€£") & set("".join(cells.texts(at).texts))) > 1:
+            raise ValueError(f"in {cells.path}, {cells.column(at)} mixes currencies; convert them to one")
+    return np.ascontiguousarray(x)
 
 
-def missing(cells: Cells, row: int, column: int) -> str:
-    """A gap, as a message names it."""
-    return cells.place(row, column) + (", which is not a number" if cells.cells(row)[column] else "")
+def require_sharp(cells: Cells, column: int) -> None:
+    """Refuse numbers that lie so close together, for their size, that float32 would blur them."""
+    own = cells.values[:, column]
+    low, high = np.fmin.reduce(own), np.fmax.reduce(own)
+    size = max(abs(low), abs(high))
+    if not size > 0 or (1e-30 < size < 2**24 and not size / 1e14 < high - low < size / 1000):
+        return
+    exact = np.unique(own[~np.isnan(own)])
+    rounded, (first, middle, third) = exact.astype(np.float32), np.quantile(exact, [0.25, 0.5, 0.75])
+    count = sum(map(is_number, cells.texts(column).texts)) if size >= 2**53 else len(exact)
+    # Timestamps and dates share their first digits. Prices and populations differ in theirs.
+    are_merged = len(np.unique(rounded)) < count and abs(middle) > max(2**24, 10 * (third - first))
+    if are_merged or (len(exact) > 1 and np.median(abs(rounded - exact)) > (third - first) / 100):
+        raise ValueError(
+            f"in {cells.path}, {cells.column(column)} runs from {low:.15g} to {high:.15g}, and float32 keeps "
+            f"only seven digits; subtract an offset from it, or {either_way(cells, column)}"
+        )
 
 
-def complete_rows(
-    cells: Cells,
-    x: np.ndarray,
-    features: list[int],
-    has_label: np.ndarray,
-    at: int,
-    gaps: str,
-    are_classes: bool,
-) -> np.ndarray:
-    """Which rows have enough to be kept."""
-    is_gap = np.isnan(x)
-    kept = has_label & ~(is_gap.all(axis=1) if gaps == "keep" else is_gap.any(axis=1))
-    if not kept.all() and (gaps == "refuse" or not kept.any()):
-        row = int(kept.argmin())
-        column = features[is_gap[row].argmax()] if has_label[row] else at
-        fault = missing(cells, row, column)
-        if column == at and are_classes:
-            fault = f"{cells.path}, line {cells.lines[row]}, {cells.column(at)} has no label"
-        remedy = "drop such rows or fill their gaps (--gaps)" if gaps == "refuse" else "every row has a gap"
-        raise ValueError(f"{fault}; {remedy}")
-    return kept
+def categories_of(cells: Cells, column: int) -> tuple[str, ...]:
+    """The different texts of a column of categories. A stray word among numbers does not make one."""
+    if not (words := np.count_nonzero(cells.is_word[:, column])):
+        return ()
+    texts, codes = cells.texts(column)
+    found = tuple(itertools.filterfalse(is_gap, texts))
+    rows = np.bincount(codes)[[not is_gap(text) for text in texts]].sum()
+    if len(found) > min(_MOST, max(_FEW, rows / 2)) and words > rows / 10:
+        raise ValueError(
+            f"in {cells.path}, {cells.column(column)} has {len(found):,} different texts in {rows:,} rows; a "
+            f"text that is different in nearly every row, or has over {_MOST:,} values, is no category; "
+            f"leave it out (ignore=[{column + 1}], --ignore {column + 1})"
+        )
+    is_mixed = len(found) <= _FEW and words > 1  # Such as 0, 1, 2 and 3+.
+    return found if cells.is_text(column) or is_mixed else ()
+
+
+def coded(column: Texts, categories: Sequence[str]) -> np.ndarray:
+    """Each row's index into `categories`. A gap is NaN, and a text that looks like none of them -1."""
+    index = {key(text): at for key in (_spelling, tidy) for at, text in enumerate(categories)}
+    codes = np.array([index.get(text, index.get(_spelling(text), -1)) for text in column.texts])
+    return np.where(list(map(is_gap, column.texts)), np.nan, codes)[column.codes]
+
+
+def read_classes(cells: Cells, at: int) -> tuple[list[str], np.ndarray]:
+    """The classes, and each row's index into them or -1 for a gap. Labels are text, but `1.0` is `1`."""
+    texts, codes = cells.texts(at)
+    values = {text: number(text, cells.mark) for text in texts}
+    are_numbers = not cells.is_word[:, at].any() and not all(map(math.isnan, values.values()))
+    given = [text for text in texts if not (math.isnan(values[text]) if are_numbers else is_gap(text))]
+    if are_numbers and (fractions := [t for t in given if values[t] % 1 and not re.search("[%$€£]", t)]):
+        raise ValueError(
+            f"{cells.place_of(fractions[0], at)}, but labels must be text or whole numbers; "
+            "to predict a number, ask for regression (regression=True, --regression)"
+        )
+    whole = {text: re.sub(rf"^(-?\d+)[{cells.mark}]0+$", r"\1", text) for text in given}
+    names = {text: whole[text] if whole[text] in whole else text for text in given}
+    classes = sorted(set(names.values()), key=lambda text: (values[text] if are_numbers else 0, text))
+    require_one_spelling(cells, at, classes, "spell a class one way")
+    index = {name: label for label, name in enumerate(classes)}
+    labels = np.array([index[names[text]] if text in names else -1 for text in texts], np.int32)[codes]
+    last = texts[codes[-1]]
+    is_cut = cells.is_word[-1, at] and cells.rows[-1].endswith(last) and codes[-1] not in codes[:-1]
+    if is_cut and sum(name.startswith(last) for name in classes) > 1:
+        raise ValueError(
+            f"{cells.place_of(last, at)}; unless the file is cut short, end it with a line break"
+        )
+    return classes, labels
+
+
+def require_one_spelling(cells: Cells, column: int, values: Sequence[str], remedy: str) -> None:
+    """Refuse two of a column's values that look like one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for text in values:
+        if (other := seen.setdefault(_spelling(text), text)) != text:
+            raise ValueError(f"{cells.place_of(text, column)}, and another row {other!r}; {remedy}")
+
+
+def _spelling(text: str) -> str:
+    """`text` without what typing leaves to chance: its case, a full stop, and a number's leading zeros."""
+    plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", tidy(text)))).strip()
+    plain = re.sub(r"^\+?0*(\d+)(\.0*)?$", r"\1", plain)
+    return plain.removesuffix(".").casefold() if len(plain) > 1 else plain
+
+
+def require_no_totals(cells: Cells, columns: list[int]) -> None:
+    """Refuse a row that adds up others in most of these columns: the first, the last, or one named so."""
+    last, named = len(cells.rows) - 1, np.zeros(len(cells.rows), bool)
+    for texts, codes in map(cells.texts, np.flatnonzero(cells.is_word.any(axis=0)).tolist()):
+        named |= np.array([bool(_SUMMARY.fullmatch(text)) for text in texts])[codes]
+
+    def sums_up(row: int, others: slice) -> bool:
+        used = [at for at in columns if abs(cells.values[row, at]) > 0][:7]
+        own, terms = cells.values[row, used], np.nan_to_num(cells.values[others, used], posinf=0, neginf=0)
+        agrees = np.isclose(own, terms.sum(axis=0), rtol=1e-3, atol=0)
+        if named[row] and row == last and len(terms) > 3:
+            agrees |= np.isclose(own, terms.mean(axis=0), rtol=1e-2, atol=0)
+        is_large = np.count_nonzero(terms[:, agrees]) > 5 and (abs(own) > abs(terms))[:, agrees].all(0).any()
+        return len(terms) > 1 and 2 * agrees.sum() > len(used) and bool(named[row] or is_large)
+
+    rows = np.flatnonzero(named).tolist() if named.mean() <= 1 / 3 else []
+    totals = [row for start, row in itertools.pairwise([-1, *rows]) if sums_up(row, slice(start + 1, row))]
+    totals = totals if 2 * len(totals) > len(rows) else []  # A few may add up by chance.
+    totals += [row for row, others in ((0, slice(1, None)), (last, slice(last))) if sums_up(row, others)]
+    if totals:
+        raise ValueError(f"{cells.path}, line {cells.lines[totals[0]]}, has totals of other rows; remove it")

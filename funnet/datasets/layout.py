@@ -4,191 +4,157 @@ import csv
 import itertools
 import re
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from funnet.datasets.numerals import is_missing, is_number, is_word
-from funnet.datasets.text import Lines
-
-LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "species", "outcome"}
-_SEPARATORS = "\t;|, "  # Of two that read a file equally well, the earlier is taken.
-_SAMPLE = 60  # Rows that decide the layout.
+from funnet.datasets.header import is_header, is_heading
+from funnet.datasets.numerals import is_number, is_word, tidy
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A table's rows, still as text.
+class Layout(NamedTuple):
+    """The columns' names, each row as one line of text, its line's number, and the lines left out."""
 
-    Attributes:
-        names: The header's name for each column, or empty strings.
-        lines: The line of the file that each row is on.
-        skipped: The lines that are neither blank, nor a row, nor the header.
-    """
-
-    path: Path
     separator: str
     names: list[str]
-    text: Lines
-    lines: np.ndarray
+    rows: list[str]
+    lines: list[int]
     skipped: list[int]
 
-    def cells(self, row: int) -> list[str]:
-        """A row's cells. A row of another length than the table's is refused."""
-        cells, width = _split(self.text[self.lines[row] - 1], self.separator), len(self.names)
-        where = f"{self.path}, line {self.lines[row]},"
-        if cells[-1].endswith("\n"):
-            raise ValueError(f"{where} cannot be read; is a quote left open? Keep each row on one line")
-        if len(cells) < width or _length(cells) > width:
-            cut = "; is the file cut short?" if len(cells) < width else ""
-            raise ValueError(f"{where} has {_length(cells)} of the table's {width} cells{cut}")
-        return [" ".join(cell.split()) for cell in cells[:width]]
 
-    def column(self, column: int) -> str:
-        """A column, as a message names it."""
-        return f"column {column + 1} ({self.names[column]})" if self.names[column] else f"column {column + 1}"
-
-    def place(self, row: int, column: int) -> str:
-        """A cell and its content, as a message names them."""
-        text = self.cells(row)[column]
-        content = f"has {text!r}" if text else "is empty"
-        return f"{self.path}, line {self.lines[row]}, {self.column(column)} {content}"
+def records(lines: Iterable[str], separator: str) -> Iterator[tuple[range, list[str]]]:
+    """Each record's lines and its cells. A quoted cell may span lines."""
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    for cells in reader:
+        yield range(start, start := reader.line_num), list(map(tidy, cells))
 
 
-def find_layout(path: Path, lines: Lines, known: Sequence[str]) -> Layout:
-    """A first row with one of the `known` names in it is a header, even if it has numbers."""
-    separator = _separator(lines)
-    sample = _sample(lines, separator, _SAMPLE)
-    if not sample:
+def find_layout(
+    path: Path, lines: list[str], separator: str | None, header: bool | None, names: Set[str], data: Set[str]
+) -> Layout:
+    """Find the rows of a table whose header is likely to have these `names`, and its rows these `data`."""
+    if stated := re.match(r'"?sep=([\t -~])', "".join(lines[:1])):  # Excel obeys such a line.
+        lines = ["\n", *lines[1:]]
+    separator = separator or (stated[1] if stated else _separator(lines))
+    lines = list(map(_spaced, lines)) if separator == " " else lines
+    if not (sample := _sample(lines, separator)):
         raise ValueError(f"{path} is empty")
-    spans, top = list(sample), list(sample.values())
-    start, named = _top(top, {name.strip().casefold() for name in known} | LABEL_NAMES - {"y"})
-    header = [] if named is None else top[named]
-    body = [row for row in top[start:] if _length(row) > 1 and not _is_comment(row)] or top[start:]
-    if not body:
+    spans, rows = list(sample), list(sample.values())
+    filled = [sum(map(bool, row)) for row in rows]
+    least = min(max(filled), max(2, 0.6 * statistics.mode(reversed(filled))))
+    first = next(at for at, count in enumerate(filled) if count >= least)  # A title has fewer cells.
+    top = rows[first]
+    below = [row for row in rows[first + 1 :] if row != top or any(map(is_number, top))]  # Not headers again.
+    columns = itertools.zip_longest(*below, fillvalue="")
+    numeric = [sum(map(is_number, own)) >= max(1, sum(map(is_word, own))) for own in columns]
+
+    header = is_header([top, *below], numeric, names, data) if header is None else header
+    if header is None:
+        raise ValueError(
+            f"{path}, line {spans[first].start + 1}, could be a header or a row of data; "
+            "say which (header=True or header=False, --header or --no-header)"
+        )
+    if header:  # Of several headings, the others are titles with commas, groups of columns, or units.
+        headings = [top, *itertools.takewhile(lambda row: is_heading(row, numeric), rows[first + 1 :])]
+        fitting = [row for row in headings if len(row) <= len(rows[-1])] or headings
+        heading = max(fitting, key=lambda row: (len({*row, "", "-"}), " " not in "".join(row)))
+        named, start = spans[rows.index(heading)], rows.index(heading) + 1
+        units = itertools.compress(headings[-1], [not own for own in numeric])
+        start += start == first + len(headings) - 1 and set(units) <= {"", "-"}
+    else:  # With no header to follow it, a row that is no title is data with gaps.
+        is_data = [len(row) >= len(top) and not is_heading(row, numeric) for row in rows[:first]]
+        heading, named, start = [], range(0), [*is_data, True].index(True)
+    if start == len(rows):
         raise ValueError(f"{path} has no rows of numbers")
-    usual = statistics.mode(map(len, body))
-    lengths = [_length(row) for row in body if len(row) == usual]
-    width = max(statistics.mode(lengths), _length(header)) if header else max(lengths)
-    if 0 < len(header) < width - 1:  # R writes no name for its column of row names.
-        line = spans[start].start + 1
-        raise ValueError(f"{path} has {len(header)} names in its header, but {width} cells in line {line}")
-    names = [" ".join(name.lstrip("#").split()) for name in header[:width]]
-    kept, notes = _rows(lines, spans[start].start, separator, "" if named is None else lines[spans[named][0]])
-    skipped = [span.start + 1 for at, span in enumerate(spans[:start]) if at != named] + notes
-    if not kept.any():
-        raise ValueError(f"{path} has no rows of numbers")
-    return Layout(path, separator, [""] * (width - len(names)) + names, lines, kept.nonzero()[0] + 1, skipped)
+
+    width = max(statistics.mode(map(_length, rows[start:])), _length(heading)) if header else len(top)
+    heading = ["", *heading] if len(heading) == width - 1 else heading  # R does not name its row names.
+    above = records(lines[: spans[start].start], separator)
+    titles = [span.start + 1 for span, row in above if any(row) and span != named]
+    layout = Layout(separator, heading[:width] or [""] * width, [], [], titles)
+    _add_rows(layout, path, lines, spans[start].start, has_numbers_first=numeric[:1] == [True])
+    return layout
 
 
-def _separator(lines: Lines) -> str:
-    """The one that Excel's `sep=` line states, or else the one with which most cells are numbers."""
-    if stated := re.match(r'"?sep=([\t -~])', lines[0] if lines else ""):
-        return stated[1]
-
-    def merit(separator: str) -> tuple[float, int]:
-        rows = _sample(lines, separator, _SAMPLE // 3).values()
-        cells = [cell for row in rows if len(row) > 1 for cell in row[:50] if cell]
-        if separator == " " and sum(map(_holds_cells, cells)) > len(rows) / 2:
-            return 0, 0
-        share = sum(map(is_number, cells)) / (len(cells) + sum(len(row) == 1 for row in rows) or 1)
-        return share, 0 if share else sum(len(row) > 1 for row in rows)
-
-    return max(_SEPARATORS, key=merit)
-
-
-def _sample(lines: Lines, separator: str, count: int) -> dict[range, list[str]]:
-    """The first rows that are not blank, by the lines that they span. Only a header may span several."""
+def _sample(lines: list[str], separator: str) -> dict[range, list[str]]:
+    """The first rows, by their lines. A comment is among them only if it may be the header."""
+    count = min(100, 10 + 200_000 // max([1, *map(len, lines[:100])]))  # Fewer, if they are wide.
+    spaced = map(_spaced, lines) if separator == " " else lines
+    rows = dict(itertools.islice((own for own in records(spaced, separator) if any(own[1])), count))
+    width = statistics.mode([len(row) for row in rows.values() if not _is_comment(row)][::-1] or [0])
     sample: dict[range, list[str]] = {}
-    at = 0
-    while at < len(lines) and len(sample) < count:
-        following = (lines[line] for line in range(at, min(at + 50, len(lines))))
-        reader = csv.reader(following, delimiter=separator, skipinitialspace=True)
-        row, span = next(reader), range(at, at + reader.line_num)
-        if len(span) > 1 and (any(map(is_number, row)) or row[-1].endswith("\n")):
-            row, span = _split(lines[at][:-1], separator), range(at, at + 1)
-        if any(row := [cell.strip() for cell in row]):
-            sample[span] = row
-        at = span.stop
+    for span, row in rows.items():
+        bare = row[1:] if row[0] == "#" and separator == " " else [row[0].lstrip("# "), *row[1:]]
+        if not _is_comment(row) or (len(bare) == width and not sample):
+            sample[span] = bare if _is_comment(row) else row
     return sample
 
 
-def _top(rows: list[list[str]], known: set[str]) -> tuple[int, int | None]:
-    """The number of rows above the data, and which of them is the header."""
-    filled = [[cell for cell in row if cell] for row in rows]
-    numeric = [at for at, row in enumerate(rows) if any(map(is_number, row))]
-    least = max(2, 0.6 * statistics.mode(len(filled[at]) for at in numeric or range(len(rows))))
-    first = next((at for at, cells in enumerate(filled) if len(cells) >= least), len(rows))
-    data = [rows[at] for at in numeric if at > first]
-    columns = itertools.zip_longest(*data, fillvalue="")
-    has_numbers = [sum(map(is_number, cells)) > sum(map(is_word, cells)) for cells in columns]
+def _separator(lines: list[str]) -> str:
+    """The one that gives rows of one length with the most numbers. Spaces are the last resort."""
+    splits: dict[str, list[list[str]]] = {}
+    for mark in "\t;|, ":
+        try:
+            rows = list(_sample(lines, mark).values())
+        except csv.Error:  # With the wrong separator, a wide row is too long for a cell.
+            rows = []
+        width = statistics.mode([len(row) for row in rows][::-1] or [0])
+        splits[mark] = [row[:50] for row in rows if len(row) == width > 1]
 
-    def is_heading(at: int) -> bool:
-        """Names and units put words, and no numbers, above the numbers."""
-        others = {cell for row in rows[at + 1 :] if row != rows[at] for cell in row}
-        if at in numeric:
-            numbers = list(filter(is_number, rows[at]))
-            counts = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # As pandas does.
-            named = {cell for cell in filled[at] if cell.casefold() in known and cell not in numbers}
-            return at == first and (counts or bool(named - others))
-        if at <= first and not any(map(is_missing, filled[at])) and others.isdisjoint(filled[at]):
-            return True
-        return any(map(is_word, itertools.compress(rows[at], has_numbers)))
+    def mostly(mark: str, pattern: str) -> bool:
+        found = [any(is_word(cell) and re.search(pattern, cell) for cell in row) for row in splits[mark]]
+        return 2 * sum(found) > len(found)
 
-    start = next((at for at in range(first, len(rows)) if not is_heading(at)), len(rows))
-    if start == first:  # With no header to follow it, a short row that is no title is data with gaps.
-        return next((at for at in range(first) if not is_heading(at)), first), None
-
-    def likeness(at: int) -> tuple[bool, int, int]:
-        """A title may have commas in it, and units may follow the names."""
-        names = {cell.casefold() for cell in filled[at]}
-        return not names.isdisjoint(known), len(names - {"-"}), at
-
-    return start, max(range(first, start), key=likeness)
+    numbers = {mark: sum(is_number(cell) for row in own for cell in row) for mark, own in splits.items()}
+    best = max("\t;|,", key=lambda mark: (numbers[mark], len(splits[mark])))
+    has_runs = not splits[best] or mostly(best, r"(?<!\S)[-+]?[\d.]+ [-+]?[\d.]+(?!\S)")
+    return " " if has_runs and splits[" "] and not mostly(" ", r"\d[;|,]|[;|,]-?\d") else best
 
 
-def _rows(lines: Lines, start: int, separator: str, header: str) -> tuple[np.ndarray, list[int]]:
-    """Which lines are rows, and the line numbers of the notes among and below them."""
-    mark = re.escape(separator)
-    first_cell = rf'(?!#|```|{re.escape(header or "#")})(?:"[^"\n]*"|[^"\s{mark}][^"\n{mark}]*)'
-    is_plain = re.compile(rf'{first_cell}{mark}[ "]*[^\s"{mark}]| +[-\d]'.encode()).match
-    firsts = np.frombuffer(lines.content, np.uint8)[lines.starts[:-1]]
-    is_row = np.isin(firsts, [byte for byte in b"-0123456789" if byte not in header.encode()[:1]])
-    kept, notes, sentences = np.arange(len(lines)) >= start, [], {}
-    unsure = np.flatnonzero(kept & ~is_row)
-    for at, offset in zip(unsure.tolist(), lines.starts[unsure].tolist(), strict=True):
-        if is_plain(lines.content, offset):
+def _add_rows(layout: Layout, path: Path, lines: list[str], start: int, has_numbers_first: bool) -> None:
+    """Sort the lines from `start` on into rows and notes. A row that is not plainly one is written anew."""
+    separator, width, header = layout.separator, len(layout.names), list(filter(None, layout.names))
+    name = max(filter(is_word, header), key=len, default="\0")
+    first = r"[-+.\d]" if has_numbers_first else rf'[^\s"#`{re.escape(separator)}]'
+    is_usual, end = re.compile(f'[ "]*{first}').match, start
+    needed = width if header else _length(next(records(lines[start:], separator))[1])
+    for at, line in enumerate(itertools.islice(lines, start, None), start):
+        bare = "x".join(line.split('"')[::2]) if '"' in line and not line.count('"') % 2 else line
+        count = len(bare.split()) if separator == " " else bare.count(separator) + 1
+        if at < end:
             continue
-        row = _split(lines[at], separator)
-        kept[at] = _length(row) > 0
-        if lines[at] == header or (kept[at] and _is_comment(row)):  # Joined files repeat their header.
-            notes.append(at)
-        elif _length(row) == 1 and " " in row[0].strip():
-            sentences[at] = row
-    kept[[*notes, *sentences]] = False
-    last = max(kept.nonzero()[0][-1:], default=0)
-    for at, row in sentences.items():
-        # It is a row with gaps if it stands among the rows with all their cells, or if it begins one of them.
-        begins_a_row = re.compile(rf'\n"?{re.escape(row[0])}"?{mark}[^\n]*\d'.encode()).search
-        kept[at] = (len(row) > 1 and at < last) or (len(sentences) < 20 and bool(begins_a_row(lines.content)))
-    return kept, [at + 1 for at in sorted([*notes, *sentences]) if not kept[at]]
-
-
-def _holds_cells(text: str) -> bool:
-    """Whether `text` is several cells, as `kg,1.5,cat` is in the row `20 kg,1.5,cat`."""
-    return bool(re.search(r"\d[\t;|,]|[\t;|,]-?\d", text)) and not is_number(text)
+        if count != width or '"' in bare or name in line or not is_usual(line):
+            span, row = next(records(map(lines.__getitem__, range(at, len(lines))), separator))
+            end, where = at + len(span), f"{path}, line {at + 1},"
+            if not any(row):
+                continue
+            is_apart = has_numbers_first or not lines[at - 1].strip(f" \n{separator}")
+            is_note = is_apart and _length(row) == 1 and " " in row[0] and is_word(row[0])
+            if is_note or _is_comment(row) or (name in line and list(filter(None, row)) == header):
+                layout.skipped.append(at + 1)
+                continue
+            inner = records((text.replace('"', "") for text in lines[at:end]), separator)
+            if end > at + 1 and sum(len(own) >= width and any(map(is_number, own)) for _, own in inner) > 1:
+                raise ValueError(f"{where} cannot be read; is a quote left open?")
+            if len(row) < needed or _length(row) > width:
+                raise ValueError(
+                    f"{where} has {_length(row)} of the table's {width} cells; correct or remove it, "
+                    f"or if {separator!r} is not the separator, give that (separator=, --separator)"
+                )
+            cells = ('"' + cell.replace('"', '""') + '"' for cell in (row + [""] * width)[:width])
+            line = separator.join(cells) + "\n"
+        layout.rows.append(line)
+        layout.lines.append(at + 1)
 
 
 def _is_comment(row: list[str]) -> bool:
-    return row[0].lstrip().startswith(("# ", "```")) and not any(map(is_number, row[1:]))
+    return bool(re.match("#( |$)|```" if row[1:] else "#|```", row[0])) and not any(map(is_number, row[1:]))
 
 
-def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+def _spaced(line: str) -> str:
+    return line.replace("\t", " ").strip() + "\n"
 
 
 def _length(row: list[str]) -> int:
     """The number of cells, up to the last that has something in it."""
-    return next((at for at in range(len(row), 0, -1) if row[at - 1].strip()), 0)
+    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
