@@ -199,3 +199,10 @@ def test_a_metric_leaves_out_the_label_that_the_loss_ignores(ignore):
     loss = fn.softmax_cross_entropy(ignore=ignore) >> SAME
     entry = trained(SAME, loss, data, validation=data, metrics=metrics)
     assert entry.metrics == {"plain": 2 / 3, "partial": 2 / 3, "own": 7}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [fn.sigmoid_cross_entropy(), fn.categorical_cross_entropy()], ids=repr)
+def test_check_draws_targets_that_a_cross_entropy_takes(loss):
+    like = jax.ShapeDtypeStruct((4, 3), np.float32)
+    assert fn.check(loss, (like, like)).ok

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from funnet.core.locate import locating
 from funnet.core.mode import require_key
 from funnet.core.paths import by_path, nested_as
 from funnet.core.types import Tree, Weights
+from funnet.guards.pairing import has_a_cross_entropy
 from funnet.padding.masks import expand
 from funnet.padding.padded import Padded, is_padded, values_of
 
@@ -30,10 +32,6 @@ def arguments(
     weights_key, x_key, key = jax.random.split(key, 3)
     weights, x = as_arrays(weights), as_arrays(x)
     like, rng = input_like(x), generator(x_key)
-    x = jax.tree.map(
-        lambda leaf, s: _drawn(s, rng) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf, x, like
-    )
-    x = jax.tree.map(_finite_padding, x, is_leaf=is_padded)
     cacheless = locating(rewrite(net, _without_cache))
 
     def init(key: jax.Array) -> Weights:
@@ -45,6 +43,15 @@ def arguments(
         with suppress(Exception):  # With weights given, init need not work.
             weights = nested_as(jax.eval_shape(init, weights_key), weights)
     require_arrays(weights)
+
+    def filled(leaf: Any, shape: jax.ShapeDtypeStruct) -> Any:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        if is_float(shape) and isinstance(x, tuple | list) and has_a_cross_entropy(net, weights, like):
+            return rng.uniform(0.1, 0.9, shape.shape).astype(shape.dtype)
+        return _drawn(shape, rng)
+
+    x = jax.tree.map(_finite_padding, jax.tree.map(filled, x, like), is_leaf=is_padded)
     for path, leaf in by_path({"x": x, "weights": weights}).items():
         if is_float(leaf) and np.isnan(np.asarray(leaf)).any():
             raise ValueError(

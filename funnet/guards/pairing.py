@@ -12,7 +12,7 @@ from funnet.core.bounds import Bounds, bounds_in
 from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
-from funnet.core.mode import Mode
+from funnet.core.mode import INFERENCE, Mode
 from funnet.core.objective import weights_of
 from funnet.core.state import Static
 from funnet.core.types import Tree, Weights
@@ -27,7 +27,9 @@ def require_suitable_output(
     """Refuse a network whose output cannot be what its loss needs."""
     fault = None
     with suppress(Exception):  # The real call will say what else is wrong.
-        fault = _fault.eval_shape(net, loss, weights, x, target, mode).value
+        fault = _fault.eval_shape(net, loss, weights, x, target, INFERENCE).value
+        if fault and mode.training:  # A network may end with a softmax at inference alone.
+            fault = _fault.eval_shape(net, loss, weights, x, target, mode).value
     if fault:
         raise LayerError(fault, "", loss.name)
 
@@ -35,6 +37,14 @@ def require_suitable_output(
 def gives_probabilities(net: Layer, weights: Weights, x: Tree) -> bool:
     """Whether the network's output is always from 0 to 1, as after a sigmoid."""
     return bool(_gives_probabilities.eval_shape(net, weights, x).value)
+
+
+def has_a_cross_entropy(net: Layer, weights: Weights, x: Tree) -> bool:
+    """Whether some loss in `net` says what it needs. Its targets must then be from 0 to 1."""
+    named: list[tuple[str, Bounds]] = []
+    with suppress(Exception):
+        bounds_in(jax.make_jaxpr(net)(weights, x).jaxpr, named)
+    return any(name in (LOGITS, DISTRIBUTION) for name, _ in named)
 
 
 @compiled(fixed=2)
