@@ -353,6 +353,81 @@ def test_norms_survive_uses_that_nearly_cancel(gap):
     )
 
 
+EXTREMES = {
+    "one position": (fn.dense(2), normal(3, 3)),
+    "formed": (fn.dense(1, False), normal(3, 3)),
+    "steps": (fn.dense(16, False), normal(3, 2, 16)),
+    "a stack": (fn.repeat(fn.dense(4, False), 2), normal(3, 4)),
+    "a cell": (fn.recurrence(fn.wire(lambda x, f: (f(x[0]), x[1]), f=fn.dense(8)), 2), normal(3, 2, 8)),
+    "convolutions": (
+        fn.native(fn.conv2d(4, 2, bias=False) >> fn.relu() >> fn.max_pool2d(2) >> fn.conv2d(2, 1, groups=2)),
+        normal(3, 5, 5, 2),
+    ),
+    "a table": (
+        fn.wire(lambda x, f: f((x > 0).astype(int)) * x[..., None], f=fn.embedding(20, 4)),
+        normal(3, 3),
+    ),
+    "the fallback": (fn.automatic(fn.dense(2)), normal(3, 3)),
+}
+
+
+def in_float64(net, weights, x, target, limit):
+    """Each example's norm and the clipped mean, from gradients whose squares are all in range."""
+    with jax.enable_x64():
+        weights, x, target = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (weights, x, target))
+        each = jax.jit(lambda *args: by_vmap(net, *args, TRAINING))(weights, x, target)
+        each = jax.tree.map(np.asarray, each)
+    norms = np.sqrt(sum((grad**2).reshape(len(x), -1).sum(1) for grad in jax.tree.leaves(each)))
+    scales = limit / np.maximum(norms, limit)
+    return norms, jax.tree.map(lambda grad: np.tensordot(scales, grad, 1) / len(x), each)
+
+
+def assert_extreme(net, weights, x, target, limit, tolerance=1e-4):
+    norms, clipped = in_float64(net, weights, x, target, limit)
+
+    def run(*args):
+        return fn.statistics(net, SQUARES)(*args).norms, fn.backprop(net, SQUARES, clip_examples=limit)(
+            *args
+        ).grads
+
+    found, cut = jax.jit(run)(weights, x, target, TRAINING)
+    np.testing.assert_allclose(found, norms, tolerance)
+    for ours, theirs in zip(jax.tree.leaves(cut), jax.tree.leaves(clipped), strict=True):
+        np.testing.assert_allclose(np.float64(ours), theirs, 0, tolerance * min(limit, norms.max()))
+
+
+@pytest.mark.parametrize(("size", "features"), [(1e10, 2), (1e30, 2), (1e30, 1)])
+def test_an_example_whose_square_overflows_is_clipped_to_the_limit(size, features):
+    net, x = fn.dense(features), np.array([[size, 1, 1]], "float32")
+    run = jax.jit(fn.backprop(net, SQUARES, clip_examples=1.0))
+    grads = run(net.init(KEY, x), x, np.zeros((1, features), "float32"), TRAINING).grads
+    assert float(optax.tree.norm(grads)) == pytest.approx(1, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXTREMES)
+@pytest.mark.parametrize(
+    ("sizes", "limit"), [([1e18, 1e12, 1], 1), ([1e-12, 1e-14, 0], 1e-27), ([1e6, 1, 1], 1e-28)]
+)
+def test_huge_and_tiny_examples_have_their_norms_and_are_clipped(name, sizes, limit):
+    net, draw = EXTREMES[name]
+    weights, x, dy = arguments(net, draw)
+    weights = jax.tree.map(lambda weight: weight * (weight.ndim > 1), weights)
+    assert_extreme(net, weights, (np.asarray(x).T * np.float32(sizes)).T, 0 * dy, limit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_huge_factor_beside_a_tiny_or_a_zero_one(dtype):
+    net, tolerance = fn.dense(16, False), 1e-4 if dtype == "float32" else 2e-2
+    weights, x, target = arguments(net, normal(2, 2, 16))
+    for large, small in (1e18, 1e-21), (1e-21, 1e18), (1e30, 0):
+        sizes = np.float32([[large, 1e-3], [1, 1]])[..., None], np.float32([[small, 1], [1, 1]])[..., None]
+        given = 0 * weights["kernel"], x * sizes[0], target * sizes[1]
+        kernel, *data = (jnp.asarray(array, dtype) for array in given)
+        assert_extreme(net, {"kernel": kernel}, *data, 1e-3, tolerance)
+
+
 @pytest.mark.slow
 def test_microbatches_weigh_the_factors_by_their_real_positions():
     net = fn.connect(fn.dense(2), fn.global_avg_pool())

@@ -6,12 +6,16 @@ from functools import cached_property
 import jax
 import jax.numpy as jnp
 
-from funnet.core.control import cond
+from funnet.core.control import cond, map_in_turn, scan
+from funnet.core.gradients import add_gradients, as_gradient
 from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
-from funnet.core.types import Weights
+from funnet.core.types import Tree, Weights
 from funnet.kernels.precision import wide
 from funnet.per_example.measures import Factors, Uses
+from funnet.per_example.rescaling import rescaled
+
+_SHORTEST = 1e-10  # In a shorter gradient, the terms whose squares underflow could matter.
 
 
 class ExampleGradients:
@@ -21,9 +25,9 @@ class ExampleGradients:
     """
 
     def __init__(self, grads: Weights, messages: Sequence[Message], batch: int) -> None:
-        self._grads, self._batch = grads, batch
+        self._grads, self._batch, self._products = grads, batch, of_kind("product", messages)
         sent: dict[str, list[Message]] = {}
-        for each in of_kind("product", messages):
+        for each in self._products:
             sent.setdefault(each.path, []).append(each)
         weights = by_path(grads)
         self._uses = {path: Uses(weights[path].shape, own) for path, own in sent.items()}
@@ -31,6 +35,21 @@ class ExampleGradients:
     @cached_property
     def norms(self) -> jax.Array:
         """The length of each example's gradient."""
+        quick = self.quick_norms
+        is_sound = jnp.isfinite(quick) & (quick > _SHORTEST)
+
+        def carefully(example: jax.Array) -> jax.Array:
+            alone, exponent = self._alone(example)
+            return (self._batch * alone.quick_norms[0] * 2**exponent).astype(quick.dtype)
+
+        def norm(example: jax.Array) -> jax.Array:
+            return cond(is_sound[example], lambda: quick[example], lambda: carefully(example))
+
+        return self._if_sound(is_sound, quick, lambda: map_in_turn(norm, jnp.arange(self._batch)))
+
+    @cached_property
+    def quick_norms(self) -> jax.Array:
+        """`norms`, if no square is out of range. If one is, they are not finite, or are below `_SHORTEST`."""
         zeros = jnp.zeros(self._batch, jnp.result_type("float32", *jax.tree.leaves(self._grads)))
         sure = doubtful = apart = zeros
         in_doubt: list[Uses] = []
@@ -55,7 +74,20 @@ class ExampleGradients:
 
     def clipped_mean(self, most_length: float) -> Weights:
         """The mean of the gradients, each first cut to this length."""
-        return self.scaled_mean(most_length / jnp.maximum(self.norms, most_length))
+        limit = min(most_length, float(jnp.finfo(self.quick_norms.dtype).max))  # type: ignore[no-untyped-call]
+
+        def add(total: Weights, example: jax.Array) -> tuple[Weights, None]:
+            alone, exponent = self._alone(example)
+            norm = self._batch * alone.quick_norms
+            scale = jnp.where(norm == 0, 0, jnp.minimum(2**exponent, limit / norm))
+            return add_gradients(total, alone._nested(lambda uses: uses.total(scale))), None
+
+        def carefully() -> Weights:
+            zeros = jax.tree.map(lambda grad: jnp.zeros(grad.shape, self.quick_norms.dtype), self._grads)
+            return as_gradient(scan(add, zeros, jnp.arange(self._batch))[0], self._grads)
+
+        quick = self.scaled_mean(limit / jnp.maximum(self.quick_norms, limit))
+        return self._if_sound(jnp.isfinite(self.quick_norms) & (limit > _SHORTEST), quick, carefully)
 
     def scaled_mean(self, scales: jax.Array) -> Weights:
         """The mean of the gradients, each times its scale."""
@@ -74,6 +106,17 @@ class ExampleGradients:
     def positions(self) -> dict[str, jax.Array]:
         """For each weight with factors, the mean number of an example's positions that are not padding."""
         return {path: uses.positions() / self._batch for path, uses in self._uses.items() if uses.has_factors}
+
+    def _if_sound(self, is_sound: jax.Array, quick: Tree, carefully: Callable[[], Tree]) -> Tree:
+        """`quick`, if it can be trusted for every example. The careful way takes them one at a time."""
+        return (
+            cond(is_sound.all(), lambda: quick, carefully) if self._products and self._batch != 0 else quick
+        )
+
+    def _alone(self, example: jax.Array) -> tuple["ExampleGradients", jax.Array]:
+        """One example's share, divided by `2 ** exponent`, and that exponent."""
+        products, exponent = rescaled(self._products, example)
+        return ExampleGradients(self._grads, products, 1), exponent
 
     def _nested(self, measure: Callable[[Uses], jax.Array]) -> Weights:
         leaves = [

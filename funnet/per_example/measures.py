@@ -188,8 +188,10 @@ def _inner_products(first: Outer, second: Outer) -> jax.Array:
 
 
 def _between_positions(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The inner products. A huge one is NaN, since the other factor's could matter even if it underflows."""
     with jax.default_matmul_precision("highest"):
-        return product_of("np...i,nq...i->n...pq", first, second)
+        inner = product_of("np...i,nq...i->n...pq", first, second)
+    return jnp.where(abs(inner) < 1e14, inner, jnp.nan)
 
 
 def _total(products: list[Product], scales: jax.Array) -> jax.Array:

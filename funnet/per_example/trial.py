@@ -73,7 +73,7 @@ def _results(layer: Layer, mode: Callable[[], Mode], weights: Weights, x: Tree, 
 
     by_example, grads, _ = there_and_back(layer)
     each = ExampleGradients(grads, there_and_back(showing_products(layer))[2], batch_of(x))
-    return _Results(by_example, each.norms, grads, each.scaled_mean(jnp.ones(batch_of(x))))
+    return _Results(by_example, each.quick_norms, grads, each.scaled_mean(jnp.ones(batch_of(x))))
 
 
 def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch: int) -> str | None:
