@@ -193,11 +193,26 @@ def test_a_call_that_is_made_anew_and_computes_the_same_carries_on(tmp_path):
     assert_refused(tmp_path, "weight 0/kernel differs", **again, weights=NET.init(jax.random.key(5), X))
 
 
-def test_a_loader_that_varies_by_itself_carries_on(tmp_path):
+def test_a_loader_that_augments_at_random_carries_on(tmp_path):
     rng = np.random.default_rng(0)
     train(data=Loader(BATCHES, rng), checkpoints=tmp_path)
     assert train(data=Loader(BATCHES, rng), epochs=2, checkpoints=tmp_path).steps == 8
     assert_refused(tmp_path, "0.1, not 0.5", data=Loader(BATCHES, rng), optimizer=optax.sgd(0.5))
+
+
+def test_a_loader_that_shuffles_is_known_by_its_examples(tmp_path):
+    rng = np.random.default_rng(0)
+
+    class Shuffling:
+        def __init__(self, labels):
+            self.labels = labels
+
+        def __iter__(self):
+            return ((X[rows], self.labels[rows]) for rows in rng.permutation(20).reshape(4, 5))
+
+    train(data=Shuffling(LABELS), checkpoints=tmp_path)
+    assert_refused(tmp_path, "data's x differs", data=Shuffling(1 - LABELS), epochs=2)
+    assert train(data=Shuffling(LABELS), epochs=2, checkpoints=tmp_path).steps == 8
 
 
 def test_a_run_to_resume_must_be_the_folder_s_own(tmp_path):

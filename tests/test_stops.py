@@ -1,7 +1,7 @@
 """Whatever stops `train` finds a whole run, whether its steps copy that run or write over it."""
 
-import itertools
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import signal

@@ -1,6 +1,7 @@
 """An experiment: the arguments of `train` that decide its result. A checkpoint belongs to just one."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,13 +16,13 @@ import optax
 from funnet.core.gradients import abstract
 from funnet.core.types import Weights
 from funnet.cpu import library
-from funnet.learning.data import batches, is_pair
+from funnet.learning.data import batches, is_pair, take
 from funnet.learning.processes import Processes
 from funnet.learning.run import Run, losses_by_span
 from funnet.learning.training import parts
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.feed import Feed
-from funnet.learning.training.fingerprints import are_alike
+from funnet.learning.training.fingerprints import are_alike, of_examples
 from funnet.learning.training.parts import Part
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.plan import Watch
@@ -31,6 +32,7 @@ _ARGUMENTS = (
     *("microbatch_size", "compute_dtype", "clip_examples", "keep_best", "average"),
 )
 _DRIFT = 0.05  # The share by which a run's losses may differ when it is repeated on other devices.
+_MOST_EXAMPLES, _MOST_BATCHES = 64, 1000  # How many of a loader's examples are looked for, and how far.
 _MOST_NAMED = 3  # An error names no more of one argument's differences than this.
 
 
@@ -76,6 +78,7 @@ class Experiment:
             "weights": parts.of_weights(recipe.net, weights, self._batch[0]),
             "data": parts.of_data(feed.known_batches(), "data", readers) | {"facts": feed.sizes()},
         }
+        self._parts["data"]["examples"] = of_examples(take(feed.first_batch, slice(_MOST_EXAMPLES)))
         if (validation := watch.validation) is not None and (is_pair(validation) or type(validation) is list):
             self._parts["validation"] = parts.of_data(batches(validation), "validation data", alone)
 
@@ -94,7 +97,7 @@ class Experiment:
             for name, faults in self._differences(run, held).items()
             if faults and name not in self._allowed
         }
-        if "data" in found and self._feed.varies():  # Then only its sizes can be compared.
+        if "data" in found and self._may_be_the_same_loader(held["parts"]["data"].get("examples", [])):
             found["data"] = _other_facts(held["parts"]["data"], self._parts["data"])
         if names := [name for name in found if found[name]]:
             faults = "; ".join(fault for name in names for fault in found[name][:_MOST_NAMED])
@@ -128,6 +131,18 @@ class Experiment:
                 faults = _other_facts(old[name], new[name])
                 found[name] = faults or differences(name, old[name], new[name], is_same)
         return found
+
+    def _may_be_the_same_loader(self, held: list[int]) -> bool:
+        """Whether a loader's own shuffling or augmenting explains why it did not start with those examples.
+
+        It does not if another pass starts as this one did, or brings back only this start's examples.
+        """
+        own, again = self._parts["data"]["examples"], self._feed.another_pass()
+        if again is None or (first := of_examples(next(again)))[:_MOST_EXAMPLES] == own:
+            return False
+        seen = {*first, *itertools.chain(*map(of_examples, itertools.islice(again, _MOST_BATCHES)))}
+        own_share, held_share = (len(seen & set(each)) / max(len(set(each)), 1) for each in (own, held))
+        return own_share < 0.75 or held_share > own_share / 2
 
     def _choice_of_the_best(self, run: Run) -> Part:
         """A function that scores the entries is known by the score that it gives the best."""

@@ -55,13 +55,12 @@ class Feed:
         """The data that is at hand: all of a pair or of a list, and the first batch of any other iterable."""
         return batches(self._data) if isinstance(self._data, list) and not self._is_pair else [self.first]
 
-    def varies(self) -> bool:
-        """Whether this is a loader that starts each pass otherwise, as one that shuffles or augments does."""
+    def another_pass(self) -> Iterator[Batch] | None:
+        """A loader's batches anew, as they may now be shuffled or augmented. Other data does not change."""
         if self._is_pair or isinstance(self._data, list | Iterator):
-            return False
-        first = jax.tree.map(np.copy, self.first)  # A loader may reuse its buffers.
-        self._begun, pairs = None, zip(*map(jax.tree.leaves, (first, next(batches(self._data)))), strict=True)
-        return any(old.tobytes() != new.tobytes() for old, new in pairs)
+            return None
+        self._begun = None  # A loader may not allow two passes at once.
+        return batches(self._data)
 
     def resumed(self, place: Place) -> Place:
         """Where to carry on. An epoch that has begun keeps its order, or starts again if that cannot fit."""

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core.types import Tree
 from funnet.learning.transfers import bytes_of, whole_on_host
 
 _SAMPLE = np.arange(2**14)  # A sketch looks at no more of an array's floats than this.
@@ -55,6 +56,12 @@ def _sketch(values: np.ndarray, earlier: Sketch) -> Sketch:
 def are_alike(first: Sketch, second: Sketch) -> bool:
     """Whether two sketches are of arrays that are equal but for rounding."""
     return first[0] == second[0] and math.dist(first[2:], second[2:]) <= first[1]
+
+
+def of_examples(batch: Tree) -> list[int]:
+    """A checksum of each example in a batch."""
+    rows = zip(*jax.tree.leaves(batch), strict=True)
+    return [zlib.crc32(b"".join(part.tobytes() for part in example)) for example in rows]
 
 
 def of_program(function: Callable[..., Any], *shapes: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A part may have these entries:
 
 - `facts`: plain values by name, such as a batch size or the settings of each layer
 - `digest`, with `sketches` or `numbers`: the fingerprint of its arrays, or of the program that it traces to
+- `examples`: for the data, a checksum of each of its first examples
 """
 
 from collections.abc import Iterable
