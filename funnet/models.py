@@ -109,8 +109,11 @@ def _mean_and_deviation(rows: np.ndarray, width: int, what: str) -> tuple[np.nda
         )
     if not np.isfinite(rows).all():
         raise ValueError(f"{what} must be finite, but row {np.argwhere(~np.isfinite(rows))[0, 0]} is not")
-    deviation = rows.std(axis=0, dtype=np.float64)
-    return rows.mean(axis=0, dtype=np.float64), np.where(deviation > 1e-30, deviation, 1)
+    mean, deviation = rows.mean(axis=0, dtype=np.float64), rows.std(axis=0, dtype=np.float64)
+    rounding = (rows - rows.astype(np.float32)).std(axis=0)
+    if len(blurred := np.flatnonzero((rounding > deviation / 100) & (deviation > abs(mean) / 1e14))):
+        raise ValueError(f"float32 would blur column {blurred[0]} of {what}; subtract an offset from it")
+    return mean, np.where(deviation > 1e-30, deviation, 1)
 
 
 def restore(path: str | os.PathLike[str]) -> tuple[Layer, Weights]:

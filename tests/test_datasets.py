@@ -254,6 +254,20 @@ def test_a_header_that_claims_too_much_allocates_nothing(tmp_path, form):
         tracemalloc.stop()
 
 
+def test_an_npz_header_that_claims_to_be_long_allocates_nothing(tmp_path):
+    with zipfile.ZipFile(
+        source := keras(tmp_path / "a.npz", x_train=None), "a", zipfile.ZIP_DEFLATED
+    ) as file:
+        file.writestr("x_train.npy", b"\x93NUMPY\x02\x00" + struct.pack("<I", 2**25) + bytes(2**25))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="is not a NumPy array"):
+            fn.datasets.mnist(source)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_bad_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent does not exist"):
         fn.datasets.mnist(tmp_path / "absent")

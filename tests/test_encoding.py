@@ -190,6 +190,13 @@ def test_ids_in_place_of_the_labels_do_not_shift_the_features(file, facts):
         )
 
 
+def test_a_column_of_ids_that_was_kept_is_a_feature_of_new_rows_too(file):
+    path = file(",a,label\n0,1.5,1\n1,2.5,0\n2,0.5,1\n")
+    table = fn.datasets.table(path, keep=[1])
+    metadata = fn.datasets.fit_encoding(table, table.x).metadata
+    assert fn.datasets.read_features(path, metadata).tolist() == [[0, 1.5], [1, 2.5], [2, 0.5]]
+
+
 def test_names_that_differ_only_in_case_are_told_apart_and_the_format_can_be_given(file):
     assert fn.datasets.read_features(file("T,t\n1,2\n"), {"columns": ["t", "T"]}).tolist() == [[2, 1]]
     Path(path := file("")).write_bytes("猫:7\n1:2\n".encode("gbk"))

@@ -117,6 +117,7 @@ def test_the_scaling_is_refused_what_does_not_fit():
         ((weights, X, X), "the targets must have the shape (rows, 1)"),
         ((weights, X[:, :1], PRICES), "x must have the shape (rows, 2)"),
         ((weights, X, PRICES * np.nan), "the targets must be finite"),
+        ((weights, X, 1_700_000_000 + 3 * np.arange(150)), "float32 would blur column 0 of the targets"),
         ((weights["regressor"], X), "takes the weights of the model"),
     ]:
         with pytest.raises(ValueError, match=re.escape(cause)):

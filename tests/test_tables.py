@@ -392,6 +392,9 @@ def test_what_is_ambiguous_can_be_stated(read):
         (CLEAN[:-3], "line 16, column 4 (kind) has 'wat'; unless the file is cut short"),
         (CLEAN + "71.25,22.5,,Total\n", "line 17, has totals"),
         ("a,class\n1.5,7\n2.5,007\n3.5,9\n", "has '7', and another row '007'; spell a class one way"),
+        ("day;a\n01.02;1,234\n02.02;2,345\n", "has '1,234', which could be a fraction or thousands"),
+        ("a,b\n1.5,2,x\n3.5,4,y\n5.5,6,x\n", "line 2, has 3 of the table's 2 cells"),
+        ("400,410,425\n700,30,0\n20,910,1\n", "could be a header or a row of data"),
         ("a,kind\n$5,cat\n€5,dog\n", "column 1 (a) mixes currencies"),
         ('a,kind\n1,cat\n2,"\n3,dog\n4,"\n', "line 3, cannot be read; is a quote left open?"),
         (

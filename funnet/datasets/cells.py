@@ -87,7 +87,7 @@ class Cells:
 
     def _decimal_mark(self) -> str:
         """The mark of most of the first numbers that only one mark can read."""
-        comma, votes, doubt = '"' if self.separator == "," else ",", {".": 0, ",": 0}, ""
+        comma, votes, doubts = '"' if self.separator == "," else ",", {".": 0, ",": 0}, dict[str, Any]()
         marked = (at for at, row in enumerate(self.rows) if "." in row or comma in row)
         for row in itertools.islice(marked, 1 + 5000 // len(self.names)):
             for column, text in enumerate(self.cells(row)):
@@ -95,9 +95,13 @@ class Cells:
                 if len(marks) == 1:
                     votes[marks[0]] += 1
                 elif marks and ("," in text or ("." in text and self.separator == ";")):
-                    doubt = doubt or f"{self.place(row, column)}, which could be a fraction or thousands"
-        if doubt and votes["."] == votes[","]:
-            raise ValueError(f"{doubt}; give the decimal mark (decimal=, --decimal)")
+                    doubts.setdefault("," if "," in text else ".", (row, column))
+        expects_comma = self.separator == ";" and "," in doubts  # Semicolons go with decimal commas.
+        if doubts and (votes["."] == votes[","] or (expects_comma and votes["."] > votes[","])):
+            raise ValueError(
+                f"{self.place(*doubts[min(doubts)])}, which could be a fraction or thousands; "
+                "give the decimal mark (decimal=, --decimal)"
+            )
         return max(votes, key=votes.__getitem__)
 
     def _each_block(self, work: Callable[[slice], Any]) -> list[Any]:
@@ -147,7 +151,7 @@ def read_cells(path: Path, names: Iterable[str] = (), data: Iterable[str] = (), 
         raise ValueError(f"the separator must be 'tab', a space or one punctuation mark, not {separator!r}")
     if header is not None:
         require_flag(header, "header")
-    expected = {tidy(name).casefold() for name in names if name}, set(map(tidy, data))
+    expected = {tidy(name).casefold() for name in names}, set(map(tidy, data))
     try:
         return Cells(
             path, find_layout(path, read_lines(path, encoding), separator, header, *expected), decimal

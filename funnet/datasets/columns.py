@@ -27,7 +27,7 @@ def named_column(cells: Cells, column: str | int) -> int:
 
 def filled_columns(cells: Cells) -> list[int]:
     """The columns that have a name, or anything in them."""
-    has_data = ~np.isnan(cells.values).all(axis=0) | cells.is_word.any(axis=0)
+    has_data = np.count_nonzero(~np.isnan(cells.values) | cells.is_word, axis=0)
     first = cells.cells(0)
     return [at for at, name in enumerate(cells.names) if name or has_data[at] or first[at]]
 
@@ -59,7 +59,7 @@ def counts(column: np.ndarray) -> bool:
         return False
     is_whole, steps = np.array_equal(own, own.round()), np.diff(own)
     if is_whole and ((steps >= 0).all() or (steps <= 0).all()):
-        return 3 * np.count_nonzero(steps) >= len(steps)
+        return bool(3 * np.count_nonzero(steps) >= len(steps))
     steps = np.diff(np.sort(own))
     step = steps.min()
     is_even = step > 0 and np.isclose(steps, step, atol=0).mean() > 0.7

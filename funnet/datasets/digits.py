@@ -11,6 +11,7 @@ import numpy as np
 from funnet.datasets import download
 from funnet.datasets.binary import read_idx, read_npz, unzipped
 from funnet.datasets.cells import read_cells
+from funnet.datasets.columns import filled_columns
 from funnet.datasets.splits import Split, hold_out
 from funnet.datasets.tables import Table, table
 
@@ -139,7 +140,7 @@ def _folder(folder: Path) -> tuple[Split, Split]:
             f"{folder} has several sets ({', '.join(p.name for p in train + test)}); name one file"
         )
     digits = _csv(train[0])
-    if not test or len(read_cells(test[0]).names) == _PIXELS:  # A competition's test set has no labels.
+    if not test or len(filled_columns(read_cells(test[0]))) == _PIXELS:  # A competition's has no labels.
         return hold_out(digits)
     return digits, _csv(test[0])
 

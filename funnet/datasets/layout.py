@@ -42,7 +42,8 @@ def find_layout(
     spans, rows = list(sample), list(sample.values())
     filled = [sum(map(bool, row)) for row in rows]
     least = min(max(filled), max(2, 0.6 * statistics.mode(reversed(filled))))
-    first = next(at for at, count in enumerate(filled) if count >= least)  # A title has fewer cells.
+    # A title has fewer cells, unless it is the header of the one column that is wanted.
+    first = next(at for at, row in enumerate(rows) if filled[at] >= least or {*row} == names)
     top = rows[first]
     below = [row for row in rows[first + 1 :] if row != top or any(map(is_number, top))]  # Not headers again.
     columns = itertools.zip_longest(*below, fillvalue="")
@@ -56,19 +57,21 @@ def find_layout(
         )
     if header:  # Of several headings, the others are titles with commas, groups of columns, or units.
         headings = [top, *itertools.takewhile(lambda row: is_heading(row, numeric), rows[first + 1 :])]
-        fitting = [row for row in headings if len(row) <= len(rows[-1])] or headings
+        fitting = [row for row in headings if len(row) <= statistics.mode(map(len, rows[::-1]))] or headings
         heading = max(fitting, key=lambda row: (len({*row, "", "-"}), " " not in "".join(row)))
         named, start = spans[rows.index(heading)], rows.index(heading) + 1
         units = itertools.compress(headings[-1], [not own for own in numeric])
         start += start == first + len(headings) - 1 and set(units) <= {"", "-"}
     else:  # With no header to follow it, a row that is no title is data with gaps.
-        is_data = [len(row) >= len(top) and not is_heading(row, numeric) for row in rows[:first]]
+        is_wide = [len(row) >= len(top) and not is_heading(row, numeric) for row in rows[:first]]
+        is_data = [wide or is_number(row[0]) for wide, row in zip(is_wide, rows, strict=False)]
         heading, named, start = [], range(0), [*is_data, True].index(True)
     if start == len(rows):
         raise ValueError(f"{path} has no rows of numbers")
 
     width = max(statistics.mode(map(_length, rows[start:])), _length(heading)) if header else len(top)
-    heading = ["", *heading] if len(heading) == width - 1 else heading  # R does not name its row names.
+    if 1 < len(heading) == width - 1 and "." not in rows[start][0]:  # R does not name its row names.
+        heading = ["", *heading]
     above = records(lines[: spans[start].start], separator)
     titles = [span.start + 1 for span, row in above if any(row) and span != named]
     layout = Layout(separator, heading[:width] or [""] * width, [], [], titles)
@@ -148,7 +151,10 @@ def _add_rows(layout: Layout, path: Path, lines: list[str], start: int, has_numb
 
 
 def _is_comment(row: list[str]) -> bool:
-    return bool(re.match("#( |$)|```" if row[1:] else "#|```", row[0])) and not any(map(is_number, row[1:]))
+    numbers = sum(map(is_number, row[1:]))
+    if row[0] == "#":  # Spaces part this comment's words.
+        return 2 * numbers < len(row) - 1 or not numbers
+    return not numbers and row[0].startswith(("# " if row[1:] else "#", "```"))
 
 
 def _spaced(line: str) -> str:

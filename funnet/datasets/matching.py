@@ -105,7 +105,8 @@ def _by_name(cells: Cells, columns: list[str]) -> list[int]:
 def _in_order(cells: Cells, model: Mapping[str, Any]) -> list[int]:
     """The features in a table that has the columns of the training table, with or without the labels."""
     ignored, used = set(model.get("ignored_at", [])), filled_columns(cells)
-    width, ids = len(model["columns"]) + len(ignored), id_columns(cells, used)
+    width, kept = len(model["columns"]) + len(ignored), set(model["columns"] if any(model["columns"]) else ())
+    ids = [at for at in id_columns(cells, used) if cells.names[at] not in kept]
     label_at = [at for at in range(width + 1) if at not in ignored][model.get("label_at", 0)]
     if "encoding" in model:  # A column that is empty in these few rows may still be a feature.
         used = list(range(used[0], used[-1] + 1))
