@@ -156,14 +156,13 @@ def test_a_rule_on_a_combinator_and_one_on_its_part_combine_in_either_order(choi
         assert not edited["block"].parts
 
 
-def test_a_name_that_matches_outside_a_rule_stays_outside(float64):
-    net = fn.swap_backward(fn.connect(BLOCK, fn.tanh()), own, path=0)
-    args = arguments(net, normal(3, 4))
-    found, true = (
-        fn.backprop(n, SQUARES)(*args, TRAINING)
-        for n in (fn.swap_backward(net, scaled_by(3), name="tanh"), net)
-    )
-    assert_same(found.dx, 3 * true.dx)
+def test_a_name_chooses_layers_both_inside_and_outside_a_combinator_with_a_rule(float64):
+    """The gradient passes two tanh layers, and each triples it."""
+    net = fn.connect(BLOCK, fn.tanh())
+    edited = fn.swap_backward(fn.swap_backward(net, own, path=0), scaled_by(3), name="tanh")
+    weights, x, target = arguments(net, normal(3, 4))
+    true = jax.grad(lambda x: SQUARES((), (net(weights, x), target)).mean())(x)
+    assert_same(fn.backprop(edited, SQUARES)(weights, x, target, TRAINING).dx, 9 * true)
 
 
 def no_count(key, weights, x):

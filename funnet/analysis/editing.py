@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from funnet.analysis.places import Place, places, rewrite_places
+from funnet.analysis.places import places, rewrite_places
 from funnet.analysis.rule_state import joined, next_state_messages, parted, values_in, with_new_state
 from funnet.analysis.seen import Seen, Watched, keeping_forward_weights, seen_of, watched_forward
 from funnet.core.calls import call, input_like
@@ -62,17 +62,7 @@ def swap_backward(
         raise TypeError(f"the rule must be a function of (weights, seen, dy), not {rule!r}")
     if not (init is None or callable(init)):
         raise TypeError(f"init must be a function of (key, weights, x), not {init!r}")
-    names = None if name is None else _listed(name)
-    chosen = _chosen(net, path, names)
-    if path is None:  # A name looks under a combinator's rule only if it matches nothing else.
-        outside = {(place.path, place.name) for place in places(net)}
-        met = {kind for _, kind in outside}
-        chosen = [place for place in chosen if (place.path, place.name) in outside or place.name not in met]
-
-    def swap(place: Place, layer: Layer) -> Layer:
-        return _swapped(place.path, rule, exact, init, layer) if place in chosen else layer
-
-    return rewrite_places(net, swap, under_rules)
+    return _edited(net, path, name, lambda at, layer: _swapped(at, rule, exact, init, layer))
 
 
 def tap(
@@ -96,12 +86,7 @@ def tap(
     """
     if not callable(f):
         raise TypeError(f"a tap must be a function of (weights, seen, dy), not {f!r}")
-    chosen = _chosen(net, path, name)
-
-    def add_tap(place: Place, layer: Layer) -> Layer:
-        return _tapped(place.path, f, layer) if place in chosen else layer
-
-    tapped = rewrite_places(net, add_tap, under_rules)
+    tapped = _edited(net, path, name, lambda at, layer: _tapped(at, f, layer))
     tapped_paths(tapped)  # This refuses two taps on one path.
     return tapped
 
@@ -117,14 +102,15 @@ def tapped_paths(net: Layer) -> dict[str, str]:
     return found
 
 
-def _chosen(net: Layer, path: Paths, name: Names) -> list[Place]:
+def _edited(net: Layer, path: Paths, name: Names, edit: Callable[[str, Layer], Layer]) -> Layer:
+    """`net`, with `edit(path, layer)` for each chosen layer, even under a combinator that has a rule."""
     if path is None and name is None:
         raise ValueError("choose the layers with path=, name= or both; the whole network's path is ''")
     chosen = places(net, under_rules)
     for field, wanted in ("path", path), ("name", name):
         if wanted is None:
             continue
-        values = _listed(wanted)
+        values = [str(value) for value in ([wanted] if isinstance(wanted, str | int) else wanted)]
         present = list(dict.fromkeys(getattr(place, field) for place in chosen))
         if missing := [value for value in values if value not in present]:
             among = " at that path" if field == "name" and path is not None else ""
@@ -132,11 +118,9 @@ def _chosen(net: Layer, path: Paths, name: Names) -> list[Place]:
         chosen = [place for place in chosen if getattr(place, field) in values]
     if name is None:
         chosen = list({place.path: place for place in chosen}.values())  # A wrapper comes after its part.
-    return chosen
-
-
-def _listed(wanted: str | int | Iterable[str | int]) -> list[str]:
-    return [str(value) for value in ([wanted] if isinstance(wanted, str | int) else wanted)]
+    return rewrite_places(
+        net, lambda place, layer: edit(place.path, layer) if place in chosen else layer, under_rules
+    )
 
 
 def _swapped(path: str, rule: Rule, exact: bool, init: StateInit | None, original: Layer) -> Layer:
