@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.analysis import comparison, readings, seen, summary
+from funnet.analysis import compare, readings, seen, summary
 from funnet.analysis.checking import report
 from funnet.analysis.stepper.step_through import StepThrough
 from funnet.cli import main
@@ -38,7 +38,7 @@ MODULES = fn, fn.graph, fn.datasets, fn.models
 # Users read these, but never make or import them. So their members are public, and their homes are not.
 RECORDS = (
     *(Backprop, Run, Epoch, report.Report, report.Finding, seen.Seen, Picture, Table, Gradient, NodeTable),
-    *(comparison.Comparison, comparison.ComparisonRow, comparison.Cost, summary.Summary, summary.SummaryRow),
+    *(compare.Comparison, compare.ComparisonRow, compare.Cost, summary.Summary, summary.SummaryRow),
     *(readings.Probe, readings.Reading, readings.Culprit, Statistics, Factors, Unmatched),
     *(Encoding, Steps, Step, PathTable, PathProduct, StepThrough),
 )

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,6 @@ import jax
 import numpy as np
 
 from funnet.analysis.automatic import automatic
-from funnet.analysis.comparison import Comparison, ComparisonRow, Cost
-from funnet.analysis.places import outermost_first
 from funnet.analysis.recording import Call, record
 from funnet.analysis.samples import arguments, generator, random_gradient
 from funnet.core.arguments import whole_number
@@ -25,10 +23,97 @@ from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
 from funnet.cpu.rewrite import native
+from funnet.display.table import Printed, render
 from funnet.kernels.precision import wide
 
 _SECONDS_A_ROUND = 0.005  # A quicker pass is repeated, so that the clock's own noise does not count.
 _MARGIN = 1.05
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The time and memory of one compiled forward and backward pass.
+
+    Attributes:
+        seconds: The time of the pass, as the median over the rounds.
+        kept_bytes: The size of the cache that forward keeps for backward, not counting the weights.
+        scratch_bytes: The peak temporary memory that XLA reports, or `None` if the device does not report it.
+    """
+
+    seconds: float
+    kept_bytes: int
+    scratch_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ComparisonRow:
+    """The measurements of one layer, which is run alone on the input that it gets in the network.
+
+    Attributes:
+        path: The layer's path in the network.
+        name: The kind of layer.
+        calls: How many times the network calls it on these shapes. The costs are those of one call.
+        difference: The largest difference between the hand-written gradients and autodiff's, in any entry of
+            `dx` or `grads`.
+        relative_difference: That difference, divided by the size of the largest entry in those gradients.
+        hand: The cost with the hand-written backward.
+        automatic: The cost with autodiff of the layer's plain definition.
+        speedup: Autodiff's time divided by the hand-written time, as the median over the rounds. Above 1, the
+            hand-written version is faster.
+        autodiff_wins: Which of `"time"`, `"kept"` and `"scratch"` autodiff needs less of.
+        native: The cost on the native kernels, or `None` if the layer does not run on them.
+        native_speedup: Autodiff's time divided by the time on the native kernels, or `None` likewise.
+    """
+
+    path: str
+    name: str
+    calls: int
+    difference: float
+    relative_difference: float
+    hand: Cost
+    automatic: Cost
+    speedup: float
+    autodiff_wins: tuple[str, ...]
+    native: Cost | None = None
+    native_speedup: float | None = None
+
+    @property
+    def _costs(self) -> list[Cost]:
+        return [self.hand, self.automatic, *([self.native] if self.native else [])]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Printed):
+    """The result of `compare`. It prints as a table.
+
+    Attributes:
+        rows: A row for the whole network, and then one for each layer, in the order that they are called.
+    """
+
+    rows: tuple[ComparisonRow, ...]
+
+    def __repr__(self) -> str:
+        numbers = dict.fromkeys(["difference", "ms", "speed-up", "kept", "scratch"], "right")
+        cells = [
+            [
+                row.path,
+                f"{row.name} ×{row.calls}" if row.calls > 1 else row.name,
+                f"{row.relative_difference:.0e}" if row.relative_difference else "0",
+                " / ".join(f"{cost.seconds * 1e3:.3g}" for cost in row._costs),
+                " / ".join(f"{ratio:.2f}×" for ratio in (row.speedup, row.native_speedup) if ratio),
+                " / ".join(_bytes(cost.kept_bytes) for cost in row._costs),
+                " / ".join(_bytes(cost.scratch_bytes) for cost in row._costs),
+                ", ".join(row.autodiff_wins),
+            ]
+            for row in self.rows
+        ]
+        table = render({"path": "left", "layer": "left", **numbers, "autodiff wins": "left"}, cells)
+        legend = (
+            "Pairs are hand-written / automatic, for one pass forward and back. Differences are relative."
+        )
+        if any(row.native for row in self.rows):
+            legend += "\nA third cost, and a second speed-up, is that of the native kernels."
+        return f"{table}\n{legend}"
 
 
 def compare(
@@ -61,9 +146,9 @@ def compare(
     rng = generator(draw_key)
     dy = random_gradient(output_like(located, weights, x, mode), rng)
     jax.eval_shape(partial(round_trip, located), weights, x, mode, dy)  # A failure names its path here.
-    calls, alike = record(net, weights, x, mode), dict[Any, list[Call]]()
-    for index in outermost_first([call.place for call in calls]):
-        alike.setdefault((calls[index].place.number, calls[index].signature), []).append(calls[index])
+    alike: dict[Any, list[Call]] = {}
+    for call in record(net, weights, x, mode):
+        alike.setdefault((call.place.number, call.signature), []).append(call)
     return Comparison(tuple(_row(group, rng, rounds) for group in alike.values()))
 
 
@@ -98,10 +183,8 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Comparison
     relative = largest / size if size else 0.0
     won = tuple(what for what, wins_it in wins.items() if wins_it)
     measured = largest, relative, hand, auto, float(np.median(speedups)), won
-    row = ComparisonRow(place.path, place.name, len(calls), *measured)
-    if not on_kernels:
-        return row
-    return replace(row, native=on_kernels[0], native_speedup=float(np.median(seconds[1] / seconds[2])))
+    natively = (on_kernels[0], float(np.median(seconds[1] / seconds[2]))) if on_kernels else (None, None)
+    return ComparisonRow(place.path, place.name, len(calls), *measured, *natively)
 
 
 def _runs_on_kernels(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:
@@ -151,3 +234,10 @@ def _kept(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> int:
         return [unwrap_key(leaf) for identity, leaf in arrays.items() if identity not in own]
 
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.eval_shape(distinct, weights, x, mode))
+
+
+def _bytes(count: int | None) -> str:
+    if count is None:
+        return "?"
+    power = min(max(len(str(count + count // 2000)) - 1, 0) // 3, 3)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"

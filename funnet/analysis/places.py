@@ -1,9 +1,11 @@
 """Where each layer of a network stands. A path alone cannot say, since a wrapper shares its part's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from funnet.core.layer import Layer, rewrite_as
+from funnet.core.types import Cache, Tree
 
 View = Callable[[Layer], Layer]
 
@@ -48,12 +50,10 @@ def rewrite_places(net: Layer, f: Callable[[Place, Layer], Layer], view: View = 
     return rewrite_as(view, net, lambda path, layer: f(next(remaining), layer))
 
 
-def outermost_first(finished: Sequence[Place]) -> list[int]:
-    """Given calls in the order that they ended, their indices in the order that they began."""
-    groups: list[list[int]] = []
-    for index, place in enumerate(finished):
-        start = len(groups)
-        while start and finished[groups[start - 1][0]].number in place.inside:
-            start -= 1
-        groups[start:] = [[index, *(inner for group in groups[start:] for inner in group)]]
-    return [index for group in groups for index in group]
+def intercepted(
+    net: Layer, forward: Callable[..., tuple[Tree, Cache]], view: View = lambda layer: layer
+) -> Layer:
+    """`net`, in which each layer goes forward by `forward(place, layer, weights, x, mode)`."""
+    return rewrite_places(
+        net, lambda place, layer: layer.replace(forward=partial(forward, place, layer)), view
+    )

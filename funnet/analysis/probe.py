@@ -1,13 +1,13 @@
 """What flows through every layer in one pass, forward and back."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from funnet.analysis.places import Place, outermost_first, rewrite_places
+from funnet.analysis.places import Place, rewrite_places
 from funnet.analysis.readings import LossReading, Probe, Reading
 from funnet.analysis.recording import run_sending, send
 from funnet.core.arguments import require_arrays
@@ -22,9 +22,6 @@ from funnet.core.mode import INFERENCE, Mode, require_mode
 from funnet.core.objective import objective
 from funnet.core.tracers import is_traced, known, unwrap_key
 from funnet.core.types import Cache, Tree, Weights
-
-# Hands values to a function of the log: at once, or when the compiled pass gets there.
-Emit = Callable[[Callable[[Tree], None], Tree], None]
 
 
 def probe(
@@ -44,25 +41,98 @@ def probe(
     The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
     unrolled, and a part that runs under `vmap` or `cond` is out of reach.
     """
-    log = Log()
-    logged_pass(log, net, weights, x, dy, mode, loss, target)
-    return log.result()
+    return logged_pass(net, weights, x, dy, mode, loss, target, keeps_weights=False).result()
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one layer. `parts` are the calls that it made, in order."""
+
+    place: Place
+    reading: Reading
+    weights: Weights
+    is_training: bool
+    parent: "Call | None" = None
+    parts: list["Call"] = field(default_factory=list)
+
+    def inside(self) -> list["Call"]:
+        """The calls under this one, at any depth, in the order that they began."""
+        return [call for part in self.parts for call in (part, *part.inside())]
+
+
+class Log:
+    """One pass as a tree of calls, in which each backward call is paired with its forward call.
+
+    Attributes:
+        ended: Each direction of each call, in the order that they ended.
+    """
+
+    def __init__(self) -> None:
+        self.loss: LossReading | None = None
+        self.ended: list[tuple[str, Call]] = []
+        self._outermost: list[Call] = []  # The calls whose combinator has not ended yet.
+        self._waiting: dict[int, list[Call]] = {}
+
+    def finish_forward(self, loss: LossReading) -> None:
+        self.loss = loss
+
+    def forward(self, place: Place, is_training: bool, values: Tree) -> None:
+        x, y, weights = values
+        new = Call(place, Reading(place.path, place.name, x, y), weights, is_training)
+        while self._outermost and self._outermost[-1].place.number in place.inside:
+            new.parts.insert(0, self._outermost.pop())
+            new.parts[0].parent = new
+        self._outermost.append(new)
+        self._waiting.setdefault(place.number, []).append(new)
+        self.ended.append(("forward", new))
+
+    def backward(self, place: Place, values: Tree) -> None:
+        """Calls come back last first, except under `vmap`; there, their values tell them apart."""
+        x, y, dy, dx, grads = values
+        if waiting := self._waiting.get(place.number):
+            same = (
+                each for each in reversed(waiting) if _identical((x, y), (each.reading.x, each.reading.y))
+            )
+            found = next(same, waiting[-1])
+            waiting.remove(found)
+            found.reading = replace(found.reading, dy=dy, dx=dx, grads=grads)
+            self.ended.append(("backward", found))
+
+    def calls(self) -> list[Call]:
+        """Every call, in the order that they began. The whole network's is first."""
+        return [call for outer in self._outermost for call in (outer, *outer.inside())]
+
+    def result(self) -> Probe:
+        rows = {call: at for at, call in enumerate(self.calls())}
+        ended = tuple((direction, rows[call]) for direction, call in self.ended)
+        return Probe(tuple(call.reading for call in rows), ended, self.loss)
 
 
 def logged_pass(
-    log: "Log", net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode, loss: Layer | None, target: Tree
-) -> None:
-    """Run one pass forward and back, with `probe`'s arguments, and tell `log` of every call."""
+    net: Layer,
+    weights: Weights,
+    x: Tree,
+    dy: Tree,
+    mode: Mode,
+    loss: Layer | None,
+    target: Tree,
+    keeps_weights: bool,
+) -> Log:
+    """Run one pass with `probe`'s arguments. Only with `keeps_weights` has a call its weights."""
     require_layer(net, "the network")
     require_arrays(weights)
     require_mode(mode)
     _require_one_start(dy, loss, target)
     weights, (x, start) = as_arrays(weights), as_arrays((x, dy if loss is None else target))
+    log, at_once = Log(), is_traced((weights, x, start, mode))
+    emit = _at_once if at_once else send
 
-    def there_and_back(layer: Layer, emit: Emit, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
+    def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
         y, cache = Part(layer).forward(weights, x, mode)
         if loss is not None:
-            cache, start = _through_loss(net, loss, log, emit, y, cache, start, mode)
+            cache, reading = _through_loss(net, loss, y, cache, start, mode)
+            emit(log.finish_forward, reading)
+            start = reading.dy
         elif start is None and has_floats(y):
             raise LayerError(
                 "the backward pass needs a start: pass dy, the gradient of the output, "
@@ -72,22 +142,25 @@ def logged_pass(
             start = as_gradient(start, y)
         return Part(layer).unchecked_backward(weights, cache, start)
 
+    tapped = _tapped(net, log, emit, keeps_weights)
     try:
-        if is_traced((weights, x, start, mode)):
+        if at_once:
             # A scan becomes a Python loop, whose values belong to the caller's trace.
             with jax.disable_jit():
-                there_and_back(_tapped(net, log, _at_once), _at_once, weights, x, mode, start)
-            log.rows = jax.tree.map(jnp.copy, log.rows)  # Using a value shows whether it leaked.
+                there_and_back(tapped, weights, x, mode, start)
+            for each in log.calls():
+                each.reading = jax.tree.map(jnp.copy, each.reading)  # Using a value shows whether it leaked.
         else:
-            run_sending(partial(there_and_back, _tapped(net, log, send), send), weights, x, mode, start)
+            run_sending(partial(there_and_back, tapped), weights, x, mode, start)
     except jax.errors.UnexpectedTracerError as error:
         raise LayerError(
             "under jit, probe cannot reach a part inside vmap, cond or while_loop; call it outside jit"
         ) from error
     except MISMATCHES:
         # The same pass on the network as it was given names the path.
-        jax.eval_shape(partial(there_and_back, locating(net), send), weights, x, mode, start)
+        jax.eval_shape(partial(there_and_back, locating(net)), weights, x, mode, start)
         raise
+    return log
 
 
 def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
@@ -95,9 +168,9 @@ def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
 
 
 def _through_loss(
-    net: Layer, loss: Layer, log: "Log", emit: Emit, y: Tree, cache: Cache, target: Tree, mode: Mode
-) -> tuple[Cache, Tree]:
-    """Run the loss both ways and tell `log` of it. Return the cache and the `dy` to go back with."""
+    net: Layer, loss: Layer, y: Tree, cache: Cache, target: Tree, mode: Mode
+) -> tuple[Cache, LossReading]:
+    """Run the loss both ways and return the cache to go back with, and the loss's reading."""
     located, losses = locating(loss), []
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
@@ -109,8 +182,7 @@ def _through_loss(
     ignore = loss.settings.get("ignore") if unedited(loss) else None
     ignore = None if ignore is None else int(ignore)
     values = target, losses[0], found.penalties, found.loss, found.doutput
-    emit(log.finish_forward, LossReading(loss.name, ignore, *values))
-    return found.cache, found.doutput
+    return found.cache, LossReading(loss.name, ignore, *values)
 
 
 def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
@@ -124,56 +196,15 @@ def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
         raise ValueError("give both loss= and target=, or neither")
 
 
-class Log:
-    """Pairs each backward call with its forward call. The lists are in the order that the calls ended."""
-
-    keeps_arguments = False  # Whether `arguments` has the weights and the mode of each call.
-
-    def __init__(self) -> None:
-        self.places: list[Place] = []
-        self.rows: list[Reading] = []
-        self.arguments: list[tuple[Weights, Mode]] = []
-        self.loss: LossReading | None = None
-        self._waiting: dict[int, list[int]] = {}
-        self.ended: list[tuple[str, int]] = []
-
-    def finish_forward(self, loss: LossReading) -> None:
-        self.loss = loss
-
-    def forward(self, place: Place, values: Tree) -> None:
-        x, y, arguments = values
-        self.arguments.append(arguments)
-        self._waiting.setdefault(place.number, []).append(len(self.rows))
-        self.ended.append(("forward", len(self.rows)))
-        self.places.append(place)
-        self.rows.append(Reading(place.path, place.name, x, y))
-
-    def backward(self, place: Place, values: Tree) -> None:
-        """Calls come back last first, except under `vmap`; there, their values tell them apart."""
-        x, y, dy, dx, grads = values
-        waiting = self._waiting.get(place.number) or []
-        same = (i for i in reversed(waiting) if _identical((x, y), (self.rows[i].x, self.rows[i].y)))
-        if waiting:
-            index = next(same, waiting[-1])
-            waiting.remove(index)
-            self.rows[index] = dataclasses.replace(self.rows[index], dy=dy, dx=dx, grads=grads)
-            self.ended.append(("backward", index))
-
-    def result(self) -> Probe:
-        order = outermost_first(self.places)
-        row = {index: at for at, index in enumerate(order)}
-        ended = tuple((direction, row[index]) for direction, index in self.ended)
-        return Probe(tuple(self.rows[index] for index in order), ended, self.loss)
-
-
-def _tapped(net: Layer, log: Log, emit: Emit) -> Layer:
+def _tapped(net: Layer, log: Log, emit: Callable[..., None], keeps_weights: bool) -> Layer:
+    """`emit` hands values to a function of the log: at once, or when the compiled pass gets there."""
     going_back = False
 
     def tap(place: Place, layer: Layer) -> Layer:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             y, cache = forward_with_ends(layer, weights, x, mode)
             if not going_back:  # A combinator that recomputes its part makes no new call of it.
-                emit(partial(log.forward, place), (x, y, (weights, mode) if log.keeps_arguments else None))
+                emit(partial(log.forward, place, mode.training), (x, y, weights if keeps_weights else None))
             return y, cache
 
         def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:

@@ -1,7 +1,7 @@
 """The real values inside a network, brought to the host through any `scan`, `vmap` or `cond`."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.analysis.places import Place, rewrite_places
+from funnet.analysis.places import Place, intercepted
 from funnet.core.calls import forward_without_cache, output_like
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer
@@ -40,13 +40,11 @@ class Call:
         leaves, structure = jax.tree.flatten(abstract((self.weights, self.x, self.mode)))
         return structure, *leaves
 
-    @property
-    def fingerprint(self) -> Any:
-        """Equal for calls with equal arguments."""
-        digest = hashlib.sha256()
-        for leaf in jax.tree.leaves((self.weights, self.x, self.mode)):
-            digest.update(np.asarray(unwrap_key(leaf)).tobytes())
-        return self.signature, digest.digest()
+
+def fingerprints(tree: Tree) -> tuple[Hashable, ...]:
+    """A value for each leaf, which is equal for arrays with the same shape, dtype and bits."""
+    arrays = (np.asarray(unwrap_key(leaf)) for leaf in jax.tree.leaves(tree))
+    return tuple((array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()) for array in arrays)
 
 
 def send(receive: Callable[[Tree], None], values: Tree) -> None:
@@ -92,19 +90,15 @@ def run_sending(function: Callable[..., Any], *args: Tree) -> None:
 def recording(net: Layer, calls: list[Call], run: Callable[..., tuple[Tree, Kept]]) -> Layer:
     """`net`, adding every call of every layer to `calls`. A layer's forward is `run(layer, ...)`."""
 
-    def recorded(place: Place, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-            result = run(layer, weights, x, mode)
-            send(lambda arguments: calls.append(Call(place, *arguments)), (weights, x, mode))
-            return result
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        send(lambda arguments: calls.append(Call(place, *arguments)), (weights, x, mode))
+        return run(layer, weights, x, mode)
 
-        return layer.replace(forward=forward)
-
-    return rewrite_places(net, recorded)
+    return intercepted(net, forward)
 
 
 def record(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
-    """Run `net` forward in each mode, and return every call of every layer in the order they ended."""
+    """Run `net` forward in each mode, and return every call of every layer in the order they began."""
     calls: list[Call] = []
     recorded = recording(net, calls, forward_without_cache)
     try:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import jax
 
+from funnet.analysis.places import Place, intercepted
 from funnet.core.calls import input_like, output_like
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer, rewrite
+from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.plain import next_shapes
@@ -76,26 +77,21 @@ def summary(net: Layer, x: Tree) -> Summary:
     Args:
         x: An example of the input, as arrays or `ShapeDtypeStruct`s.
     """
-    calls: list[list[SummaryRow]] = []
+    rows: list[SummaryRow] = []
 
-    def recording(path: str, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            calls.append(place := [])  # A combinator's row goes before those of its parts.
-            y, cache = layer.forward(weights, x, mode)
-            place.append(SummaryRow(path, layer.name, abstract(x), abstract(y), *_counts(weights)))
-            return y, cache
-
-        return layer.replace(forward=forward)
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        first = len(rows)  # A combinator's row goes before those of its parts.
+        y, cache = layer.forward(weights, x, mode)
+        rows.insert(first, SummaryRow(place.path, layer.name, abstract(x), abstract(y), *_counts(weights)))
+        return y, cache
 
     weights = weights_like(net, x)
-    output_like(rewrite(net, recording), weights, input_like(x))
+    output_like(intercepted(net, forward), weights, input_like(x))
     size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
     held = next_shapes(net.forward, weights, input_like(x), INFERENCE)
-    rows, (learnt, state) = tuple(row for place in calls for row in place), _counts(weights)
-    frozen = _counts(
-        jax.tree.map(lambda w, new: None if new is None else w, weights, held, is_leaf=is_state)
-    )[0]
-    return Summary(rows, learnt, state, size, learnt - frozen)
+    frozen = jax.tree.map(lambda w, new: None if new is None else w, weights, held, is_leaf=is_state)
+    learnt, state = _counts(weights)
+    return Summary(tuple(rows), learnt, state, size, learnt - _counts(frozen)[0])
 
 
 def _counts(weights: Weights) -> tuple[int, int]:

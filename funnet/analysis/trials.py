@@ -1,13 +1,14 @@
 """What a trial of a user's layer on random values needs: its calls, weights, and who takes the blame."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from funnet.analysis.places import Place, rewrite_places
+from funnet.analysis.places import Place, intercepted
 from funnet.core.calls import call
 from funnet.core.gradients import ShapeTree
 from funnet.core.layer import Layer, under_rules
@@ -26,17 +27,13 @@ class Call(NamedTuple):
 
 def calls_in(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, list[Call]]:
     """The calls of each layer, by the number of its place."""
-    calls: dict[int, list[Call]] = {}
+    calls: dict[int, list[Call]] = defaultdict(list)
 
-    def recording(place: Place, layer: Layer) -> Layer:
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            calls[place.number].append(Call(place.layer, ShapeTree.of((weights, x)), mode.training))
-            return call(layer, "forward", weights, x, mode)
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        calls[place.number].append(Call(place.layer, ShapeTree.of((weights, x)), mode.training))
+        return call(layer, "forward", weights, x, mode)
 
-        calls[place.number] = []
-        return layer.replace(forward=forward)
-
-    jax.eval_shape(rewrite_places(net, recording, under_rules), weights, x, mode)
+    jax.eval_shape(intercepted(net, forward, under_rules), weights, x, mode)
     return calls
 
 

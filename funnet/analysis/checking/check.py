@@ -30,7 +30,7 @@ from funnet.analysis.checking.report import NUMPY_HINT, Finding, Report, needs_v
 from funnet.analysis.checking.subject import Passes, Subject, is_output
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
-from funnet.analysis.recording import Call, jit_quickly, record
+from funnet.analysis.recording import Call, fingerprints, jit_quickly, record
 from funnet.analysis.samples import arguments, generator
 from funnet.core.builtin import unedited
 from funnet.core.calls import round_trip
@@ -175,7 +175,10 @@ def _judged(
             forms[call.signature] = faults, not faults and ignores_mode(passes.layer, call)
         faults, modeless = forms[call.signature]
         same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
-        if not faults and (identity := same.fingerprint) not in judged:
+        if (
+            not faults
+            and (identity := (same.signature, fingerprints((same.weights, same.x, same.mode)))) not in judged
+        ):
             judged[identity] = list(_values(passes, same, rng, repaired, redraw))
             is_y_wrong = any(_is_about_y(each) and each.index is not None for each in judged[identity])
             if is_y_wrong and is_users(passes.layer) and changes_between_traces(passes.layer, call):

@@ -1,7 +1,6 @@
 """Arrays as the page stores them: each once, and cut down so that the file stays small."""
 
 import base64
-import hashlib
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from funnet.analysis.recording import fingerprints
 from funnet.core.paths import join, keys_of
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree
@@ -50,17 +50,6 @@ def named_arrays(value: str, tree: Tree) -> list[Named]:
     return found
 
 
-def fingerprint(leaf: Any) -> Hashable:
-    """Equal for arrays with the same shape, dtype and bits."""
-    array = np.asarray(unwrap_key(leaf))
-    return array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).digest()
-
-
-def fingerprints(tree: Tree) -> list[Hashable]:
-    """The fingerprint of each leaf."""
-    return [fingerprint(leaf) for leaf in jax.tree.leaves(tree)]
-
-
 def packed(shown: Sequence[Named], batch: int) -> tuple[list[dict[str, Any]], dict[Named, int]]:
     """The distinct arrays among `shown` as `arrays.js` reads them, and each one's index in that list."""
     indices: dict[Hashable, int] = {}
@@ -68,7 +57,7 @@ def packed(shown: Sequence[Named], batch: int) -> tuple[list[dict[str, Any]], di
     numbers = {}
     for each in shown:
         is_batch = each.value not in ("weights", "grads") and each.array.shape[:1] == (batch,)
-        key = fingerprint(each.array), tuple(fingerprints(each.mask)), is_batch
+        key = fingerprints((each.array, each.mask)), is_batch
         if key not in indices:
             indices[key] = len(distinct)
             distinct.append((each, is_batch))

@@ -2,17 +2,31 @@
 
 import jax
 
-from funnet.analysis.stepper.arrays import Named, fingerprints
-from funnet.analysis.stepper.calls import Call
+from funnet.analysis.probe import Call
+from funnet.analysis.recording import fingerprints
+from funnet.analysis.stepper.arrays import Named
 from funnet.core.builtin import kind_inside, unedited
 from funnet.core.paths import join, keys_of
 from funnet.core.state import State, is_state
+from funnet.display.table import label, printable
 
 # What a built-in combinator does itself, going back. An edited one may do anything.
 _BACKWARD_RULES = {
     "residual": "Its y is x plus the y of the layer inside, so dx is dy plus the dx of the layer inside.",
     "branch": "Every branch got the same x, so dx is the sum of the dx of its branches.",
 }
+
+
+def is_chain(call: Call) -> bool:
+    """Whether it only hands values from part to part, and so has no step of its own."""
+    return call.reading.name == "connect" and bool(call.parts)
+
+
+def title(call: Call) -> str:
+    """The layer, as a sentence names it. A wrapper at the root shares its empty path with its part."""
+    if call.reading.path:
+        return label(call.reading.path, call.reading.name)
+    return f"{'the inner layer' if call.parent else 'the whole network'} ({printable(call.reading.name)})"
 
 
 def going_forward(call: Call) -> str:
@@ -23,7 +37,7 @@ def going_forward(call: Call) -> str:
         action = "The layer computes y from x and its weights."
     elif kind_inside(call.place.layer) == "dropout":
         in_training = "In training, the layer sets a random share of x to zero, and scales up the rest."
-        action = in_training if call.mode.training else "In inference, the layer drops nothing, so y is x."
+        action = in_training if call.is_training else "In inference, the layer drops nothing, so y is x."
     else:  # Any layer may also draw random numbers, so y need not come from x alone.
         action = "The layer has no weights, and computes y from x."
     skipped = " Its backward will not run, since no gradient reaches it." if call.reading.dy is None else ""
@@ -62,32 +76,34 @@ def on_state(call: Call, shown: list[Named]) -> str:
 def _source_of_x(call: Call) -> str:
     outer, before = _neighbour(call, 0)
     if before and fingerprints(before.reading.y) == fingerprints(call.reading.x):
-        return f"This x is the y of {before.label}, the layer before."
+        return f"This x is the y of {title(before)}, the layer before."
     if around := _combinator_around(outer):
         is_same = fingerprints(around.reading.x) == fingerprints(call.reading.x)
-        return f"This x {'is the x of' if is_same else 'comes from'} {around.label}, which runs this layer."
+        return f"This x {'is the x of' if is_same else 'comes from'} {title(around)}, which runs this layer."
     return "This x is the network's input."
 
 
 def _source_of_dy(call: Call, has_loss: bool) -> str:
     outer, after = _neighbour(call, -1)
     if after and fingerprints(after.reading.dx) == fingerprints(call.reading.dy):
-        return f"This dy is the dx of {after.label}, the layer after."
+        return f"This dy is the dx of {title(after)}, the layer after."
     if around := _combinator_around(outer):
         is_same = fingerprints(around.reading.dy) == fingerprints(call.reading.dy)
-        return f"This dy {'is the dy of' if is_same else 'comes from'} {around.label}, which runs this layer."
+        return (
+            f"This dy {'is the dy of' if is_same else 'comes from'} {title(around)}, which runs this layer."
+        )
     if after:
-        return f"This dy comes from {after.label}, the layer after."
+        return f"This dy comes from {title(after)}, the layer after."
     return "This dy is the gradient that the loss gave." if has_loss else "This dy is the one that you gave."
 
 
 def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
     """The outermost chain with `call` at its `end` (0 or -1), or else `call`, and the layer beyond it."""
-    while call.parent and call.parent.is_chain:
+    while call.parent and is_chain(call.parent):
         parts = call.parent.parts
         if call is not parts[end]:
             neighbour = parts[parts.index(call) + (-1 if end == 0 else 1)]
-            while neighbour.is_chain:
+            while is_chain(neighbour):
                 neighbour = neighbour.parts[-1 - end]
             return call, neighbour
         call = call.parent
@@ -96,6 +112,6 @@ def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
 
 def _combinator_around(call: Call) -> Call | None:
     around = call.parent
-    while around and around.is_chain:
+    while around and is_chain(around):
         around = around.parent
     return around

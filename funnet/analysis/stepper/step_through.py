@@ -10,7 +10,6 @@ from string import Template
 from typing import Any
 
 from funnet.analysis.probe import logged_pass
-from funnet.analysis.stepper.calls import FullLog
 from funnet.analysis.stepper.story import Story
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
@@ -65,9 +64,7 @@ def step_through(
     """
     if is_traced((weights, x, dy, mode, target)):
         raise TypeError("step_through needs real values, so call it outside jit and vmap; probe works there")
-    log = FullLog()
-    logged_pass(log, net, weights, x, dy, mode, loss, target)
-    story = Story(log)
+    story = Story(logged_pass(net, weights, x, dy, mode, loss, target, keeps_weights=True))
     return StepThrough(_page(story.data()), story.text())
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
+from funnet.analysis.probe import Call, Log
+from funnet.analysis.recording import fingerprints
 from funnet.analysis.stepper import sentences
-from funnet.analysis.stepper.arrays import Named, fingerprint, named_arrays, packed
-from funnet.analysis.stepper.calls import Call, FullLog
+from funnet.analysis.stepper.arrays import Named, named_arrays, packed
 from funnet.display.table import counted, render
 
 _MOST_CALLS = 300  # A recurrence calls its cell at every time step.
@@ -34,12 +33,13 @@ class _Step:
 class Story:
     """A logged pass, as the data that the page shows and as plain text."""
 
-    def __init__(self, log: FullLog) -> None:
-        calls = log.calls()
-        every = list(calls.values())
+    def __init__(self, log: Log) -> None:
+        every = log.calls()
         self._log, self._whole, self._shown = log, every[0], _first_and_last(every)
-        ended = [(direction, calls[index]) for direction, index in log.ended]
-        taken = [(direction, call) for direction, call in ended if call in self._shown and not call.is_chain]
+        self._loss_name = log.loss.name if log.loss else ""
+        taken = [
+            (way, call) for way, call in log.ended if call in self._shown and not sentences.is_chain(call)
+        ]
         self._steps = [
             *(self._forward(call) for direction, call in taken if direction == "forward"),
             *self._loss_steps(),
@@ -51,15 +51,14 @@ class Story:
 
     def data(self) -> dict[str, Any]:
         """What `page.js` reads. An array that several steps show is stored once."""
-        listed = [call for call in self._shown if call.parent or not call.is_chain]
+        listed = [call for call in self._shown if call.parent or not sentences.is_chain(call)]
         rows: dict[Call | None, int] = {call: at for at, call in enumerate(listed)} | {None: len(listed)}
         layers = [
-            {"path": call.reading.path, "name": call.reading.name, "depth": call.depth - listed[0].depth}
+            {"path": call.reading.path, "name": call.reading.name, "depth": _depth(call) - _depth(listed[0])}
             for call in listed
         ]
-        loss_name = self._log.loss.name if self._log.loss else ""
         if self._log.loss:
-            layers.append({"path": "", "name": "loss", "depth": 0, "detail": loss_name})
+            layers.append({"path": "", "name": "loss", "depth": 0, "detail": self._loss_name})
         outputs = [named_arrays("y", call.reading.y) for call in listed]
         for layer, output in zip(layers, outputs, strict=False):
             layer["detail"] = " ".join(str(each.array.shape) for each in output)
@@ -71,7 +70,7 @@ class Story:
             {
                 "layer": rows[step.call],
                 "direction": step.direction,
-                "title": step.call.label if step.call else f"the loss ({loss_name})",
+                "title": sentences.title(step.call) if step.call else f"the loss ({self._loss_name})",
                 "sentence": step.sentence,
                 "groups": [
                     {
@@ -94,7 +93,9 @@ class Story:
             return ", ".join(f"{each.name} {each.array.shape}" for each in group)
 
         def row(number: int, step: _Step) -> list[str]:
-            layer = [step.call.reading.path, step.call.reading.name] if step.call else ["loss", loss_name]
+            layer = (
+                [step.call.reading.path, step.call.reading.name] if step.call else ["loss", self._loss_name]
+            )
             return [
                 str(number),
                 step.direction,
@@ -103,7 +104,6 @@ class Story:
                 shapes(step.groups["gives"] + step.groups.get("grads", [])),
             ]
 
-        loss_name = self._log.loss.name if self._log.loss else ""
         columns = {"step": "right"} | dict.fromkeys(["direction", "path", "layer", "gets", "gives"], "left")
         table = render(columns, (row(number, step) for number, step in enumerate(self._steps, start=1)))
         advice = 'To see the values, show this in a notebook, or call .save("steps.html") and open the file.'
@@ -152,6 +152,10 @@ class Story:
         )
 
 
+def _depth(call: Call) -> int:
+    return 1 + _depth(call.parent) if call.parent else 0
+
+
 def _first_and_last(calls: list[Call]) -> dict[Call, None]:
     """The calls to show, in order: those near either end, and the combinators around them."""
     half = _MOST_CALLS // 2
@@ -167,9 +171,9 @@ def _own_weights(call: Call) -> tuple[list[Named], list[Named]]:
     weights, grads = named_arrays("weights", call.weights), named_arrays("grads", call.reading.grads)
     if not call.parts:
         return weights, grads
-    inner = [(part.weights, part.reading.grads) for part in call.inside() if not part.is_chain]
-    known_weights = {fingerprint(leaf) for own, _ in inner for leaf in jax.tree.leaves(own)}
-    known_grads = {fingerprint(leaf) for _, own in inner for leaf in jax.tree.leaves(own)}
-    new = {each.path for each in weights if fingerprint(each.array) not in known_weights}
-    new |= {each.path for each in grads if fingerprint(each.array) not in known_grads}
+    inner = [part for part in call.inside() if not sentences.is_chain(part)]
+    known_weights = set(fingerprints([part.weights for part in inner]))
+    known_grads = set(fingerprints([part.reading.grads for part in inner]))
+    new = {each.path for each in weights if known_weights.isdisjoint(fingerprints(each.array))}
+    new |= {each.path for each in grads if known_grads.isdisjoint(fingerprints(each.array))}
     return [each for each in weights if each.path in new], [each for each in grads if each.path in new]
