@@ -190,6 +190,12 @@ def test_ids_in_place_of_the_labels_do_not_shift_the_features(file, facts):
         )
 
 
+def test_an_older_regression_may_have_a_first_feature_that_counts(file):
+    with pytest.warns(UserWarning, match="column 3 is taken for the target"):
+        x = fn.datasets.read_features(file("1,7,40\n2,5,9\n3,8,2\n"), {"columns": ["", ""], "label_at": 2})
+    assert x.tolist() == [[1, 7], [2, 5], [3, 8]]
+
+
 def test_a_column_of_ids_that_was_kept_is_a_feature_of_new_rows_too(file):
     path = file(",a,label\n0,1.5,1\n1,2.5,0\n2,0.5,1\n")
     table = fn.datasets.table(path, keep=[1])

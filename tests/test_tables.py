@@ -75,6 +75,7 @@ FORMS = {
     "utf-16": written("\t", end="\r\n").encode("utf-16"),
     "windows-1252": CLEAN.encode("cp1252"),
     "dashes among the units": "".join([LINES[0], "-,-,g,-\n", *LINES[1:]]),
+    "only dashes for units": "".join([LINES[0], "-,-,-,\n", *LINES[1:]]),
     "en dash for minus": CLEAN.replace("-", "\N{EN DASH}"),
     "typeset minus in exponents": written(",", lambda value: f"{value * 10:.1f}e-1").replace("-", "−"),
     "id in the middle": written(

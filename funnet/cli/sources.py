@@ -10,7 +10,6 @@ import numpy as np
 
 import funnet as fn
 from funnet.cli.options import table_format
-from funnet.datasets.columns import counts
 from funnet.datasets.digits import are_digits, digits_of, is_text
 from funnet.datasets.encoding import layout_of
 from funnet.datasets.numerals import is_number
@@ -106,8 +105,7 @@ def _regression(name: str, rows: Table) -> Source:
             )
     span = f"from {rows.labels.min():.7g} to {rows.labels.max():.7g}"
     _describe(name, rows, len(test[1]), "a fifth", f"Target, in {rows.label_column}: {span}")
-    facts = {"target": rows.label_column, "counts_rows": counts(rows.x[:, 0])}
-    return Source(train, test, [], layout_of(rows) | facts)
+    return Source(train, test, [], layout_of(rows) | {"target": rows.label_column})
 
 
 def _needs_encoding(rows: Table) -> bool:

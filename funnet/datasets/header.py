@@ -11,9 +11,9 @@ LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "
 
 
 def is_heading(row: list[str], numeric: list[bool]) -> bool:
-    """Whether a row has words, and no numbers, in the `numeric` columns. Names and units do."""
+    """Whether a row has words and no numbers in the `numeric` columns, or only dashes, as units may."""
     above = list(itertools.compress(row, numeric))
-    return any(map(is_word, above)) and not any(map(is_number, above))
+    return (any(map(is_word, above)) and not any(map(is_number, above))) or set(row) == {"", "-"}
 
 
 def is_header(rows: list[list[str]], numeric: list[bool], names: Set[str], data: Set[str]) -> bool | None:

@@ -135,11 +135,14 @@ def _label_column(cells: Cells, used: list[int], usual: int, model: Mapping[str,
     found = [at for at in (usual, used[0], used[-1]) if classes and has_classes(at)]
     if found and (found[0] == usual or any(map(is_word, classes)) or "input_range" in model):
         return found[0]
-    has_ids = usual != used[0] and len(own) > 2 and counts(cells.values[:, used[0]])
+    first = cells.values[:, used[0]]
+    is_counter = counts(first) if len(first) > 7 else len(first) > 2 and (np.diff(first) == 1).all()
+    has_ids = usual != used[0] and is_counter and not model.get("counts_rows")
     if classes:
         is_shifted = np.nansum(own % 1) or ((found or has_ids) and np.fmin.reduce(own) < np.fmax.reduce(own))
-    else:
-        is_shifted = has_ids and not model.get("counts_rows", True)
+    elif (is_shifted := has_ids) and "counts_rows" not in model:  # An older file does not say.
+        warnings.warn(f"in {cells.path}, {cells.column(usual)} is taken for the target", stacklevel=5)
+        return usual
     if is_shifted:
         raise ValueError(
             f"{cells.path} has a column more than the model takes, and {cells.column(usual)}, where training "
