@@ -15,6 +15,7 @@ from funnet.cli.options import add_table_format, complain, table_format
 from funnet.datasets.digits import scaled
 from funnet.datasets.matching import rows_like
 from funnet.datasets.pictures import is_picture, read_digit
+from funnet.datasets.tables import left_out
 from funnet.models import REGRESSOR
 
 # What a spreadsheet would run. A sign alone, or a plain number, is harmless.
@@ -85,8 +86,8 @@ def _examples(name: str, model: dict[str, Any], form: dict[str, Any]) -> tuple[n
         "columns": [""] * math.prod(shape),
         "classes": [] if model["model"] == REGRESSOR else range(10),
     }
-    x, lines, notes = rows_like(path, defaults | model, form)
-    for note in notes:
+    x, cells = rows_like(path, defaults | model, form)
+    for note in left_out(cells.skipped):
         complain(f"in {name}, {note}", "note")
     x = x if "columns" in model else scaled(x, name).reshape(-1, *shape)
-    return x, [f"{name}:{line}" for line in lines]
+    return x, [f"{name}:{line}" for line in cells.lines]

@@ -153,9 +153,8 @@ def read_cells(path: Path, names: Iterable[str] = (), data: Iterable[str] = (), 
         require_flag(header, "header")
     expected = {tidy(name).casefold() for name in names}, set(map(tidy, data))
     try:
-        return Cells(
-            path, find_layout(path, read_lines(path, encoding), separator, header, *expected), decimal
-        )
+        layout = find_layout(path, read_lines(path, encoding), separator, header, *expected)
+        return Cells(path, layout, decimal)
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read; is a quote left open? ({error})") from error
     except MemoryError:

@@ -61,12 +61,8 @@ def fit_encoding(table: Table, x: ArrayLike) -> Encoding:
 def layout_of(table: Table) -> dict[str, Any]:
     """What a model has to record of its table, for the same columns to be found in another."""
     ignored = {"ignored_at": list(table._ignored_at)} if table._ignored_at else {}
-    return {
-        "columns": list(table.columns),
-        "label_at": table.label_at,
-        "counts_rows": counts(table.x[:, 0]),
-        **ignored,
-    }
+    counter = {"counts_rows": counts(table.x[:, 0])}
+    return {"columns": list(table.columns), "label_at": table.label_at, **counter, **ignored}
 
 
 def encode(x: np.ndarray, categories: tuple[tuple[str, ...], ...], rules: list[dict[str, Any]]) -> np.ndarray:

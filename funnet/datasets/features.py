@@ -100,9 +100,7 @@ def read_classes(cells: Cells, at: int) -> tuple[list[str], np.ndarray]:
     last = texts[codes[-1]]
     is_cut = cells.is_word[-1, at] and cells.rows[-1].endswith(last) and codes[-1] not in codes[:-1]
     if is_cut and sum(name.startswith(last) for name in classes) > 1:
-        raise ValueError(
-            f"{cells.place_of(last, at)}; unless the file is cut short, end it with a line break"
-        )
+        raise ValueError(f"{cells.place_of(last, at)}; unless the file is cut short, add a line break")
     return classes, labels
 
 

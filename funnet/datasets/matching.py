@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,6 @@ from funnet.datasets.encoding import encode
 from funnet.datasets.features import coded, numbers, require_no_totals
 from funnet.datasets.numerals import is_gap, is_word, tidy
 from funnet.datasets.tables import left_out, listed
-
-
-class Rows(NamedTuple):
-    """A model's inputs, the line that each row is on, and what was left out."""
-
-    x: np.ndarray
-    lines: np.ndarray
-    notes: list[str]
 
 
 def read_features(
@@ -45,18 +37,16 @@ def read_features(
             `metadata` of an encoding from `fit_encoding`.
     """
     if "columns" not in metadata:
-        raise ValueError(
-            "read_features needs the metadata of a model of a table, which has the key 'columns'"
-        )
+        raise ValueError("read_features needs the metadata of a model of a table, with the key 'columns'")
     form = dict(decimal=decimal, header=header, separator=separator, encoding=encoding)
-    rows = rows_like(Path(path).expanduser(), metadata, form)
-    for note in rows.notes:
+    x, cells = rows_like(Path(path).expanduser(), metadata, form)
+    for note in left_out(cells.skipped):
         warnings.warn(f"in {path}, {note}", stacklevel=2)
-    return rows.x
+    return x
 
 
-def rows_like(path: Path, model: Mapping[str, Any], form: Mapping[str, Any]) -> Rows:
-    """If both tables have a header, columns go by name. Otherwise they go in order."""
+def rows_like(path: Path, model: Mapping[str, Any], form: Mapping[str, Any]) -> tuple[np.ndarray, Cells]:
+    """A model's inputs, and their table. Columns go by name if both tables have a header, or in order."""
     rules = model.get("encoding", [{}] * len(model["columns"]))
     categories = tuple(tuple(rule.get("categories", ())) for rule in rules)
     values = [str(text) for own in (*categories, model.get("classes", ())) for text in own]
@@ -68,14 +58,14 @@ def rows_like(path: Path, model: Mapping[str, Any], form: Mapping[str, Any]) -> 
     if "encoding" not in model:
         if len(gaps := np.argwhere(np.isnan(x))):
             raise ValueError(f"{cells.place(gaps[0, 0], used[gaps[0, 1]])}; fill it in, or train with --gaps")
-        return Rows(x, cells.lines, left_out(cells.skipped))
+        return x, cells
     for column, at, rule in zip(x.T, used, rules, strict=True):
         if at in codes:
             _warn(cells, at, column == -1, "training saw no such category, so it counts as none of them")
         if not rule["marks_gaps"]:
             stand_in = "none of the categories" if at in codes else f"the median, {rule['fill']:.7g}"
             _warn(cells, at, np.isnan(column), f"training saw no gap there, so it counts as {stand_in}")
-    return Rows(encode(x, categories, rules), cells.lines, left_out(cells.skipped))
+    return encode(x, categories, rules), cells
 
 
 def _warn(cells: Cells, column: int, which: np.ndarray, outcome: str) -> None:
