@@ -12,7 +12,7 @@ from funnet.analysis.checking.evidence import Cause, Evidence
 from funnet.analysis.checking.forks import wrong_at_a_fork
 from funnet.analysis.checking.formulas import exchanged_operands, wrong_formula
 from funnet.analysis.checking.routes import misrouted, shifted
-from funnet.analysis.checking.subject import Arrays, is_input, is_output
+from funnet.analysis.checking.subject import is_input, is_output
 from funnet.analysis.checking.trial import Trial, best_factor
 
 _FREEZING = "; to freeze weights on purpose, return fn.Kept(weights, cache) from forward"
@@ -172,21 +172,21 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
     """Run the oracle with a slip of its own, and see whether it then agrees."""
     subject, point, dy = trial.subject, trial.point, trial.dy
 
-    def same(results: Arrays) -> bool:
-        return bool((abs(results[name] - trial.found[name]) <= trial.allowance(name)).all())
+    def same(array: np.ndarray) -> bool:
+        return bool((abs(array - trial.found[name]) <= trial.allowance(name)).all())
 
-    def by_hand(factor: float) -> Arrays:
-        """The layer's own results for `factor × dy`."""
-        return subject.by_hand(point, {at: factor * d for at, d in dy.items()})
+    def by_hand(factor: float) -> np.ndarray:
+        """The layer's own result for `factor × dy`."""
+        return subject.by_hand(point, {at: factor * d for at, d in dy.items()})[name]
 
-    without_dy = by_hand(0)[name]
-    if same({name: without_dy}):
+    without_dy = by_hand(0)
+    if same(without_dy):
         yield "ignored", "it does not depend on dy"
     if not trial.wrong(name, trial.found[name] - without_dy).any():
         yield "offset", "it has an extra term that does not depend on dy, as a penalty would be"
-    scaled = by_hand(-0.5)[name]
-    if not same({name: scaled / -0.5}):
-        if same({name: (scaled - without_dy) / -0.5 + without_dy}):
+    scaled = by_hand(-0.5)
+    if not same(scaled / -0.5):
+        if same((scaled - without_dy) / -0.5 + without_dy):
             yield (
                 "offset",
                 "a part of it is not multiplied by dy; look for missing brackets, a + where * belongs, or "
@@ -202,7 +202,7 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
         for at, d in dy.items():
             if d.ndim:
                 one[at][row] = d[row]
-        if same({name: subject.gradient(point, one, name)}):
+        if same(subject.gradient(point, one, name)):
             yield (
                 "sum",
                 f"a sum is missing: only dy[{row}] counts; add up the gradients of all examples or "
@@ -210,7 +210,7 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
             )
     for weight in [] if subject.passes.layer.parts else [at for at in point if at.startswith("grads")]:
         for how, moved in _rearrangements(point[weight]):
-            if same({name: subject.gradient(point | {weight: moved}, dy, name)}):
+            if same(subject.gradient(point | {weight: moved}, dy, name)):
                 yield "transposed", f"it uses {weight.removeprefix('grads/')} {how}"
 
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from funnet.analysis.checking.report import Finding
 from funnet.analysis.checking.subject import Arrays, Subject, direction, moved, size_of
 from funnet.analysis.checking.trial import relative_error
 
 _STEPS = 1e-7, 1e-6
+_DIFFERS = "it differs from central differences near this input"
 
 
 @dataclass(frozen=True)
@@ -51,19 +53,10 @@ def partial_derivative(
     return Slope(along.value / length, along.doubt / length)
 
 
-def estimated_error(
-    subject: Subject, point: Arrays, dy: Arrays, name: str, claimed: np.ndarray
-) -> float | None:
-    """The relative error of a gradient, from 16 random directions, which keep lengths on average."""
-    steps = np.random.default_rng(0).choice([-1.0, 1.0], (16, *claimed.shape)) * (size_of(point[name]) or 1)
-    true = [slope(subject, point, dy, {name: step}).value for step in steps]
-    return relative_error(np.array([np.sum(claimed * step).real for step in steps]), np.array(true))
-
-
 def refuted_entry(
     subject: Subject, point: Arrays, dy: Arrays, claimed: Arrays, rng: np.random.Generator
-) -> tuple[str, tuple[int, ...], float] | None:
-    """The name, index and true value of an entry at which the `claimed` gradients are wrong.
+) -> Finding | None:
+    """A finding about an entry at which the `claimed` gradients are wrong.
 
     One random direction tests all entries at once. If it fails, halving it finds one of them.
     """
@@ -84,7 +77,22 @@ def refuted_entry(
             low, high = (low, middle) if in_first else (middle, high)
         if high:
             index = tuple(map(int, np.unravel_index(low, values.shape)))
-            true = partial_derivative(subject, point, dy, name, index)
-            if true.refutes(float(claimed[name][index].real)):
-                return name, index, true.value
+            found, true = (
+                float(claimed[name][index].real),
+                partial_derivative(subject, point, dy, name, index),
+            )
+            if true.refutes(found):
+                error = _estimated_error(subject, point, dy, name, claimed[name])
+                return Finding(
+                    name, "numeric", _DIFFERS, index, found, numeric=true.value, relative_error=error
+                )
     return None
+
+
+def _estimated_error(
+    subject: Subject, point: Arrays, dy: Arrays, name: str, claimed: np.ndarray
+) -> float | None:
+    """The relative error of a gradient, from 16 random directions, which keep lengths on average."""
+    steps = np.random.default_rng(0).choice([-1.0, 1.0], (16, *claimed.shape)) * (size_of(point[name]) or 1)
+    true = [slope(subject, point, dy, {name: step}).value for step in steps]
+    return relative_error(np.array([np.sum(claimed * step).real for step in steps]), np.array(true))

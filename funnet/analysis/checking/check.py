@@ -1,7 +1,8 @@
 """Check every layer of a network on its own, parts first, so that only the guilty are named."""
 
+import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -20,13 +21,19 @@ from funnet.analysis.checking.eager import (
     stand_in,
     with_untraced_inits,
 )
-from funnet.analysis.checking.form import form_faults, ignores_mode
-from funnet.analysis.checking.grading import failed_forward
+from funnet.analysis.checking.form import form_faults, ignores_mode, rebuild_faults
 from funnet.analysis.checking.memory import CHANGING_OUTPUT, changes_between_traces
 from funnet.analysis.checking.numpy_layers import is_numpy, numpy_findings
 from funnet.analysis.checking.precision import precision_findings
-from funnet.analysis.checking.rebuilding import rebuild_faults
-from funnet.analysis.checking.report import NUMPY_HINT, Finding, Report, needs_values, quote
+from funnet.analysis.checking.report import (
+    NUMPY_HINT,
+    Finding,
+    Report,
+    is_the_users,
+    needs_values,
+    quote,
+    raised,
+)
 from funnet.analysis.checking.subject import Passes, Subject, is_output
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
@@ -35,7 +42,7 @@ from funnet.analysis.samples import arguments, generator
 from funnet.core.builtin import unedited
 from funnet.core.calls import round_trip
 from funnet.core.errors import LayerError
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.mode import INFERENCE, training
 from funnet.core.types import Tree, Weights
 
@@ -83,7 +90,7 @@ def check(
         try:
             calls, rng = run(layer)
         except Exception:
-            if by_hand and (fault := failed_forward(layer, run)):
+            if by_hand and (fault := _failed_forward(layer, run)):
                 return Report(faults=(fault,), inexact=(), notes=(), layers=len(places(layer)))
             raise
         findings = _by_layer(layer, calls, rng, numpy, by_hand)
@@ -117,6 +124,37 @@ def _recorded(
     return calls, generator(draw_key)
 
 
+def _failed_forward(net: Layer, run: Callable[[Layer], object]) -> Finding | None:
+    """Why `run(net)` fails, or `None` if no layer is to blame, as when an argument of `check` is wrong.
+
+    In grading, that is a fault: one line helps a student more than a long traceback.
+    """
+    try:
+        run(rewrite(net, _with_layer_errors))
+    except LayerError as error:
+        if error.path is None:
+            return None
+        original = error.__cause__ or error
+        in_users_code = any(map(is_the_users, traceback.extract_tb(original.__traceback__)))
+        fault = raised(original, "forward") if in_users_code else Finding("forward", "error", error.reason)
+        return replace(fault, path=error.path, name=error.name or net.name)
+    return None
+
+
+def _with_layer_errors(path: str, layer: Layer) -> Layer:
+    """`layer`, raising any error of its forward as a `LayerError`, since only those are given a path."""
+
+    def forward(*args: Any) -> Any:
+        try:
+            return layer.forward(*args)
+        except LayerError:
+            raise
+        except Exception as error:
+            raise LayerError(str(error)) from error
+
+    return layer if layer.parts else layer.replace(forward=forward)
+
+
 def _by_layer(
     net: Layer, every_call: list[Call], rng: np.random.Generator, numpy: bool, by_hand: bool
 ) -> list[list[Finding]]:
@@ -131,19 +169,23 @@ def _by_layer(
 
     def examine(place: Place, layer: Layer) -> Layer:
         calls = calls_at.pop(place.number, [])
+        firsts = _firsts(calls)
         # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
         with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
             # A combinator as the user made it still has its NumPy parts, which must not be traced.
             traceable = place.layer if numpy_places.isdisjoint(place.inside) else layer
-            if in_numpy := numpy and is_numpy(layer, list(_firsts(calls).values())):
+            if not calls:
+                found = [Finding("y", "unchecked", "it did not run on this input")]
+            elif numpy and is_numpy(layer, firsts):
                 numpy_places.add(place.number)
                 peers = [call for call in every_call if call.place.layer.forward == place.layer.forward]
                 found = _merged(numpy_findings(layer, calls, peers, rng))
             else:
-                found = _findings(place, Passes(layer, jit), calls, rng)
-                if traceable is place.layer and any(map(_is_about_y, found)):
-                    found = rebuild_faults(place.layer, calls) or found
-            found += _authorship(traceable, calls, by_hand, in_numpy)
+                found = _merged(_judged(Passes(layer, jit), calls, rng, repaired=layer is not place.layer))
+                if traceable is place.layer and any(is_output(finding.where) for finding in found):
+                    found = _merged((call, rebuild_faults(traceable, call)) for call in firsts) or found
+            in_numpy = place.number in numpy_places
+            found += _merged((call, autodiff_findings(traceable, call, by_hand, in_numpy)) for call in firsts)
         findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
         if in_numpy or any(finding.kind == CHANGING_OUTPUT.kind for finding in found):
             return stand_in(layer, calls)
@@ -151,17 +193,6 @@ def _by_layer(
 
     rewrite_places(net, examine)
     return findings
-
-
-def _findings(place: Place, passes: Passes, calls: list[Call], rng: np.random.Generator) -> list[Finding]:
-    """What all the calls of one JAX layer show."""
-    if not calls:
-        return [Finding("y", "unchecked", "it did not run on this input")]
-    return _merged(_judged(passes, calls, rng, repaired=passes.layer is not place.layer))
-
-
-def _is_about_y(finding: Finding) -> bool:
-    return is_output(finding.where)
 
 
 def _judged(
@@ -175,18 +206,16 @@ def _judged(
             forms[call.signature] = faults, not faults and ignores_mode(passes.layer, call)
         faults, modeless = forms[call.signature]
         same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
-        if (
-            not faults
-            and (identity := (same.signature, fingerprints((same.weights, same.x, same.mode)))) not in judged
-        ):
+        identity = same.signature, fingerprints((same.weights, same.x, same.mode))
+        if not faults and identity not in judged:
             judged[identity] = list(_values(passes, same, rng, repaired, redraw))
-            is_y_wrong = any(_is_about_y(each) and each.index is not None for each in judged[identity])
+            is_y_wrong = any(is_output(each.where) and each.index is not None for each in judged[identity])
             if is_y_wrong and is_users(passes.layer) and changes_between_traces(passes.layer, call):
                 judged[identity] = [CHANGING_OUTPUT]
         yield call, faults or judged[identity]
 
 
-def _merged(judged: Iterator[tuple[Call, list[Finding]]]) -> list[Finding]:
+def _merged(judged: Iterable[tuple[Call, list[Finding]]]) -> list[Finding]:
     """The first finding about each result, with all the modes that show one."""
     merged: dict[tuple[str, bool, bool], Finding] = {}
     for call, findings in judged:
@@ -197,19 +226,12 @@ def _merged(judged: Iterator[tuple[Call, list[Finding]]]) -> list[Finding]:
     return list(merged.values())
 
 
-def _firsts(calls: list[Call]) -> dict[str, Call]:
+def _firsts(calls: list[Call]) -> list[Call]:
     """The first call in each mode."""
     firsts: dict[str, Call] = {}
     for call in calls:
         firsts.setdefault(call.mode_name, call)
-    return firsts
-
-
-def _authorship(layer: Layer, calls: list[Call], by_hand: bool, in_numpy: bool) -> list[Finding]:
-    """Whether the layer calls autodiff, going by its first call in each mode."""
-    found = {mode: autodiff_findings(layer, call, by_hand, in_numpy) for mode, call in _firsts(calls).items()}
-    modes = tuple(mode for mode in found if found[mode])
-    return [replace(found[modes[0]][0], modes=modes)] if modes else []
+    return list(firsts.values())
 
 
 def _form(layer: Layer, call: Call, repaired: bool) -> list[Finding]:

@@ -41,16 +41,16 @@ def bare(layer: Layer) -> Layer:
 def on_copies(function: Callable[..., Any], *args: Tree) -> Any:
     """Call `function` on NumPy copies, which it may write into, or on JAX's arrays if it needs `.at`."""
     try:
-        return function(*_converted(np.array, args))
+        return function(*copied(args))
     except AttributeError as error:
         if error.name != "at":
             raise
         return function(*_converted(jnp.asarray, args))
 
 
-def copied(results: Tree) -> Tree:
-    """Results that stay as they are, although the layer may write into the same arrays in its next call."""
-    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, results)
+def copied(tree: Tree) -> Tree:
+    """NumPy copies of the arrays, which stay as they are if the layer writes into its own."""
+    return _converted(np.array, tree)
 
 
 def has_numpy_forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:
@@ -71,7 +71,8 @@ def has_numpy_forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bo
             if gives_numpy(mode):
                 return True
         except Exception as error:
-            return not (_is_from_jax(error) or _runs_in_jax(layer, weights, x, mode))
+            # JAX's arrays allow some things that NumPy's refuse, such as an index that is out of range.
+            return not (_is_from_jax(error) or _succeeds(layer, *_converted(jnp.asarray, (weights, x, mode))))
         with suppress(Exception):  # A draw from `mode.key` makes a JAX array, but only in training.
             return gives_numpy(INFERENCE if mode.training else training(jax.random.key(0)))
     return False
@@ -81,7 +82,7 @@ def without_jax_arrays(cache: Tree) -> Tree:
     """A cache with NumPy's arrays for JAX's. One that has none stays the very same object."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cache)):
         return cache
-    return _converted(np.array, cache)
+    return copied(cache)
 
 
 @contextmanager
@@ -125,9 +126,8 @@ def record_eagerly(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[
             for mode in modes:
                 recorded(weights, x, mode)
         except MISMATCHES:
-            locating(runnable(net))(
-                weights, x, mode
-            )  # Recording hides the parts, so a mismatch is located here.
+            # Recording hides the parts, so a mismatch is located here.
+            locating(runnable(net))(weights, x, mode)
             raise
     jax.effects_barrier()
     return calls
@@ -162,9 +162,10 @@ def _forward(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree,
     """The forward in NumPy if it is written in NumPy or cannot be traced, and otherwise in JAX."""
     if not is_users(layer):
         return forward_without_cache(layer, weights, x, mode)
-    if not has_numpy_forward(layer, weights, x, mode) and _can_be_traced(layer, weights, x, mode):
+    in_jax = partial(forward_without_cache, layer)
+    if not has_numpy_forward(layer, weights, x, mode) and _succeeds(jax.eval_shape, in_jax, weights, x, mode):
         weights, x = _converted(jnp.asarray, (weights, x))
-        return forward_without_cache(layer, weights, x, mode)
+        return in_jax(weights, x, mode)
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         y, kept = on_copies(partial(forward_without_cache, bare(layer)), *_with_values(weights, x, mode))
     return jax.tree.map(lambda leaf: np.array(leaf, jnp.result_type(np.asarray(leaf))), y), kept
@@ -183,19 +184,10 @@ def _is_from_jax(error: Exception) -> bool:
     return any(module.startswith("jax.") for module in modules)
 
 
-def _runs_in_jax(layer: Layer, *args: Tree) -> bool:
-    """JAX's arrays allow some things that NumPy's refuse, such as an index that is out of range."""
+def _succeeds(function: Callable[..., Any], *args: Any) -> bool:
     try:
-        layer(*_converted(jnp.asarray, args))
-    except Exception:
-        return False
-    return True
-
-
-def _can_be_traced(layer: Layer, *args: Tree) -> bool:
-    try:
-        jax.eval_shape(partial(forward_without_cache, layer), *args)
-    except Exception:  # If it is a real error, running it on values raises it again.
+        function(*args)
+    except Exception:  # If it is a real error, running the layer in NumPy raises it again.
         return False
     return True
 

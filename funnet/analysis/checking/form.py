@@ -1,4 +1,4 @@
-"""Faults that show without computing anything: in structure, shapes, dtypes and caches."""
+"""Faults that show without an oracle: in structure, shapes, dtypes, caches and a combinator's `rebuild`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.analysis.checking.report import Finding, quote, raised
-from funnet.analysis.recording import Call
+from funnet.analysis.recording import Call, fingerprints, jit_quickly
 from funnet.core.calls import Part, round_trip
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, is_float
@@ -53,16 +53,29 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
 def gradient_faults(found: dict[str, Tree], needed: dict[str, Tree]) -> list[Finding]:
     """Where `dx` and `grads` are not formed as they must be."""
     wrong = [fault for name, like in needed.items() for fault in mismatches(name, found[name], like)]
-    if wrong and not any(mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
+    if not wrong:
+        return []
+    if not any(mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
         return [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
-    if (
-        wrong
-        and needed["grads"] == ()
-        and not any(mismatches("", (found["dx"], found["grads"]), needed["dx"]))
-    ):
+    if needed["grads"] == () and not any(mismatches("", (found["dx"], found["grads"]), needed["dx"])):
         cause = "it returns only dx; a layer with two inputs and no weights returns (first, second), ()"
         return [Finding("backward", "structure", cause)]
     return wrong
+
+
+def rebuild_faults(layer: Layer, call: Call) -> list[Finding]:
+    """A combinator's `rebuild`, by which its oracle is made, must give the same combinator again."""
+
+    def bits(layer: Layer) -> Any:
+        try:
+            return fingerprints(jit_quickly(layer)(call.weights, call.x, call.mode))
+        except Exception:  # Failing is an outcome too, which the two must share.
+            return None
+
+    if layer.parts and layer.rebuild and bits(layer) != bits(layer.rebuild(dict(layer.parts))):
+        cause = "from its own parts it makes a layer with other outputs: it must pass on every setting"
+        return [Finding("rebuild", "rebuild", cause)]
+    return []
 
 
 def ignores_mode(layer: Layer, call: Call) -> bool:

@@ -94,7 +94,8 @@ def interference(
     for other in others:
         second = _SecondCall(bare(subject.passes.layer), other)
         try:
-            is_disturbed = _differing(alone, subject.interrupted(point, dy, second.run), _tolerance(subject))
+            interrupted = flat(subject.results(point, dy, second.run))
+            is_disturbed = _differing(alone, interrupted, _tolerance(subject))
         except Exception:  # It ran alone, so the second call has taken away something that it needs.
             is_disturbed = list(alone)
         if is_disturbed and is_shared:

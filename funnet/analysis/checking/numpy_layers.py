@@ -30,14 +30,7 @@ from funnet.analysis.checking.subject import (
     with_noise,
 )
 from funnet.analysis.checking.trial import Trial
-from funnet.analysis.checking.values import (
-    LARGE,
-    how_found,
-    inexact_findings,
-    not_finite,
-    refutation,
-    wrong_array,
-)
+from funnet.analysis.checking.values import LARGE, how_found, inexact_findings, not_finite, wrong_array
 from funnet.analysis.recording import Call
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
@@ -45,9 +38,10 @@ from funnet.core.types import Tree
 
 _SECONDS = 10  # For a layer's estimates entry by entry, and as much again to explain each wrong array.
 _MANY_OUTPUTS = 512  # Beyond this, an explanation is sought among only some of the outputs.
+_FLOAT32 = float(np.finfo(np.float32).eps)
 _TRY_SMALLER = "; it is too large to try every explanation, so a smaller input may get one"
-
-NOTE = Finding(
+_WRITES = "the layer writes into this argument, which its caller may still need"
+_NOTE = Finding(
     "backward", "numpy", "it is checked in NumPy, by central differences in float64, and not under jit"
 )
 
@@ -98,12 +92,8 @@ def numpy_findings(
         findings = judged[identity]
         if any(finding.index is not None for finding in findings):
             faulty_modes.add(call.mode_name)
-        yield call, [*findings, *_writes(subject), NOTE]
-
-
-def _writes(subject: NumpySubject) -> Iterator[Finding]:
-    for name in sorted(subject.written):
-        yield Finding(name, "writes", "the layer writes into this argument, which its caller may still need")
+        writes = [Finding(name, "writes", _WRITES) for name in sorted(subject.written)]
+        yield call, [*findings, *writes, _NOTE]
 
 
 def _form(subject: NumpySubject, dy: Arrays) -> list[Finding]:
@@ -159,7 +149,7 @@ def _values(
         if not is_finite(subject.output(smooth)):  # It was the edge of the domain, as zero is for a root.
             smooth = moved(point, {at: abs(step) for at, step in direction(point, rng).items()}, 1e-3)
         if subject.is_rough(smooth, rng):
-            subject.assume_float32()
+            subject.epsilon = max(subject.epsilon, _FLOAT32)  # This lengthens the steps too.
     if subject.epsilon > 1e-12:
         yield Finding(
             "y", "precision", "it rounds as if it were not in float64, so a small error may be missed"
@@ -238,13 +228,14 @@ def _large_array(
         return
     if not (refuted := refuted_entry(subject, point, dy, {name: found[name]}, rng)):
         return
-    _, index, true = refuted
-    cause = "value", f"it differs from central differences{_TRY_SMALLER}"
-    if factor := float(found[name][index]) and true / float(found[name][index]):
-        mended = {name: factor * found[name]}
+    kind, cause = "value", f"it differs from central differences{_TRY_SMALLER}"
+    if refuted.found and refuted.numeric:
+        mended = {name: refuted.numeric / refuted.found * found[name]}
         if not any(refuted_entry(subject, point, dy, mended, rng) for _ in range(3)):
-            cause = next(by_a_constant(Trial(subject, point, dy, found, mended, {}), name), cause)
-    yield refutation(subject, point, dy, refuted, cause, found)
+            kind, cause = next(
+                by_a_constant(Trial(subject, point, dy, found, mended, {}), name), (kind, cause)
+            )
+    yield replace(refuted, kind=kind, cause=cause)
 
 
 def _ties(subject: NumpySubject, point: Arrays, dy: Arrays, found: Arrays) -> Iterator[Finding]:

@@ -27,7 +27,6 @@ from funnet.core.state import find_next_values, state_of
 from funnet.core.types import Tree, Weights
 
 _MOST_ENTRIES = 2**22  # In one array's Jacobian.
-_DOUBLE, _SINGLE = float(np.finfo(np.float64).eps), float(np.finfo(np.float32).eps)
 
 
 class TooCostly(Exception):
@@ -59,9 +58,9 @@ class NumpySubject(Subject):
     """
 
     def __init__(self, layer: Layer, call: Call, seed: int) -> None:
-        self._layer, self._seed, self._epsilon = bare(layer), seed, _DOUBLE
+        self._layer, self._seed = bare(layer), seed
         self._known: dict[tuple[str, bytes], _Differences] = {}
-        self._constants: set[str] = set()
+        self.constants = set()  # Each forward says which they are.
         self.deadline, self.refusals, self.written = math.inf, 0, set[str]()
         super().__init__(Passes(layer, jax.jit), call, wide=True)
 
@@ -69,9 +68,11 @@ class NumpySubject(Subject):
         y = self._call(self._layer, self.point)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), np.asarray(leaf).dtype), y)
 
-    def results(self, point: Arrays, dy: Arrays) -> dict[str, Tree]:
-        """`y`, `dx` and `grads`, just as the layer returns them."""
-        return self._call(self._round_trip, point, self._nested(dy))
+    def results(
+        self, point: Arrays, dy: Arrays, between: Callable[[], None] | None = None
+    ) -> dict[str, Tree]:
+        """`y`, `dx` and `grads`, just as the layer returns them. `between` is called after the forward."""
+        return self._call(self._round_trip, point, self._nested(dy), between)
 
     def by_hand(self, point: Arrays, dy: Arrays) -> Arrays:
         if time.monotonic() > self.deadline:
@@ -82,10 +83,6 @@ class NumpySubject(Subject):
     def with_function(self, function: Any, point: Arrays, dy: Arrays, *more: Tree) -> Arrays:
         """Refuse an experiment in JAX, which would leave tracers in the layer's state."""
         raise TypeError("a NumPy layer must not be traced")
-
-    def interrupted(self, point: Arrays, dy: Arrays, between: Callable[[], None]) -> Arrays:
-        """As `by_hand`, with a call of `between` after the forward and before the backward."""
-        return flat(self._call(partial(self._round_trip, between=between), point, self._nested(dy)))
 
     def output(self, point: Arrays) -> Arrays:
         """The layer's own output."""
@@ -118,29 +115,15 @@ class NumpySubject(Subject):
             votes += not (abs(fourth) <= 1e-8 * (abs(centre) + size_of(centre))).all()
         return votes > 1
 
-    def assume_float32(self) -> None:
-        """Take longer steps, and allow for more rounding."""
-        self._epsilon = _SINGLE
-
-    @property
-    def epsilon(self) -> float:
-        return max(self._epsilon, super().epsilon)
-
-    @property
-    def constants(self) -> set[str]:
-        return self._constants
-
     @cached_property
     def _float_outputs(self) -> list[str]:
         return [name for name, y in by_path({"y": self.y}).items() if is_float(y)]
 
     def _differences(self, point: Arrays, name: str) -> _Differences:
         key = name, b"".join(array.tobytes() for array in point.values())
-        if key not in self._known:
-            if len(self._known) > 2:
-                del self._known[next(iter(self._known))]
-            self._known[key] = self._measured(point, name)
-        self._known[key] = self._known.pop(key)  # The one used last is dropped last.
+        self._known[key] = self._known.pop(key) if key in self._known else self._measured(point, name)
+        if len(self._known) > 3:
+            del self._known[next(iter(self._known))]  # It is the one that was used longest ago.
         return self._known[key]
 
     def _measured(self, point: Arrays, name: str) -> _Differences:
@@ -165,14 +148,14 @@ class NumpySubject(Subject):
         return np.where(np.isinf(vector), 0, vector)
 
     def _round_trip(
-        self, weights: Weights, x: Tree, mode: Mode, dy: Tree, between: Callable[[], None] | None = None
+        self, weights: Weights, x: Tree, mode: Mode, dy: Tree, between: Callable[[], None] | None
     ) -> dict[str, Tree]:
         given = {"weights": weights, "x": x, "dy": dy}
         before = jax.tree.map(np.array, given)
         y, cache = call(self._layer, "forward", weights, x, mode)
         y = jax.tree.map(np.array, y)  # The backward may write into a `y` that is in the cache.
-        self._constants = set(by_path({"grads": state_of(weights)}))
-        self._constants |= set(by_path({"grads": find_next_values(weights, cache)}))
+        self.constants = set(by_path({"grads": state_of(weights)}))
+        self.constants |= set(by_path({"grads": find_next_values(weights, cache)}))
         if between:
             with keeping_numpys_generator():
                 between()

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -104,18 +104,14 @@ class Subject:
             name: _widened(rng.normal(size=y.shape).astype(y.dtype)) for name, y in outputs if is_float(y)
         }
 
-    @property
+    @cached_property
     def constants(self) -> set[str]:
         """The names of state and frozen weights."""
-        next_values = jax.eval_shape(
-            lambda *args: run_plain(self.passes.layer, *args)[1].next,
-            self.call.weights,
-            self.call.x,
-            self.call.mode,
-        )
-        return set(by_path({"grads": next_values}))
+        plainly = partial(run_plain, self.passes.layer)
+        _, kept = jax.eval_shape(plainly, self.call.weights, self.call.x, self.call.mode)
+        return set(by_path({"grads": kept.next}))
 
-    @property
+    @cached_property
     def epsilon(self) -> float:
         """The spacing at 1 of the coarsest floats that go in or come out."""
         leaves = jax.tree.leaves(self.y if self.wide else (self.y, abstract(self._given)))

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from funnet.analysis.checking.causes import diagnose
-from funnet.analysis.checking.central import estimated_error, partial_derivative, refuted_entry
-from funnet.analysis.checking.evidence import Cause
+from funnet.analysis.checking.central import partial_derivative, refuted_entry
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.regions import region
 from funnet.analysis.checking.report import Finding, quote
@@ -44,7 +43,7 @@ def value_findings(
         yield from _without_autodiff(subject, dy, large_dy, rng, quote(obstacle))
         return
     expected = subject.by_autodiff(point, dy)
-    if not is_finite(expected) and (repaired or not all(np.isfinite(a).all() for a in point.values())):
+    if not is_finite(expected) and (repaired or not is_finite(point)):
         point = {
             name: np.where(np.isfinite(a), a, rng.uniform(0.1, 0.9, a.shape)) for name, a in point.items()
         }
@@ -126,18 +125,21 @@ def _second_opinion(
     if refuted := refuted_entry(subject, near, dy, claimed, rng):
         if _has_a_surrogate(subject, near, dy, own_rng):
             cause = "it follows the slope of its plain definition, which is not the slope of its output"
-            yield Finding(refuted[0], "surrogate", cause)
+            yield Finding(refuted.where, "surrogate", cause)
             return
         cause = (
             "autodiff agrees with it, but central differences near this input do not: look for a wrong "
             "custom_vjp or a stop_gradient in the forward, or use .replace(exact=False)"
         )
-        yield refutation(subject, near, dy, refuted, ("numeric", cause), subject.by_hand(near, dy), expected)
+        by_hand = float(subject.by_hand(near, dy)[refuted.where][refuted.index].real)
+        yield replace(refuted, cause=cause, found=by_hand, expected=refuted.found)
         return
     zeros = {name: expected[name] for name in point if name not in claimed and is_input(name)}
     is_meant = unedited(subject.passes.layer) == "stop_gradient"
     if zeros and not is_meant and (refuted := refuted_entry(subject, near, dy, zeros, own_rng)):
-        yield Finding(refuted[0], "constant", "it is zero, as by autodiff, although the output depends on it")
+        yield Finding(
+            refuted.where, "constant", "it is zero, as by autodiff, although the output depends on it"
+        )
 
 
 def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator) -> bool:
@@ -172,13 +174,8 @@ def _without_autodiff(
         yield fault
         return
     claimed = {name: found[name] for name in near if name not in subject.constants}
-    if refuted := refuted_entry(subject, near, dy, claimed, rng):
-        cause = "it differs from central differences near this input"
-        yield refutation(subject, near, dy, refuted, ("numeric", cause), found)
-    else:
-        yield Finding(
-            "dx", "differences", f"central differences alone confirm it, since autodiff fails ({reason})"
-        )
+    confirmed = f"central differences alone confirm it, since autodiff fails ({reason})"
+    yield refuted_entry(subject, near, dy, claimed, rng) or Finding("dx", "differences", confirmed)
 
 
 def inexact_findings(trial: Trial) -> Iterator[Finding]:
@@ -208,21 +205,6 @@ def not_finite(found: Arrays) -> Iterator[Finding]:
     for name, array in found.items():
         if not is_finite({name: array}):
             yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
-
-
-def refutation(
-    subject: Subject,
-    point: Arrays,
-    dy: Arrays,
-    refuted: tuple[str, tuple[int, ...], float],
-    cause: Cause,
-    found: Arrays,
-    expected: Arrays | None = None,
-) -> Finding:
-    """A finding about the entry that `refuted_entry` gave, with an estimate of its array's error."""
-    name, index, true = refuted
-    error = estimated_error(subject, point, dy, name, found[name])
-    return replace(entry(name, *cause, index, found, expected), numeric=true, relative_error=error)
 
 
 def wrong_array(trial: Trial, name: str, kind: str, cause: str) -> Finding:
