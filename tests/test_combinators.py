@@ -172,6 +172,59 @@ def test_a_deep_reversible_stack_rebuilds_its_activations(dtype):
     assert gap < {"float32": 1e-5, "bfloat16": 0.03}[dtype]
 
 
+def unrolled(part, weights, x):
+    """A reversible stack as plain JAX code, which autodiff goes back through with every activation kept."""
+
+    def block(halves, own):
+        a = halves[0] + part(own["f"], halves[1])
+        return (a, halves[1] + part(own["g"], a)), None
+
+    return jnp.concatenate(jax.lax.scan(block, tuple(jnp.split(x, 2, -1)), weights)[0], -1)
+
+
+def assert_rows_close(found, expected, tolerance):
+    """Each example's or each block's gradient, by its own length."""
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        ours, theirs = (np.float64(each).reshape(len(each), -1) for each in (ours, theirs))
+        assert (np.linalg.norm(ours - theirs, axis=1) <= tolerance * np.linalg.norm(theirs, axis=1)).all()
+
+
+DRIFTING = {
+    "tanh": (fn.dense(16) >> fn.tanh(), 300, np.ones(8), 32),
+    "relu": (fn.dense(16) >> fn.relu() >> fn.dense(16), 100, np.ones(8), 32),
+    "beside a huge example": (fn.dense(16) >> fn.tanh(), 300, np.array([1e6, 1]), 32),
+    "one feature": (fn.dense(8) >> fn.tanh() >> fn.dense(1), 3, np.full(8, 1e-6), 2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DRIFTING)
+def test_a_reversible_stack_whose_inputs_drift_has_the_right_gradients(name):
+    part, times, sizes, width = DRIFTING[name]
+    net, dy = fn.reversible(part, part, times), jax.random.normal(KEY, (len(sizes), width))
+    x = dy * np.float32(sizes)[:, None]
+    weights = net.init(KEY, x)
+    expected = jax.jit(jax.grad(lambda *args: (unrolled(part, *args) * dy).sum(), (0, 1)))(weights, x)
+    dx, grads = jax.jit(lambda w, x: net.backward(w, net.forward(w, x, TRAINING)[1], dy))(weights, x)
+    assert_rows_close((grads, dx), expected, 0.02)  # Saturated, float32's own tanh gradients are further off.
+
+
+@pytest.mark.slow
+def test_a_drifting_reversible_stack_has_second_derivatives_and_works_under_vmap():
+    part = fn.dense(4, kernel_init=jax.nn.initializers.normal(3)) >> fn.silu()
+    net, x = fn.reversible(part, part, 8), jax.random.normal(KEY, (2, 3, 8))
+    weights = net.init(KEY, x[0])
+
+    def by_hand(x):
+        return net.backward(weights, net.forward(weights, x, TRAINING)[1], jnp.ones_like(x))[0]
+
+    def with_curvature(gradient):
+        return jax.jit(jax.vmap(lambda x: (gradient(x), jax.grad(lambda x: gradient(x).sum())(x))))(x)
+
+    expected = with_curvature(jax.grad(lambda x: unrolled(part, weights, x).sum()))
+    assert_rows_close(with_curvature(by_hand), expected, 1e-3)
+
+
 def test_repeat_draws_each_layer_s_weights_apart():
     kernels = fn.repeat(fn.dense(4), 3).init(KEY, X)["kernel"]
     assert kernels.shape == (3, 4, 4) and len({kernel.tobytes() for kernel in np.asarray(kernels)}) == 3

@@ -11,7 +11,7 @@ from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part
 from funnet.core.combinator import Parts, Rebuild, combinator
-from funnet.core.control import scan
+from funnet.core.control import cond, scan
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
@@ -29,10 +29,11 @@ _HALVES = "f and g each read and write half of the features"
 
 
 class _ReversibleCache(NamedTuple):
-    """The two halves of the output, before they were rounded to the input's dtype."""
+    """The halves of the input and of the unrounded output, and the fingerprints of each block's input."""
 
-    a: jax.Array
-    b: jax.Array
+    first: list[jax.Array]
+    last: list[jax.Array]
+    fingerprints: list[jax.Array]
     mask: Mask
     mode: Mode
     notes: dict[str, list[Note]]
@@ -40,7 +41,7 @@ class _ReversibleCache(NamedTuple):
 
 @builtin
 def reversible(f: Layer, g: Layer, times: int) -> Layer:
-    """A stack of reversible residual blocks, which keeps only its output for the backward pass.
+    """A stack of reversible residual blocks, which keeps only its input and output for the backward pass.
 
     The features are split into two halves, `a` and `b`. The backward pass recovers each block's input from
     its output, so the memory for activations does not grow with the depth:
@@ -48,8 +49,10 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         forward:  a += f(b)    b += g(a)            back:  b −= g(a)    a −= f(b)
 
     Undoing a step runs its layer again, which also makes the cache for that layer's backward. The layer's
-    `dx` is added to the gradient of the half that it read. The halves are held in float32 or wider, and are
-    recovered only up to rounding.
+    `dx` is added to the gradient of the half that it read. The halves are held in float32 or wider.
+
+    Rounding errors can grow from block to block. So a small fingerprint of each half is kept, and a recovered
+    half that misses its fingerprint is computed again from the stack's input.
 
     The weights are a dict of `f` and `g`, each stacked along a new first axis, as in `repeat`.
 
@@ -68,43 +71,59 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         each = zip(parts, jax.random.split(key), strict=True)
         return {at: stacked_init(parts[at], times, part_key, half, _HALVES) for at, part_key in each}
 
+    def run(f: _Half, g: _Half, halves: Tree, weights: Weights, mode: Mode) -> tuple[Tree, Tree]:
+        """One block's output, and the caches of its two layers."""
+        (a, b), (f_mode, g_mode) = halves, mode.split(2)
+        by_f, f_cache = f.forward(weights["f"], b, f_mode)
+        a += by_f
+        by_g, g_cache = g.forward(weights["g"], a, g_mode)
+        return [a, b + by_g], {"f": f_cache, "g": g_cache}
+
     def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Kept]:
         f, g = (_Half(parts[at], mask, x.dtype) for at in "fg")
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Tree]:
-            (a, b), (weights, mode) = halves, each
-            f_mode, g_mode = mode.split(2)
-            by_f, f_cache = f.forward(weights["f"], b, f_mode)
-            a += by_f
-            by_g, g_cache = g.forward(weights["g"], a, g_mode)
-            caches = {"f": f_cache, "g": g_cache}
-            return [a, b + by_g], (
-                find_next_values(weights, caches),
-                {at: notes_in(caches[at]) for at in "fg"},
-            )
+            weights, mode = each
+            output, caches = run(f, g, halves, weights, mode)
+            notes = {at: notes_in(caches[at]) for at in "fg"}
+            return output, (find_next_values(weights, caches), notes, list(map(_fingerprint, halves)))
 
-        halves = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
-        (a, b), (next_values, notes) = scan(block, halves, (weights, stacked(mode, times)), times)
-        y = jnp.concatenate([a, b], axis=-1).astype(x.dtype)
-        return y, Kept(next_values, _ReversibleCache(a, b, mask, mode, notes))
+        first = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
+        last, (next_values, notes, fingerprints) = scan(block, first, (weights, stacked(mode, times)), times)
+        y = jnp.concatenate(last, axis=-1).astype(x.dtype)
+        return y, Kept(next_values, _ReversibleCache(first, last, fingerprints, mask, mode, notes))
 
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
         cache = kept.rest
         f, g = (_Half(parts[at], cache.mask, dy.dtype) for at in "fg")
+        blocks, numbers = (weights, stacked(cache.mode, times)), jnp.arange(times)
+
+        @jax.checkpoint  # A second derivative would otherwise keep every block of every such run.
+        def input_of(number: jax.Array) -> Tree:
+            def block(halves: Tree, at: jax.Array) -> Tree:
+                return run(f, g, halves, *jax.tree.map(lambda stack: stack[at], blocks))[0]
+
+            def if_earlier(halves: Tree, at: jax.Array) -> tuple[Tree, None]:
+                return cond(at < number, block, lambda halves, at: halves, halves, at), None
+
+            return scan(if_earlier, cache.first, numbers)[0]
+
+        def checked(half: jax.Array, side: int, number: jax.Array) -> jax.Array:
+            has_drifted = _misses(half, cache.fingerprints[side][number], dy.dtype)
+            return cond(has_drifted, lambda: input_of(number)[side], lambda: half)
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Weights]:
-            (a, b, da, db), (weights, mode, notes) = halves, each
+            (a, b, da, db), ((weights, mode), number, notes) = halves, each
             f_mode, g_mode = mode.split(2)
             by_g, g_cache = g.forward(weights["g"], a, g_mode)
             through_g, g_grads = g.backward(weights["g"], with_notes(g_cache, notes["g"]), db)
-            b, da = b - by_g, da + through_g
+            b, da = checked(b - by_g, 1, number), da + through_g
             by_f, f_cache = f.forward(weights["f"], b, f_mode)
             through_f, f_grads = f.backward(weights["f"], with_notes(f_cache, notes["f"]), da)
-            return (a - by_f, b, da, db + through_f), {"f": f_grads, "g": g_grads}
+            return (checked(a - by_f, 0, number), b, da, db + through_f), {"f": f_grads, "g": g_grads}
 
-        last = cache.a, cache.b, *jnp.split(dy.astype(cache.a.dtype), 2, axis=-1)
-        each = weights, stacked(cache.mode, times), cache.notes
-        (_, _, da, db), grads = scan(block, last, each, times, reverse=True)
+        last = *cache.last, *jnp.split(dy.astype(wide(dy.dtype)), 2, axis=-1)
+        (_, _, da, db), grads = scan(block, last, (blocks, numbers, cache.notes), reverse=True)
         return jnp.concatenate([da, db], axis=-1), grads
 
     def needs(weights: Weights, mode: Mode) -> None:
@@ -138,6 +157,32 @@ class _Half(NamedTuple):
         dy = cache.inner.x.gradient([moved(dy, self.mask, cache.y_mask)])
         dx, grads = self.part.backward(weights, cache.inner, dy)
         return masked(jax.tree.leaves(dx)[0], self.mask), grads
+
+
+def _fingerprint(half: jax.Array) -> jax.Array:
+    """Two weighted sums. They move about as much as a typical entry does, relative to its row's largest."""
+    rows = jax.lax.collapse(jax.lax.stop_gradient(half), 0, -1)
+    sizes = abs(rows).max(axis=1, keepdims=True, initial=0)
+    sizes = jnp.where(sizes == 0, 1, sizes)
+
+    def waves(count: int) -> jax.Array:
+        angles = jnp.arange(count, dtype=rows.dtype) + 1
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1) / jnp.sqrt(count)
+
+    by_row = jnp.matmul(rows / sizes + jnp.log(sizes), waves(rows.shape[1]), precision="highest")
+    return (by_row * waves(rows.shape[0])).sum(axis=0)
+
+
+def _misses(half: jax.Array, fingerprint: jax.Array, dtype: Any) -> jax.Array:
+    """By more than the rounding of its own dtype, or of the one that the parts compute in."""
+    tolerance = max(64 * jnp.finfo(half.dtype).eps, jnp.finfo(dtype).eps / 8)  # type: ignore[no-untyped-call]
+    is_close = abs(_fingerprint(half) - fingerprint) <= float(tolerance)
+    return _in_any_copy(jnp.any(jnp.isfinite(fingerprint) & ~is_close))
+
+
+# Under `vmap`, a `cond` takes both of its branches, unless all the copies share one condition.
+_in_any_copy: Any = jax.custom_batching.custom_vmap(lambda flag: flag)
+_in_any_copy.def_vmap(lambda size, is_batched, flags: (_in_any_copy(flags.any()), False))
 
 
 def _even_features(x: Tree) -> None:
