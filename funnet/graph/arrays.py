@@ -14,8 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError
 from funnet.graph.axes import reshape, reshaping
-from funnet.graph.linear import along, moving
-from funnet.graph.operator import Arrays, Changes, Symbolic, require_fixed
+from funnet.graph.operator import Arrays, Changes, Symbolic, along, moving, require_fixed
 
 
 def concatenate(parts: Sequence[Any], axis: int | None = 0) -> Any:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from funnet.graph.linear import Axis, moving
-from funnet.graph.operator import Arrays, Changes, Operator, require_fixed
+from funnet.graph.operator import Arrays, Axis, Changes, Operator, moving, require_fixed
 
 
 def reshape(x: Any, shape: int | Sequence[int]) -> Any:

@@ -10,8 +10,7 @@ from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
 from funnet.graph.axes import as_shape, reshape
-from funnet.graph.linear import along, moving
-from funnet.graph.operator import Arrays, Changes, operator, require_fixed, unbroadcast
+from funnet.graph.operator import Arrays, Changes, along, moving, operator, require_fixed, unbroadcast
 from funnet.kernels.precision import wide
 
 _COPYING_MODES = "edge", "reflect", "symmetric", "wrap"

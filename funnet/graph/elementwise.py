@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from funnet.core.errors import LayerError
 from funnet.display.table import counted
-from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator, unbroadcast
 
 Slopes = Callable[..., Sequence[Any]]
 """`(y, *operands)` to a slope for each operand, or `None` where it is always zero."""
@@ -93,6 +93,21 @@ def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[...
         return made
 
     return decorate
+
+
+def astype(x: Any, dtype: Any) -> Any:
+    """`x` in another dtype. To a float its slope is 1. To integers or booleans it is a step, of slope 0."""
+    named = jnp.dtype(dtype)
+    if not any(jnp.issubdtype(named, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"a graph node holds floats, integers or booleans, so it cannot become {named}")
+
+    def value(x: jax.Array) -> jax.Array:
+        return x.astype(jax.dtypes.canonicalize_dtype(named))
+
+    def push(operands: Arrays, y: jax.Array, changes: Any) -> jax.Array | None:
+        return changes[0].astype(y.dtype) if jnp.issubdtype(named, jnp.floating) else None
+
+    return operator("astype", value, lambda xs, y, dy: [dy], push, along(()), named.name, "moves")(x)
 
 
 def _spread(factor: Any, shape: tuple[int, ...]) -> Any:

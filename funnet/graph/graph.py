@@ -1,6 +1,5 @@
 """A graph at a point: its values, and its derivatives by each of the three methods."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -21,9 +20,9 @@ from funnet.core.tracers import is_traced
 from funnet.core.types import Tree
 from funnet.display.picture import Picture
 from funnet.graph import passes, showing
-from funnet.graph.edges import result
 from funnet.graph.layer import as_layer
 from funnet.graph.node import Node, as_node, numbers
+from funnet.graph.passes import from_each_entry, result
 from funnet.graph.paths import PathTable
 from funnet.graph.showing import Listing, NodeTable
 from funnet.graph.steps import Step, Steps, backward_steps, steps_picture
@@ -260,14 +259,13 @@ class Graph:
                 counts.append(operations * start.size)
                 return [deltas.get(node) for node in self.nodes]
 
-            found = jax.vmap(changes)(passes.basis(start)) if start.ndim else changes(jnp.ones_like(start))
+            found = from_each_entry(start, changes)
         values, deltas = self._values(tape), {}
         for node, delta in zip(self.nodes, found, strict=True):
-            own = tape.values[node].shape
-            rows = np.zeros((start.size, *own), start.dtype) if delta is None else result(delta)
-            rows = rows.reshape(start.size, math.prod(own))
-            rows = rows.reshape(start.shape + own) if is_sink else rows.T.reshape(own + start.shape)
-            deltas[node] = result(rows)
+            if delta is None:
+                delta = np.zeros(start.shape + tape.values[node].shape, start.dtype)
+            source_last = np.roll(range(delta.ndim), -start.ndim).tolist()
+            deltas[node] = result(delta if is_sink else delta.transpose(source_last))
         name = self._labels.by_node[fixed]
         return NodeTable(
             self._labels, values, deltas, f"Δ(·, {name})" if is_sink else f"Δ({name}, ·)", counts[0]

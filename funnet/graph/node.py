@@ -15,7 +15,7 @@ from jax.nn.initializers import Initializer
 
 from funnet.core.calls import output_like
 from funnet.core.errors import LayerError, describe
-from funnet.graph import arrays, axes, casts, copies, protocols, reductions
+from funnet.graph import arrays, axes, copies, elementwise, protocols, reductions
 from funnet.graph.operator import Operator, Symbolic
 
 _ADVICE = f"use funnet.graph's or NumPy's function, such as np.exp; {protocols.OTHER_FUNCTIONS}"
@@ -154,7 +154,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
         return copies.repeat(self, repeats, axis)
 
     def astype(self, dtype: Any) -> "Node":
-        return casts.astype(self, dtype)
+        return elementwise.astype(self, dtype)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

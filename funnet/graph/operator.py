@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer
@@ -16,6 +18,7 @@ from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import checked_dy, weightless
 from funnet.kernels.precision import wide
 
+Axis = int | tuple[int, ...] | None
 Arrays = Sequence[jax.Array]
 Changes = Sequence[jax.Array | None]
 """One for each operand, and `None` for zero."""
@@ -32,7 +35,7 @@ FirstMixed = Callable[[Sequence[int], int], int]
 OnIntegers = Literal["moves", "computes", "floats"]
 """What an operator does if none of its operands is a float.
 
-- `"moves"`: it only moves or copies entries, so they keep their dtype.
+- `"moves"`: it only moves, copies or casts entries, so it takes them in their own dtype.
 - `"computes"`: it works in integers of at least 32 bits, so that a `uint8` pixel minus 128 does not wrap.
 - `"floats"`: it turns them into floats.
 """
@@ -98,17 +101,20 @@ def operator(
     """The operator `y = value(*operands)`. As a layer it takes their tuple, or a lone operand bare."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
-        if integers == "floats" or any(map(is_float, listed(x))):
+        if integers == "moves":
+            y = value(*_promoted(x, bool))
+        elif integers == "floats" or any(map(is_float, _listed(x))):
             operands = _promoted(x, float)
             y = jnp.asarray(value(*operands), operands[0].dtype)
         else:
-            y = value(*_promoted(x, bool if integers == "moves" else jnp.int32))
+            y = value(*_promoted(x, jnp.int32))
         return y, (x, y)
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
         x, y = cache
-        changes = pull(_promoted(x, float), y, checked_dy(dy, y)) if is_float(y) else [None] * len(listed(x))
-        return gradient_like(x, changes), ()
+        changes = pull(_promoted(x, float), y, checked_dy(dy, y)) if is_float(y) else [None] * len(_listed(x))
+        dx = [_like(given, change) for given, change in zip(_listed(x), changes, strict=True)]
+        return type(x)(dx) if type(x) in (tuple, list) else dx[0], ()
 
     functions = weightless(forward, backward, name)
     return Operator(
@@ -118,6 +124,35 @@ def operator(
         push=push,
         first_mixed=first_mixed,
         is_elementwise=is_elementwise,
+    )
+
+
+def linear(
+    name: str,
+    value: Callable[..., jax.Array],
+    pull: Pull,
+    mixed: FirstMixed,
+    symbol: str = "",
+    integers: OnIntegers = "computes",
+) -> Operator:
+    """The operator `y = value(*operands)`, which is its own forward rule. `pull` is its transpose."""
+
+    def push(operands: Arrays, y: jax.Array, changes: Changes) -> jax.Array:
+        return value(
+            *(jnp.zeros_like(x) if dx is None else dx for x, dx in zip(operands, changes, strict=True))
+        )
+
+    return operator(name, value, pull, push, mixed, symbol, integers)
+
+
+moving = partial(linear, integers="moves")
+"""A linear operator that only moves or copies entries, and so leaves integers as they are."""
+
+
+def along(axis: Axis) -> FirstMixed:
+    """For an operator that works along these axes, by default all."""
+    return lambda ranks, at: (
+        0 if axis is None else min(normalize_axis_tuple(axis, ranks[at]), default=ranks[at])
     )
 
 
@@ -136,20 +171,14 @@ def require_fixed(argument: Any, what: str) -> None:
         raise TypeError(f"{what} must be fixed, and cannot be a graph node")
 
 
-def listed(x: Tree) -> Sequence[Any]:
+def _listed(x: Tree) -> Sequence[Any]:
     """The operands in an operator's input, which is their tuple, or a lone operand bare."""
     return x if type(x) in (tuple, list) else (x,)
 
 
-def gradient_like(x: Tree, changes: Changes) -> Tree:
-    """A gradient for each operand, in the form and the dtypes of the operator's input `x`."""
-    dx = [_like(given, change) for given, change in zip(listed(x), changes, strict=True)]
-    return type(x)(dx) if type(x) in (tuple, list) else dx[0]
-
-
 def _promoted(x: Tree, at_least: Any) -> Arrays:
     """The operands in one dtype, which JAX's promotion chooses."""
-    if not (operands := [jnp.asarray(operand) for operand in listed(x)]):
+    if not (operands := [jnp.asarray(operand) for operand in _listed(x)]):
         raise TypeError("an operator needs at least one operand")
     dtype = jnp.result_type(*operands, at_least)
     return [operand if operand.dtype == dtype else operand.astype(dtype) for operand in operands]

@@ -5,7 +5,7 @@ A change is an array shaped like its node's value. A node that no change reaches
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,10 @@ from funnet.graph.node import Node
 from funnet.graph.operator import is_known_zero
 
 Deltas = dict[Node, jax.Array]
+Edges = tuple[()] | tuple[Node, int, "Edges"]
+"""A path's edges: the node that the first leads into, its operand's position there, and the rest."""
+
+_LARGEST_JACOBIAN = 2**20  # Entries. Propagation never needs one, so a larger one is not made just for show.
 
 
 def ordered(roots: Iterable[Node], beyond: Container[Node] = ()) -> tuple[Node, ...]:
@@ -95,15 +99,24 @@ class Tape:
     def paths(self, sink: Node, change: jax.Array) -> tuple[Deltas, int]:
         """Δ(u, w) = Σ over the paths from u to w of the product along the path, one path at a time."""
         deltas: Deltas = {}
-        operations, open_paths = -1, [(sink, change)]
-        while open_paths:
-            start, product = open_paths.pop()
+        operations = -1
+        for start, _, product in self.each_path(sink, change):
             _add(deltas, start, product)
             operations += 1
-            if start in self.layers:
-                # Each of these is this path, one edge longer.
-                open_paths += [(operand, longer) for _, operand, longer in self.pull(start, product)]
         return deltas, operations
+
+    def each_path(
+        self, sink: Node, change: jax.Array, is_wanted: Callable[[Node], bool] = lambda node: True
+    ) -> Iterator[tuple[Node, Edges, jax.Array]]:
+        """The first node, the edges and the product of each path to `sink` whose nodes are all wanted."""
+        open_paths: list[tuple[Node, Edges, jax.Array]] = [(sink, (), change)]
+        while open_paths:
+            start, edges, product = open_paths.pop()
+            if is_wanted(start):
+                yield start, edges, product
+                if start in self.layers:  # Each of these is this path, one edge longer.
+                    pulled = reversed(list(self.pull(start, product)))
+                    open_paths += [(operand, (start, at, edges), longer) for at, operand, longer in pulled]
 
     def pull(self, node: Node, dy: jax.Array) -> Iterator[tuple[int, Node, jax.Array]]:
         """For each edge into `node`: its position, its operand, and `dy` times its local derivative.
@@ -163,3 +176,45 @@ def operands_of(node: Node, values: Mapping[Node, Any]) -> tuple[Any, ...]:
 
 def _add(deltas: Deltas, node: Node, change: jax.Array) -> None:
     deltas[node] = add_gradients(deltas[node], change) if node in deltas else change
+
+
+class Local(NamedTuple):
+    """The derivative of a node by one operand: a slope for each entry, a Jacobian, or a Jacobian's shape."""
+
+    derivative: Any
+    elementwise: bool
+
+
+def local_derivatives(tape: Tape, node: Node) -> dict[int, Local]:
+    """The local derivative on each edge into `node` that carries a gradient, by the operand's position."""
+    y, operands = tape.values[node], [tape.values[operand] for operand in node.operands]
+
+    def pulled(dy: jax.Array) -> dict[int, jax.Array]:
+        return {position: change for position, _, change in tape.pull(node, dy)}
+
+    def is_elementwise(x: jax.Array) -> bool:
+        return x.shape == y.shape and (not y.ndim or getattr(tape.layers[node], "is_elementwise", False))
+
+    slopes = pulled(jnp.ones_like(y))
+    found = {at: Local(result(slope), True) for at, slope in slopes.items() if is_elementwise(operands[at])}
+    if others := [at for at in slopes if at not in found]:
+        if y.size * (y.size + sum(x.size for x in operands)) <= _LARGEST_JACOBIAN or not y.ndim:
+            jacobians = from_each_entry(y, pulled)
+        else:
+            jacobians = {at: jax.ShapeDtypeStruct(y.shape + operands[at].shape, y.dtype) for at in others}
+        found |= {at: Local(jacobians[at], False) for at in others}
+    return found
+
+
+def from_each_entry(start: jax.Array, walk: Callable[[jax.Array], Any]) -> Any:
+    """Walk from a change of 1 in each entry of `start`. Each result gains the axes of `start` first."""
+    if not start.ndim:
+        return jax.tree.map(result, walk(jnp.ones_like(start)))
+    found = jax.vmap(walk)(basis(start))
+    return jax.tree.map(lambda rows: result(rows).reshape(start.shape + rows.shape[1:]), found)
+
+
+def result(array: Any) -> Any:
+    """A NumPy array or scalar, which unlike JAX's stays float64. A tracer is left as it is."""
+    values = known(array)
+    return array if values is None else values[()]

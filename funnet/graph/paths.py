@@ -1,7 +1,7 @@
 """The paths from each variable to a sink, with the product of the local derivatives along each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -12,15 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.display.table import counted, render
-from funnet.graph.edges import from_each_entry, local_derivatives
 from funnet.graph.node import Node
-from funnet.graph.passes import Tape
+from funnet.graph.passes import Edges, Tape, from_each_entry, local_derivatives
 from funnet.graph.showing import NodeTable, compact
 
 _MOST_VARIABLES, _MOST_PATHS, _MOST_NODES = 20, 10, 12  # What is printed. `.paths` has everything.
-
-# A path's variable, its edges from there on as (node, the operand's position), and its product.
-_Walked = tuple[Node, list[tuple[Node, int]], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +46,7 @@ class PathTable(NodeTable):
         """Every path from an input or a parameter to the sink. Those of one variable are together."""
         variables = [node for node in self if node._is_variable]
         with self._taped() as tape:
-            found = self._paths(tape, _walk(tape, self._sink, lambda node, ended: True))
+            found = self._paths(tape)
         return tuple(path for variable in variables for path in found.get(variable, []))
 
     def __repr__(self) -> str:
@@ -58,11 +54,7 @@ class PathTable(NodeTable):
         shown = variables[:_MOST_VARIABLES]
         with self._taped() as tape:
             survey = _survey(tape, self._sink, variables, shown)
-
-            def is_wanted(node: Node, ended: Counter[Node]) -> bool:
-                return any(ended[variable] < _MOST_PATHS for variable in survey.starts.get(node, ()))
-
-            found = self._paths(tape, _walk(tape, self._sink, is_wanted))
+            found = self._paths(tape, survey.starts)
         rows = [row for node in shown for row in self._rows(node, found.get(node, []), survey.counts[node])]
         lines = [render({"path": "left", "local derivatives": "left", "product": "right"}, rows)]
         if len(variables) > len(shown):
@@ -71,15 +63,38 @@ class PathTable(NodeTable):
             lines.append("An operand that a node uses twice has two edges, and each is on a path of its own.")
         return "\n".join([*lines, counted(self.operations, "operation")])
 
-    def _paths(self, tape: Tape, walked: Iterator[_Walked]) -> dict[Node, list[PathProduct]]:
-        """The paths of a walk, by the variable that they start from."""
-        found: dict[Node, list[PathProduct]] = {}
-        derivatives = cache(partial(local_derivatives, tape))
-        for variable, edges, product in walked:
-            nodes = tuple(self._labels.by_node[node] for node in (variable, *(end for end, _ in edges)))
-            along = tuple(derivatives(end)[position].derivative for end, position in edges)
-            found.setdefault(variable, []).append(PathProduct(nodes, along, product))
-        return found
+    def _paths(
+        self, tape: Tape, starts: Mapping[Node, set[Node]] | None = None
+    ) -> dict[Node, list[PathProduct]]:
+        """The paths by their variable: all of them, or the first few of those in a survey's `starts`."""
+        walked: list[tuple[Node, Edges]] = []
+        ended: Counter[Node] = Counter()
+
+        def is_wanted(node: Node) -> bool:
+            return starts is None or any(ended[each] < _MOST_PATHS for each in starts.get(node, ()))
+
+        def products(change: jax.Array) -> list[jax.Array]:
+            found = []
+            for start, edges, product in tape.each_path(self._sink, change, is_wanted):
+                if start._is_variable:
+                    walked.append((start, edges))
+                    found.append(product)
+                    ended[start] += 1
+            return found
+
+        paths: dict[Node, list[PathProduct]] = {}
+        derivatives, found = (
+            cache(partial(local_derivatives, tape)),
+            from_each_entry(tape.values[self._sink], products),
+        )
+        for (variable, edges), product in zip(walked, found, strict=True):
+            nodes, along = [variable.name], []
+            while edges:
+                end, position, edges = edges
+                nodes.append(self._labels.by_node[end])
+                along.append(derivatives(end)[position].derivative)
+            paths.setdefault(variable, []).append(PathProduct(tuple(nodes), tuple(along), product))
+        return paths
 
     def _rows(self, variable: Node, paths: Sequence[PathProduct], count: int) -> Iterator[list[str]]:
         for path in paths:
@@ -122,31 +137,6 @@ def _survey(tape: Tape, sink: Node, variables: Sequence[Node], shown: Sequence[N
             starts[node] = {variable for operand in reached for variable in starts[operand]}
             has_double_edge |= len(set(reached)) < len(reached)
     return _Survey(counts, starts, has_double_edge)
-
-
-def _walk(tape: Tape, sink: Node, is_wanted: Callable[[Node, Counter[Node]], bool]) -> Iterator[_Walked]:
-    """The paths to `sink`. It goes past a node only if `is_wanted(node, each variable's paths so far)`."""
-    paths: list[tuple[Node, list[tuple[Node, int]]]] = []
-    ended: Counter[Node] = Counter()
-
-    def products(change: jax.Array) -> list[jax.Array]:
-        found = []
-        open_paths: list[tuple[Node, list[tuple[Node, int]], jax.Array]] = [(sink, [], change)]
-        while open_paths:
-            start, edges, product = open_paths.pop()
-            if not is_wanted(start, ended):
-                continue
-            if start._is_variable:
-                paths.append((start, edges))
-                found.append(product)
-                ended[start] += 1
-            elif start in tape.layers:
-                for position, operand, longer in reversed(list(tape.pull(start, product))):
-                    open_paths.append((operand, [(start, position), *edges], longer))
-        return found
-
-    found = from_each_entry(tape.values[sink], products)
-    return ((*path, product) for path, product in zip(paths, found, strict=True))
 
 
 def _shortened(items: Sequence[str]) -> Sequence[str]:

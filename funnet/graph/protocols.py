@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.graph import arrays, axes, casts, copies, products, reductions
+from funnet.graph import arrays, axes, copies, products, reductions
 from funnet.graph import elementwise as each
 from funnet.graph.operator import Symbolic
 
@@ -102,7 +102,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.broadcast_to: copies.broadcast_to,
     np.repeat: copies.repeat,
     np.pad: copies.pad,
-    np.astype: casts.astype,
+    np.astype: each.astype,
     np.einsum: products.einsum,
     np.split: arrays.split,
     np.concatenate: arrays.concatenate,

@@ -9,8 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core.arguments import real_number
 from funnet.graph.elementwise import sqrt
-from funnet.graph.linear import Axis, along, linear
-from funnet.graph.operator import Arrays, Changes, Operator, operator
+from funnet.graph.operator import Arrays, Axis, Changes, Operator, along, linear, operator
 from funnet.kernels.precision import wide
 
 

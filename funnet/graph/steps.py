@@ -9,9 +9,8 @@ import jax
 
 from funnet.display.picture import Arrow, Box, Picture, draw
 from funnet.display.table import Printed, counted, printable, render
-from funnet.graph.edges import from_each_entry, local_derivatives
 from funnet.graph.node import Node
-from funnet.graph.passes import Deltas, Tape
+from funnet.graph.passes import Deltas, Tape, from_each_entry, local_derivatives
 from funnet.graph.showing import COLOURS, Labels, compact, definition, number, title
 
 _DIGITS = 4  # In a picture, where three numbers share an arrow.
