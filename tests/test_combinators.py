@@ -192,8 +192,8 @@ def assert_rows_close(found, expected, tolerance):
 DRIFTING = {
     "tanh": (fn.dense(16) >> fn.tanh(), 300, np.ones(8), 32),
     "relu": (fn.dense(16) >> fn.relu() >> fn.dense(16), 100, np.ones(8), 32),
-    "beside a huge example": (fn.dense(16) >> fn.tanh(), 300, np.array([1e6, 1]), 32),
-    "one feature": (fn.dense(8) >> fn.tanh() >> fn.dense(1), 3, np.full(8, 1e-6), 2),
+    "beside a huge example": (fn.dense(16) >> fn.tanh(), 300, np.array([1e6] + [1] * 7), 32),
+    "one feature": (fn.dense(1, kernel_init=jax.nn.initializers.constant(3)), 8, np.ones(8), 2),
 }
 
 

@@ -85,7 +85,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         def block(halves: Tree, each: Tree) -> tuple[Tree, Tree]:
             weights, mode = each
             output, caches = run(f, g, halves, weights, mode)
-            notes = {at: notes_in(caches[at]) for at in "fg"}
+            notes: Tree = {at: notes_in(caches[at]) for at in "fg"}
             return output, (find_next_values(weights, caches), notes, list(map(_fingerprint, halves)))
 
         first = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))

@@ -21,8 +21,8 @@ def parallel(*layers: Layer, **named: Layer) -> Layer:
     Inputs and layers are paired in the order written. As in `connect`, the weights are a tuple, or a dict if
     you name the layers. The inputs never meet, so the gradient of each is its own layer's `dx`.
     """
-    parts = _at_least_one(parallel, layers, named)
-    return _side_by_side(parts, share=lambda x: _one_each(x, parts, "the input"), gather=tuple)
+    parts = Parts(parallel, layers, named)
+    return _side_by_side("parallel", parts, share=lambda x: _one_each(x, parts, "the input"), gather=tuple)
 
 
 @builtin
@@ -32,14 +32,18 @@ def branch(*layers: Layer, **named: Layer) -> Layer:
     As in `connect`, the weights are a tuple, or a dict if you name the layers. The input reaches the loss
     through every branch, so its gradient is the sum of their `dx`.
     """
-    parts = _at_least_one(branch, layers, named)
-    return _side_by_side(parts, share=lambda x: [x] * len(parts), gather=partial(reduce, add_gradients))
+    parts = Parts(branch, layers, named)
+    return _side_by_side(
+        "branch", parts, share=lambda x: [x] * len(parts), gather=partial(reduce, add_gradients)
+    )
 
 
 def _side_by_side(
-    parts: Parts, share: Callable[[Tree], Sequence[Tree]], gather: Callable[[Sequence[Tree]], Tree]
+    name: str, parts: Parts, share: Callable[[Tree], Sequence[Tree]], gather: Callable[[Sequence[Tree]], Tree]
 ) -> Layer:
     """`share` makes the parts' inputs of the combinator's, and `gather` makes its `dx` of theirs."""
+    if not parts:
+        raise ValueError(f"{name} needs at least one layer")
 
     def init(key: jax.Array, x: Tree) -> Weights:
         each = zip(parts, jax.random.split(key, len(parts)), share(x), strict=True)
@@ -58,14 +62,6 @@ def _side_by_side(
         return gather(list(dxs.values())), grads
 
     return parts.combine(init, forward, backward)
-
-
-def _at_least_one(
-    constructor: Callable[..., Layer], layers: Sequence[Layer], named: dict[str, Layer]
-) -> Parts:
-    if not (layers or named):
-        raise ValueError(f"{constructor.__name__} needs at least one layer")
-    return Parts(constructor, layers, named)
 
 
 def _one_each(tree: Tree, parts: Parts, what: str) -> Sequence[Tree]:

@@ -75,8 +75,5 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
             raise refuse(f"the weights must have only the keys {list(kept.next)}, but are")
         return y, kept
 
-    def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        return propagate(weights, kept.rest, dy)
-
     rebuild = Rebuild(partial(wire, function), by_name=True)
-    return combinator(Layer(init, forward, backward, name="wire", parts=parts.layers, rebuild=rebuild))
+    return combinator(Layer(init, forward, propagate, name="wire", parts=parts.layers, rebuild=rebuild))

@@ -184,9 +184,9 @@ class Wiring:
         self._caches.append(cache)
 
 
-def propagate(weights: Weights, rest: Cache, dy: Tree) -> tuple[Tree, Weights]:
-    """The backward pass of the run that left `rest`."""
-    caches, plan = rest
+def propagate(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
+    """The backward pass of the run that left this cache."""
+    caches, plan = kept.rest
     messages: list[Message] = []
     given = {
         node: (weights[node.name], cache, messages) if node.kind == "call" else cache
