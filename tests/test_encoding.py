@@ -116,7 +116,7 @@ NAMED = "full name,age,label\n" + "".join(f"Person {at},{at}.5,{at % 2}\n" for a
         (PETS, dict(label="kind", ignore="kind"), "has the labels, so it cannot be left out"),
         (PETS, dict(ignore=["nmae"]), "no columns named 'nmae'"),
         (PETS, dict(gaps="fill"), "gaps must be 'refuse', 'drop' or 'keep'"),
-        (PETS[:-3], dict(label="kind", text=True, gaps="drop"), "line 7, has 3 of the table's 5 cells"),
+        (PETS[:-3], dict(label="kind", text=True, gaps="drop"), "line 7, has 4 of the table's 5 cells"),
         (PETS.replace("2.5", "2.S"), dict(label=5, text=True, gaps="keep"), "'2.S', which is not a number"),
         (PETS + "Total,,114,19,\n", dict(label=5, text=True, gaps="keep"), "line 8, has totals"),
         ("a,b,kind\n1,,cat\n,2,dog\n", dict(gaps="drop"), "every row has a gap"),

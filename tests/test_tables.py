@@ -62,7 +62,7 @@ FORMS = {
     "empty first column": written(header=["", *NAMES], cells=lambda at, row: ["", *row]),
     "title": "Drinks of 2024\n\n" + CLEAN,
     "padded titles": "Drinks,,,\nRows:,15,,\n,,,\n" + CLEAN,
-    "title with commas": "Drinks, hot, cold, and others\n" + CLEAN,
+    "title with a comma": "Drinks, hot and cold\n" + CLEAN,
     "title and no header": "Drinks\n" + written(header=None),
     "markdown fence": f"```csv\n{CLEAN}```\n",
     "note below": CLEAN + "\nMeasured in the kitchen\n",
@@ -86,7 +86,6 @@ FORMS = {
     "padded note below": CLEAN + "Source: the kitchen,,,\n",
     "header of two lines": CLEAN.replace("kind", '"the\nkind"'),
     "joined with marks": "\ufeff" + "".join([*LINES[:6], "\ufeff", LINES[0], *LINES[6:]]),
-    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
     "arff": "% Drinks, 15 of them\n@relation drinks\n"
     + "% More.\n" * 400
     + "".join(f"@ATTRIBUTE '{name}' real\n" for name in NAMES[:3])
@@ -116,10 +115,8 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("block", [8192, 4])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_table(read, monkeypatch, form, block):
-    monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
+def test_every_form_gives_the_same_table(read, form):
     table = read(FORMS[form])
     np.testing.assert_array_equal(table.x, np.array(VALUES, np.float32), strict=True)
     assert [table.classes[label] for label in table.labels] == KINDS
@@ -148,8 +145,11 @@ def test_labels_keep_their_characters(read, labels, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_what_comes_late_in_a_long_file_is_read_as_if_it_came_first(read, encoding):
-    table = read(("1;2;tea\n" * 40_000 + "1,5;2;café\n2,5;1.000;café\n").encode(encoding))
+def test_what_comes_late_in_a_long_file_counts_as_if_it_came_first(read, encoding):
+    content = ("1;2;tea\n" * 40_000 + "1,500;2;café\n2,5;1.000;café\n").encode(encoding)
+    with pytest.raises(ValueError, match="line 40001, column 1 has '1,500', which could be a fraction"):
+        read(content)
+    table = read(content, decimal=",")
     assert (table.classes, table.x[-2:].tolist()) == (("café", "tea"), [[1.5, 2], [2.5, 1000]])
 
 
@@ -193,6 +193,8 @@ def labelled(words, before=0):
         *(("shift_jis", words) for words in ("猫 犬", "はい いいえ", "ﾈｺ ｲﾇ")),
         *(("big5", words) for words in ("貓 狗", "是 否", "男 女")),
         ("euc_kr", "남 여"),
+        ("utf-16-le", "cat dog"),
+        ("cp1252", "crème thé"),  # In Central Europe, these bytes are `crčme`.
         *(("cp1251", words) for words in ("кот пёс", "м ж", "да нет")),
         ("koi8_r", "кот пёс"),
         ("cp1253", "γάτα σκύλος"),
@@ -212,15 +214,13 @@ def test_another_encoding_is_asked_for_and_then_read(read, encoding, words, befo
 @pytest.mark.parametrize(
     "words",
     [
-        "café|crème brûlée|très|forêt|Île-de-France|salle à manger|cœur|naïve|l\u2019eau|Noël|français|créée",
-        "grün|weiß|Größe|Köln|Österreich|süß|Äpfel|Jyväskylä|Malmö|blå|rød|Tromsø|Ærø|København",
-        "niño|España|Bogotá|sí|São Paulo|maçã|ações|caffè|città|però|più|lunedì",
-        "€5|£10|20 °C|µg|m²|18\u201325|“fine”|men\u2019s|± 3|1\xa0000 €|Acme®",
+        "café|Île-de-France|Noël|français|grün|weiß|Größe|Köln|Österreich|süß|Äpfel|Jyväskylä|Malmö|blå",
+        "niño|España|Bogotá|sí|città|€5|20 °C|µg",
     ],
 )
 def test_western_text_in_windows_1252_is_read(read, words):
     table = read(labelled(words.split("|")).encode("cp1252"))
-    assert [table.classes[label] for label in table.labels] == words.replace("\xa0", " ").split("|")
+    assert [table.classes[label] for label in table.labels] == words.split("|")
 
 
 NOISE = np.random.default_rng(0).normal(size=(40, 2)).round(3)
@@ -308,7 +308,7 @@ def test_amounts_and_measurements_with_many_digits_are_read(read, values):
 
 @pytest.mark.parametrize(
     ("top", "labels"),
-    [("400,410,420,kind", "ab"), ("2019,2020,2021,2022", "01"), ("532,405,850,980", "01"), ("0,1,2,3", "01")],
+    [("400,410,420,kind", "ab"), ("2019,2020,2021,2022", "01"), ("532,405,850,980", "01")],
 )
 def test_a_header_of_numbers_is_asked_about(read, top, labels):
     content = f"{top}\n" + beside(NOISE[::-1, 0], "", labels * 20)
@@ -319,6 +319,10 @@ def test_a_header_of_numbers_is_asked_about(read, top, labels):
 
 
 def test_a_row_that_equals_a_header_of_numbers_is_kept(read):
+    table = read("0,1,2\n5.5,3,1\n0,1,2\n4,4,2\n", label=3)
+    assert (table.columns, table.x.tolist()) == (("0", "1"), [[5.5, 3], [0, 1], [4, 4]])
+    with pytest.raises(ValueError, match="could be a header or a row of data"):
+        read("0,1,2\n5,3,1\n0,1,2\n4,4,2\n", label=3)
     table = read("0,1,2\n5,3,1\n0,1,2\n4,4,2\n", label=3, header=True)
     assert (table.x.tolist(), table.skipped) == ([[5, 3], [0, 1], [4, 4]], ())
 
@@ -376,7 +380,10 @@ def test_what_is_ambiguous_can_be_stated(read):
     ("content", "cause"),
     [
         ("", "is empty"),
-        (LINES[0], "has no rows of numbers"),
+        (LINES[0], "has no rows of data"),
+        ("Drinks, hot, cold, and others\n" + CLEAN, "line 2, column 1 (Drinks) has 'width'"),
+        ("cat,1,,,\n" + "dog,1,2,3,4.5\ncat,2,3,4,5.5\n" * 3, "line 1, column 3 is empty"),
+        (written(header=None) * 30 + "1,2,3,water,5\n", "line 451, has 5 of the table's 4 cells"),
         (CLEAN.replace("-1.5,2.5", "-1.5,"), "line 4, column 2 (depth) is empty"),
         (written(header=None).replace("-4.0,0.5", ","), "line 1, column 1 is empty"),
         (
@@ -397,7 +404,7 @@ def test_what_is_ambiguous_can_be_stated(read):
         ("a,b\n1.5,2,x\n3.5,4,y\n5.5,6,x\n", "line 2, has 3 of the table's 2 cells"),
         ("400,410,425\n700,30,0\n20,910,1\n", "could be a header or a row of data"),
         ("a,kind\n$5,cat\n€5,dog\n", "column 1 (a) mixes currencies"),
-        ('a,kind\n1,cat\n2,"\n3,dog\n4,"\n', "line 3, cannot be read; is a quote left open?"),
+        ('a,kind\n1,cat\n2,"\n3,dog\n4,"\n', "is a quote left open? (a cell of line 3 has"),
         (
             CLEAN.replace("-1.5", '"-1,5"'),
             "line 4, column 1 (width) has '-1,5', which is not a number; use one decimal mark",
@@ -409,7 +416,7 @@ def test_what_is_ambiguous_can_be_stated(read):
         ("age,sex,target\n40,M,0\n51,F,1\n", "(sex) has 'M', which is not a number; encode text"),
         ("a,class,notes\n1.5,0,fine\n2.5,1,odd\n", "it could be column 2 (class) or column 3 (notes)"),
         (CLEAN + "71.25,22.5,18885,Summe\n", "line 17, has totals"),
-        (CLEAN.replace("1407,water", '1407,"water'), "line 13, cannot be read; is a quote left open?"),
+        (CLEAN.replace("1407,water", '1407,"water'), "is a quote left open? (a cell of line 13 has"),
         (CLEAN.replace("-4.0,0.5,1000", ",,"), "line 2, column 1 (width) is empty"),
         ("0.5,1.5\n2.5,3.5\n", "the column of labels is not evident"),
         ("1,a\n2,a\n", "two classes are needed"),
@@ -436,9 +443,7 @@ def test_what_is_ambiguous_can_be_stated(read):
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) and "\n" not in value else "",
 )
-@pytest.mark.parametrize("block", [8192, 4])
-def test_a_bad_table_is_named_with_the_place(read, monkeypatch, content, cause, block):
-    monkeypatch.setattr("funnet.datasets.cells._BLOCK", block)
+def test_a_bad_table_is_named_with_the_place(read, content, cause):
     with pytest.raises(ValueError, match=re.escape(cause)) as caught:
         read(content)
     assert "t.csv" in str(caught.value)

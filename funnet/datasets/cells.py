@@ -1,149 +1,156 @@
-"""From a table's rows to numbers and texts. pandas parses them, a block of rows at a time."""
+"""A table's cells as numbers and texts. pandas parses them."""
 
 import csv
 import io
 import itertools
-import math
 import re
+import warnings
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from funnet.core.arguments import require_flag
 from funnet.datasets.layout import Layout, find_layout, records
-from funnet.datasets.numerals import MISSING, number, tidy
-from funnet.datasets.text import read_lines
+from funnet.datasets.numerals import MISSING, decimal_mark, is_word, marks_of, number, tidy
+from funnet.datasets.text import read_text
 
-_BLOCK = 8192  # Rows that are parsed at once.
 _GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
-
-
-class Texts(NamedTuple):
-    """A column as it is written. Each distinct text is kept once: a row has `texts[codes[row]]`."""
-
-    texts: list[str]
-    codes: np.ndarray
 
 
 class Cells:
     """A table's rows, parsed.
 
     Attributes:
-        mark: The decimal mark.
+        lines: The number of the line on which each row starts.
         values: The number in each cell as float64, or NaN.
-        is_word: Which cells are neither a number nor a gap.
-        has_money: The columns with a currency's sign in them.
+        spelled: The columns that have been read as text, which include all that are not plain numbers.
+        skipped: The lines that are neither blank, nor the header, nor rows.
     """
 
-    def __init__(self, path: Path, layout: Layout, decimal: str | None):
-        self.path, self.has_money, self._texts = path, set[int](), dict[int, Texts]()
-        self.separator, self.names, self.rows, lines, self.skipped = layout
-        self.lines = np.array(lines)
-        self.mark = decimal or self._decimal_mark()
-        self.values = np.empty((len(self.rows), len(self.names)), order="F")
-        self.is_word = np.zeros_like(self.values, bool)
-        # A column of a few different values is likely the labels. Keeping its texts saves a second pass.
-        start = list(zip(*map(self.cells, range(min(40, len(self.rows)))), strict=True))
-        few = {at for at in (0, len(start) - 1) if len(set(start[at])) < 20}
-        self._keep_texts(few, self._each_block(partial(self._read_block, few)))
+    def __init__(self, path: Path, text: str, layout: Layout, decimal: str | None):
+        self.path, self.names, self._separator = path, layout.names, layout.separator
+        first, sample = min(layout.sample), list(itertools.zip_longest(*layout.sample.values(), fillvalue=""))
+        self.text, self._width = text.split("\n", first - 1)[-1], max(len(sample), len(self.names))
+        shown = decimal_mark(itertools.chain(*sample))
+        self.mark = decimal or shown or "."
 
-    def cells(self, row: int) -> list[str]:
-        """A row's cells."""
-        return next(records([self.rows[row]], self.separator))[1]
+        # Reading the likely labels as text saves a second pass. They are words, or few values at one end.
+        likely = {at for at in (0, len(sample) - 1) if len(set(sample[at])) < 30}
+        likely |= {at for at, column in enumerate(sample) if any(map(is_word, column))}
+        frame = self._parse(likely, first)
+        is_plain = np.array([dtype.kind in "iuf" for dtype in frame.dtypes])
+        self.values = np.empty(frame.shape, order="F")
+        self.values[:, is_plain] = frame.loc[:, is_plain]
+        others = set(np.flatnonzero(~is_plain).tolist())  # Words, or numbers such as `5%` and `1,234.5`.
+        frame = frame if others == likely else self._parse(others)
+        self.spelled = {at: _tidied(frame[at]) for at in sorted(others)}
+        for at in others:
+            self.values[:, at] = self.each(at, partial(number, mark=self.mark))
+        self.skipped = layout.titles + self._keep_only_rows(first)
+
+        # `1,234` needs other numbers to show the decimal mark. Beside semicolons, that is seldom a point.
+        if not (decimal or shown == "," or (shown and self._separator != ";")):
+            marks = ",." if self._separator == ";" and not shown else ","
+            for at, texts in [*enumerate(sample), *((at, self.distinct(at)) for at in self.spelled)]:
+                if doubt := [own for own in texts if set(marks) & set(own) and marks_of(own) == ".,"]:
+                    raise ValueError(
+                        f"{self.place(doubt[0], at)}, which could be a fraction or thousands; "
+                        "give the decimal mark (decimal=, --decimal)"
+                    )
+
+    def texts(self, column: int) -> Any:
+        """A column as it is written, as a categorical Series of pandas."""
+        if column not in self.spelled:
+            self.spelled[column] = _tidied(self._parse({column})[column][self._is_row])
+        return self.spelled[column]
+
+    def distinct(self, column: int) -> list[str]:
+        """A column's different texts, sorted."""
+        return sorted(self.texts(column).unique())
+
+    def each(self, column: int, function: Callable[[str], Any]) -> np.ndarray:
+        """`function` of the text in each row of a column. It is called once for each different text."""
+        texts = self.texts(column).cat
+        return np.array(list(map(function, texts.categories)))[texts.codes]
+
+    def words(self, column: int) -> np.ndarray:
+        """Which of a column's cells are neither a number nor a gap."""
+        is_given = column in self.spelled and self.each(column, lambda text: text.casefold() not in MISSING)
+        return np.isnan(self.values[:, column]) & is_given
+
+    def is_text(self, column: int) -> bool:
+        """Whether a column has more words than numbers."""
+        return column in self.spelled and self.words(column).sum() > np.isfinite(self.values[:, column]).sum()
 
     def column(self, column: int) -> str:
         """A column, as a message names it."""
         return f"column {column + 1} ({self.names[column]})" if self.names[column] else f"column {column + 1}"
 
-    def place(self, row: int, column: int) -> str:
-        """A cell and its content, as a message names them."""
-        content = f"has {text!r}" if (text := self.cells(row)[column]) else "is empty"
+    def place(self, row: Any, column: int) -> str:
+        """A cell and its content, as a message names them. `row` may also be the cell's text."""
+        row = (self.texts(column) == row).argmax() if isinstance(row, str) else row
+        content = f"has {text!r}" if (text := self.texts(column).iloc[row]) else "is empty"
         return f"{self.path}, line {self.lines[row]}, {self.column(column)} {content}"
 
-    def place_of(self, text: str, column: int) -> str:
-        """The first of a column's cells that has this text."""
-        texts, codes = self.texts(column)
-        return self.place(int(np.argmax(codes == texts.index(text))), column)
-
-    def is_text(self, column: int) -> bool:
-        """Whether a column has more words than numbers."""
-        words = np.count_nonzero(self.is_word[:, column])
-        return bool(words and words > np.count_nonzero(~np.isnan(self.values[:, column])))
-
-    def texts(self, column: int) -> Texts:
-        """A column as it is written. The columns with words are read along with it, to save passes."""
-        if column not in self._texts:
-            wanted = {column, *np.flatnonzero(self.is_word.any(axis=0)).tolist()} - self._texts.keys()
-            parse = partial(self._parse, usecols=wanted, dtype=object, na_filter=False)
-            self._keep_texts(wanted, self._each_block(parse))
-        return self._texts[column]
-
-    def _keep_texts(self, columns: set[int], frames: list[Any]) -> None:
-        self._texts |= {at: _texts(np.concatenate([frame[at] for frame in frames])) for at in columns}
-
-    def _decimal_mark(self) -> str:
-        """The mark of most of the first numbers that only one mark can read."""
-        comma, votes, doubts = '"' if self.separator == "," else ",", {".": 0, ",": 0}, dict[str, Any]()
-        marked = (at for at, row in enumerate(self.rows) if "." in row or comma in row)
-        for row in itertools.islice(marked, 1 + 5000 // len(self.names)):
-            for column, text in enumerate(self.cells(row)):
-                marks = [mark for mark in ".," if not math.isnan(number(text, mark))]
-                if len(marks) == 1:
-                    votes[marks[0]] += 1
-                elif marks and ("," in text or ("." in text and self.separator == ";")):
-                    doubts.setdefault("," if "," in text else ".", (row, column))
-        expects_comma = self.separator == ";" and "," in doubts  # Semicolons go with decimal commas.
-        if doubts and (votes["."] == votes[","] or (expects_comma and votes["."] > votes[","])):
-            raise ValueError(
-                f"{self.place(*doubts[min(doubts)])}, which could be a fraction or thousands; "
-                "give the decimal mark (decimal=, --decimal)"
-            )
-        return max(votes, key=votes.__getitem__)
-
-    def _each_block(self, work: Callable[[slice], Any]) -> list[Any]:
-        """pandas lets other threads run while it parses."""
-        blocks = [slice(at, at + _BLOCK) for at in range(0, len(self.rows), _BLOCK)]
-        with ThreadPoolExecutor(4) as pool:
-            return list((pool.map if blocks[1:] else map)(work, blocks))
-
-    def _parse(self, rows: slice, **options: Any) -> Any:
+    def _parse(self, as_text: set[int], first: int = 1) -> Any:
         import pandas  # Loaded only when there is a table to read.
 
-        block = "".join(self.rows[rows]).encode()
+        options: dict[str, Any] = dict(names=range(self._width), index_col=False, skip_blank_lines=False)
+        options |= dict(sep=r"\s+" if self._separator == " " else self._separator, skipinitialspace=True)
+        options |= dict(dtype=dict.fromkeys(as_text, object), decimal=self.mark, keep_default_na=False)
+        options["na_values"] = dict.fromkeys(set(range(self._width)) - as_text, _GAPS)
         # Before 3.1, pandas' fast parser keeps 17 digits, and it counts a number's leading zeros among them.
-        is_old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
-        if is_old and "decimal" in options and re.search(rb"0000[\d.,]\d{12}", block):
+        if pandas.__version__.split(".")[:2] < ["3", "1"] and "00000000" in self.text:
             options["float_precision"] = "round_trip"
-        options |= dict(header=None, skipinitialspace=True, skip_blank_lines=False, low_memory=False)
-        return pandas.read_csv(io.BytesIO(block), sep=self.separator, **options)
+        try:
+            with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
+                return pandas.read_csv(io.BytesIO(self.text.encode()), **options)
+        except pandas.errors.ParserError as error:  # It counts rows, and not the file's lines.
+            for line, row in records(self.text, self._separator, first):
+                self._require_whole(line, row, 0)
+            raise csv.Error(f"line {line}") from error
 
-    def _read_block(self, spelled: set[int], rows: slice) -> Any:
-        """Fill in these rows, and return the `spelled` columns as they are written."""
-        gaps = {at: _GAPS for at in range(len(self.names)) if at not in spelled}
-        options = dict(dtype=dict.fromkeys(spelled, object), na_values=gaps, keep_default_na=False)
-        frame = self._parse(rows, decimal=self.mark, **options)
-        if frame.shape != self.values[rows].shape:
-            raise csv.Error(f"below line {self.lines[rows][0]}")
-        is_plain = np.array([dtype.kind in "biuf" for dtype in frame.dtypes])
-        self.values[rows, is_plain] = frame.loc[:, is_plain].to_numpy(float)
-        for column in np.flatnonzero(~is_plain).tolist():  # Words, or numbers such as `5%` and `1,234.5`.
-            texts, codes = _texts(frame[column].to_numpy(object, na_value=""))
-            numbers = np.array([number(text, self.mark) for text in texts])
-            self.values[rows, column] = numbers[codes]
-            is_given = [text.casefold() not in MISSING for text in texts]
-            self.is_word[rows, column] = (np.isnan(numbers) & is_given)[codes]
-            if re.search("[$€£]", "".join(texts)):
-                self.has_money.add(column)
-        return {at: frame[at].to_numpy(copy=True) for at in spelled}
+    def _keep_only_rows(self, first: int) -> list[int]:
+        """Drop the blank lines, and the remarks, whose lines are returned."""
+        width, is_filled = len(self.names), ~np.isnan(self.values)
+        is_odd, is_text = ~is_filled.any(axis=1), list(map(self.is_text, range(self._width)))
+        for at in self.spelled:
+            is_filled[:, at] = self.each(at, bool)
+        is_odd |= ~is_filled[:, width - 1] | is_filled[:, width:].any(axis=1)
+        self.lines, self._is_row, remarks = first + np.arange(len(is_odd)), np.ones(len(is_odd), bool), []
+        # pandas pads a short row, and does not count lines. If that may matter, the text is read again.
+        if is_odd.any() or self.text.count("\n", 0, -1) >= len(is_odd):
+            for at, (line, row) in enumerate(records(self.text, self._separator, first)):
+                self.lines[at] = line
+                if is_odd[at] and _is_no_row(list(map(tidy, row)), self.names, is_text):
+                    self._is_row[at] = False
+                    remarks += [line] if "".join(row).strip() else []
+                else:
+                    self._require_whole(line, row, width)
+            self.lines, self.values = self.lines[self._is_row], self.values[self._is_row]
+        self.values = self.values[:, :width]
+        self.spelled = {at: texts[self._is_row] for at, texts in self.spelled.items() if at < width}
+        if not len(self.lines):
+            raise ValueError(f"{self.path} has no rows of data")
+        return remarks
+
+    def _require_whole(self, line: int, row: list[str], least: int) -> None:
+        mark, width = re.escape(self._separator), len(self.names)
+        if any(len(re.findall(rf"\d{mark}", cell)) >= max(width - 1, 1) for cell in row if "\n" in cell):
+            raise csv.Error(f"a cell of line {line} has other rows in it")
+        if len(row) < least or "".join(row[width:]).strip():
+            raise ValueError(
+                f"{self.path}, line {line}, has {len(row)} of the table's {width} cells; correct or remove "
+                "it, or name the right separator (separator=, --separator)"
+            )
 
 
-def read_cells(path: Path, names: Iterable[str] = (), data: Iterable[str] = (), **form: Any) -> Cells:
-    """Read a table that is likely to have these `names` and `data`. `form` has `table`'s arguments for it."""
-    decimal, header, separator, encoding = map(form.get, ("decimal", "header", "separator", "encoding"))
+def read_cells(path: Path, names: Iterable[str] = (), **form: Any) -> Cells:
+    """Read a table that is likely to have columns of these `names`. `form` has `table`'s arguments for it."""
+    decimal, header, separator = map(form.get, ("decimal", "header", "separator"))
     separator = "\t" if separator in ("tab", r"\t") else separator
     if decimal not in (None, ".", ","):
         raise ValueError(f"the decimal mark must be '.' or ',', not {decimal!r}")
@@ -151,18 +158,25 @@ def read_cells(path: Path, names: Iterable[str] = (), data: Iterable[str] = (), 
         raise ValueError(f"the separator must be 'tab', a space or one punctuation mark, not {separator!r}")
     if header is not None:
         require_flag(header, "header")
-    expected = {tidy(name).casefold() for name in names}, set(map(tidy, data))
     try:
-        layout = find_layout(path, read_lines(path, encoding), separator, header, *expected)
-        return Cells(path, layout, decimal)
+        text = read_text(path, form.get("encoding"))
+        layout = find_layout(path, text, separator, header, {tidy(name).casefold() for name in names})
+        return Cells(path, text, layout, decimal)
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read; is a quote left open? ({error})") from error
     except MemoryError:
         raise ValueError(f"{path} is too large for the memory that is free; give train a stream") from None
 
 
-def _texts(column: np.ndarray) -> Texts:
-    tidied = {text: tidy(str(text)) for text in set(column)}
-    index = {text: at for at, text in enumerate(sorted(set(tidied.values())))}
-    codes = {text: index[own] for text, own in tidied.items()}
-    return Texts(list(index), np.fromiter(map(codes.__getitem__, column), int, len(column)))
+def _is_no_row(row: list[str], names: list[str], is_text: list[bool]) -> bool:
+    """Whether a line is blank, a comment, the header again, or just words where numbers belong, as units."""
+    if any(map(marks_of, row)):
+        return False
+    has_words = len(names) > 1 and any(is_word(cell) or cell == "-" for cell in row)
+    is_remark = has_words and set(itertools.compress(row, is_text)) <= {"", "-"}
+    return not any(row) or is_remark or row[0].startswith(("# ", "```")) or row[: len(names)] == names
+
+
+def _tidied(column: Any) -> Any:
+    texts = column.fillna("").astype("category")
+    return texts.map(tidy).astype("category")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from funnet.datasets.cells import Cells
-from funnet.datasets.header import LABEL_NAMES
+from funnet.datasets.layout import LABEL_NAMES
 from funnet.datasets.numerals import tidy
 
 _ID_NAME = re.compile(r"(?i:unnamed: 0|(.*[\W_])?id)|.*[a-z]I[dD]")
@@ -27,9 +27,8 @@ def named_column(cells: Cells, column: str | int) -> int:
 
 def filled_columns(cells: Cells) -> list[int]:
     """The columns that have a name, or anything in them."""
-    has_data = np.count_nonzero(~np.isnan(cells.values) | cells.is_word, axis=0)
-    first = cells.cells(0)
-    return [at for at, name in enumerate(cells.names) if name or has_data[at] or first[at]]
+    has_data = ~np.isnan(cells.values).all(axis=0)
+    return [at for at, name in enumerate(cells.names) if name or has_data[at] or any(cells.distinct(at))]
 
 
 def id_columns(cells: Cells, columns: list[int]) -> list[int]:
@@ -40,7 +39,7 @@ def id_columns(cells: Cells, columns: list[int]) -> list[int]:
         is_named = _ID_NAME.fullmatch(name) if name else any(cells.names) and at == columns[0]
         if not (is_named or (_COUNTER_NAME.fullmatch(name) and (cells.is_text(at) or counts(own)))):
             return False
-        distinct = np.unique(own) if (abs(own) < 2**53).all() else cells.texts(at).texts
+        distinct = np.unique(own) if (abs(own) < 2**53).all() else cells.distinct(at)
         return len(distinct) == len(own) and np.array_equal(own, own.round(), equal_nan=True)
 
     return list(filter(has_ids, columns))

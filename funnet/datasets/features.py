@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from funnet.datasets.cells import Cells, Texts
+from funnet.datasets.cells import Cells
 from funnet.datasets.columns import either_way
-from funnet.datasets.numerals import is_gap, is_number, number, tidy
+from funnet.datasets.numerals import is_gap, is_number, is_word, number, tidy
 
 _FEW, _MOST = 10, 1000
 _SUMMARY = re.compile(r"(?i).*total.*|(sum|mean|average):?")
@@ -18,21 +18,21 @@ _SUMMARY = re.compile(r"(?i).*total.*|(sum|mean|average):?")
 
 def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
     """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
-    x = np.empty((len(cells.rows), len(columns)), np.float32, order="F")
+    x = np.empty((len(cells.lines), len(columns)), np.float32, order="F")
     for at, own in zip(columns, x.T, strict=True):
         with np.errstate(over="ignore"):
             own[:] = codes.get(at, cells.values[:, at])
         if at in codes:
             continue
-        if (is_bad := cells.is_word[:, at] | np.isinf(own)).any():
+        if (is_bad := cells.words(at) | np.isinf(own)).any():
             row = int(is_bad.argmax())
             remedy = "encode text features (text=True, --text)" if cells.is_text(at) else "correct it"
             remedy = rule or f"{remedy}, or leave the column out (ignore=, --ignore)"
-            if is_number(cells.cells(row)[at]):
+            if is_number(cells.texts(at).iloc[row]):
                 remedy = "use one decimal mark, or give it (decimal=, --decimal)"
             fault = "too large for float32" if np.isinf(own[row]) else f"not a number; {remedy}"
             raise ValueError(f"{cells.place(row, at)}, which is {fault}")
-        if at in cells.has_money and len(set("$€£") & set("".join(cells.texts(at).texts))) > 1:
+        if at in cells.spelled and len(set("$€£") & set("".join(cells.distinct(at)))) > 1:
             raise ValueError(f"in {cells.path}, {cells.column(at)} mixes currencies; convert them to one")
     return np.ascontiguousarray(x)
 
@@ -46,7 +46,7 @@ def require_sharp(cells: Cells, column: int) -> None:
         return
     exact = np.unique(own[~np.isnan(own)])
     rounded, (first, middle, third) = exact.astype(np.float32), np.quantile(exact, [0.25, 0.5, 0.75])
-    count = sum(map(is_number, cells.texts(column).texts)) if size >= 2**53 else len(exact)
+    count = sum(map(is_number, cells.distinct(column))) if size >= 2**53 else len(exact)
     # Timestamps and dates share their first digits. Prices and populations differ in theirs.
     are_merged = len(np.unique(rounded)) < count and abs(middle) > max(2**24, 10 * (third - first))
     if are_merged or (len(exact) > 1 and np.median(abs(rounded - exact)) > (third - first) / 100):
@@ -58,11 +58,12 @@ def require_sharp(cells: Cells, column: int) -> None:
 
 def categories_of(cells: Cells, column: int) -> tuple[str, ...]:
     """The different texts of a column of categories. A stray word among numbers does not make one."""
-    if not (words := np.count_nonzero(cells.is_word[:, column])):
+    if not (words := cells.words(column).sum()):
         return ()
-    texts, codes = cells.texts(column)
-    found = tuple(itertools.filterfalse(is_gap, texts))
-    rows = np.bincount(codes)[[not is_gap(text) for text in texts]].sum()
+    found, rows = (
+        tuple(itertools.filterfalse(is_gap, cells.distinct(column))),
+        (~cells.each(column, is_gap)).sum(),
+    )
     if len(found) > min(_MOST, max(_FEW, rows / 2)) and words > rows / 10:
         raise ValueError(
             f"in {cells.path}, {cells.column(column)} has {len(found):,} different texts in {rows:,} rows; a "
@@ -73,22 +74,23 @@ def categories_of(cells: Cells, column: int) -> tuple[str, ...]:
     return found if cells.is_text(column) or is_mixed else ()
 
 
-def coded(column: Texts, categories: Sequence[str]) -> np.ndarray:
+def coded(cells: Cells, column: int, categories: Sequence[str]) -> np.ndarray:
     """Each row's index into `categories`. A gap is NaN, and a text that looks like none of them -1."""
     index = {key(text): at for key in (_spelling, tidy) for at, text in enumerate(categories)}
-    codes = np.array([index.get(text, index.get(_spelling(text), -1)) for text in column.texts])
-    return np.where(list(map(is_gap, column.texts)), np.nan, codes)[column.codes]
+    return cells.each(
+        column, lambda text: np.nan if is_gap(text) else index.get(text, index.get(_spelling(text), -1))
+    )
 
 
 def read_classes(cells: Cells, at: int) -> tuple[list[str], np.ndarray]:
     """The classes, and each row's index into them or -1 for a gap. Labels are text, but `1.0` is `1`."""
-    texts, codes = cells.texts(at)
+    texts = cells.distinct(at)
     values = {text: number(text, cells.mark) for text in texts}
-    are_numbers = not cells.is_word[:, at].any() and not all(map(math.isnan, values.values()))
+    are_numbers = not cells.words(at).any() and not all(map(math.isnan, values.values()))
     given = [text for text in texts if not (math.isnan(values[text]) if are_numbers else is_gap(text))]
     if are_numbers and (fractions := [t for t in given if values[t] % 1 and not re.search("[%$€£]", t)]):
         raise ValueError(
-            f"{cells.place_of(fractions[0], at)}, but labels must be text or whole numbers; "
+            f"{cells.place(fractions[0], at)}, but labels must be text or whole numbers; "
             "to predict a number, ask for regression (regression=True, --regression)"
         )
     whole = {text: re.sub(rf"^(-?\d+)[{cells.mark}]0+$", r"\1", text) for text in given}
@@ -96,11 +98,11 @@ def read_classes(cells: Cells, at: int) -> tuple[list[str], np.ndarray]:
     classes = sorted(set(names.values()), key=lambda text: (values[text] if are_numbers else 0, text))
     require_one_spelling(cells, at, classes, "spell a class one way")
     index = {name: label for label, name in enumerate(classes)}
-    labels = np.array([index[names[text]] if text in names else -1 for text in texts], np.int32)[codes]
-    last = texts[codes[-1]]
-    is_cut = cells.is_word[-1, at] and cells.rows[-1].endswith(last) and codes[-1] not in codes[:-1]
+    labels = cells.each(at, lambda text: index[names[text]] if text in names else -1).astype(np.int32)
+    last = cells.texts(at).iloc[-1]
+    is_cut = is_word(last) and cells.text.endswith(last) and labels[-1] not in labels[:-1]
     if is_cut and sum(name.startswith(last) for name in classes) > 1:
-        raise ValueError(f"{cells.place_of(last, at)}; unless the file is cut short, add a line break")
+        raise ValueError(f"{cells.place(last, at)}; unless the file is cut short, add a line break")
     return classes, labels
 
 
@@ -109,7 +111,7 @@ def require_one_spelling(cells: Cells, column: int, values: Sequence[str], remed
     seen: dict[str, str] = {}
     for text in values:
         if (other := seen.setdefault(_spelling(text), text)) != text:
-            raise ValueError(f"{cells.place_of(text, column)}, and another row {other!r}; {remedy}")
+            raise ValueError(f"{cells.place(text, column)}, and another row {other!r}; {remedy}")
 
 
 def _spelling(text: str) -> str:
@@ -121,9 +123,9 @@ def _spelling(text: str) -> str:
 
 def require_no_totals(cells: Cells, columns: list[int]) -> None:
     """Refuse a row that adds up others in most of these columns: the first, the last, or one named so."""
-    last, named = len(cells.rows) - 1, np.zeros(len(cells.rows), bool)
-    for texts, codes in map(cells.texts, np.flatnonzero(cells.is_word.any(axis=0)).tolist()):
-        named |= np.array([bool(_SUMMARY.fullmatch(text)) for text in texts])[codes]
+    last, named = len(cells.lines) - 1, np.zeros(len(cells.lines), bool)
+    for at in cells.spelled:
+        named |= cells.each(at, lambda text: bool(_SUMMARY.fullmatch(text)))
 
     def sums_up(row: int, others: slice) -> bool:
         used = [at for at in columns if abs(cells.values[row, at]) > 0][:7]

@@ -1,166 +1,124 @@
-"""Which of a table's lines are its header and its rows, and what separates their cells."""
+"""What a table's first rows show: its separator, its header, and the line on which its data starts."""
 
 import csv
 import itertools
 import re
-import statistics
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterator, Set
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
-from funnet.datasets.header import is_header, is_heading
-from funnet.datasets.numerals import is_number, is_word, tidy
+import numpy as np
+
+from funnet.datasets.numerals import is_number, is_word, number, tidy
+
+LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "species", "outcome"}
+_SAMPLE_ROWS, _SAMPLE_CELLS = 300, 50_000
 
 
 class Layout(NamedTuple):
-    """The columns' names, each row as one line of text, its line's number, and the lines left out."""
+    """The separator, the columns' names, the first rows by their lines, and the titles' lines."""
 
     separator: str
     names: list[str]
-    rows: list[str]
-    lines: list[int]
-    skipped: list[int]
+    sample: dict[int, list[str]]
+    titles: list[int]
 
 
-def records(lines: Iterable[str], separator: str) -> Iterator[tuple[range, list[str]]]:
-    """Each record's lines and its cells. A quoted cell may span lines."""
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+def records(text: str, separator: str, first: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """The number of the line on which each row starts, and its cells. A quoted cell may span lines."""
+    lines = (line[0] for line in re.finditer(".*\n|.+", text))
+    lines = (line.replace("\t", " ").strip() + "\n" for line in lines) if separator == " " else lines
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), first
     for cells in reader:
-        yield range(start, start := reader.line_num), list(map(tidy, cells))
+        yield start, cells
+        start = reader.line_num + first
 
 
-def find_layout(
-    path: Path, lines: list[str], separator: str | None, header: bool | None, names: Set[str], data: Set[str]
-) -> Layout:
-    """Find the rows of a table whose header is likely to have these `names`, and its rows these `data`."""
-    if stated := re.match(r'"?sep=([\t -~])', "".join(lines[:1])):  # Excel obeys such a line.
-        lines = ["\n", *lines[1:]]
-    separator = separator or (stated[1] if stated else _separator(lines))
-    lines = list(map(_spaced, lines)) if separator == " " else lines
-    if not (sample := _sample(lines, separator)):
+def find_layout(path: Path, text: str, separator: str | None, header: bool | None, names: Set[str]) -> Layout:
+    """The layout of a table that is expected to have columns of these `names`, in lower case."""
+    stated = re.match(r'"?sep=([\t -~])', text)  # Excel obeys such a line.
+    separator = separator or (stated[1] if stated else _separator(text[: csv.field_size_limit()]))
+    if not (sample := _sample(text, separator)):
         raise ValueError(f"{path} is empty")
-    spans, rows = list(sample), list(sample.values())
-    filled = [sum(map(bool, row)) for row in rows]
-    least = min(max(filled), max(2, 0.6 * statistics.mode(reversed(filled))))
-    # A title has fewer cells, unless it is the header of the one column that is wanted.
-    first = next(at for at, row in enumerate(rows) if filled[at] >= least or {*row} == names)
-    top = rows[first]
-    below = [row for row in rows[first + 1 :] if row != top or any(map(is_number, top))]  # Not headers again.
-    columns = itertools.zip_longest(*below, fillvalue="")
-    numeric = [sum(map(is_number, own)) >= max(1, sum(map(is_word, own))) for own in columns]
+    filled = mode(sum(map(bool, row)) for row in reversed(sample.values()))
 
-    header = is_header([top, *below], numeric, names, data) if header is None else header
-    if header is None:
+    def is_title(line: int) -> bool:
+        is_comment = sample[line][0].startswith("# ") and len(sample[line]) != filled
+        return is_comment or (is_word(sample[line][0]) and 2 * sum(map(bool, sample[line])) <= filled)
+
+    titles = list(itertools.takewhile(is_title, list(sample)[:-1]))
+    (line, top), *below = list(sample.items())[len(titles) :]
+    if header is None and (header := _is_header(top, [row for _, row in below], names)) is None:
         raise ValueError(
-            f"{path}, line {spans[first].start + 1}, could be a header or a row of data; "
+            f"{path}, line {line}, could be a header or a row of data; "
             "say which (header=True or header=False, --header or --no-header)"
         )
-    if header:  # Of several headings, the others are titles with commas, groups of columns, or units.
-        headings = [top, *itertools.takewhile(lambda row: is_heading(row, numeric), rows[first + 1 :])]
-        fitting = [row for row in headings if len(row) <= statistics.mode(map(len, rows[::-1]))] or headings
-        heading = max(fitting, key=lambda row: (len({*row, "", "-"}), " " not in "".join(row)))
-        named, start = spans[rows.index(heading)], rows.index(heading) + 1
-        units = itertools.compress(headings[-1], [not own for own in numeric])
-        start += start == first + len(headings) - 1 and set(units) <= {"", "-"}
-    else:  # With no header to follow it, a row that is no title is data with gaps.
-        is_wide = [len(row) >= len(top) and not is_heading(row, numeric) for row in rows[:first]]
-        is_data = [wide or is_number(row[0]) for wide, row in zip(is_wide, rows, strict=False)]
-        heading, named, start = [], range(0), [*is_data, True].index(True)
-    if start == len(rows):
-        raise ValueError(f"{path} has no rows of numbers")
-
-    width = max(statistics.mode(map(_length, rows[start:])), _length(heading)) if header else len(top)
-    if 1 < len(heading) == width - 1 and "." not in rows[start][0]:  # R does not name its row names.
-        heading = ["", *heading]
-    above = records(lines[: spans[start].start], separator)
-    titles = [span.start + 1 for span, row in above if any(row) and span != named]
-    layout = Layout(separator, heading[:width] or [""] * width, [], [], titles)
-    _add_rows(layout, path, lines, spans[start].start, has_numbers_first=numeric[:1] == [True])
-    return layout
+    if not header:  # With no header to follow it, a row of the full length is data with gaps.
+        titles = list(itertools.takewhile(lambda line: len(sample[line]) != len(top), titles))
+        return Layout(separator, [""] * len(top), dict(list(sample.items())[len(titles) :]), titles)
+    if not below:
+        raise ValueError(f"{path} has no rows of data")
+    while not top[-1] and not any(any(row[len(top) - 1 :]) for _, row in below):
+        top.pop()  # Each line ends with a separator.
+    first = below[0][1]
+    is_from_r = len(first) == len(top) + 1 and first[-1] and "." not in first[0]  # It names no row names.
+    named = [""] * bool(is_from_r) + [name.removeprefix("# ") for name in top]
+    return Layout(separator, named, dict(below), titles)
 
 
-def _sample(lines: list[str], separator: str) -> dict[range, list[str]]:
-    """The first rows, by their lines. A comment is among them only if it may be the header."""
-    count = min(100, 10 + 200_000 // max([1, *map(len, lines[:100])]))  # Fewer, if they are wide.
-    spaced = map(_spaced, lines) if separator == " " else lines
-    rows = dict(itertools.islice((own for own in records(spaced, separator) if any(own[1])), count))
-    width = statistics.mode([len(row) for row in rows.values() if not _is_comment(row)][::-1] or [0])
-    sample: dict[range, list[str]] = {}
-    for span, row in rows.items():
-        bare = row[1:] if row[0] == "#" and separator == " " else [row[0].lstrip("# "), *row[1:]]
-        if not _is_comment(row) or (len(bare) == width and not sample):
-            sample[span] = bare if _is_comment(row) else row
+def _sample(text: str, separator: str) -> dict[int, list[str]]:
+    """The first rows that are not blank, by their lines."""
+    sample: dict[int, list[str]] = {}
+    for line, row in records(text, separator):
+        if len(sample) >= min(_SAMPLE_ROWS, 10 + _SAMPLE_CELLS // (len(row) + 1)):
+            break
+        if any(row := list(map(tidy, row))):
+            sample[line] = row
     return sample
 
 
-def _separator(lines: list[str]) -> str:
-    """The one that gives rows of one length with the most numbers. Spaces are the last resort."""
-    splits: dict[str, list[list[str]]] = {}
-    for mark in "\t;|, ":
-        try:
-            rows = list(_sample(lines, mark).values())
-        except csv.Error:  # With the wrong separator, a wide row is too long for a cell.
-            rows = []
-        width = statistics.mode([len(row) for row in rows][::-1] or [0])
-        splits[mark] = [row[:50] for row in rows if len(row) == width > 1]
-
-    def mostly(mark: str, pattern: str) -> bool:
-        found = [any(is_word(cell) and re.search(pattern, cell) for cell in row) for row in splits[mark]]
-        return 2 * sum(found) > len(found)
-
-    numbers = {mark: sum(is_number(cell) for row in own for cell in row) for mark, own in splits.items()}
-    best = max("\t;|,", key=lambda mark: (numbers[mark], len(splits[mark])))
-    has_runs = not splits[best] or mostly(best, r"(?<!\S)[-+]?[\d.]+ [-+]?[\d.]+(?!\S)")
-    return " " if has_runs and splits[" "] and not mostly(" ", r"\d[;|,]|[;|,]-?\d") else best
+def _separator(start: str) -> str:
+    """The mark that parts most rows and gives the most numbers, unless spaces still part those numbers."""
+    rows = {mark: list(_sample(start, mark).values()) for mark in "\t;|,"}
+    marks = [mark for mark in rows if 2 * sum(len(row) > 1 for row in rows[mark]) >= len(rows[mark])]
+    if not marks:
+        return " "
+    best = max(marks, key=lambda mark: sum(map(is_number, itertools.chain(*rows[mark]))))
+    first = rows[best][-1][0] if rows[best] else ""
+    return " " if is_word(first) and re.match(r"[-+.\d]+ [-+.\d]+( |$)", first) else best
 
 
-def _add_rows(layout: Layout, path: Path, lines: list[str], start: int, has_numbers_first: bool) -> None:
-    """Sort the lines from `start` on into rows and notes. A row that is not plainly one is written anew."""
-    separator, width, header = layout.separator, len(layout.names), list(filter(None, layout.names))
-    name = max(filter(is_word, header), key=len, default="\0")
-    first = r"[-+.\d]" if has_numbers_first else rf'[^\s"#`{re.escape(separator)}]'
-    is_usual, end = re.compile(f'[ "]*{first}').match, start
-    needed = width if header else _length(next(records(lines[start:], separator))[1])
-    for at, line in enumerate(itertools.islice(lines, start, None), start):
-        bare = "x".join(line.split('"')[::2]) if '"' in line and not line.count('"') % 2 else line
-        count = len(bare.split()) if separator == " " else bare.count(separator) + 1
-        if at < end:
-            continue
-        if count != width or '"' in bare or name in line or not is_usual(line):
-            span, row = next(records(map(lines.__getitem__, range(at, len(lines))), separator))
-            end, where = at + len(span), f"{path}, line {at + 1},"
-            if not any(row):
-                continue
-            is_apart = has_numbers_first or not lines[at - 1].strip(f" \n{separator}")
-            is_note = is_apart and _length(row) == 1 and " " in row[0] and is_word(row[0])
-            if is_note or _is_comment(row) or (name in line and list(filter(None, row)) == header):
-                layout.skipped.append(at + 1)
-                continue
-            inner = records((text.replace('"', "") for text in lines[at:end]), separator)
-            if end > at + 1 and sum(len(own) >= width and any(map(is_number, own)) for _, own in inner) > 1:
-                raise ValueError(f"{where} cannot be read; is a quote left open?")
-            if len(row) < needed or _length(row) > width:
-                raise ValueError(
-                    f"{where} has {_length(row)} of the table's {width} cells; correct or remove it, "
-                    f"or if {separator!r} is not the separator, give that (separator=, --separator)"
-                )
-            cells = ('"' + cell.replace('"', '""') + '"' for cell in (row + [""] * width)[:width])
-            line = separator.join(cells) + "\n"
-        layout.rows.append(line)
-        layout.lines.append(at + 1)
+def _is_header(top: list[str], below: list[list[str]], names: Set[str]) -> bool | None:
+    """Whether the `top` row names the columns, or `None` if the rows leave that open."""
+    columns = list(itertools.zip_longest(top, *below, fillvalue=""))
+    is_numeric = [sum(map(is_number, own[1:])) >= max(1, sum(map(is_word, own[1:]))) for own in columns]
+    above_numbers = list(itertools.compress(top, is_numeric))
+    texts = [own for own, numeric in zip(columns, is_numeric, strict=True) if is_word(own[0]) and not numeric]
+    if any(map(is_word, above_numbers)) and not any(map(is_number, above_numbers)):
+        return True
+    if any(own[0] in own[1:] for own in texts):  # A word that comes again is a value.
+        return False
+    if (names | LABEL_NAMES) & {cell.casefold() for cell in top if is_word(cell)}:
+        return True
+    if len(top) > 2 and top == list(map(str, range(len(top)))):  # pandas names columns so.
+        return len(top) > 4 or not all(map(str.isdecimal, itertools.chain(*below))) or None
+    is_alone = any(
+        0 < len(set(own[1:])) < 0.7 * len(below) for own in texts
+    )  # It is above a few other words.
+    if all(map(is_word, top)) and names != {""}:
+        return is_alone or (not below and len(names) < 2) or None
+    is_doubtful = names != {""} and (is_alone or _stands_out([own for own in columns if is_number(own[0])]))
+    return None if is_doubtful or any(map(is_word, above_numbers)) else False
 
 
-def _is_comment(row: list[str]) -> bool:
-    numbers = sum(map(is_number, row[1:]))
-    if row[0] == "#":  # Spaces part this comment's words.
-        return 2 * numbers < len(row) - 1 or not numbers
-    return not numbers and row[0].startswith(("# " if row[1:] else "#", "```"))
-
-
-def _spaced(line: str) -> str:
-    return line.replace("\t", " ").strip() + "\n"
-
-
-def _length(row: list[str]) -> int:
-    """The number of cells, up to the last that has something in it."""
-    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
+def _stands_out(columns: list[tuple[str, ...]]) -> bool:
+    """Whether the first row alone is a series, as years and wavelengths are, or lies far from the others."""
+    rows = np.array([[number(cell.replace(",", "."), ".") for cell in own] for own in columns]).T
+    if len(rows) < 2:
+        return False
+    steps, low, high = np.diff(rows), np.fmin.reduce(rows[1:]), np.fmax.reduce(rows[1:])
+    is_even = np.isclose(steps, steps[:, :1]).all(axis=1) & steps.all(axis=1)
+    is_series = is_even | ((steps > 0).all(axis=1) & (rows % 1 == 0).all(axis=1))
+    is_far = (abs(rows[0] - (low + high) / 2) > 1.5 * (high - low)) & (len(rows) > 5)
+    return bool((len(columns) > 2 and is_series[0] and is_series.mean() < 0.8) or is_far.mean() > 0.5)

@@ -49,11 +49,10 @@ def rows_like(path: Path, model: Mapping[str, Any], form: Mapping[str, Any]) -> 
     """A model's inputs, and their table. Columns go by name if both tables have a header, or in order."""
     rules = model.get("encoding", [{}] * len(model["columns"]))
     categories = tuple(tuple(rule.get("categories", ())) for rule in rules)
-    values = [str(text) for own in (*categories, model.get("classes", ())) for text in own]
-    cells = read_cells(path, model["columns"], values, **form)
+    cells = read_cells(path, model["columns"], **form)
     used = _by_name(cells, model["columns"]) or _in_order(cells, model)
     require_no_totals(cells, used)
-    codes = {at: coded(cells.texts(at), own) for at, own in zip(used, categories, strict=True) if own}
+    codes = {at: coded(cells, at, own) for at, own in zip(used, categories, strict=True) if own}
     x = numbers(cells, used, codes, "the model takes a number there")
     if "encoding" not in model:
         if len(gaps := np.argwhere(np.isnan(x))):
@@ -119,7 +118,7 @@ def _label_column(cells: Cells, used: list[int], usual: int, model: Mapping[str,
     classes, own = {str(name).removesuffix(".0") for name in model.get("classes", ())}, cells.values[:, usual]
 
     def has_classes(at: int) -> bool:
-        texts = {text.removesuffix(".0") for text in cells.texts(at).texts if not is_gap(text)}
+        texts = {text.removesuffix(".0") for text in cells.distinct(at) if not is_gap(text)}
         return texts <= classes and bool(texts - {"0"})  # An image's corners are 0, as a label may be.
 
     found = [at for at in (usual, used[0], used[-1]) if classes and has_classes(at)]

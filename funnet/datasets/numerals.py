@@ -3,7 +3,9 @@
 import functools
 import math
 import re
+import statistics
 import unicodedata
+from collections.abc import Iterable
 
 MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
@@ -35,9 +37,19 @@ def number(text: str, mark: str) -> float:
 
 
 @functools.lru_cache(1024)
+def marks_of(text: str) -> str:
+    """The decimal marks with which `text` is a number."""
+    return "".join(mark for mark in ".," if not math.isnan(number(text, mark)))
+
+
+def decimal_mark(texts: Iterable[str]) -> str:
+    """The mark of most of the numbers that only one mark can read. It is empty if there are none."""
+    return statistics.mode([marks for marks in map(marks_of, texts) if len(marks) == 1] or [""])
+
+
 def is_number(text: str) -> bool:
     """Whether `text` is a number with either mark."""
-    return any(not math.isnan(number(text, mark)) for mark in ".,")
+    return bool(marks_of(text))
 
 
 def is_word(text: str) -> bool:

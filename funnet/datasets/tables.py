@@ -88,7 +88,7 @@ def table(
     ignore, keep = ([own] if isinstance(own, str | int) else own for own in (ignore, keep))
     names = [name for name in (label, *ignore, *keep) if isinstance(name, str) and not name.isdecimal()]
     form = dict(decimal=decimal, header=header, separator=separator, encoding=encoding)
-    cells = read_cells(Path(path).expanduser(), names, (), **form)
+    cells = read_cells(Path(path).expanduser(), names, **form)
 
     unwanted, trusted = ({columns.named_column(cells, column) for column in own} for own in (ignore, keep))
     filled = columns.filled_columns(cells)
@@ -109,7 +109,7 @@ def table(
     else:
         classes, labels = features.read_classes(cells, at)
     categories = {column: features.categories_of(cells, column) if text else () for column in used}
-    codes = {column: features.coded(cells.texts(column), own) for column, own in categories.items() if own}
+    codes = {column: features.coded(cells, column, own) for column, own in categories.items() if own}
     x = features.numbers(cells, used, codes)
     kept = _complete_rows(cells, x, used, ~np.isnan(labels) if regression else labels >= 0, at, gaps)
     dropped = cells.lines[~kept].tolist()
