@@ -34,15 +34,17 @@ from funnet.layers.activations import (
     gelu,
     identity,
     leaky_relu,
+    log_softmax,
     relu,
     sigmoid,
     silu,
+    softmax,
     softplus,
     stop_gradient,
     tanh,
 )
 from funnet.layers.attention import attention
-from funnet.layers.convolution import conv1d, conv2d
+from funnet.layers.convolution import conv1d, conv2d, conv_transpose2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
 from funnet.layers.embedding import embedding, position_embedding
@@ -60,8 +62,6 @@ from funnet.layers.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
 from funnet.layers.shapes import flatten, reshape
-from funnet.layers.softmax import log_softmax, softmax
-from funnet.layers.transposed import conv_transpose2d
 from funnet.layers.upsampling import upsample1d, upsample2d
 from funnet.learning.backprop import backprop, statistics
 from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict, r_squared, rmse
@@ -70,7 +70,7 @@ from funnet.learning.storage.saving import load, load_metadata, save
 from funnet.learning.training.train import train
 from funnet.padding.padded import Padded
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # fmt: off
 __all__ = [  # noqa: RUF022

@@ -1,6 +1,7 @@
 """Regression: its scores, its tables and splits, and `funnet train --regression`."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,3 +198,21 @@ def test_the_units_and_the_backward_do_not_change_what_is_learned(tmp_path, caps
 
     for other in learned(1e-9), learned(1e12, "--backward", "auto"):
         np.testing.assert_allclose(other, learned(1), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_command_keeps_to_one_target_in_a_folder_and_spares_other_files(tmp_path, capsys):
+    data, other = (write(tmp_path / name, rows_of(PRICES)) for name in ("t.csv", "test.csv"))
+    first = Path(data).read_text().split(",")[0]
+
+    def train(label, epochs, *more):
+        options = ["--label", label, "--epochs", epochs, "--checkpoints", str(tmp_path / "run"), *more]
+        return main(["train", "--data", data, "--regression", *options]), capsys.readouterr().err
+
+    assert train("price", "1")[0] == 0
+    status, err = train(first, "1", "--save", str(tmp_path / "model"))
+    assert status == 2 and "data's target differs" in err and not (tmp_path / "model").exists()
+    status, err = train("price", "2", "--save", other)
+    assert status == 2 and "not one of weights" in err and Path(other).read_text() == Path(data).read_text()
+    status, err = train("price", "2")
+    assert status == 0 and "carrying on from the checkpoint" in err and "epoch 1/" not in err

@@ -318,6 +318,7 @@ def test_only_a_file_of_weights_is_replaced(tmp_path):
         assert path.read_bytes() == content
     path.write_bytes(b"")  # As tempfile leaves it.
     fn.save(path, {"old": np.ones(9, np.float32)})
-    path.write_bytes(path.read_bytes()[:-5])
-    fn.save(path, weights)
-    assert fn.load(path)["w"].tolist() == [0, 1, 2]
+    (damaged := tmp_path / "model.safetensors").write_bytes(path.read_bytes()[:-5])
+    for old in path, damaged:
+        fn.save(old, weights)
+        assert fn.load(old)["w"].tolist() == [0, 1, 2]

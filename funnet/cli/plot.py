@@ -1,6 +1,5 @@
 """The picture of `funnet train --plot`: the learning curves, and the worst mistakes or the errors."""
 
-import contextlib
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +18,7 @@ _MISTAKES = 10
 
 def require_drawable(path: str) -> None:
     """Refuse now what `draw` could not do after training."""
-    with contextlib.suppress(FileExistsError):  # An earlier picture is replaced.
-        require_destination(path)
+    require_destination(path, is_for_weights=False)
     if Path(path).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
         raise ValueError(f"--plot must name a .png, .svg, .pdf or .jpg file, not {path}")
     if importlib.util.find_spec("matplotlib") is None:

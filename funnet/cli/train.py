@@ -161,6 +161,7 @@ def run(options: argparse.Namespace) -> int:
             metrics=task.metrics if options.plot else None,
             progress=True,
             checkpoints=options.checkpoints,
+            allow_changes="optimizer",  # The model fixes it, but its schedule grows with the epochs.
         )
     except (fn.Interrupted, fn.Diverged) as stop:
         _rescue(stop.run, options, metadata)

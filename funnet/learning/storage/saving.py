@@ -138,14 +138,14 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
         return json.loads(file.header.get(_METADATA, "{}"))
 
 
-def require_destination(path: str | os.PathLike[str]) -> None:
+def require_destination(path: str | os.PathLike[str], is_for_weights: bool = True) -> None:
     """Refuse a path that `save` could not write, so that a caller can ask before doing the work."""
     target = Path(path).resolve()
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"cannot save to {path}: it is a folder; name a file")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {path}: it is not a regular file")
-    if target.exists() and target.stat().st_size and not _holds_weights(target):
+    if is_for_weights and target.exists() and target.stat().st_size and not _holds_weights(target):
         raise FileExistsError(
             f"cannot save to {path}: that file is not one of weights, and would be lost; "
             "choose another name, or delete it first"
@@ -157,11 +157,10 @@ def require_destination(path: str | os.PathLike[str]) -> None:
 
 
 def _holds_weights(path: Path) -> bool:
-    """Whether a file is safetensors, and no checkpoint. One that was cut short still starts as they do."""
+    """Whether a file is safetensors, and no checkpoint. A damaged one is known only by its name."""
     with suppress(Damaged), opened(path) as tensors:
         return "funnet.checkpoint" not in tensors.header
-    with path.open("rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"  # The end of the header's length, and the start of its JSON.
+    return path.suffix == ".safetensors"
 
 
 def _unmatched(held: Mapping[str, _Shape], wanted: Mapping[str, _Shape]) -> Unmatched:
