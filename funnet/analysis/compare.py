@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import jax
@@ -12,13 +13,13 @@ import numpy as np
 
 from funnet.analysis.automatic import automatic
 from funnet.analysis.recording import Call, record
-from funnet.analysis.samples import arguments, generator, random_gradient
+from funnet.analysis.samples import arguments, random_gradient
 from funnet.core.arguments import whole_number
 from funnet.core.calls import Part, output_like, round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
-from funnet.core.mode import Mode, require_mode, training
+from funnet.core.mode import Mode, require_mode
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
@@ -139,11 +140,9 @@ def compare(
     """
     located = locating(net)
     rounds = whole_number(rounds, "rounds")
-    weights, x, key = arguments(net, x, weights, key)
-    mode_key, draw_key = jax.random.split(key)
-    mode = training(mode_key) if mode is None else mode
+    weights, x, in_training, rng = arguments(net, x, weights, key)
+    mode = in_training if mode is None else mode
     require_mode(mode)
-    rng = generator(draw_key)
     dy = random_gradient(output_like(located, weights, x, mode), rng)
     jax.eval_shape(partial(round_trip, located), weights, x, mode, dy)  # A failure names its path here.
     alike: dict[Any, list[Call]] = {}
@@ -211,10 +210,7 @@ def _times(passes: list[Callable[[], Tree]], rounds: int) -> np.ndarray:
     """Seconds a pass, by side and round. The sides take turns, and so does the place of first."""
 
     def timed(run: Callable[[], Tree], repeats: int) -> float:
-        began = time.perf_counter()
-        for _ in range(repeats):
-            jax.block_until_ready(run())
-        return (time.perf_counter() - began) / repeats
+        return timeit(lambda: jax.block_until_ready(run()), timer=time.perf_counter, number=repeats) / repeats
 
     repeats = math.ceil(_SECONDS_A_ROUND / max(timed(run, 2) for run in passes))
     seconds = np.zeros((len(passes), rounds))

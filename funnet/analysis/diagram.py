@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from funnet.analysis.places import Place, places, rewrite_places
+from funnet.analysis.places import Place, intercepted, places
 from funnet.core.builtin import kind_inside
 from funnet.core.calls import call, input_like
 from funnet.core.layer import Layer
@@ -58,7 +58,7 @@ def diagram(net: Layer, x: Tree) -> Picture:
     """
     marks, flow = _Marks(), _Flow()
     weights, x = weights_like(net, x), input_like(x)
-    program = jax.make_jaxpr(lambda w, x: rewrite_places(net, marks.layer)(w, x, INFERENCE))(weights, x).jaxpr
+    program = jax.make_jaxpr(lambda w, x: intercepted(net, marks.forward)(w, x, INFERENCE))(weights, x).jaxpr
     given = [_Origin(((_INPUT, leaf.shape),), True) for leaf in jax.tree.leaves(x)]
     for origin in flow.follow(program, given):
         flow.connect(origin, _OUTPUT)
@@ -75,22 +75,21 @@ class _Marks:
     def __init__(self) -> None:
         self.things: dict[int, _Thing] = {}
 
-    def layer(self, place: Place, layer: Layer) -> Layer:
-        """`layer`, marking its input and output, or for a combinator what it does between its parts."""
+    def forward(
+        self, place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode
+    ) -> tuple[Tree, Cache]:
+        """Run `layer`, marking its input and output, or for a combinator what it does between its parts."""
 
         def operation(name: str, operator: Layer) -> Layer:
             title = f"{name} = {operator.name}" if name else operator.name
             return operator.replace(forward=partial(self._boxed, "operation", place, title, operator))
 
-        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            with watching_operations(operation if _is_wire(place) else None):
-                if not _is_frame(place):
-                    return self._boxed("layer", place, place.name, layer, weights, x, mode)
-                box = self._add("output", place, place.name, weights)
-                y, cache = call(layer, "forward", self._with_parameters(place, weights), x, mode)
-            return checkpoint_name(y, f"{_MARK} joined {box}"), cache
-
-        return layer.replace(forward=forward)
+        with watching_operations(operation if _is_wire(place) else None):
+            if not _is_frame(place):
+                return self._boxed("layer", place, place.name, layer, weights, x, mode)
+            box = self._add("output", place, place.name, weights)
+            y, cache = call(layer, "forward", self._with_parameters(place, weights), x, mode)
+        return checkpoint_name(y, f"{_MARK} joined {box}"), cache
 
     def _boxed(
         self, role: str, place: Place, name: str, layer: Layer, weights: Weights, x: Tree, mode: Mode

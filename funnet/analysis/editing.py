@@ -128,8 +128,7 @@ def _swapped(path: str, rule: Rule, exact: bool, init: StateInit | None, origina
     forward = partial(watched_forward, layer, ("rule", path))
 
     def backward(weights: Weights, cache: Watched, dy: Tree) -> tuple[Tree, Weights]:
-        result, heard = _run_rule(rule, layer, weights, cache, dy)
-        dx, grads = _results(result, "dx", "grads")
+        (dx, grads), heard = _run_rule(rule, layer, weights, cache, dy)
         return dx, sent(grads, heard)
 
     changes = dict(forward=forward, backward=backward, plain=plain_of(original))
@@ -158,8 +157,7 @@ def _with_state(
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         (own, state), cache = parted(weights), kept.rest
-        result, heard = _run_rule(rule, layer, own, cache, dy, values_in(state))
-        dx, grads, new = _results(result, "dx", "grads", "state")
+        (dx, grads, new), heard = _run_rule(rule, layer, own, cache, dy, values_in(state))
         next_state = next_state_messages(own, state, new)
         if cache.note.is_heard and cache.mode.training:
             heard += next_state
@@ -179,13 +177,10 @@ def _run_rule(
             raise LayerError(
                 f"its rule never calls seen.backward, so its penalty {note.name!r} gives no gradient"
             )
-    return result, [each for messages in passes for each in messages]
-
-
-def _results(result: Any, *names: str) -> Any:
+    names = ("dx", "grads") if state is None else ("dx", "grads", "state")
     if not (isinstance(result, tuple | list) and len(result) == len(names)):
         raise LayerError(f"its rule must return ({', '.join(names)}), but returned {describe(result)}")
-    return result
+    return result, [each for messages in passes for each in messages]
 
 
 def _tapped(path: str, f: Callable[[Weights, Seen, Tree], Tree], layer: Layer) -> Layer:

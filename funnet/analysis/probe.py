@@ -41,12 +41,17 @@ def probe(
     The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
     unrolled, and a part that runs under `vmap` or `cond` is out of reach.
     """
-    return logged_pass(net, weights, x, dy, mode, loss, target, keeps_weights=False).result()
+    log = Log(keeps_weights=False)
+    logged_pass(log, net, weights, x, dy, mode, loss, target)
+    return log.result()
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of one layer. `parts` are the calls that it made, in order."""
+    """One call of one layer. `parts` are the calls that it made, in order.
+
+    Only `step_through` fills in `parent`, since the cycle would keep a probe's arrays alive for longer.
+    """
 
     place: Place
     reading: Reading
@@ -64,10 +69,12 @@ class Log:
     """One pass as a tree of calls, in which each backward call is paired with its forward call.
 
     Attributes:
+        keeps_weights: Whether the weights of each call are brought to the host too.
         ended: Each direction of each call, in the order that they ended.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_weights: bool) -> None:
+        self.keeps_weights = keeps_weights
         self.loss: LossReading | None = None
         self.ended: list[tuple[str, Call]] = []
         self._outermost: list[Call] = []  # The calls whose combinator has not ended yet.
@@ -81,7 +88,6 @@ class Log:
         new = Call(place, Reading(place.path, place.name, x, y), weights, is_training)
         while self._outermost and self._outermost[-1].place.number in place.inside:
             new.parts.insert(0, self._outermost.pop())
-            new.parts[0].parent = new
         self._outermost.append(new)
         self._waiting.setdefault(place.number, []).append(new)
         self.ended.append(("forward", new))
@@ -90,9 +96,7 @@ class Log:
         """Calls come back last first, except under `vmap`; there, their values tell them apart."""
         x, y, dy, dx, grads = values
         if waiting := self._waiting.get(place.number):
-            same = (
-                each for each in reversed(waiting) if _identical((x, y), (each.reading.x, each.reading.y))
-            )
+            same = (c for c in reversed(waiting) if _identical((x, y), (c.reading.x, c.reading.y)))
             found = next(same, waiting[-1])
             waiting.remove(found)
             found.reading = replace(found.reading, dy=dy, dx=dx, grads=grads)
@@ -109,22 +113,15 @@ class Log:
 
 
 def logged_pass(
-    net: Layer,
-    weights: Weights,
-    x: Tree,
-    dy: Tree,
-    mode: Mode,
-    loss: Layer | None,
-    target: Tree,
-    keeps_weights: bool,
-) -> Log:
-    """Run one pass with `probe`'s arguments. Only with `keeps_weights` has a call its weights."""
+    log: Log, net: Layer, weights: Weights, x: Tree, dy: Tree, mode: Mode, loss: Layer | None, target: Tree
+) -> None:
+    """Run one pass forward and back, with `probe`'s arguments, and tell `log` of every call."""
     require_layer(net, "the network")
     require_arrays(weights)
     require_mode(mode)
     _require_one_start(dy, loss, target)
     weights, (x, start) = as_arrays(weights), as_arrays((x, dy if loss is None else target))
-    log, at_once = Log(), is_traced((weights, x, start, mode))
+    at_once = is_traced((weights, x, start, mode))
     emit = _at_once if at_once else send
 
     def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
@@ -142,7 +139,7 @@ def logged_pass(
             start = as_gradient(start, y)
         return Part(layer).unchecked_backward(weights, cache, start)
 
-    tapped = _tapped(net, log, emit, keeps_weights)
+    tapped = _tapped(net, log, emit)
     try:
         if at_once:
             # A scan becomes a Python loop, whose values belong to the caller's trace.
@@ -160,7 +157,6 @@ def logged_pass(
         # The same pass on the network as it was given names the path.
         jax.eval_shape(partial(there_and_back, locating(net)), weights, x, mode, start)
         raise
-    return log
 
 
 def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
@@ -170,7 +166,7 @@ def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
 def _through_loss(
     net: Layer, loss: Layer, y: Tree, cache: Cache, target: Tree, mode: Mode
 ) -> tuple[Cache, LossReading]:
-    """Run the loss both ways and return the cache to go back with, and the loss's reading."""
+    """Run the loss both ways. Return the network's cache to go back with, and the loss's reading."""
     located, losses = locating(loss), []
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
@@ -196,7 +192,7 @@ def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
         raise ValueError("give both loss= and target=, or neither")
 
 
-def _tapped(net: Layer, log: Log, emit: Callable[..., None], keeps_weights: bool) -> Layer:
+def _tapped(net: Layer, log: Log, emit: Callable[..., None]) -> Layer:
     """`emit` hands values to a function of the log: at once, or when the compiled pass gets there."""
     going_back = False
 
@@ -204,7 +200,8 @@ def _tapped(net: Layer, log: Log, emit: Callable[..., None], keeps_weights: bool
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             y, cache = forward_with_ends(layer, weights, x, mode)
             if not going_back:  # A combinator that recomputes its part makes no new call of it.
-                emit(partial(log.forward, place, mode.training), (x, y, weights if keeps_weights else None))
+                values = x, y, weights if log.keeps_weights else None
+                emit(partial(log.forward, place, mode.training), values)
             return y, cache
 
         def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:

@@ -15,7 +15,7 @@ from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
 from funnet.core.layer import Layer, rewrite
 from funnet.core.locate import locating
-from funnet.core.mode import require_key
+from funnet.core.mode import Mode, require_key, training
 from funnet.core.paths import by_path, nested_as
 from funnet.core.types import Tree, Weights
 from funnet.guards.pairing import has_a_cross_entropy
@@ -25,13 +25,14 @@ from funnet.padding.padded import Padded, is_padded, values_of
 
 def arguments(
     net: Layer, x: Tree, weights: Weights, key: jax.Array | None, jit: bool = True
-) -> tuple[Weights, Tree, jax.Array]:
-    """Finite weights, a finite input and a key for the rest, drawn wherever the caller gave none."""
+) -> tuple[Weights, Tree, Mode, np.random.Generator]:
+    """Finite weights and input, drawn if the caller gave none, a mode for training, and random numbers."""
     key = jax.random.key(0) if key is None else key
     require_key(key)
     weights_key, x_key, key = jax.random.split(key, 3)
+    mode_key, draw_key = jax.random.split(key)
     weights, x = as_arrays(weights), as_arrays(x)
-    like, rng = input_like(x), generator(x_key)
+    like, rng = input_like(x), _generator(x_key)
     cacheless = locating(rewrite(net, _without_cache))
 
     def init(key: jax.Array) -> Weights:
@@ -59,10 +60,10 @@ def arguments(
             )
     if any(jnp.size(leaf) == 0 for leaf in jax.tree.leaves(x)):
         raise ValueError("x is empty: it has no examples")
-    return weights, x, key
+    return weights, x, training(mode_key), _generator(draw_key)
 
 
-def generator(key: jax.Array) -> np.random.Generator:
+def _generator(key: jax.Array) -> np.random.Generator:
     """NumPy's random numbers from a JAX key. Unlike JAX's, they compile nothing for each new shape."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
 

@@ -12,17 +12,8 @@ from funnet.display.table import printable
 
 _TEXT, _RENDERED = (".dot", ".gv"), (".svg", ".png", ".pdf")
 _FILLS = {"source": "#dbeafe", "weighted": "#fde68a", "plain": "#ffffff", "faint": "#eeeeee"}
-_STROKES = {
-    "plain": [],
-    "back": ["dir=back", 'color="#b91c1c"', 'fontcolor="#b91c1c"'],
-    "latest": [
-        "dir=back",
-        'color="#b91c1c"',
-        'fontcolor="#b91c1c"',
-        "penwidth=3",
-        'fontname="Helvetica-Bold"',
-    ],
-}
+_BACK = "dir=back", 'color="#b91c1c"', 'fontcolor="#b91c1c"'
+_STROKES = {"plain": (), "back": _BACK, "latest": (*_BACK, "penwidth=3", 'fontname="Helvetica-Bold"')}
 
 
 class Box(NamedTuple):

@@ -38,12 +38,12 @@ from funnet.analysis.checking.subject import Passes, Subject, is_output
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
 from funnet.analysis.recording import Call, fingerprints, jit_quickly, record
-from funnet.analysis.samples import arguments, generator
+from funnet.analysis.samples import arguments
 from funnet.core.builtin import unedited
 from funnet.core.calls import round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer, rewrite
-from funnet.core.mode import INFERENCE, training
+from funnet.core.mode import INFERENCE
 from funnet.core.types import Tree, Weights
 
 _SMALL = 2**18  # Elements in the largest input of any layer.
@@ -112,16 +112,15 @@ def _recorded(
         net = layer
         if numpy:  # With weights given, init is traced for their structure.
             net = runnable(layer if weights is None else with_untraced_inits(layer))
-        weights, x, key = arguments(net, x, weights, key, jit=not numpy)
-        mode_key, draw_key = jax.random.split(key)
-        calls = (record_eagerly if numpy else record)(layer, weights, x, training(mode_key), INFERENCE)
+        weights, x, mode, rng = arguments(net, x, weights, key, jit=not numpy)
+        calls = (record_eagerly if numpy else record)(layer, weights, x, mode, INFERENCE)
     except LayerError as error:
         if numpy or not needs_values(error):
             raise
         raise LayerError(
             f"{error.reason}\nIn short, {NUMPY_HINT}.", error.path, error.name
         ) from error.__cause__
-    return calls, generator(draw_key)
+    return calls, rng
 
 
 def _failed_forward(net: Layer, run: Callable[[Layer], object]) -> Finding | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from funnet.analysis.probe import logged_pass
+from funnet.analysis.probe import Log, logged_pass
 from funnet.analysis.stepper.story import Story
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
@@ -64,7 +64,9 @@ def step_through(
     """
     if is_traced((weights, x, dy, mode, target)):
         raise TypeError("step_through needs real values, so call it outside jit and vmap; probe works there")
-    story = Story(logged_pass(net, weights, x, dy, mode, loss, target, keeps_weights=True))
+    log = Log(keeps_weights=True)
+    logged_pass(log, net, weights, x, dy, mode, loss, target)
+    story = Story(log)
     return StepThrough(_page(story.data()), story.text())
 
 

@@ -35,6 +35,9 @@ class Story:
 
     def __init__(self, log: Log) -> None:
         every = log.calls()
+        for call in every:
+            for part in call.parts:
+                part.parent = call
         self._log, self._whole, self._shown = log, every[0], _first_and_last(every)
         self._loss_name = log.loss.name if log.loss else ""
         taken = [
