@@ -12,7 +12,7 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from funnet.cpu import attention, blocks, convolution, dense, gelu, next_step, norms, pooling, recurrent, rows
+from funnet.cpu import attention, blocks, convolution, dense, gelu, norms, pooling, recurrent, rows
 from funnet.kernels.attention import Attended
 from funnet.kernels.origins import Block
 from funnet.kernels.window import Window
@@ -363,7 +363,7 @@ def attention_step_case(draw):
         )
         powers = np.exp(summed("kw,w->k", own_keys, q[at, head]) / width**0.5)
         out[at, head] = summed("k,kw->w", powers / powers.sum(), own_values)
-    yield next_step.attention_step, (q, k, v, keys, values, np.int32(block), first, np.int32(stop)), {}, out
+    yield attention.attention_step, (q, k, v, keys, values, np.int32(block), first, np.int32(stop)), {}, out
 
 
 def gather_case(draw):

@@ -1,4 +1,7 @@
-"""`attention` on the kernels of `native/attention.cc`. Their arrays are `(batch, time, heads × width)`."""
+"""`attention` on the kernels of `native/attention.cc`, whose arrays are `(batch, time, heads × width)`.
+
+For `generate`, `native/attention_step.cc` has a kernel that takes one new step.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +15,8 @@ from funnet.core.state import Static
 from funnet.cpu import dense
 from funnet.cpu.barrier import barrier
 from funnet.cpu.kernel import kernel
-from funnet.kernels.attention import Attended, AttentionMask
-from funnet.kernels.dropped_scores import DroppedScores, kept, threshold_of
+from funnet.kernels.attention import Attended, AttentionMask, DroppedScores, kept, threshold_of
+from funnet.kernels.per_example import product_of
 from funnet.layers.attention import products_of
 from funnet.layers.heads import merge_heads, split_heads
 
@@ -107,3 +110,35 @@ def _by_head(x: jax.Array, heads: int) -> jax.Array:
 
 def _by_step(x: jax.Array) -> jax.Array:
     return merge_heads(x.swapaxes(1, 2))
+
+
+@kernel
+def attention_step(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    block: jax.Array,
+    first: jax.Array,
+    stop: jax.Array,
+) -> jax.Array:
+    """What `q (batch, heads, width)` reads from its own step's `k` and `v`, and from those before it.
+
+    Those are `keys[block]` and `values[block]`, each `(batch, kv_heads, columns, width)`, in the columns from
+    each example's `first` up to `stop`. All the others must be finite.
+    """
+    batch, kv_heads, width = k.shape
+    grouped, columns = (
+        q.reshape(batch, kv_heads, q.shape[1] // kv_heads, width) * width**-0.5,
+        jnp.arange(keys.shape[-2]),
+    )
+    is_seen = (columns[None] >= first[:, None]) & (columns < stop)[None]
+    scores = jnp.where(is_seen[:, None, None], product_of("nghw,ngkw->nghk", grouped, keys[block]), -jnp.inf)
+    own_score = product_of("nghw,ngw->ngh", grouped, k)
+    p = jax.nn.softmax(jnp.concatenate([scores, own_score[..., None]], axis=-1))
+    mixed = (
+        product_of("nghk,ngkw->nghw", p[..., :-1].astype(v.dtype), values[block])
+        + p[..., -1:] * v[:, :, None]
+    )
+    return mixed.reshape(q.shape).astype(q.dtype)

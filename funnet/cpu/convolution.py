@@ -1,6 +1,6 @@
 """Convolutions on the kernels of `native/convolution.cc`, alone or with the ReLU and max pool after them."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
-from funnet.core.state import Static
+from funnet.core.state import Static, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_images, as_rows, bias_of, like_images_of, over_images
@@ -37,15 +37,14 @@ def convolution(
 def convolution_input_gradient(
     kernel: jax.Array, dy: jax.Array, winners: jax.Array | None, *, window: Window, pool: Sizes, relu: bool
 ) -> jax.Array:
-    dy = dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
-    return on_xla.spread_and_convolve(dy, kernel, window, 1)
+    return on_xla.spread_and_convolve(_unpooled(dy, winners, window, pool), kernel, window, 1)
 
 
 @kernel
 def convolution_weight_gradients(
     x: jax.Array, dy: jax.Array, winners: jax.Array | None, *, window: Window, pool: Sizes, relu: bool
 ) -> tuple[jax.Array, jax.Array]:
-    dy = dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
+    dy = _unpooled(dy, winners, window, pool)
     return on_xla.by_convolution(x, dy, window, 1), dy.sum(axis=(0, 1, 2))
 
 
@@ -54,12 +53,10 @@ def convolution_example_gradients(
     x: jax.Array, dy: jax.Array, winners: jax.Array | None, *, window: Window, pool: Sizes, relu: bool
 ) -> jax.Array:
     """Each example's gradient of the kernel, as `(batch, patch, features)`."""
-    dy = dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
-    return Convolved.of(x, dy, window).each()
+    return Convolved.of(x, _unpooled(dy, winners, window, pool), window).each()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class _Convolved(Convolved):
     """`Convolved`, on the kernels. If anything was fused, `dy` is the gradient of what came after it."""
 
@@ -75,14 +72,16 @@ class _Convolved(Convolved):
         return as_rows(convolution_weight_gradients(self.x, dy, self.winners, **self._settings)[0])
 
     def outer(self) -> Outer:
-        dy = self.dy
-        if self.winners is not None:
-            dy = route_to_winner(self.winners, dy, _tiles(self.window, self.pool))
+        dy = _unpooled(self.dy, self.winners, self.window, self.pool)
         return Convolved(self.x, dy, self.real, self.window, 1).outer()
 
     @property
     def _settings(self) -> dict[str, Any]:
         return dict(window=self.window, pool=self.pool, relu=self.relu)
+
+
+def _unpooled(dy: jax.Array, winners: jax.Array | None, window: Window, pool: Sizes) -> jax.Array:
+    return dy if winners is None else route_to_winner(winners, dy, _tiles(window, pool))
 
 
 def _tiles(window: Window, pool: Sizes) -> Window:

@@ -1,12 +1,11 @@
 """`dense` on the kernels of `native/dense.cc`."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
+from funnet.core.state import record
 from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, bias_of, like_rows_of
@@ -48,8 +47,7 @@ def dense_example_gradients(x: jax.Array, dy: jax.Array) -> jax.Array:
     return x.mT @ dy
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class _Outer(Outer):
     """`Outer`, on the kernels."""
 

@@ -12,8 +12,8 @@ from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu import dense
 from funnet.cpu.kernel import kernel
 from funnet.cpu.shapes import as_rows, like_rows_of
-from funnet.layers.through_time import Arrays, Cell, Terms, back_in_time, forward_in_time
-from funnet.padding.masks import Mask, masked, where_real
+from funnet.layers.through_time import Arrays, Cell, Terms, back_in_time, forward_in_time, steps_back
+from funnet.padding.masks import Mask, where_real
 
 # Each thread reads the whole hidden kernel at every step. If that is too large for the cache, it takes many
 # sequences to repay the reading. With fewer, XLA is faster, since its threads share the kernel.
@@ -45,16 +45,7 @@ def time_loop(
 def time_loop_gradients(
     hidden_kernel: jax.Array, real: jax.Array, steps: Tree, dy: jax.Array, dlast: Arrays, *, cell: Cell
 ) -> tuple[Arrays, tuple[jax.Array, jax.Array | None]]:
-    """The gradients of the first state, of `a`, and of `b` unless it is the same."""
-
-    def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
-        (state, cache), dy, real = now
-        dnew = (dnew[0] + dy, *dnew[1:])
-        da, db, (dh, *others) = cell.step_back(state, cache, dnew)
-        dh += (da if db is None else db) @ hidden_kernel.T
-        return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
-
-    return jax.lax.scan(step_back, dlast, (steps, dy, real), reverse=True)
+    return steps_back(cell, hidden_kernel, real, steps, dy, dlast)
 
 
 class _Cache(NamedTuple):

@@ -3,7 +3,7 @@
 from funnet.core.builtin import unedited
 from funnet.core.layer import Layer, require_layer, tap_around
 from funnet.cpu import attention, barrier, chain, convolution, dense, gelu, library, norms, pooling, recurrent
-from funnet.cpu.fusion import fusion_of
+from funnet.cpu.chain import fusion_of
 from funnet.cpu.swapping import Formula, swapped
 
 

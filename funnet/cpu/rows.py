@@ -4,13 +4,14 @@ On the CPU that is the kernel of `native/gather.cc`. On a GPU it is its plain de
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core.state import record
 from funnet.cpu.kernel import kernel
 
 ALIGNMENT = 64
@@ -22,8 +23,7 @@ def gather_rows(numbers: jax.Array, head: jax.Array, body: jax.Array, *, width: 
     return (jnp.concatenate([head, body]) if len(head) else body).reshape(-1, width)[numbers]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Rows:
     """Stands for `array[numbers]`, a stack of batches, with no copy of the array.
 

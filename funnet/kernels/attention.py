@@ -17,11 +17,49 @@ import numpy as np
 from jax import lax
 
 from funnet.kernels.backend import choose
-from funnet.kernels.dropped_scores import DroppedScores, undropped
 from funnet.kernels.precision import wide
 
 _BLOCK = 256  # Queries at a time, at most.
 _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DroppedScores:
+    """The `seeds (batch, heads, queries, 1)`, and the share of the probabilities to `keep`.
+
+    Dropout needs no mask of `(time, time)`. Whether a query keeps key j is a hash of its seed and j, so any
+    block of the mask can be made again, going back or in `native/attention.cc`, and comes out the same.
+    """
+
+    seeds: jax.Array
+    keep: float = field(metadata={"static": True})
+
+    @classmethod
+    def drawn(cls, key: Any, shape: tuple[int, ...], keep: float) -> Self:
+        """For queries of the shape `(batch, time, heads, width)`."""
+        batch, time, heads, _ = shape
+        return cls(jax.random.bits(key, (batch, heads, time, 1), jnp.uint32), keep)
+
+
+def threshold_of(keep: float) -> int:
+    """An entry is kept if the top 24 bits of its hash are below this."""
+    return round(keep * 2**24)
+
+
+def _undropped(values: jax.Array, dropped: DroppedScores | None) -> jax.Array:
+    """`values (..., queries, keys)`, with zeros where they are dropped."""
+    if dropped is None:
+        return values
+    return jnp.where(kept(dropped.seeds, values, threshold_of(dropped.keep)), values, 0)
+
+
+def kept(seeds: jax.Array, like: jax.Array, threshold: int) -> jax.Array:
+    """The mask for scores `like` these. The mixing steps are those with which MurmurHash3 ends."""
+    h = seeds + jax.lax.broadcasted_iota(jnp.uint32, like.shape, like.ndim - 1) * np.uint32(0x9E3779B9)
+    h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
+    return (h ^ (h >> 16)) >> 8 < threshold
 
 
 @jax.tree_util.register_dataclass
@@ -98,12 +136,15 @@ def _attend_back(heads: _Heads, top: jax.Array, total: jax.Array, dout: jax.Arra
 
     def block(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
         q, dout, top, share, dropped = rows
-        p, dp = jnp.exp(_scores(q, k, mask) - top) * share, undropped(_product("qw,kw->qk", dout, v), dropped)
+        p, dp = (
+            jnp.exp(_scores(q, k, mask) - top) * share,
+            _undropped(_product("qw,kw->qk", dout, v), dropped),
+        )
         dscores = p * (dp - jnp.einsum("qk,qk->q", p, dp, precision="highest")[:, None])
         # The sums over queries come out as (width, keys), so that only the narrow factor is transposed.
         sums = (
             _product("wq,qk->wk", q.T, dscores.astype(q.dtype)),
-            _product("wq,qk->wk", dout.T, undropped(p, dropped).astype(q.dtype)),
+            _product("wq,qk->wk", dout.T, _undropped(p, dropped).astype(q.dtype)),
         )
         return _product("qk,kw->qw", dscores, k), sums
 
@@ -123,7 +164,7 @@ def _attend(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -
     total = jnp.sum(powers, axis=-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     return Attended(
-        (_product("qk,kw->qw", undropped(powers, dropped), v) / total).astype(v.dtype), top, total
+        (_product("qk,kw->qw", _undropped(powers, dropped), v) / total).astype(v.dtype), top, total
     )
 
 

@@ -8,6 +8,7 @@ import jax
 
 # JAX keeps this value in its cache keys, so a program that was traced for one back end never serves another.
 _FORCED = jax.make_user_context(default_value=None)
+_USUAL_BATCH = 32
 
 
 def backend(name: Literal["cpu", "gpu"]) -> AbstractContextManager[Any]:
@@ -27,3 +28,11 @@ def choose(*args: Any, cpu: Callable[..., Any], gpu: Callable[..., Any], is_smal
     if _FORCED.value == "gpu" or is_small:
         return gpu(*args)
     return jax.lax.platform_dependent(*args, cpu=cpu, default=gpu)
+
+
+def expected_size(size: Any) -> int:
+    """`size`, or a usual batch if it is symbolic. It may choose among ways to one result, and no more.
+
+    Under `jax.export`, a batch is no Python integer. So read it as `x.shape[0]`, and never as `len(x)`.
+    """
+    return _USUAL_BATCH if jax.export.is_symbolic_dim(size) else size

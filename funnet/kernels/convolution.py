@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.kernels import patches
-from funnet.kernels.backend import choose
+from funnet.kernels.backend import choose, expected_size
 from funnet.kernels.precision import wide
-from funnet.kernels.sizes import expected_size
 from funnet.kernels.window import Window, pad_space
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from funnet.kernels.backend import expected_size
 from funnet.kernels.precision import wide
 from funnet.kernels.products import product
-from funnet.kernels.sizes import expected_size
 from funnet.kernels.window import Window
 
 _BAND_ELEMENTS = 2**20

@@ -131,14 +131,9 @@ def _route_by_shifts(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Ar
 def _route_by_scatter(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
     batch, *_, channels = dy.shape
     taps = jnp.unravel_index(winner.astype(jnp.int32), window.size)
-    places = [tap + _corners(dy.shape, window, axis) for axis, tap in enumerate(taps)]
-    example, channel = (lax.broadcasted_iota(jnp.int32, dy.shape, axis) for axis in (0, dy.ndim - 1))
+    example, *stops, channel = (lax.broadcasted_iota(jnp.int32, dy.shape, axis) for axis in range(dy.ndim))
+    places = [stop * stride + tap for stop, stride, tap in zip(stops, window.stride, taps, strict=True)]
     return jnp.zeros((batch, *window.padded, channels), dy.dtype).at[example, *places, channel].add(dy)
-
-
-def _corners(shape: tuple[int, ...], window: Window, axis: int) -> jax.Array:
-    """Where each window starts along a spatial axis of the padded input."""
-    return lax.broadcasted_iota(jnp.int32, shape, axis + 1) * window.stride[axis]
 
 
 def _reduce_window(operands: Any, nothing: Any, combine: Callable[..., Any], window: Window) -> Any:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from funnet.kernels.backend import expected_size
 from funnet.kernels.precision import wide
-from funnet.kernels.sizes import expected_size
 
 
 def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:

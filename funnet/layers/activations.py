@@ -14,6 +14,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded, no_weights, weightless
+from funnet.guards.inputs import floats
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
@@ -148,6 +149,46 @@ def approximate_gelu_slope(x: jax.Array) -> jax.Array:
     t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
     x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
     return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
+
+
+@builtin
+def softmax() -> Layer:
+    """Turn scores into probabilities along the last axis: `yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)`.
+
+    Every output depends on every input: ∂yᵢ/∂xⱼ = yᵢ (δᵢⱼ − yⱼ). Multiplying by `dyᵢ` and summing over i
+    gives
+
+        dx = y × (dy − Σᵢ dyᵢ yᵢ)
+    """
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        y = jax.nn.softmax(x)
+        return y, y
+
+    def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True)), ()
+
+    bare = Layer(no_weights, forward, backward, name="softmax")
+    return guarded(bare, takes=floats("...", "features"), precision="wide")
+
+
+@builtin
+def log_softmax() -> Layer:
+    """The logarithm of the softmax along the last axis: `yᵢ = xᵢ − ln Σⱼ exp(xⱼ)`.
+
+    The second term is subtracted from every output, and its slope in xⱼ is softmax(x)ⱼ. So
+
+        dx = dy − softmax(x) × Σᵢ dyᵢ
+    """
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return jax.nn.log_softmax(x), x
+
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return dy - jax.nn.softmax(x) * jnp.sum(dy, axis=-1, keepdims=True), ()
+
+    bare = Layer(no_weights, forward, backward, name="log_softmax")
+    return guarded(bare, takes=floats("...", "features"), precision="wide")
 
 
 @builtin

@@ -18,8 +18,7 @@ from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, is_pair
-from funnet.kernels.attention import AttentionMask, mix, mix_at_once, mix_back
-from funnet.kernels.dropped_scores import DroppedScores
+from funnet.kernels.attention import AttentionMask, DroppedScores, mix, mix_at_once, mix_back
 from funnet.layers import dense
 from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.layers.heads import (

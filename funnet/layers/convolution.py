@@ -1,4 +1,4 @@
-"""Convolution."""
+"""Convolution, and its transpose."""
 
 import jax
 from jax.nn.initializers import Initializer
@@ -11,9 +11,18 @@ from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.sliding import Padding, Size, Sliding, sliding
-from funnet.kernels.convolution import convolve, convolve_plainly, input_gradient, kernel_gradient
+from funnet.kernels.convolution import (
+    convolve,
+    convolve_plainly,
+    flip_kernel,
+    input_gradient,
+    kernel_gradient,
+    spread_and_convolve,
+    spread_out,
+)
 from funnet.kernels.per_example import Convolved, Each
 from funnet.kernels.products import summed_rows
+from funnet.kernels.window import Window
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.padding import rules
 
@@ -117,3 +126,76 @@ def _convolution(
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     return guarded(bare, takes=place.takes, shapes=shapes, padding=rules.windowed(place))
+
+
+@builtin
+def conv_transpose2d(
+    features: int,
+    window: Size,
+    stride: Size = 1,
+    padding: Padding = "valid",
+    dilation: Size = 1,
+    *,
+    bias: bool = True,
+    kernel_init: Initializer = GLOROT_UNIFORM,
+    bias_init: Initializer = ZEROS,
+) -> Layer:
+    """A transposed 2-D convolution, which enlarges images of shape `(batch, height, width, in)`.
+
+    Each input pixel adds a scaled copy of the mirrored kernel to the output. The weights are
+    `kernel (*window, in, features)` and `bias (features,)`, as in Flax's `ConvTranspose`.
+
+    For `window`, `stride`, `padding` and `dilation`, give those of the `conv2d` whose change of size you want
+    to undo. So `padding="same"` multiplies the height and width by the stride, and padding that is given in
+    numbers crops the output.
+
+    This layer's forward is that convolution's backward, so the two trade places. `dx` is the convolution of
+    `dy`. `dkernel` is that convolution's kernel gradient, with `dy` and `x` in each other's roles.
+
+    Args:
+        features: The number of output channels.
+        bias: Whether the layer has a bias.
+    """
+    name = "conv_transpose2d"
+    features = whole_number(features, f"{name}'s features")
+    require_options(name, bias, kernel_init=kernel_init, bias_init=bias_init)
+    place = sliding(name, 2, window, stride, padding, dilation)
+    is_valid = isinstance(padding, str) and padding.lower() == "valid"
+
+    def undone(x: jax.Array) -> Window:
+        """The window of the convolution from the output to `x`."""
+        sides = []
+        for axis, n in enumerate(x.shape[1:-1]):
+            step, span = place.stride[axis], (place.size[axis] - 1) * place.dilation[axis] + 1
+            if is_valid:
+                span = max(span, step)  # Flax gives the last pixel a whole stride too.
+            sides.append(n * step if place.pads is None else (n - 1) * step + span - sum(place.pads[axis]))
+        if min(sides) < 1:
+            raise LayerError(
+                f"the padding {place.pads} crops the whole output of an input of shape {x.shape}"
+            )
+        return place((1, *sides, 1))
+
+    def shapes(x: jax.Array) -> Shapes:
+        return kernel_and_bias((*undone(x).size, x.shape[-1], features), bias)
+
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
+
+    def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+        return spread_and_convolve(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0)
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return input_gradient(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0), x
+
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        dx = convolve(dy, flip_kernel(weights["kernel"]), undone(x), 1)
+        return dx, {"kernel": flip_kernel(kernel_gradient(dy, x, undone(x), 1)), "bias": summed_rows(dy)}
+
+    def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        spread_x, window = spread_out(x, undone(x))  # The layer is an ordinary convolution of this.
+        kernel = Convolved.of(spread_x, dy, window)
+        return backward(weights, x, dy)[0], {"kernel": kernel, "bias": Each.summing(dy)}
+
+    bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
+    return guarded(bare, takes=place.takes, shapes=shapes)

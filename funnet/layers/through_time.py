@@ -98,20 +98,25 @@ def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, m
 
 def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
     """The gradients of `x` and of the first state, and the terms of the weights' gradients."""
-    dtype = cache.x.dtype
-    hidden_kernel = weights["hidden_kernel"].astype(dtype)
-
-    def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
-        state, step_cache, dy, real = now
-        dnew = (dnew[0] + dy, *dnew[1:])
-        da, db, (dh, *others) = cell.step_back(state, step_cache, dnew)
-        dh += times_transposed((da if db is None else db).astype(dtype), hidden_kernel)
-        return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
-
-    each = cache.states, cache.steps, dy, cache.mask
-    dfirst, (da, db) = scan(step_back, dlast, each, reverse=True)
+    dtype, steps = cache.x.dtype, (cache.states, cache.steps)
+    dfirst, (da, db) = steps_back(cell, weights["hidden_kernel"].astype(dtype), cache.mask, steps, dy, dlast)
     terms = Terms(cache.x, cache.states[0].astype(dtype), da, da if db is None else db)
     return product(da, weights["input_kernel"].T, dtype), dfirst, terms
+
+
+def steps_back(
+    cell: Cell, hidden_kernel: jax.Array, mask: Mask, steps: Tree, dy: jax.Array, dlast: Arrays
+) -> Tree:
+    """The gradients of the first state, of `a`, and of `b` unless it is the same."""
+
+    def step_back(dnew: Arrays, now: Tree) -> tuple[Arrays, Tree]:
+        (state, cache), dy, real = now
+        dnew = (dnew[0] + dy, *dnew[1:])
+        da, db, (dh, *others) = cell.step_back(state, cache, dnew)
+        dh += times_transposed((da if db is None else db).astype(hidden_kernel.dtype), hidden_kernel)
+        return where_real(real, (dh, *others), dnew), (masked(da, real), masked(db, real))
+
+    return scan(step_back, dlast, (steps, dy, mask), reverse=True)
 
 
 def summed(terms: Terms) -> Weights:
