@@ -1,5 +1,7 @@
 """Which layers can take a sequence one step at a time. Built-ins are known. Other code is tried and read."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -11,9 +13,9 @@ from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import INFERENCE, Mode
+from funnet.core.programs import programs_in
 from funnet.core.types import Cache, Tree, Weights
 from funnet.generation.stepping import CHAINS, RECURRENT, reach_of
-from funnet.generation.structure import BATCH, LENGTH, crossing
 from funnet.generation.trial import ONLY_BUILT_INS, objection
 from funnet.guards.inputs import is_pair
 from funnet.guards.sliding import sliding
@@ -29,6 +31,12 @@ _KNOWN = {
 _USERS_CODE = None, "activation", "lift", "wire"
 _CANNOT = "generate cannot take it one step at a time"
 _PLAIN = "give it a network that takes plain arrays"
+
+_BATCH, _LENGTH = 1013, 1009
+
+_ALONG_ONE_AXIS = {"iota": "dimension", "sort": "dimension", "concatenate": "dimension", "rev": "dimensions"}
+_ALONG_ONE_AXIS |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis")
+_WINDOWS = "conv_general_dilated", "reduce_window", "fft"
 
 
 class _Refused(Exception):
@@ -85,7 +93,7 @@ def _read_users_code(net: Layer, weights: Weights) -> None:
         kind = unedited(place.layer)
 
         def standing_in(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            if x.shape[:2] != (BATCH, LENGTH):
+            if x.shape[:2] != (_BATCH, _LENGTH):
                 raise _Refused(
                     _refusal(place, "the first axes of its input are not the prompts and the steps")
                 )
@@ -94,7 +102,7 @@ def _read_users_code(net: Layer, weights: Weights) -> None:
 
         def reading(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             program, like = jax.make_jaxpr(layer, return_shape=True)(weights, x)
-            if reason := crossing(program.jaxpr):
+            if reason := _crossing(program.jaxpr):
                 raise _Refused(_refusal(place, f"{reason}; {ONLY_BUILT_INS}"))
             return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like), ()
 
@@ -104,7 +112,7 @@ def _read_users_code(net: Layer, weights: Weights) -> None:
 
     try:
         jax.eval_shape(
-            rewrite_places(net, watched), weights, jax.ShapeDtypeStruct((BATCH, LENGTH), jnp.int32)
+            rewrite_places(net, watched), weights, jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)
         )
     except _Refused as refused:
         raise refused.args[0] from None
@@ -133,3 +141,40 @@ def _known_fault(layer: Layer) -> str | None:
 
 def _refusal(place: Place, reason: str) -> LayerError:
     return LayerError(f"{_CANNOT}: {reason}", place.path, place.name)
+
+
+def _crossing(program: Any) -> str | None:
+    """The first operation in a jaxpr that mixes or counts the steps or the examples, in words.
+
+    The program is traced with two large primes as the batch and the length. An axis then runs along time
+    exactly if the length divides its size, however the code has moved or merged the axes, and
+    likewise for the batch.
+    """
+    for operation in program.eqns:
+        for size, what in (_LENGTH, "steps"), (_BATCH, "examples"):
+            if _crosses(operation, size):
+                return f"its operation {operation.primitive.name} works across the {what}"
+        for inner in programs_in(operation.params.values()):
+            if found := _crossing(inner):
+                return found
+    return None
+
+
+def _crosses(operation: Any, size: int) -> bool:
+    def marked_axes(variable: Any) -> list[int]:
+        return [axis for axis, n in enumerate(getattr(variable.aval, "shape", ())) if n and n % size == 0]
+
+    name, settings = operation.primitive.name, operation.params
+    outputs, is_given = list(map(marked_axes, operation.outvars)), any(map(marked_axes, operation.invars))
+    if name == "scan":
+        return bool(settings["length"] % size == 0)
+    if any(programs_in(settings.values())) and not name.startswith(("reduce", "scatter")):
+        return False  # It only calls other programs, which are read in their turn.
+    if name in _ALONG_ONE_AXIS:
+        along = settings[_ALONG_ONE_AXIS[name]]
+        if not set(outputs[0]).isdisjoint(along if isinstance(along, tuple) else [along]):
+            return True
+    if name.startswith(_WINDOWS) and size == _LENGTH:
+        return is_given
+    # A sum or a slice loses the axis or changes its size, and a table of pairs of steps has it twice.
+    return any(len(axes) > 1 or (is_given and not axes) for axes in outputs)

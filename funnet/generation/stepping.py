@@ -1,7 +1,8 @@
 """A simplified network, rewritten so that its layers read what came before from a `Past`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,22 @@ from funnet.core.builtin import unedited
 from funnet.core.chain import connect
 from funnet.core.layer import Layer
 from funnet.core.types import Tree, Weights
-from funnet.cpu import dense
+from funnet.cpu.attention import attention_step
+from funnet.cpu.attention import mix as native_mix
+from funnet.cpu.barrier import barrier
+from funnet.cpu.dense import dense_input_gradient
+from funnet.cpu.library import choice
 from funnet.cpu.rewrite import native
 from funnet.cpu.swapping import suit_the_kernels
-from funnet.generation.attending import attend
-from funnet.generation.past import Past
+from funnet.generation.past import Appended, Past
 from funnet.guards.sliding import sizes
-from funnet.kernels.origins import noting_blocks
+from funnet.kernels.attention import AttentionMask, mix
+from funnet.kernels.origins import as_block, noting_blocks
 from funnet.kernels.precision import wide
 from funnet.kernels.rows import take_rows
 from funnet.layers.convolution import conv1d
+from funnet.layers.dense import dense
+from funnet.layers.heads import merge_heads, rotated, shared, split_heads, turns_at
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.padding.masks import masked
 from funnet.padding.padded import Padded
@@ -52,7 +59,7 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
         case "dense" if is_last:
             return of(lambda weights, x: native(layer)(weights, needed(x)))
         case "attention":
-            return of(partial(attend, settings, past))
+            return of(partial(_attending, settings, past))
         case "position_embedding":
             return of(partial(_positioned, past))
         case "conv1d":
@@ -121,5 +128,32 @@ def _reversible(f: Layer, g: Layer, times: int, past: Past, weights: Weights, x:
 def _scores(table: jax.Array, hidden: jax.Array) -> jax.Array:
     """`hidden @ tableᵀ`, which is also a dense layer's `dx`."""
     if hidden.ndim == 2 and suit_the_kernels(table, hidden):
-        return dense.dense_input_gradient(hidden, table)
+        return dense_input_gradient(hidden, table)
     return hidden @ table.T.astype(hidden.dtype)
+
+
+def _attending(settings: Mapping[str, Any], past: Past, weights: Weights, x: jax.Array) -> jax.Array:
+    """Causal attention, which remembers its keys and values as `(batch, kv_heads, columns, width)`."""
+    heads, base, positions = settings["heads"], settings["rotary"], past.positions(x.shape[1])
+    kv_heads = settings["kv_heads"] or heads
+    x = masked(x, positions >= 0)
+    q = split_heads(_projected(weights["query"], x), heads)
+    k = split_heads(_projected(weights["key"], x), kv_heads)
+    v = split_heads(_projected(weights["value"], x), kv_heads)
+    earlier, is_native = past.recall(), suit_the_kernels((), q) and choice().instruction_set is not None
+    turns = turns_at(positions, q, base, barrier if is_native else jax.lax.optimization_barrier)
+    q, k = rotated(q, turns), rotated(k, turns)
+    if past.is_prompt:
+        visible = AttentionMask(positions, jnp.where(positions >= 0, positions, x.shape[1]), ordered=True)
+        mixed, _ = (native_mix if is_native else mix)(q, shared(k, heads), shared(v, heads), visible, None)
+    else:
+        keys, values = (as_block(each.values) for each in earlier)
+        step = attention_step if is_native else attention_step.__wrapped__  # type: ignore[attr-defined]
+        where = keys.number, past.first, jnp.int32(past.start)
+        mixed = step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
+    past.remember((Appended(k.swapaxes(1, 2)), Appended(v.swapaxes(1, 2))))
+    return _projected(weights["out"], merge_heads(mixed))
+
+
+def _projected(weights: Weights, x: jax.Array) -> jax.Array:
+    return native(dense(weights["kernel"].shape[-1], bias="bias" in weights))(weights, x)

@@ -1,7 +1,9 @@
 """The examples' gradients of a whole network, from the products that its backward pass sent."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +13,9 @@ from funnet.core.gradients import add_gradients, as_gradient
 from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
+from funnet.kernels.per_example import Each, Product
 from funnet.kernels.precision import wide
 from funnet.per_example.measures import Factors, Uses
-from funnet.per_example.rescaling import rescaled
 
 _SHORTEST = 1e-10  # In a shorter gradient, the terms whose squares underflow could matter.
 
@@ -114,9 +116,18 @@ class ExampleGradients:
         )
 
     def _alone(self, example: jax.Array) -> tuple["ExampleGradients", jax.Array]:
-        """One example's share, divided by `2 ** exponent`, and that exponent."""
-        products, exponent = rescaled(self._products, example)
-        return ExampleGradients(self._grads, products, 1), exponent
+        """One example's share, divided by `2 ** exponent`, and that exponent.
+
+        In float32, the square of 1e20 is infinite and that of 1e-20 is zero. After the division, which rounds
+        nothing, the gradient has its largest term near 1.
+        """
+        split = [_split_calls(each, example) for each in self._products]
+        largest = jnp.nan_to_num(jnp.stack([own.max(initial=-jnp.inf) for _, own in split]).max())
+        products = [
+            replace(each, value=_times(product, 2 ** (own - largest)))
+            for each, (product, own) in zip(self._products, split, strict=True)
+        ]
+        return ExampleGradients(self._grads, products, 1), largest
 
     def _nested(self, measure: Callable[[Uses], jax.Array]) -> Weights:
         leaves = [
@@ -124,3 +135,38 @@ class ExampleGradients:
             for path, grad in by_path(self._grads).items()
         ]
         return jax.tree.unflatten(jax.tree.structure(self._grads), leaves)
+
+
+def _split_calls(message: Message, example: jax.Array) -> tuple[Product, jax.Array]:
+    def split(product: Product) -> tuple[Product, jax.Array]:
+        return _split(jax.tree.map(lambda leaf: leaf[example][None], product))
+
+    function: Any = split
+    for _ in range(message.seal.ndim):
+        function = jax.vmap(function)
+    return function(message.value)
+
+
+def _split(product: Product) -> tuple[Product, jax.Array]:
+    """The product with rows whose largest entries are near 1, and the exponent that each position lost."""
+    if isinstance(product, Each):
+        rows, exponents = _split_rows(product.values.reshape(1, -1))
+        return Each(rows), exponents
+    outer = product.outer()
+    left, of_left = (outer.left, 0) if outer.is_lookup else _split_rows(outer.left)
+    right, of_right = _split_rows(outer.right)
+    return replace(outer, left=left, right=right), of_left + of_right
+
+
+def _split_rows(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A row of zeros has the exponent −∞. The largest floats have one whose inverse power would underflow."""
+    rows = rows.astype(wide(rows.dtype))
+    most = -jnp.finfo(rows.dtype).minexp  # type: ignore[no-untyped-call]
+    exponents = jnp.minimum(jnp.floor(jnp.log2(abs(rows).max(axis=-1, keepdims=True, initial=0))), most)
+    return rows * 2 ** -jnp.maximum(exponents, -most), exponents
+
+
+def _times(product: Any, scales: jax.Array) -> Product:
+    if isinstance(product, Each):
+        return Each(product.values * scales)
+    return replace(product, right=product.right * scales)

@@ -1,19 +1,35 @@
 """Whether each example has a gradient of its own. It has none if a layer lets one example affect another."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from funnet.analysis.places import places
-from funnet.analysis.trials import Call, calls_in, first_fault
-from funnet.core.builtin import kind_inside
-from funnet.core.errors import LayerError
-from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer, layers_in, under_rules
-from funnet.core.mode import Mode
-from funnet.core.types import Tree, Weights
-from funnet.per_example.batches import batch_of, is_plain_builtin
-from funnet.per_example.trial import NO_OWN_GRADIENT, objection
+import jax
+import jax.numpy as jnp
+import numpy as np
 
+from funnet.analysis.places import places
+from funnet.analysis.recording import jit_quickly
+from funnet.analysis.trials import Call, calls_in, first_fault, random_weight
+from funnet.core.builtin import kind_inside
+from funnet.core.calls import Part
+from funnet.core.errors import LayerError, describe
+from funnet.core.gradients import ShapeTree, as_gradient, is_float
+from funnet.core.layer import Layer, layers_in, under_rules
+from funnet.core.messages import opened
+from funnet.core.mode import Mode
+from funnet.core.notes import PenaltyNote, map_notes, notes_in
+from funnet.core.paths import by_path
+from funnet.core.state import is_state
+from funnet.core.types import Tree, Weights
+from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
+from funnet.per_example.gradients import ExampleGradients
+from funnet.per_example.rewrite import showing_products
+
+_NO_OWN_GRADIENT = "so an example has no gradient of its own"
+_FEW = 7  # A prime, so that few shifts or groupings of the batch leave every example in its place.
 _PASSED = WeakKeyDictionary[Layer, set[Any]]()
 
 
@@ -31,12 +47,14 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
     for place in every:
         if _is_batch_norm(place.layer) and any(each.is_training for each in calls[place.number]):
             advice = "use layer_norm or group_norm, or freeze it"
-            reason = f"its batch statistics tie the examples together, {NO_OWN_GRADIENT}; {advice}"
+            reason = f"its batch statistics tie the examples together, {_NO_OWN_GRADIENT}; {advice}"
             raise LayerError(reason, place.path, place.name)
 
     def objection_to(call: Call) -> str | None:
         own, given = call.arguments.tree
-        return objection(call.layer, own, given, call.is_training) if batch_of(given) == batch_of(x) else None
+        return (
+            _objection(call.layer, own, given, call.is_training) if batch_of(given) == batch_of(x) else None
+        )
 
     unknown = [place for place in every if not is_plain_builtin(place.layer)]
     if fault := first_fault(unknown, calls, objection_to):
@@ -47,3 +65,113 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
 
 def _is_batch_norm(layer: Layer) -> bool:
     return kind_inside(layer) == "batch_norm"
+
+
+class _Results(NamedTuple):
+    """`by_example` are arrays with the batch first. `summed` adds up the examples' shares of `grads`."""
+
+    by_example: Tree
+    norms: jax.Array
+    grads: Weights
+    summed: Weights
+
+
+def _objection(layer: Layer, weights: Weights, x: Tree, is_training: bool) -> str | None:
+    """Why the layer fails a trial on random examples, if it does. `weights` and `x` are shapes."""
+
+    def mode() -> Mode:
+        return Mode(is_training, jax.random.key(0))
+
+    for batch in _FEW, batch_of(x):
+        inputs = with_batch(x, batch)
+        try:
+            y = jax.eval_shape(lambda weights, x: layer(weights, x, mode()), weights, inputs)
+        except Exception:  # It may take only some batch sizes.
+            continue
+        if any(leaf.shape[:1] != (batch,) for leaf in jax.tree.leaves(y)):
+            return (
+                f"it turns {describe(inputs)} into {describe(y)}, whose first axis is not the batch, "
+                f"{_NO_OWN_GRADIENT}; put it inside one wire, with the layers that bring the batch back"
+            )
+        try:
+            with jax.default_matmul_precision("highest"):
+                run = jit_quickly(partial(_results, layer, mode)).lower(weights, inputs, y).compile()
+            return _judged(run, weights, (inputs, y), batch)
+        except Exception:  # It closes over traced values, or has a fault that the real pass will name.
+            continue
+    return None
+
+
+def _results(layer: Layer, mode: Callable[[], Mode], weights: Weights, x: Tree, dy: Tree) -> _Results:
+    def there_and_back(layer: Layer) -> Any:
+        y, cache = Part(layer).forward(weights, x, mode())
+        cache = map_notes(cache, PenaltyNote, lambda note: replace(note, dvalues=jnp.ones_like(note.values)))
+        dx, grads = Part(layer).unchecked_backward(weights, cache, as_gradient(dy, y))
+        return (y, dx, [note.values.T for note in notes_in(cache, PenaltyNote)]), *opened(grads)
+
+    by_example, grads, _ = there_and_back(layer)
+    each = ExampleGradients(grads, there_and_back(showing_products(layer))[2], batch_of(x))
+    return _Results(by_example, each.quick_norms, grads, each.scaled_mean(jnp.ones(batch_of(x))))
+
+
+def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch: int) -> str | None:
+    rng = np.random.default_rng(0)
+    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
+
+    def draw(id_: int) -> Tree:
+        x, dy = jax.tree.map(partial(_random_input, rng, id_), inputs)
+        return x, jax.tree.map(lambda d: rng.normal(size=d.shape).astype(d.dtype) if is_float(d) else d, dy)
+
+    first, second = draw(1), draw(0)
+    found = run(weights, *first)
+    for kept in _halves(batch):
+        other = run(weights, *jax.tree.map(partial(_mixed, kept), first, second))
+        pairs = zip(jax.tree.leaves(found.by_example), jax.tree.leaves(other.by_example), strict=True)
+        # The others may decide which way a norm is computed, and so how it rounds.
+        for a, b, tolerance in (*((a, b, 1e-6) for a, b in pairs), (found.norms, other.norms, 1e-3)):
+            if a.shape[:1] == (batch,) and _differ(np.asarray(a)[kept], np.asarray(b)[kept], tolerance):
+                return f"one example's results depend on the others in the batch, {_NO_OWN_GRADIENT}"
+    grads, summed = by_path(found.grads), by_path(found.summed)
+    floor = max(map(_length, grads.values()), default=0) / 100
+    for path, grad in grads.items():
+        if _differ(np.asarray(grad), np.asarray(summed[path]), 1e-3, floor):
+            return (
+                f"a batch's gradient of {path or 'its weight'} is not the mean of the examples' own. "
+                "Look for products that disagree with the backward, a rule that is not linear in dy, or a "
+                "use of the batch size"
+            )
+    return None
+
+
+def _halves(batch: int) -> Iterator[np.ndarray]:
+    """Masks such that for any two examples, one mask has the first and not the second."""
+    for bit in range((batch - 1).bit_length()):
+        is_set = np.arange(batch) >> bit & 1 == 1
+        yield from (is_set, ~is_set)
+
+
+def _mixed(kept: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """`first`, with the examples of `second` wherever they are not kept."""
+    if first.shape[:1] != kept.shape:
+        return first
+    return np.where(kept.reshape(-1, *(1,) * (first.ndim - 1)), first, second)
+
+
+def _random_input(rng: np.random.Generator, id_: int, like: Any) -> np.ndarray:
+    """Positive values suit most functions, and small ids any table. A mask is all true."""
+    if is_float(like):
+        return rng.uniform(0.1, 0.9, like.shape).astype(like.dtype)
+    return np.full(like.shape, True if like.dtype == bool else id_, like.dtype)
+
+
+def _differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) -> bool:
+    """By more than rounding explains. Entries that are not finite say nothing."""
+    if is_float(a):
+        tolerance = max(tolerance, 16 * float(jnp.finfo(a.dtype).eps))  # type: ignore[no-untyped-call]
+    a, b = a.astype(np.complex128), b.astype(np.complex128)
+    is_finite = np.isfinite(a) & np.isfinite(b)
+    return _length(a[is_finite] - b[is_finite]) > tolerance * (_length(a[is_finite]) + floor)
+
+
+def _length(array: Any) -> float:
+    return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))
