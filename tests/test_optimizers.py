@@ -45,7 +45,7 @@ ARGUMENTS = {
     "learning_rate": 0.05,
     "step_size": -0.05,
     "sync_period": 2,
-    "key": 1,
+    **dict.fromkeys(["key", "seed"], 1),
     "rank": 2,
     "adv_optimizer": optax.chain(contrib.normalize(), optax.sgd(0.01)),
     "should_transform_fn": lambda step: step % 2 == 0,
