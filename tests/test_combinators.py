@@ -225,6 +225,21 @@ def test_a_drifting_reversible_stack_has_second_derivatives_and_works_under_vmap
     assert_rows_close(with_curvature(by_hand), expected, 1e-3)
 
 
+@pytest.mark.slow
+def test_probe_shows_each_call_of_a_drifting_reversible_stack_once():
+    part, times, _, _ = DRIFTING["one feature"]
+    net, x = fn.reversible(part, part, times), jax.random.normal(KEY, (4, 2))
+    weights = net.init(KEY, x)
+    expected = jax.grad(lambda weights: (unrolled(part, weights, x) * x).sum())(weights)
+
+    def probed(x):
+        return fn.probe(net, weights, x, dy=x)
+
+    for found in probed(x), jax.jit(probed)(x):
+        assert [row.path for row in found.rows] == ["", *"fg" * times]
+        assert_rows_close(found[""].grads, expected, 1e-3)
+
+
 def test_repeat_draws_each_layer_s_weights_apart():
     kernels = fn.repeat(fn.dense(4), 3).init(KEY, X)["kernel"]
     assert kernels.shape == (3, 4, 4) and len({kernel.tobytes() for kernel in np.asarray(kernels)}) == 3

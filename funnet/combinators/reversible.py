@@ -106,7 +106,8 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
             def if_earlier(halves: Tree, at: jax.Array) -> tuple[Tree, None]:
                 return cond(at < number, block, lambda halves, at: halves, halves, at), None
 
-            return scan(if_earlier, cache.first, numbers)[0]
+            with jax.disable_jit(False):  # `probe` unrolls loops, and would trace this one for every block.
+                return scan(if_earlier, cache.first, numbers)[0]
 
         def checked(half: jax.Array, side: int, number: jax.Array) -> jax.Array:
             has_drifted = _misses(half, cache.fingerprints[side][number], dy.dtype)
