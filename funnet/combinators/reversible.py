@@ -11,7 +11,7 @@ from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part
 from funnet.core.combinator import Parts, Rebuild, combinator
-from funnet.core.control import cond, scan
+from funnet.core.control import scan
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
@@ -104,14 +104,14 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
                 return run(f, g, halves, *jax.tree.map(lambda stack: stack[at], blocks))[0]
 
             def if_earlier(halves: Tree, at: jax.Array) -> tuple[Tree, None]:
-                return cond(at < number, block, lambda halves, at: halves, halves, at), None
+                return jax.lax.cond(at < number, block, lambda halves, at: halves, halves, at), None
 
             with jax.disable_jit(False):  # `probe` unrolls loops, and would trace this one for every block.
-                return scan(if_earlier, cache.first, numbers)[0]
+                return jax.lax.scan(if_earlier, cache.first, numbers)[0]
 
         def checked(half: jax.Array, side: int, number: jax.Array) -> jax.Array:
             has_drifted = _misses(half, cache.fingerprints[side][number], dy.dtype)
-            return cond(has_drifted, lambda: input_of(number)[side], lambda: half)
+            return jax.lax.cond(has_drifted, lambda: input_of(number)[side], lambda: half)
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Weights]:
             (a, b, da, db), ((weights, mode), number, notes) = halves, each
