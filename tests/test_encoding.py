@@ -182,11 +182,11 @@ def test_the_labels_of_new_rows_are_not_read(file, header, labels):
     assert fn.datasets.read_features(file(rows), metadata).tolist() == [[39, 7.5], [25, 1.5]]
 
 
-@pytest.mark.parametrize("facts", [{"classes": ["0", "1"]}, {"counts_rows": False}])
+@pytest.mark.parametrize("facts", [{"classes": ["a", "b"], "whole_range": [0, 1]}, {"whole_range": None}])
 def test_ids_in_place_of_the_labels_do_not_shift_the_features(file, facts):
     with pytest.raises(ValueError, match="column 3, where training had the labels, may be a feature"):
         fn.datasets.read_features(
-            file("1,7,40\n2,5,9\n3,8,2\n"), {"columns": ["", ""], "label_at": 2} | facts
+            file("4017,7,40\n2,5,9\n93,8,2\n"), {"columns": ["", ""], "label_at": 2} | facts
         )
 
 
@@ -241,3 +241,12 @@ def test_a_category_is_known_however_its_accent_is_coded(tmp_path):
     metadata = fn.datasets.fit_encoding(table, table.x).metadata
     path.write_text("city,days\nKo\u0308ln,4\n", "utf-8")
     assert fn.datasets.read_features(path, metadata).tolist() == [[0, 1, 4]]
+
+
+def test_new_rows_keep_to_the_model_s_own_header_and_to_their_numbers(file):
+    years, area = {"columns": ["2019", "2020", "2021"]}, {"columns": ["area"], "label_at": 1}
+    assert fn.datasets.read_features(file("2021,2020,2019\n1,2,3\n"), years).tolist() == [[3, 2, 1]]
+    assert len(fn.datasets.read_features(file("2019,2020,2021\n1,1,1\n2,2,2\n3,3,3\n"), years)) == 3
+    assert fn.datasets.read_features(file("area\n120,5\n"), area, decimal=",").tolist() == [[120.5]]
+    with pytest.raises(ValueError, match="line 2, has 2 of the table's 1 cells"):
+        fn.datasets.read_features(file("area\n120,5\n130,5\n"), area)

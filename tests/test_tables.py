@@ -308,7 +308,13 @@ def test_amounts_and_measurements_with_many_digits_are_read(read, values):
 
 @pytest.mark.parametrize(
     ("top", "labels"),
-    [("400,410,420,kind", "ab"), ("2019,2020,2021,2022", "01"), ("532,405,850,980", "01")],
+    [
+        ("400,410,420,kind", "ab"),
+        ("2019,2020,2021,2022", "01"),
+        ("532,405,850,980", "01"),
+        ("0,1,2,0", "ab"),
+        ("0,1,2,0", "01"),
+    ],
 )
 def test_a_header_of_numbers_is_asked_about(read, top, labels):
     content = f"{top}\n" + beside(NOISE[::-1, 0], "", labels * 20)
@@ -316,6 +322,30 @@ def test_a_header_of_numbers_is_asked_about(read, top, labels):
         read(content, label=4)
     assert read(content, label=4, header=True).columns == tuple(top.split(",")[:3])
     assert [len(read(content, label=4, header=header).x) for header in (True, False)] == [40, 41]
+
+
+def test_a_first_row_of_words_is_asked_about_if_some_come_again(read):
+    for content, rows in (
+        ("3+,male,yes\n" + "0,male,no\n1,female,yes\n2,female,no\n3+,female,no\n3+,male,yes\n" * 5, 26),
+        ("link,sex,spam\n" + "yes,male,spam\nno,female,ham\nyes,female,ham\nno,male,spam\n" * 5, 21),
+    ):
+        with pytest.raises(ValueError, match="could be a header or a row of data"):
+            read(content, label=3, text=True)
+        assert len(read(content, label=3, text=True, header=False).x) == rows
+    assert len(read(content, label="spam", text=True).x) == 20
+
+
+def test_what_numpy_and_pandas_write_is_read(read):
+    rows = "1.5 2.5 0\n3.5 1.5 1\n2.5 0.5 0\n"
+    assert read("# a b y\n" + rows).columns == ("a", "b")
+    assert read("# measured in the lab\n" + rows).columns == read("# my data\n" + rows).columns == ("", "")
+    assert read(",a,kind\n0,1.5,x\n1,2.5,y\n0,3.5,x\n").columns == ("a",)
+
+
+def test_a_class_may_be_spelled_like_a_gap(read):
+    with pytest.raises(ValueError, match=re.escape("unless you take that for a class (keep=[2], --keep 2)")):
+        read("a,region\n1.5,NA\n2.5,EU\n")
+    assert read("a,region\n1.5,NA\n2.5,EU\n", keep="region").classes == ("EU", "NA")
 
 
 def test_a_row_that_equals_a_header_of_numbers_is_kept(read):
@@ -381,6 +411,8 @@ def test_what_is_ambiguous_can_be_stated(read):
     [
         ("", "is empty"),
         (LINES[0], "has no rows of data"),
+        ("preis\tart\n2.569\ta\n850\tb\n", "has '2.569', which could be a fraction or thousands"),
+        ('a,k,note\n1.5,x,ok\n2.5,y,"\n3.5,x,"\n4.5,y,ok\n', "is a quote left open?"),
         ("Drinks, hot, cold, and others\n" + CLEAN, "line 2, column 1 (Drinks) has 'width'"),
         ("cat,1,,,\n" + "dog,1,2,3,4.5\ncat,2,3,4,5.5\n" * 3, "line 1, column 3 is empty"),
         (written(header=None) * 30 + "1,2,3,water,5\n", "line 451, has 5 of the table's 4 cells"),

@@ -53,8 +53,9 @@ class Cells:
 
         # `1,234` needs other numbers to show the decimal mark. Beside semicolons, that is seldom a point.
         if not (decimal or shown == "," or (shown and self._separator != ";")):
-            marks = ",." if self._separator == ";" and not shown else ","
             for at, texts in [*enumerate(sample), *((at, self.distinct(at)) for at in self.spelled)]:
+                is_mixed = self._separator == "\t" and any(map(str.isdecimal, texts))  # As in 850 and 1.200.
+                marks = ",." if not shown and (self._separator == ";" or is_mixed) else ","
                 if doubt := [own for own in texts if set(marks) & set(own) and marks_of(own) == ".,"]:
                     raise ValueError(
                         f"{self.place(doubt[0], at)}, which could be a fraction or thousands; "
@@ -138,9 +139,13 @@ class Cells:
         return remarks
 
     def _require_whole(self, line: int, row: list[str], least: int) -> None:
-        mark, width = re.escape(self._separator), len(self.names)
-        if any(len(re.findall(rf"\d{mark}", cell)) >= max(width - 1, 1) for cell in row if "\n" in cell):
-            raise csv.Error(f"a cell of line {line} has other rows in it")
+        mark, width = self._separator, len(self.names)
+        for cell in (
+            cell for cell in row if "\n" in cell
+        ):  # Two stray quotes enclose whole rows' separators.
+            has_numbers = any(map(marks_of, cell.replace("\n", mark).split(mark)))
+            if has_numbers and cell.count(mark) == cell.count("\n") * (width - 1):
+                raise csv.Error(f"a cell of line {line} has other rows in it")
         if len(row) < least or "".join(row[width:]).strip():
             raise ValueError(
                 f"{self.path}, line {line}, has {len(row)} of the table's {width} cells; correct or remove "
@@ -160,6 +165,8 @@ def read_cells(path: Path, names: Iterable[str] = (), **form: Any) -> Cells:
         require_flag(header, "header")
     try:
         text = read_text(path, form.get("encoding"))
+        if decimal == "," and not re.search(r'[";|\t ]', text):  # Then the commas cannot part cells too.
+            separator = separator or ";"
         layout = find_layout(path, text, separator, header, {tidy(name).casefold() for name in names})
         return Cells(path, text, layout, decimal)
     except csv.Error as error:

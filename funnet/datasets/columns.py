@@ -39,10 +39,16 @@ def id_columns(cells: Cells, columns: list[int]) -> list[int]:
         is_named = _ID_NAME.fullmatch(name) if name else any(cells.names) and at == columns[0]
         if not (is_named or (_COUNTER_NAME.fullmatch(name) and (cells.is_text(at) or counts(own)))):
             return False
-        distinct = np.unique(own) if (abs(own) < 2**53).all() else cells.distinct(at)
-        return len(distinct) == len(own) and np.array_equal(own, own.round(), equal_nan=True)
+        if name.casefold() in ("", "unnamed: 0") and (own % 1 == 0).all():
+            return True  # The index of pandas repeats where frames were joined.
+        return are_ids(own) if (abs(own) < 2**53).all() else len(cells.distinct(at)) == len(own)
 
     return list(filter(has_ids, columns))
+
+
+def are_ids(column: np.ndarray) -> bool:
+    """Whether numbers are whole, and all different."""
+    return bool((column % 1 == 0).all()) and len(np.unique(column)) == len(column)
 
 
 def either_way(cells: Cells, column: int) -> str:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from funnet.core.foreign import as_arrays
-from funnet.datasets.columns import counts
 from funnet.datasets.tables import Table
 
 
@@ -61,8 +60,9 @@ def fit_encoding(table: Table, x: ArrayLike) -> Encoding:
 def layout_of(table: Table) -> dict[str, Any]:
     """What a model has to record of its table, for the same columns to be found in another."""
     ignored = {"ignored_at": list(table._ignored_at)} if table._ignored_at else {}
-    counter = {"counts_rows": counts(table.x[:, 0])}
-    return {"columns": list(table.columns), "label_at": table.label_at, **counter, **ignored}
+    first = table.x[:, 0][np.isfinite(table.x[:, 0])]  # By this, a first column of ids is told from it.
+    span = [float(first.min()), float(first.max())] if first.size and not (first % 1).any() else None
+    return {"columns": list(table.columns), "label_at": table.label_at, "whole_range": span, **ignored}
 
 
 def encode(x: np.ndarray, categories: tuple[tuple[str, ...], ...], rules: list[dict[str, Any]]) -> np.ndarray:

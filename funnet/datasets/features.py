@@ -82,13 +82,16 @@ def coded(cells: Cells, column: int, categories: Sequence[str]) -> np.ndarray:
     )
 
 
-def read_classes(cells: Cells, at: int) -> tuple[list[str], np.ndarray]:
+def read_classes(cells: Cells, at: int, has_gaps: bool) -> tuple[list[str], np.ndarray]:
     """The classes, and each row's index into them or -1 for a gap. Labels are text, but `1.0` is `1`."""
     texts = cells.distinct(at)
     values = {text: number(text, cells.mark) for text in texts}
     are_numbers = not cells.words(at).any() and not all(map(math.isnan, values.values()))
-    given = [text for text in texts if not (math.isnan(values[text]) if are_numbers else is_gap(text))]
-    if are_numbers and (fractions := [t for t in given if values[t] % 1 and not re.search("[%$€£]", t)]):
+    gaps = {
+        text for text in texts if has_gaps and (math.isnan(values[text]) if are_numbers else is_gap(text))
+    }
+    given = [text for text in texts if text and text not in gaps]
+    if are_numbers and (fractions := [t for t in given if values[t] % 1 > 0 and not re.search("[%$€£]", t)]):
         raise ValueError(
             f"{cells.place(fractions[0], at)}, but labels must be text or whole numbers; "
             "to predict a number, ask for regression (regression=True, --regression)"
@@ -133,7 +136,7 @@ def require_no_totals(cells: Cells, columns: list[int]) -> None:
         agrees = np.isclose(own, terms.sum(axis=0), rtol=1e-3, atol=0)
         if named[row] and row == last and len(terms) > 3:
             agrees |= np.isclose(own, terms.mean(axis=0), rtol=1e-2, atol=0)
-        is_large = np.count_nonzero(terms[:, agrees]) > 5 and (abs(own) > abs(terms))[:, agrees].all(0).any()
+        is_large = len(terms) > 3 and (abs(own) > abs(terms))[:, agrees].all(0).any()
         return len(terms) > 1 and 2 * agrees.sum() > len(used) and bool(named[row] or is_large)
 
     rows = np.flatnonzero(named).tolist() if named.mean() <= 1 / 3 else []

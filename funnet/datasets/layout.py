@@ -45,7 +45,8 @@ def find_layout(path: Path, text: str, separator: str | None, header: bool | Non
 
     def is_title(line: int) -> bool:
         is_comment = sample[line][0].startswith("# ") and len(sample[line]) != filled
-        return is_comment or (is_word(sample[line][0]) and 2 * sum(map(bool, sample[line])) <= filled)
+        is_short = is_word(sample[line][0]) and 2 * sum(map(bool, sample[line])) <= filled
+        return is_comment or (is_short and {cell.casefold() for cell in sample[line]} != names)
 
     titles = list(itertools.takewhile(is_title, list(sample)[:-1]))
     (line, top), *below = list(sample.items())[len(titles) :]
@@ -58,11 +59,11 @@ def find_layout(path: Path, text: str, separator: str | None, header: bool | Non
         titles = list(itertools.takewhile(lambda line: len(sample[line]) != len(top), titles))
         return Layout(separator, [""] * len(top), dict(list(sample.items())[len(titles) :]), titles)
     if not below:
-        raise ValueError(f"{path} has no rows of data")
+        raise ValueError(f"{path} has no rows of data, unless line {line} is one (header=False, --no-header)")
     while not top[-1] and not any(any(row[len(top) - 1 :]) for _, row in below):
         top.pop()  # Each line ends with a separator.
     first = below[0][1]
-    is_from_r = len(first) == len(top) + 1 and first[-1] and "." not in first[0]  # It names no row names.
+    is_from_r = len(first) - 1 == len(top) > 1 and first[-1] and "." not in first[0]  # It names no row names.
     named = [""] * bool(is_from_r) + [name.removeprefix("# ") for name in top]
     return Layout(separator, named, dict(below), titles)
 
@@ -74,7 +75,7 @@ def _sample(text: str, separator: str) -> dict[int, list[str]]:
         if len(sample) >= min(_SAMPLE_ROWS, 10 + _SAMPLE_CELLS // (len(row) + 1)):
             break
         if any(row := list(map(tidy, row))):
-            sample[line] = row
+            sample[line] = [" ".join(row[:2]), *row[2:]] if row[0] == "#" and separator == " " else row
     return sample
 
 
@@ -92,33 +93,37 @@ def _separator(start: str) -> str:
 def _is_header(top: list[str], below: list[list[str]], names: Set[str]) -> bool | None:
     """Whether the `top` row names the columns, or `None` if the rows leave that open."""
     columns = list(itertools.zip_longest(top, *below, fillvalue=""))
-    is_numeric = [sum(map(is_number, own[1:])) >= max(1, sum(map(is_word, own[1:]))) for own in columns]
-    above_numbers = list(itertools.compress(top, is_numeric))
-    texts = [own for own, numeric in zip(columns, is_numeric, strict=True) if is_word(own[0]) and not numeric]
-    if any(map(is_word, above_numbers)) and not any(map(is_number, above_numbers)):
-        return True
-    if any(own[0] in own[1:] for own in texts):  # A word that comes again is a value.
-        return False
-    if (names | LABEL_NAMES) & {cell.casefold() for cell in top if is_word(cell)}:
+    numeric = [own for own in columns if sum(map(is_number, own[1:])) >= max(1, sum(map(is_word, own[1:])))]
+    words = [own for own in columns if is_word(own[0])]
+    lower = {cell.casefold() for cell in top}
+
+    is_named = any(is_word(cell) and cell in names | LABEL_NAMES for cell in lower)
+    is_heading = any(is_word(own[0]) for own in numeric) and not any(is_number(own[0]) for own in numeric)
+    is_alone = any(own[0] not in own[1:] and 0 < len(set(own[1:])) < 0.7 * len(below) for own in words)
+    others = [row for row in below if row != top or not is_heading]  # A header may be repeated.
+    if any(is_word(cell) and cell in row[at : at + 1] for at, cell in enumerate(top) for row in others):
+        # A word that comes again is a value, though it may be a name too.
+        return (is_named or None) if is_alone else None if is_heading else False
+    if is_heading or is_named or (len(names) > 2 and names <= lower):
         return True
     if len(top) > 2 and top == list(map(str, range(len(top)))):  # pandas names columns so.
         return len(top) > 4 or not all(map(str.isdecimal, itertools.chain(*below))) or None
-    is_alone = any(
-        0 < len(set(own[1:])) < 0.7 * len(below) for own in texts
-    )  # It is above a few other words.
     if all(map(is_word, top)) and names != {""}:
         return is_alone or (not below and len(names) < 2) or None
-    is_doubtful = names != {""} and (is_alone or _stands_out([own for own in columns if is_number(own[0])]))
-    return None if is_doubtful or any(map(is_word, above_numbers)) else False
+    is_odd = is_alone or (bool(names) and names <= lower) or _stands_out(columns)
+    return None if any(is_word(own[0]) for own in numeric) or (is_odd and names != {""}) else False
 
 
 def _stands_out(columns: list[tuple[str, ...]]) -> bool:
-    """Whether the first row alone is a series, as years and wavelengths are, or lies far from the others."""
+    """Whether the first row's numbers are unlike the others, as years and wavelengths are."""
+    columns = [own for own in columns if is_number(own[0])]
     rows = np.array([[number(cell.replace(",", "."), ".") for cell in own] for own in columns]).T
     if len(rows) < 2:
         return False
     steps, low, high = np.diff(rows), np.fmin.reduce(rows[1:]), np.fmax.reduce(rows[1:])
     is_even = np.isclose(steps, steps[:, :1]).all(axis=1) & steps.all(axis=1)
     is_series = is_even | ((steps > 0).all(axis=1) & (rows % 1 == 0).all(axis=1))
-    is_far = (abs(rows[0] - (low + high) / 2) > 1.5 * (high - low)) & (len(rows) > 5)
-    return bool((len(columns) > 2 and is_series[0] and is_series.mean() < 0.8) or is_far.mean() > 0.5)
+    is_far = abs(rows[0] - (low + high) / 2) > 1.5 * (high - low)
+    is_bare = np.array([own[0].isdecimal() and not any(map(str.isdecimal, own[1:])) for own in columns])
+    is_only_series = len(columns) > 2 and is_series[0] and is_series.mean() < 0.8
+    return bool(is_only_series or (len(rows) > 4 and (is_far | is_bare).mean() > 0.5))

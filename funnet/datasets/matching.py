@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from funnet.datasets.cells import Cells, read_cells
-from funnet.datasets.columns import counts, filled_columns, id_columns
+from funnet.datasets.columns import are_ids, filled_columns, id_columns
 from funnet.datasets.encoding import encode
 from funnet.datasets.features import coded, numbers, require_no_totals
 from funnet.datasets.numerals import is_gap, is_word, tidy
@@ -124,15 +124,13 @@ def _label_column(cells: Cells, used: list[int], usual: int, model: Mapping[str,
     found = [at for at in (usual, used[0], used[-1]) if classes and has_classes(at)]
     if found and (found[0] == usual or any(map(is_word, classes)) or "input_range" in model):
         return found[0]
-    first = cells.values[:, used[0]]
-    is_counter = counts(first) if len(first) > 7 else len(first) > 2 and (np.diff(first) == 1).all()
-    has_ids = usual != used[0] and is_counter and not model.get("counts_rows")
-    if classes:
-        is_shifted = np.nansum(own % 1) or ((found or has_ids) and np.fmin.reduce(own) < np.fmax.reduce(own))
-    elif (is_shifted := has_ids) and "counts_rows" not in model:  # An older file does not say.
+    first, span = cells.values[:, used[0]], model.get("whole_range", [-np.inf, np.inf])
+    fits = span and 2 * span[0] - span[1] <= first.min() and first.max() <= 2 * span[1] - span[0]
+    has_ids = usual != used[0] and are_ids(first) and not fits
+    if not classes and "whole_range" not in model and are_ids(first):  # An older model's file cannot tell.
         warnings.warn(f"in {cells.path}, {cells.column(usual)} is taken for the target", stacklevel=5)
-        return usual
-    if is_shifted:
+    is_no_label = classes and (np.nansum(own % 1) or (found and np.fmin.reduce(own) < np.fmax.reduce(own)))
+    if is_no_label or (has_ids and not cells.is_text(usual) and np.isfinite(own).any()):
         raise ValueError(
             f"{cells.path} has a column more than the model takes, and {cells.column(usual)}, where training "
             "had the labels, may be a feature; remove the column that is no feature"

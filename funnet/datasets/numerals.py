@@ -7,7 +7,7 @@ import statistics
 import unicodedata
 from collections.abc import Iterable
 
-MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"}
+MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _PATTERNS = {
     mark: re.compile(

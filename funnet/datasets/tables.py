@@ -75,6 +75,7 @@ def table(
             no label, or that has only a label.
         keep: Columns to take as they are, although they look like ids or counters, have more digits than
             float32 keeps, or have categories that are spelled nearly alike.
+            Among labels, `NA` is then a class.
         header: Whether the first row, after any titles, names the columns.
         separator: The character between cells. A space stands for any run of spaces and tabs.
         encoding: The name of the file's encoding, such as `"gbk"`.
@@ -107,7 +108,7 @@ def table(
     if regression:
         labels = features.numbers(cells, [at], {}, "regression takes only numbers")[:, 0]
     else:
-        classes, labels = features.read_classes(cells, at)
+        classes, labels = features.read_classes(cells, at, has_gaps=at not in trusted)
     categories = {column: features.categories_of(cells, column) if text else () for column in used}
     codes = {column: features.coded(cells, column, own) for column, own in categories.items() if own}
     x = features.numbers(cells, used, codes)
@@ -160,7 +161,12 @@ def _complete_rows(
         fault = f"{cells.place(row, used[is_gap[row].argmax()])}, so the row has a gap"
         if not has_label[row]:
             fault = f"{cells.place(row, at)}, so the row has no label"
-        remedy = "drop such rows (gaps='drop', --gaps drop), or fill their gaps (gaps='keep', --gaps fill)"
+            if cells.texts(at).iloc[row] and cells.is_text(at):
+                fault += f", unless you take that for a class (keep=[{at + 1}], --keep {at + 1})"
+        remedy = (
+            "drop such rows (gaps='drop', --gaps drop), fill their gaps (gaps='keep', --gaps fill), "
+            "or leave out a column (ignore=, --ignore)"
+        )
         raise ValueError(f"{fault}; {remedy if gaps == 'refuse' else 'every row has a gap'}")
     return kept
 
