@@ -263,3 +263,8 @@ def test_a_layer_that_is_called_at_two_widths_is_told_to_take_two_names():
     with pytest.raises(fn.LayerError, match=r"\(2, 3\) and then on float32\(2, 4\).*two names") as caught:
         net.init(KEY, jnp.ones((2, 3)))
     assert (caught.value.path, caught.value.name) == ("body/step", "dense")
+
+
+def test_a_large_unsigned_integer_keeps_its_value():
+    hashes, net = np.uint32([[3_000_000_007]]), fn.wire(lambda x: (x % 1000, x > 5))
+    assert [each.item() for each in net(net.init(KEY, hashes), hashes)] == [7, True]

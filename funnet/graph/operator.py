@@ -107,7 +107,8 @@ def operator(
             operands = _promoted(x, float)
             y = jnp.asarray(value(*operands), operands[0].dtype)
         else:
-            y = value(*_promoted(x, jnp.int32))
+            is_narrow = jnp.result_type(*_listed(x)).itemsize < 4  # A uint32 would not fit in an int32.
+            y = value(*_promoted(x, jnp.int32 if is_narrow else bool))
         return y, (x, y)
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
