@@ -11,8 +11,8 @@ from funnet.core.types import Tree
 
 def known(array: Any) -> np.ndarray | None:
     """The values of `array`, or `None` under `jit`, where there are none yet."""
-    try:
-        return np.asarray(array)
+    try:  # A tracer is not asked, since JAX searches the whole program to word its refusal.
+        return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
     except jax.errors.TracerArrayConversionError:
         return None
 
