@@ -93,7 +93,7 @@ def test_more_steps_carry_on_to_the_same_bits(tmp_path, every, stop):
 def test_a_run_that_stopped_early_stays_stopped_until_asked_for_more_steps(tmp_path):
     options = dict(every=3, checkpoints=tmp_path)
     assert train(steps=20, callback=lambda run: run.steps == 6, **options).steps == 6
-    assert (train(steps=20, **options).steps, train(steps=21, **options).steps) == (6, 21)
+    assert [train(steps=steps, callback=print, **options).steps for steps in (20, 21)] == [6, 21]
 
 
 def test_the_log_gets_each_step_and_each_validation():

@@ -107,7 +107,7 @@ def test_more_epochs_carry_on_and_a_finished_run_is_returned(tmp_path, interrupt
 def test_a_run_that_stopped_early_stays_stopped_until_asked_for_more(tmp_path):
     options = dict(checkpoints=tmp_path, validation=(X, LABELS), metrics={"accuracy": fn.accuracy})
     first = train(**options, callback=lambda run: len(run.history) == 2)
-    assert_same_run(train(**options), first)
+    assert_same_run(train(**options, callback=lambda run: 1 / 0), first)
     assert len(first.history) == 2
     assert_identical(train(**options, epochs=4).weights, train(epochs=4).weights)
 

@@ -1,5 +1,6 @@
 """A checkpoint belongs to one experiment: the same call carries on, and any other is refused."""
 
+import dataclasses
 import itertools
 import re
 import shutil
@@ -138,6 +139,10 @@ CHANGES = {
     "microbatches": ({}, {"microbatch_size": 2}, "microbatch_size", "None, not 2"),
     "dtype": ({}, {"compute_dtype": "bfloat16"}, "compute_dtype", "None, not bfloat16"),
     "average": ({"average": 0.9}, {"average": 0.5}, "average", "average is 0.9, not 0.5"),
+    "averaging function": (
+        *({"average": lambda _, w, c=c: jax.tree.map(lambda a: c * a, w)} for c in (3.0, 5.0)),
+        *("average", "average computes with 3, not 5"),
+    ),
     "validation": (WATCH, WATCH | {"validation": (-X, LABELS)}, "validation", "validation data's x differs"),
     "score": (
         WATCH | {"keep_best": True},
@@ -224,6 +229,34 @@ def test_a_run_to_resume_must_be_the_folder_s_own(tmp_path):
     )
 
 
+def test_a_run_that_began_from_another_needs_that_one_again(tmp_path):
+    first = train(optimizer=optax.sgd(0.5))
+    run, pruned = (
+        train(epochs=2, resume=first, checkpoints=tmp_path),
+        dataclasses.replace(first, weights=WEIGHTS),
+    )
+    assert_refused(tmp_path, "starting step is 4, not 0", epochs=3)
+    assert_refused(tmp_path, "resumed run's weights/0/bias differs", epochs=3, resume=pruned)
+    assert_same_run(train(epochs=2, resume=first, checkpoints=tmp_path), run)
+    edited = dataclasses.replace(run, weights=WEIGHTS)
+    assert_same_run(train(epochs=3, resume=edited, checkpoints=tmp_path), train(epochs=3, resume=edited))
+
+
+def test_a_run_goes_on_without_the_callback_that_stopped_it(tmp_path):
+    assert train(epochs=3, callback=lambda run: True, checkpoints=tmp_path).steps == 4
+    assert_same_run(train(epochs=3, checkpoints=tmp_path), train(epochs=3))
+
+
+def test_a_checkpoint_s_run_computes_what_its_record_says(tmp_path):
+    rates = [0.1]
+    optimizer = optax.sgd(lambda step: rates[-1])
+    train(optimizer=optimizer, checkpoints=tmp_path / "old")
+    rates.append(0.5)
+    assert_refused(tmp_path / "old", "0.1, not 0.5", optimizer=optimizer)
+    run = train(optimizer=optimizer, checkpoints=tmp_path / "new")
+    assert_same(run.weights, train(optimizer=optax.sgd(0.5)).weights)
+
+
 @pytest.mark.parametrize("what", ["funnet", "platform", "devices"])
 def test_other_surroundings_excuse_rounding_and_no_more(tmp_path, monkeypatch, what):
     small = jax.tree.map(lambda weight: 1e-6 * weight, WEIGHTS)
@@ -280,7 +313,7 @@ def test_a_release_s_checkpoint_carries_on_to_that_release_s_result(tmp_path, na
         with pytest.raises(ValueError, match="different run: its data had other values"):
             released_runs.train(weights["first"], (X, released_runs.LABELS), **options)
     if "stopped" in name:
-        assert released_runs.train(weights["first"], epochs=2, **options).steps == 4
+        assert released_runs.train(weights["first"], epochs=2, callback=print, **options).steps == 4
     run = released_runs.train(weights["first"], log=lambda step, _: steps.append(step), **options)
     assert min(steps) > 4 and run.steps == 12
     assert_same(run.weights, weights["last"], 1e-4)

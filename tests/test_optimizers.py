@@ -6,6 +6,7 @@ Each is tried alone and in one wrapper. With FUNNET_EVERY_WRAPPER=1, each is tri
 import inspect
 import itertools
 import os
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +63,9 @@ def made(constructor):
     wanted = inspect.signature(constructor).parameters.values()
     names = [p.name for p in wanted if p.default is p.empty or p.name in ("key", "rank")]
     names += [p.name for p in wanted if p.name == "learning_rate" and p.default is None]
-    return constructor(**{name: ARGUMENTS[name] for name in names})
+    with warnings.catch_warnings():  # In optax 0.2.8, dpsgd needs the seed that it calls deprecated.
+        warnings.filterwarnings("ignore", '"seed" is deprecated')
+        return constructor(**{name: ARGUMENTS[name] for name in names})
 
 
 def constructors(module):

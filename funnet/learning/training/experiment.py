@@ -79,8 +79,16 @@ class Experiment:
             "data": parts.of_data(feed.known_batches(), "data", readers) | {"facts": feed.sizes()},
         }
         self._parts["data"]["examples"] = of_examples(take(feed.first_batch, slice(_MOST_EXAMPLES)))
+        self._parts["resume"] = parts.of_resumed(given)
+        if callable(watch.average):
+            self._parts["average"] |= parts.of_average(watch.average, recipe.net, like)
         if (validation := watch.validation) is not None and (is_pair(validation) or type(validation) is list):
             self._parts["validation"] = parts.of_data(batches(validation), "validation data", alone)
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        """The digests of what its functions compute now. A global that they read may have changed."""
+        return tuple(part["digest"] for part in self._parts.values() if "numbers" in part)
 
     def record(self, run: Run) -> dict[str, Any]:
         """The experiment as JSON values, for a checkpoint of `run`."""
@@ -90,8 +98,12 @@ class Experiment:
 
     def carry_on_from(self, run: Run, held: Mapping[str, Any], folder: Path) -> None:
         """Accept the `run` in a checkpoint, whose experiment is `held`, or refuse it with what differs."""
-        if not self._parts["weights"]:  # Only their shapes were given, so the run's origin is handed on.
-            self._parts["weights"] = held["parts"].get("weights", {})
+        # The run's origin is handed on if only the weights' shapes were given, or a later stage of the run.
+        self._parts["weights"] = self._parts["weights"] or held["parts"].get("weights", {})
+        if self._given.steps and self._parts["resume"]["facts"] != held["parts"].get("resume", {}).get(
+            "facts"
+        ):
+            self._parts["resume"] = held["parts"].get("resume", {})
         found = {
             name: faults
             for name, faults in self._differences(run, held).items()
@@ -116,7 +128,7 @@ class Experiment:
             batch = jax.tree.unflatten(jax.tree.structure(self._batch), leaves)
             new |= parts.of_functions(self._recipe, self._like, batch)
 
-        found, saved, given = {}, losses_by_span(run), losses_by_span(self._given)
+        found, saved, given = dict[str, list[str]](), losses_by_span(run), losses_by_span(self._given)
         if shared := sorted(saved.keys() & given.keys()):  # The run to resume shows where it came from.
             old.pop("weights", None)
             first, second = ([losses[span] for span in shared] for losses in (saved, given))
@@ -129,7 +141,7 @@ class Experiment:
             if name in old and name in new:
                 differences = _other_program if "numbers" in new[name] else _other_arrays
                 faults = _other_facts(old[name], new[name])
-                found[name] = faults or differences(name, old[name], new[name], is_same)
+                found[name] = found.get(name) or faults or differences(name, old[name], new[name], is_same)
         return found
 
     def _may_be_the_same_loader(self, held: list[int]) -> bool:

@@ -7,7 +7,7 @@ A part may have these entries:
 - `examples`: for the data, a checksum of each of its first examples
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -45,7 +45,7 @@ def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Part]:
         if recipe.statistics:
             squares = without_bases(net, found.means.statistics["squares"])
             statistics.update(abstract(found.means.statistics | {"squares": squares, "taps": found.taps}))
-        return found.means.grads, found.means.penalties, found.next_values, net(weights, batch[0])
+        return found.means.grads, found.means.penalties, found.next_values, found.taps, net(weights, batch[0])
 
     def losses(output: Tree, target: Tree, key: jax.Array) -> Tree:
         values, cache = example_losses(loss, output, target, training(key))
@@ -102,6 +102,20 @@ def of_weights(net: Layer, weights: Weights, x: Tree) -> Part:
     with suppress(Exception):  # A network whose weights come from a file needs no `init` that works.
         init = of_program(net.init, abstract(jax.random.key(0)), x)["digest"]
     return of_arrays(arrays.items()) | {"init": init}
+
+
+def of_resumed(run: Run) -> Part:
+    """The part for the run that was given as `resume`, which the user may have edited."""
+    arrays = by_path({"weights": run.weights, "optimizer_state": run.optimizer_state}) if run.steps else {}
+    named = ((f"resumed run's {path}", leaf) for path, leaf in arrays.items())
+    return of_arrays(named) | {"facts": {"starting step": run.steps}}
+
+
+def of_average(average: Callable[[Tree, Weights], Weights], net: Layer, like: Run) -> Part:
+    """The part for a function that averages the weights, if it can be traced."""
+    with suppress(jax.errors.JAXTypeError):
+        return of_program(average, *abstract((like.optimizer_state, without_bases(net, like.weights))))
+    return {}
 
 
 def of_data(batches: Iterable[Batch], what: str, readers: Processes) -> Part:

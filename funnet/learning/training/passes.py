@@ -45,6 +45,8 @@ class Recipe(NamedTuple):
     """How the weights are divided among devices."""
     average: float | Callable[[Tree, Weights], Weights] | None = None
     """How each step moves the average that the run keeps, if it keeps one."""
+    programs: tuple[str, ...] = ()
+    """What a checkpoint records of the functions. Code that was compiled for others is not used."""
 
     def divided(self, tree: Tree) -> Tree:
         """`tree`, in compiled code, with whatever is shaped like a weight divided as that weight is."""

@@ -37,7 +37,7 @@ def first_run(
 ) -> tuple[Run, bool]:
     """The later of the `given` run and the newest checkpoint, on the devices, and whether it is that one."""
     run = store.restored(like)
-    is_restored = run is not like and (run.steps, len(run.history)) >= (given.steps, len(given.history))
+    is_restored = run is not like and (run.steps, len(run.history)) > (given.steps, len(given.history))
     if not is_restored:
         run = with_averaged(given, None) if given.steps else new_run(given.weights, None)
         run = map_arrays(lambda tree: devices.placed(jax.tree.map(_definite, tree)), run)

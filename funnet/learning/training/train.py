@@ -166,6 +166,7 @@ def train(
         _require_agreement(devices, feed, seed, budget, watch, checkpoints is not None, given.weights)
         if checkpoints is not None:
             experiment = Experiment(recipe, weights, given, like, feed, seed, watch, devices, allowed)
+            recipe = recipe._replace(programs=experiment.programs)
         with Checkpoints(checkpoints, seconds, experiment, devices.processes) as store:
             run, is_restored = first_run(recipe, given, like, devices, store)
             budget.require_not_past(run, f"the run in {checkpoints}" if is_restored else "the run to resume")
@@ -173,7 +174,8 @@ def train(
                 report_resumption(checkpoints, run)
             loop = Loop(recipe, run, step_key, feed, budget, watch, devices, store, shown)
             del run  # Or its arrays would stay until training has ended.
-            if is_restored and store.stopped_short_of and budget.is_within(*store.stopped_short_of):
+            limits = store.stopped_short_of if is_restored and callback is not None else None
+            if limits and budget.is_within(*limits):
                 return loop.run()
             return loop.to_the_end()
 
