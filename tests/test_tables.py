@@ -153,6 +153,10 @@ def test_what_comes_late_in_a_long_file_counts_as_if_it_came_first(read, encodin
     assert (table.classes, table.x[-2:].tolist()) == (("café", "tea"), [[1.5, 2], [2.5, 1000]])
 
 
+def test_a_file_that_keeps_its_size_when_decoded_is_still_decoded(read):
+    assert read("1.5,café\r\n2.5,thé\r\n".encode("cp1252")).classes == ("café", "thé")
+
+
 def test_real_numbers_are_those_that_python_reads(read):
     numbers = np.random.default_rng(0).normal(size=(500, 3)) * [1, 1e-20, 1e20]
     cells = [[repr(a), f"{b:.30f}", f"{c:.0f}"] for a, b, c in numbers.tolist()]

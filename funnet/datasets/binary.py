@@ -49,7 +49,7 @@ def read_whole(path: Path) -> bytes:
         if size > MOST_BYTES:
             raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes; give train a stream")
     with unzipped(path) as file:
-        return file.read()
+        return file.read(size if path.is_file() else -1)
 
 
 def read_idx(path: Path) -> np.ndarray:

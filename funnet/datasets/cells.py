@@ -15,7 +15,7 @@ import numpy as np
 from funnet.core.arguments import require_flag
 from funnet.datasets.layout import Layout, find_layout, records
 from funnet.datasets.numerals import MISSING, decimal_mark, is_word, marks_of, number, tidy
-from funnet.datasets.text import read_text
+from funnet.datasets.text import is_saved_as, read_text
 
 _GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
 
@@ -30,26 +30,28 @@ class Cells:
         skipped: The lines that are neither blank, nor the header, nor rows.
     """
 
-    def __init__(self, path: Path, text: str, layout: Layout, decimal: str | None):
+    def __init__(self, path: Path, text: bytes, layout: Layout, decimal: str | None):
         self.path, self.names, self._separator = path, layout.names, layout.separator
-        first, sample = min(layout.sample), list(itertools.zip_longest(*layout.sample.values(), fillvalue=""))
-        self.text, self._width = text.split("\n", first - 1)[-1], max(len(sample), len(self.names))
+        sample = list(itertools.zip_longest(*layout.sample.values(), fillvalue=""))
+        self.text, self._first, self._width = text, min(layout.sample), max(len(sample), len(self.names))
         shown = decimal_mark(itertools.chain(*sample))
         self.mark = decimal or shown or "."
 
         # Reading the likely labels as text saves a second pass. They are words, or few values at one end.
         likely = {at for at in (0, len(sample) - 1) if len(set(sample[at])) < 30}
         likely |= {at for at, column in enumerate(sample) if any(map(is_word, column))}
-        frame = self._parse(likely, first)
-        is_plain = np.array([dtype.kind in "iuf" for dtype in frame.dtypes])
-        self.values = np.empty(frame.shape, order="F")
-        self.values[:, is_plain] = frame.loc[:, is_plain]
-        others = set(np.flatnonzero(~is_plain).tolist())  # Words, or numbers such as `5%` and `1,234.5`.
+        frame = self._parse(likely)
+        self.values, others = np.empty(frame.shape, order="F"), set()
+        for at, column in frame.items():
+            if column.dtype.kind in "iuf":
+                self.values[:, at] = column
+            else:  # It has words, or numbers such as `5%` and `1,234.5`.
+                others.add(at)
         frame = frame if others == likely else self._parse(others)
         self.spelled = {at: _tidied(frame[at]) for at in sorted(others)}
         for at in others:
             self.values[:, at] = self.each(at, partial(number, mark=self.mark))
-        self.skipped = layout.titles + self._keep_only_rows(first)
+        self.skipped = layout.titles + self._keep_only_rows()
 
         # `1,234` needs other numbers to show the decimal mark. Beside semicolons, that is seldom a point.
         if not (decimal or shown == "," or (shown and self._separator != ";")):
@@ -96,7 +98,7 @@ class Cells:
         content = f"has {text!r}" if (text := self.texts(column).iloc[row]) else "is empty"
         return f"{self.path}, line {self.lines[row]}, {self.column(column)} {content}"
 
-    def _parse(self, as_text: set[int], first: int = 1) -> Any:
+    def _parse(self, as_text: set[int]) -> Any:
         import pandas  # Loaded only when there is a table to read.
 
         options: dict[str, Any] = dict(names=range(self._width), index_col=False, skip_blank_lines=False)
@@ -104,26 +106,31 @@ class Cells:
         options |= dict(dtype=dict.fromkeys(as_text, object), decimal=self.mark, keep_default_na=False)
         options["na_values"] = dict.fromkeys(set(range(self._width)) - as_text, _GAPS)
         # Before 3.1, pandas' fast parser keeps 17 digits, and it counts a number's leading zeros among them.
-        if pandas.__version__.split(".")[:2] < ["3", "1"] and "00000000" in self.text:
+        if pandas.__version__.split(".")[:2] < ["3", "1"] and b"00000000" in self.text:
             options["float_precision"] = "round_trip"
+        source: Any = io.BytesIO(self.text)
+        above = b"".join(itertools.islice(source, self._first - 1))
+        if b'"' not in above and is_saved_as(self.path, self.text):
+            source = self.path  # pandas reads a file on several threads.
+            options |= dict(skiprows=self._first - 1, compression=None)
         try:
             with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
-                return pandas.read_csv(io.BytesIO(self.text.encode()), **options)
+                return pandas.read_csv(source, **options)
         except pandas.errors.ParserError as error:  # It counts rows, and not the file's lines.
-            for line, row in records(self.text, self._separator, first):
+            for line, row in records(self.text, self._separator, self._first):
                 self._require_whole(line, row, 0)
             raise csv.Error(f"line {line}") from error
 
-    def _keep_only_rows(self, first: int) -> list[int]:
+    def _keep_only_rows(self) -> list[int]:
         """Drop the blank lines, and the remarks, whose lines are returned."""
-        width, is_filled = len(self.names), ~np.isnan(self.values)
+        first, width, is_filled = self._first, len(self.names), ~np.isnan(self.values)
         is_odd, is_text = ~is_filled.any(axis=1), list(map(self.is_text, range(self._width)))
         for at in self.spelled:
             is_filled[:, at] = self.each(at, bool)
         is_odd |= ~is_filled[:, width - 1] | is_filled[:, width:].any(axis=1)
         self.lines, self._is_row, remarks = first + np.arange(len(is_odd)), np.ones(len(is_odd), bool), []
         # pandas pads a short row, and does not count lines. If that may matter, the text is read again.
-        if is_odd.any() or self.text.count("\n", 0, -1) >= len(is_odd):
+        if is_odd.any() or self.text.count(b"\n", 0, -1) + 1 > self.lines[-1]:
             for at, (line, row) in enumerate(records(self.text, self._separator, first)):
                 self.lines[at] = line
                 if is_odd[at] and _is_no_row(list(map(tidy, row)), self.names, is_text):
@@ -165,7 +172,7 @@ def read_cells(path: Path, names: Iterable[str] = (), **form: Any) -> Cells:
         require_flag(header, "header")
     try:
         text = read_text(path, form.get("encoding"))
-        if decimal == "," and not re.search(r'[";|\t ]', text):  # Then the commas cannot part cells too.
+        if decimal == "," and not re.search(rb'[";|\t ]', text):  # Then the commas cannot part cells too.
             separator = separator or ";"
         layout = find_layout(path, text, separator, header, {tidy(name).casefold() for name in names})
         return Cells(path, text, layout, decimal)

@@ -103,7 +103,7 @@ def read_classes(cells: Cells, at: int, has_gaps: bool) -> tuple[list[str], np.n
     index = {name: label for label, name in enumerate(classes)}
     labels = cells.each(at, lambda text: index[names[text]] if text in names else -1).astype(np.int32)
     last = cells.texts(at).iloc[-1]
-    is_cut = is_word(last) and cells.text.endswith(last) and labels[-1] not in labels[:-1]
+    is_cut = is_word(last) and cells.text.endswith(last.encode()) and labels[-1] not in labels[:-1]
     if is_cut and sum(name.startswith(last) for name in classes) > 1:
         raise ValueError(f"{cells.place(last, at)}; unless the file is cut short, add a line break")
     return classes, labels

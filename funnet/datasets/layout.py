@@ -1,6 +1,7 @@
 """What a table's first rows show: its separator, its header, and the line on which its data starts."""
 
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterator, Set
@@ -13,7 +14,7 @@ import numpy as np
 from funnet.datasets.numerals import is_number, is_word, number, tidy
 
 LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "species", "outcome"}
-_SAMPLE_ROWS, _SAMPLE_CELLS = 300, 50_000
+_SAMPLE_CELLS = 50_000
 
 
 class Layout(NamedTuple):
@@ -25,9 +26,9 @@ class Layout(NamedTuple):
     titles: list[int]
 
 
-def records(text: str, separator: str, first: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """The number of the line on which each row starts, and its cells. A quoted cell may span lines."""
-    lines = (line[0] for line in re.finditer(".*\n|.+", text))
+def records(text: bytes, separator: str, first: int = 1) -> Iterator[tuple[int, list[str]]]:
+    """The number of the line on which each row starts, from the `first` line on, and the row's cells."""
+    lines = (line.decode(errors="replace") for line in itertools.islice(io.BytesIO(text), first - 1, None))
     lines = (line.replace("\t", " ").strip() + "\n" for line in lines) if separator == " " else lines
     reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), first
     for cells in reader:
@@ -35,9 +36,11 @@ def records(text: str, separator: str, first: int = 1) -> Iterator[tuple[int, li
         start = reader.line_num + first
 
 
-def find_layout(path: Path, text: str, separator: str | None, header: bool | None, names: Set[str]) -> Layout:
+def find_layout(
+    path: Path, text: bytes, separator: str | None, header: bool | None, names: Set[str]
+) -> Layout:
     """The layout of a table that is expected to have columns of these `names`, in lower case."""
-    stated = re.match(r'"?sep=([\t -~])', text)  # Excel obeys such a line.
+    stated = re.match(r'"?sep=([\t -~])', text[:6].decode("latin-1"))  # Excel obeys such a line.
     separator = separator or (stated[1] if stated else _separator(text[: csv.field_size_limit()]))
     if not (sample := _sample(text, separator)):
         raise ValueError(f"{path} is empty")
@@ -68,20 +71,20 @@ def find_layout(path: Path, text: str, separator: str | None, header: bool | Non
     return Layout(separator, named, dict(below), titles)
 
 
-def _sample(text: str, separator: str) -> dict[int, list[str]]:
+def _sample(text: bytes, separator: str, most: int = 300) -> dict[int, list[str]]:
     """The first rows that are not blank, by their lines."""
     sample: dict[int, list[str]] = {}
     for line, row in records(text, separator):
-        if len(sample) >= min(_SAMPLE_ROWS, 10 + _SAMPLE_CELLS // (len(row) + 1)):
+        if len(sample) >= min(most, 10 + _SAMPLE_CELLS // (len(row) + 1)):
             break
         if any(row := list(map(tidy, row))):
             sample[line] = [" ".join(row[:2]), *row[2:]] if row[0] == "#" and separator == " " else row
     return sample
 
 
-def _separator(start: str) -> str:
+def _separator(start: bytes) -> str:
     """The mark that parts most rows and gives the most numbers, unless spaces still part those numbers."""
-    rows = {mark: list(_sample(start, mark).values()) for mark in "\t;|,"}
+    rows = {mark: list(_sample(start, mark, 50).values()) for mark in "\t;|,"}
     marks = [mark for mark in rows if 2 * sum(len(row) > 1 for row in rows[mark]) >= len(rows[mark])]
     if not marks:
         return " "

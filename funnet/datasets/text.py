@@ -1,8 +1,10 @@
 """From a table's file to its text."""
 
-import io
+import codecs
 import re
 from pathlib import Path
+
+import numpy as np
 
 from funnet.datasets.binary import read_whole
 
@@ -12,24 +14,39 @@ _SHARED = "[àáâäåçéëíîóôöúüß]"
 _WESTERN = rf"(?i)(?<=[a-z]){_SHARED}ß?|{_SHARED}(?=[a-z])|(?<=[aeiou])ñ(?=[aeiou])|(?<![^ -~\n])[€°µ]"
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """The file's text, with `\\n` for each line break. Weka's ARFF is made the CSV that it nearly is."""
+def read_text(path: Path, encoding: str | None) -> bytes:
+    """The file's text in UTF-8, with `\\n` for each line break. ARFF is made the CSV that it nearly is."""
     content = read_whole(path)
     if content.startswith(_WORKBOOKS):
         raise ValueError(f"{path} is a workbook, an archive or a binary table; save its table as CSV")
-    if encoding is None and not content.isascii():
-        words = content.translate(None, b"0123456789.-").decode("cp1252", "replace")
-        is_western = re.sub(_WESTERN, "", "\n".join(set(words.splitlines()))).isascii()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "cp1252" if is_western else None
     remedy = "name its encoding, such as cp1252, cp1251 or gbk (encoding=, --encoding), or save it as UTF-8"
     try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read().replace("\ufeff", "")
+        if encoding or not content.isascii():
+            content = _in_utf8(content, encoding)
     except (LookupError, UnicodeError):
         raise ValueError(f"{path} is not text in {encoding or 'UTF-8'}; {remedy}") from None
-    if (at := text.find("\0")) >= 0:
-        line = text.count("\n", 0, at) + 1
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (at := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, at) + 1
         raise ValueError(f"{path} is not a text table: line {line} has a zero byte; remove it, or {remedy}")
-    return _arff_as_csv(text, path) if re.search(r"(?im)^ *@attribute\s", text[: 2**16]) else text
+    is_arff = re.search(rb"(?im)^ *@attribute\s", content[: 2**16])
+    return _arff_as_csv(content.decode(), path).encode() if is_arff else content
+
+
+def is_saved_as(path: Path, text: bytes) -> bool:
+    """Whether `read_text` left a file as it is. Any change would show in the size or at the start."""
+    return path.stat().st_size == len(text) and text.startswith(np.fromfile(path, np.uint8, 2**16).tobytes())
+
+
+def _in_utf8(content: bytes, encoding: str | None) -> bytes:
+    if encoding or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode(encoding or "utf-16").replace("\ufeff", "").encode()
+    words = b"\n".join(set(content.translate(None, b"0123456789.-").splitlines()))  # These are few.
+    if re.sub(_WESTERN, "", words.decode("cp1252", "replace")).isascii():
+        return content.decode("cp1252").encode()
+    has_marks = "\ufeff" in words.decode()  # Decoding refuses any other encoding.
+    return content.replace(codecs.BOM_UTF8, b"") if has_marks else content
 
 
 def _arff_as_csv(text: str, path: Path) -> str:
