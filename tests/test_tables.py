@@ -387,11 +387,13 @@ def test_a_small_file_takes_little_memory(read):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
-@pytest.mark.parametrize(("size", "cause"), [(12e8, "the limit is"), (1e9, "the memory that is free")])
-def test_a_huge_file_is_refused_when_memory_is_short(tmp_path, size, cause):
+@pytest.mark.parametrize(
+    ("size", "room", "cause"), [(12e8, 15e8, "the limit is"), (1e9, 1e9, "the memory that is free")]
+)
+def test_a_huge_file_is_refused_when_memory_is_short(tmp_path, size, room, cause):
     with (tmp_path / "t.csv").open("wb") as file:
         file.truncate(int(size))
-    script = "import funnet, resource; resource.setrlimit(resource.RLIMIT_AS, (15 * 10**8,) * 2); "
+    script = f"import funnet, resource; resource.setrlimit(resource.RLIMIT_AS, ({room:.0f},) * 2); "
     command = [sys.executable, "-c", script + "funnet.datasets.table('t.csv')"]
     last = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()[-1]
     assert last.startswith("ValueError") and cause in last
@@ -542,3 +544,12 @@ def test_the_arrays_of_other_libraries_are_split_unless_they_hide_values():
         fn.datasets.hold_out((np.ma.masked_less(np.arange(20), 3), np.arange(20) % 2))
     with pytest.raises(ValueError, match="different orders"):
         fn.datasets.hold_out((frame[["a"]], frame["kind"][::-1]))
+
+
+@pytest.mark.slow
+def test_a_file_that_pandas_reads_in_pieces_is_read_whole(read):
+    rows = [f"{at % 977}.25,{at % 13}.5,{'ab'[at >= 500_000]}\n" for at in range(800_000)]
+    rows[700_000] = "5%,1.5,c\n"
+    table = read("Title\nu,v,kind\n" + "".join(rows) + "\n" * 300_000 + "The end\n")
+    assert (np.bincount(table.labels).tolist(), table.skipped) == ([500_000, 299_999, 1], (1, 1_100_003))
+    np.testing.assert_array_equal(table.x[[699_999, 700_000]], np.float32([[467.25, 1.5], [0.05, 1.5]]))

@@ -103,7 +103,7 @@ class Cells:
 
         options: dict[str, Any] = dict(names=range(self._width), index_col=False, skip_blank_lines=False)
         options |= dict(sep=r"\s+" if self._separator == " " else self._separator, skipinitialspace=True)
-        options |= dict(dtype=dict.fromkeys(as_text, object), decimal=self.mark, keep_default_na=False)
+        options |= dict(converters=dict.fromkeys(as_text, str), decimal=self.mark, keep_default_na=False)
         options["na_values"] = dict.fromkeys(set(range(self._width)) - as_text, _GAPS)
         # Before 3.1, pandas' fast parser keeps 17 digits, and it counts a number's leading zeros among them.
         if pandas.__version__.split(".")[:2] < ["3", "1"] and b"00000000" in self.text:
