@@ -277,6 +277,12 @@ def test_other_surroundings_excuse_rounding_and_no_more(tmp_path, monkeypatch, w
     assert train(**same, epochs=2, checkpoints=tmp_path).steps == 8
 
 
+def test_a_rate_that_equals_another_of_the_optimiser_s_numbers_counts_after_an_upgrade(tmp_path, monkeypatch):
+    train(optimizer=optax.adam(0.001), checkpoints=tmp_path)
+    upgrade(monkeypatch, "platform")
+    assert_refused(tmp_path, "0.001, not 0.1", optimizer=optax.adam(0.1))
+
+
 def test_another_funnet_may_compute_otherwise_and_draw_other_first_weights(tmp_path, monkeypatch):
     def halving(init, f):
         return network(fn.lift(f)).replace(init=init)

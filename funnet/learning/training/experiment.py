@@ -3,6 +3,7 @@
 import functools
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -100,10 +101,9 @@ class Experiment:
         """Accept the `run` in a checkpoint, whose experiment is `held`, or refuse it with what differs."""
         # The run's origin is handed on if only the weights' shapes were given, or a later stage of the run.
         self._parts["weights"] = self._parts["weights"] or held["parts"].get("weights", {})
-        if self._given.steps and self._parts["resume"]["facts"] != held["parts"].get("resume", {}).get(
-            "facts"
-        ):
-            self._parts["resume"] = held["parts"].get("resume", {})
+        origin = held["parts"].get("resume", {})
+        if self._given.steps and self._parts["resume"]["facts"] != origin.get("facts"):
+            self._parts["resume"] = origin
         found = {
             name: faults
             for name, faults in self._differences(run, held).items()
@@ -190,9 +190,10 @@ def _other_program(name: str, old: Part, new: Part, is_same: Mapping[str, bool])
     """Other software may trace the same function to another program, but it keeps the user's numbers."""
     if old.get("digest", new["digest"]) == new["digest"] or not (is_same["funnet"] or name == "optimizer"):
         return []
+    before, now = (Counter(dict(part["numbers"])) for part in (old, new))
     lost, gained = (
-        ", ".join([f"{number:g}" for number in sorted(set(first) - set(second))][:_MOST_NAMED])
-        for first, second in ((old["numbers"], new["numbers"]), (new["numbers"], old["numbers"]))
+        ", ".join(f"{number:g}" for number in list(only)[:_MOST_NAMED])
+        for only in (before - now, now - before)
     )
     if lost and gained:
         return [f"its {name} computes with {lost}, not {gained}"]

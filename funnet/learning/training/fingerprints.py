@@ -8,6 +8,7 @@ import enum
 import hashlib
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -69,11 +70,14 @@ def of_program(function: Callable[..., Any], *shapes: Any) -> dict[str, Any]:
 
     The function is traced, and not run. So its closures and globals count, and its wording does not.
     """
-    numbers = set[float]()
-    return {"digest": _digest_of(jax.make_jaxpr(function)(*shapes), numbers), "numbers": sorted(numbers)}
+    numbers = Counter[float]()
+    digest = _digest_of(jax.make_jaxpr(function)(*shapes), numbers)
+    # Adam's rate may equal its 1 − b2, so each use counts. How often 0, 1 or ½ is used depends on JAX.
+    counts = [[number, count if 2 * number % 1 else 1] for number, count in sorted(numbers.items())]
+    return {"digest": digest, "numbers": counts}
 
 
-def _digest_of(program: Any, numbers: set[float]) -> str:
+def _digest_of(program: Any, numbers: Counter[float]) -> str:
     """Each value's digest is made from its operation's and its operands'.
 
     So neither the order of the operations matters, nor one that leads to no result, such as a print.
@@ -93,7 +97,7 @@ def _digest_of(program: Any, numbers: set[float]) -> str:
     return _hashed(*map(digest, program.outvars))
 
 
-def _plain(option: Any, numbers: set[float]) -> Any:
+def _plain(option: Any, numbers: Counter[float]) -> Any:
     """An operation's option in a form that is the same in every process, as a function's address is not."""
     if hasattr(option, "eqns"):
         return _digest_of(option, numbers)
@@ -102,7 +106,7 @@ def _plain(option: Any, numbers: set[float]) -> Any:
     return option if isinstance(option, int | float | str | np.generic | np.dtype | enum.Enum) else None
 
 
-def _constant(constant: Any, numbers: set[float]) -> str:
+def _constant(constant: Any, numbers: Counter[float]) -> str:
     values = whole_on_host(constant)
     if values.size <= _FEW and values.dtype != jax.dtypes.float0:
         sizes = np.abs(values.astype(complex)).ravel()
