@@ -43,13 +43,14 @@ def unzipped(path: Path) -> Iterator[IO[bytes]]:
 
 def read_whole(path: Path) -> bytes:
     """The content of a file, which is measured before any room is made for it. A pipe cannot be."""
+    size = -1
     if path.is_file():
         with unzipped(path) as file:
             size = _count(file, MOST_BYTES) if isinstance(file, gzip.GzipFile) else path.stat().st_size
-        if size > MOST_BYTES:
-            raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes; give train a stream")
+    if size > MOST_BYTES:
+        raise ValueError(f"{path} is too large: the limit is {MOST_BYTES:,} bytes; give train a stream")
     with unzipped(path) as file:
-        return file.read(size if path.is_file() else -1)
+        return file.read(size)
 
 
 def read_idx(path: Path) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 
 from funnet.core.arguments import require_flag
 from funnet.datasets.layout import Layout, find_layout, records
-from funnet.datasets.numerals import MISSING, decimal_mark, is_word, marks_of, number, tidy
+from funnet.datasets.numerals import MISSING, decimal_mark, is_number, is_word, marks_of, number, tidy
 from funnet.datasets.text import is_saved_as, read_text
 
 _GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
@@ -52,17 +52,8 @@ class Cells:
         for at in others:
             self.values[:, at] = self.each(at, partial(number, mark=self.mark))
         self.skipped = layout.titles + self._keep_only_rows()
-
-        # `1,234` needs other numbers to show the decimal mark. Beside semicolons, that is seldom a point.
-        if not (decimal or shown == "," or (shown and self._separator != ";")):
-            for at, texts in [*enumerate(sample), *((at, self.distinct(at)) for at in self.spelled)]:
-                is_mixed = self._separator == "\t" and any(map(str.isdecimal, texts))  # As in 850 and 1.200.
-                marks = ",." if not shown and (self._separator == ";" or is_mixed) else ","
-                if doubt := [own for own in texts if set(marks) & set(own) and marks_of(own) == ".,"]:
-                    raise ValueError(
-                        f"{self.place(doubt[0], at)}, which could be a fraction or thousands; "
-                        "give the decimal mark (decimal=, --decimal)"
-                    )
+        if decimal is None:
+            self._require_one_reading(sample, shown)
 
     def texts(self, column: int) -> Any:
         """A column as it is written, as a categorical Series of pandas."""
@@ -145,12 +136,24 @@ class Cells:
             raise ValueError(f"{self.path} has no rows of data")
         return remarks
 
+    def _require_one_reading(self, sample: list[tuple[str, ...]], shown: str) -> None:
+        """Refuse `1,234`, unless others have `shown` the mark. With semicolons it is seldom a point."""
+        if shown == "," or (shown and self._separator != ";"):
+            return
+        for at, texts in [*enumerate(sample), *((at, self.distinct(at)) for at in self.spelled)]:
+            is_mixed = self._separator == "\t" and any(map(str.isdecimal, texts))  # As in 850 and 1.200.
+            marks = ",." if not shown and (self._separator == ";" or is_mixed) else ","
+            if doubt := [own for own in texts if set(marks) & set(own) and marks_of(own) == ".,"]:
+                raise ValueError(
+                    f"{self.place(doubt[0], at)}, which could be a fraction or thousands; "
+                    "give the decimal mark (decimal=, --decimal)"
+                )
+
     def _require_whole(self, line: int, row: list[str], least: int) -> None:
         mark, width = self._separator, len(self.names)
-        for cell in (
-            cell for cell in row if "\n" in cell
-        ):  # Two stray quotes enclose whole rows' separators.
-            has_numbers = any(map(marks_of, cell.replace("\n", mark).split(mark)))
+        # Two stray quotes enclose the separators of whole rows.
+        for cell in (cell for cell in row if "\n" in cell):
+            has_numbers = any(map(is_number, cell.replace("\n", mark).split(mark)))
             if has_numbers and cell.count(mark) == cell.count("\n") * (width - 1):
                 raise csv.Error(f"a cell of line {line} has other rows in it")
         if len(row) < least or "".join(row[width:]).strip():
@@ -184,7 +187,7 @@ def read_cells(path: Path, names: Iterable[str] = (), **form: Any) -> Cells:
 
 def _is_no_row(row: list[str], names: list[str], is_text: list[bool]) -> bool:
     """Whether a line is blank, a comment, the header again, or just words where numbers belong, as units."""
-    if any(map(marks_of, row)):
+    if any(map(is_number, row)):
         return False
     has_words = len(names) > 1 and any(is_word(cell) or cell == "-" for cell in row)
     is_remark = has_words and set(itertools.compress(row, is_text)) <= {"", "-"}

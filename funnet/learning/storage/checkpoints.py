@@ -72,11 +72,9 @@ class Checkpoints:
         After an epoch, either a second must have passed, or the history must have grown by a hundredth.
         """
         waited = time.monotonic() - self._tried
-        if after_an_epoch is not None and (
-            waited >= 1 or len(after_an_epoch.history) >= 1.01 * self._kept[1]
-        ):
-            return True
-        return waited >= self._seconds
+        if after_an_epoch is None:
+            return waited >= self._seconds
+        return waited >= min(self._seconds, 1) or len(after_an_epoch.history) >= 1.01 * self._kept[1]
 
     def restored(self, start: Run) -> Run:
         """The newest sound checkpoint, or else `start`. One of another experiment is refused.

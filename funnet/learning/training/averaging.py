@@ -19,7 +19,6 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import State, is_state, next_state, state_of, with_state
 from funnet.core.types import Tree, Weights
-from funnet.cpu.rewrite import native
 from funnet.guards.casts import cast_floats
 from funnet.kernels.precision import wide
 from funnet.learning.data import take
@@ -56,14 +55,14 @@ def next_average(
         moved = _by_function(recipe.average, state, trained)
     else:
         moved = _moved(average, trained, recipe.average, steps)
-    moved = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, average)
+    moved = _like(moved, average)
     if not _has_statistics(average):
         return moved
     average = with_state(moved, state_of(average))
     whole = with_bases(recipe.net, _like(average, trained), weights)
     whole, x = cast_floats((whole, take(x, slice(recipe.microbatch_size))), recipe.compute_dtype)
-    net = recipe.net if recipe.kernels is None else native(recipe.net)
-    found = state_of(without_bases(recipe.net, next_state(whole, net.forward(whole, x, mode)[1])))
+    _, cache = recipe.on_its_kernels().forward(whole, x, mode)
+    found = state_of(without_bases(recipe.net, next_state(whole, cache)))
     # A batch that the optimiser skips must leave no NaN here either.
     sound = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(new), new, old), found, state_of(average))
     return with_state(average, sound)

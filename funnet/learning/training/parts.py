@@ -17,12 +17,14 @@ import numpy as np
 
 from funnet.adapters.base import without_bases
 from funnet.core.builtin import every_layer
+from funnet.core.calls import output_like
 from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.objective import example_losses, weights_of
 from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
+from funnet.guards.guarded import no_weights
 from funnet.learning.data import Batch, count
 from funnet.learning.processes import Processes
 from funnet.learning.run import Run
@@ -57,7 +59,7 @@ def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Part]:
             first = first_state(optimizer, weights, recipe.statistics)
         return first, trial_update(optimizer, weights, state, **statistics)
 
-    output = jax.eval_shape(lambda weights, x, key: net(weights, x, training(key)), weights, batch[0], key)
+    output = output_like(net, weights, batch[0], training(jax.random.key(0)))
     return {
         "net": of_program(network, weights, batch, key) | {"facts": _settings(net, "network")},
         "loss": of_program(losses, output, batch[1], key) | {"facts": _settings(loss, "loss")},
@@ -71,7 +73,7 @@ def _echo_forward(weights: Weights, pair: Batch, mode: Mode) -> tuple[jax.Array,
 
 
 # This stands in for the loss. It hands the network's output back as the gradient.
-_ECHO = Layer(lambda key, pair: (), _echo_forward, lambda weights, output, _: ((output, None), ()))
+_ECHO = Layer(no_weights, _echo_forward, lambda weights, output, _: ((output, None), ()))
 
 
 def _settings(net: Layer, what: str) -> dict[str, Any]:

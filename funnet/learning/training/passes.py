@@ -48,6 +48,10 @@ class Recipe(NamedTuple):
     programs: tuple[str, ...] = ()
     """What a checkpoint records of the functions. Code that was compiled for others is not used."""
 
+    def on_its_kernels(self) -> Layer:
+        """The network as a step runs it."""
+        return self.net if self.kernels is None else native(self.net)
+
     def divided(self, tree: Tree) -> Tree:
         """`tree`, in compiled code, with whatever is shaped like a weight divided as that weight is."""
         return tree if self.shards is None else self.shards.held(tree)
@@ -137,7 +141,7 @@ def one_pass(
         batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
     x, target = batch
     narrow, x = cast_floats((weights, x), recipe.compute_dtype)
-    net = recipe.net if recipe.kernels is None else native(recipe.net)
+    net = recipe.on_its_kernels()
     messages: list[Message] = []
     if recipe.clip_examples is not None or recipe.statistics:
         run = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)
