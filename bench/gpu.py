@@ -27,7 +27,7 @@ import optax
 
 import funnet as fn
 from contenders import pytorch_forms
-from funnet.kernels.backend import backend
+from funnet.ops.backend import backend
 from layers import SWEEP
 from speed import field_of, product_rate, race, show
 from workloads import WORKLOADS

@@ -26,7 +26,6 @@ from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.state import Kept, State, Static, next_state, update_state
-from funnet.cpu.rewrite import native
 from funnet.generation.generate import generate
 from funnet.layers.activations import (
     activation,
@@ -44,6 +43,7 @@ from funnet.layers.activations import (
     tanh,
 )
 from funnet.layers.attention import attention
+from funnet.layers.batch_norm import batch_norm
 from funnet.layers.convolution import conv1d, conv2d, conv_transpose2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
@@ -57,7 +57,7 @@ from funnet.layers.losses import (
     sum_of_squares,
 )
 from funnet.layers.merging import add, concat
-from funnet.layers.norms import batch_norm, group_norm, layer_norm, rms_norm
+from funnet.layers.norms import group_norm, layer_norm, rms_norm
 from funnet.layers.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
@@ -69,6 +69,7 @@ from funnet.learning.run import Diverged, Interrupted
 from funnet.learning.storage.saving import load, load_metadata, save
 from funnet.learning.training.train import train
 from funnet.padding.padded import Padded
+from funnet.transforms.native import native
 
 __version__ = "0.3.0"
 

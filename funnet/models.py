@@ -17,10 +17,10 @@ from funnet.core.layer import Layer
 from funnet.core.state import State
 from funnet.core.types import Weights
 from funnet.layers.activations import relu, silu
+from funnet.layers.batch_norm import batch_norm
 from funnet.layers.convolution import conv2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
-from funnet.layers.norms import batch_norm
 from funnet.layers.pooling import max_pool2d
 from funnet.layers.shapes import flatten
 from funnet.learning.storage.saving import load, load_metadata

@@ -145,10 +145,11 @@ FUNNET_KERNEL(batch_norm_gradients) {
   const Norm norm(call, lines);
   const Line scale(lines, call.input(channels));  // A rule may give backward other weights than forward had.
   const float* dy = call.input(rows, channels);
+  const bool is_measured = call.setting("measured");
+  const float share = is_measured ? *call.input() : 0;  // It is 1 / n, where n leaves out any padding.
   float* dx = call.output(rows, channels);
   float* dscale = call.output(channels);
   float* dbias = call.output(channels);
-  const bool is_measured = call.setting("measured");
 
   Scratch dscales(lines.chunks * channels), dbiases(lines.chunks * channels);
   lines.for_chunks(call, [&](Index chunk) {
@@ -165,7 +166,6 @@ FUNNET_KERNEL(batch_norm_gradients) {
   total(lines, 1, dbias, [&](Index at, Index, double) { return dbiases[at]; });
 
   const Line scale_total(lines, dscale), bias_total(lines, dbias);
-  const float share = 1.f / rows;
   lines.for_chunks(call, [&](Index chunk) {
     lines.for_chunk(chunk, [&](Index at, Index j, Index n) FUNNET_INLINE {
       Vector x_hat = norm.x_hat(load(x + at, n), j), g = norm.before_relu(load(dy + at, n), x_hat, j);

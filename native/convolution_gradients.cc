@@ -161,7 +161,7 @@ FUNNET_KERNEL(convolution_example_gradients) {
   Convolution c(call);
   const float* x = call.input(c.batch, c.height, c.width, c.channels);
   Upstream upstream = upstream_of(call, c);
-  float* each = call.output(c.batch, c.patch_size(), c.features);
+  float* each = call.output(c.batch, c.patch_size() * c.features);
   c.plan();
 
   bool is_sparse = suits_winners(c) && all_finite(x, c.batch * c.height * c.width * c.channels);

@@ -30,8 +30,8 @@ FUNNET_KERNEL(layer_norm) {
   const float* bias = call.input(features);
   const float epsilon = *call.input();
   float* y = call.output(rows, features);
-  float* means = call.output(rows);
-  float* inverses = call.output(rows);
+  float* means = call.output(rows, 1);
+  float* inverses = call.output(rows, 1);
   const bool is_centered = call.setting("centered");
   call.share(rows, 2 * features * kCostOfMemory, [&](Range own) {
     for (Index i = own.start; i < own.stop; ++i) {
@@ -51,8 +51,8 @@ FUNNET_KERNEL(layer_norm) {
 FUNNET_KERNEL(layer_norm_gradients) {
   Index rows = kAny, features = kAny;
   const float* x = call.input(rows, features);
-  const float* means = call.input(rows);
-  const float* inverses = call.input(rows);
+  const float* means = call.input(rows, 1);
+  const float* inverses = call.input(rows, 1);
   const float* scale = call.input(features);
   const float* dy = call.input(rows, features);
   float* dx = call.output(rows, features);

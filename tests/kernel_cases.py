@@ -12,10 +12,12 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from funnet.cpu import attention, blocks, convolution, dense, gelu, norms, pooling, recurrent, rows
-from funnet.kernels.attention import Attended
-from funnet.kernels.origins import Block
-from funnet.kernels.window import Window
+from funnet.layers import activations, batch_norm, norms, through_time
+from funnet.learning.training import rows
+from funnet.ops import attention, convolution, dense, ordering, per_example, pooling
+from funnet.ops.origins import Block
+from funnet.ops.window import Window
+from funnet.ops.xla_attention import Attended
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
     CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}
@@ -123,8 +125,8 @@ def wide_dense_case(draw):
 
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
-    yield dense.dense, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
-    yield dense.dense_input_gradient, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
+    yield dense._affine, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
+    yield dense._times_transposed, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
     number, rank = draw.one_of(0, 1), draw.one_of(0, 1, 8, 300)
     block, left = (
         Block(np.stack([kernel, -kernel][:: 1 - 2 * number]), np.int32(number)),
@@ -132,13 +134,13 @@ def dense_calls(draw, n, i, o):
     )
     up, down = draw.values(rank, o), draw.values(rank, i)
     y = summed("ni,io->no", x, kernel) + bias + summed("nr,ro->no", left, up)
-    yield dense.dense_of_parts, (x, block, bias, left, up), {}, y
+    yield dense._affine_of_parts, (x, block, bias, left, up), {}, y
     dx = summed("no,io->ni", dy, kernel) + summed("nr,ri->ni", left, down)
-    yield dense.dense_input_gradient_of_parts, (dy, block, left, down), {}, dx
-    yield dense.dense_weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
+    yield dense._times_transposed_parts, (dy, block, left, down), {}, dx
+    yield dense.weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
     examples, positions = draw.batch(), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)
-    yield dense.dense_example_gradients, (x, dy), {}, summed("npi,npo->nio", x, dy)
+    yield per_example._outer_products, (x, dy), {}, summed("npi,npo->nio", x, dy)
 
 
 def convolution_case(draw):
@@ -165,8 +167,9 @@ def winograd_case(draw):
 def convolution_calls(draw, window, f, batch_and_channels=None):
     n, c = batch_and_channels or (draw.batch(), max(draw.size(), 1))
     pool = tuple(map(min, draw.one_of((1, 1), (1, 1), (2, 2), (2, 2), (3, 2), (4, 1)), window.output))
-    settings = dict(window=window, pool=pool, relu=draw.one_of(False, True))
-    is_fused = settings["relu"] or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
+    relu = draw.one_of(False, True)
+    settings = dict(op=convolution.Convolution(window, 1, None if pool == (1, 1) else pool, relu))
+    is_fused = relu or pool != (1, 1)  # Whole numbers add exactly, so rounding picks no winner.
     shapes = (n, *window.space, c), (*window.size, c, f), (f,)
     x, kernel, bias = (draw.values(*shape, whole=is_fused) for shape in shapes)
     kernel[kernel == 0] = draw.one_of(0, 3, 3, 3)  # A zero rules out Winograd's method.
@@ -175,18 +178,18 @@ def convolution_calls(draw, window, f, batch_and_channels=None):
     tiles, winners = Window(y.shape[1:3], pool, pool, (1, 1), ((0, 0), (0, 0))), None
     if is_fused:
         y, winners = pooled(y, tiles)
-    if settings["relu"]:
+    if relu:
         y, winners = np.maximum(y, 0), np.where(y > 0, winners, np.int8(-1))
-    yield convolution.convolution, (x, kernel, bias), settings, (y, winners)
+    yield convolution._output, (x, kernel, bias), settings, (y, winners)
     dy = draw.values(*y.shape)
     full = unpooled(winners, dy, tiles) if is_fused else dy
     dx = sent_back([summed("nhwf,cf->nhwc", full, matrix) for matrix in matrices], window)
-    yield convolution.convolution_input_gradient, (kernel, dy, winners), settings, dx
+    yield convolution._input_gradient, (kernel, dy, winners), settings, dx
     dkernel = np.reshape([summed("nhwc,nhwf->cf", each, full) for each in seen], kernel.shape)
     grads = dkernel, full.sum(axis=(0, 1, 2))
-    yield convolution.convolution_weight_gradients, (x, dy, winners), settings, grads
+    yield convolution._weight_gradients, (x, dy, winners), settings, grads
     each = np.concatenate([summed("nhwc,nhwf->ncf", tap, full) for tap in seen], axis=1)
-    yield convolution.convolution_example_gradients, (x, dy, winners), settings, each
+    yield per_example._patch_products, (x, dy, winners), settings, each
 
 
 def pooling_case(draw):
@@ -194,10 +197,10 @@ def pooling_case(draw):
     x, settings = draw.values(draw.batch(), *window.space, draw.size()), dict(window=window)
     y, winners = pooled(x, window)
     dy = draw.values(*y.shape)
-    yield pooling.max_pool, (x,), settings, (y, winners)
-    yield pooling.max_pool_gradient, (winners, dy), settings, unpooled(winners, dy, window)
-    yield pooling.sum_pool, (x,), settings, sum(padded(x, window, 0)[tap] for tap in taps(window))
-    yield pooling.sum_pool_gradient, (dy,), settings, sent_back([dy] * len(taps(window)), window)
+    yield pooling.max_and_winner, (x,), settings, (y, winners)
+    yield pooling.route_to_winner, (winners, dy), settings, unpooled(winners, dy, window)
+    yield pooling.add_up, (x,), settings, sum(padded(x, window, 0)[tap] for tap in taps(window))
+    yield pooling.share_out, (dy,), settings, sent_back([dy] * len(taps(window)), window)
 
 
 def batch_norm_case(draw):
@@ -205,17 +208,18 @@ def batch_norm_case(draw):
     x, dy, relu, measured = draw.values(n, c), draw.values(n, c), *(draw.rng.random(2) < 0.5)
     far = (x + 100).astype(np.float32).astype(np.float64)
     mean = far.sum(axis=0) / n
-    yield norms.moments, (far,), {}, (mean, ((far - mean) ** 2).sum(axis=0) / n)
-    mean, inverse, scale, bias = channels = norms.Channels(*draw.values(4, c, whole=True))
+    yield batch_norm._moments, (far, None), {}, (mean, ((far - mean) ** 2).sum(axis=0) / n)
+    mean, inverse, scale, bias = channels = batch_norm.Channels(*draw.values(4, c, whole=True))
     x = np.round(x * 8) / 8  # So rounding cannot move a value across ReLU's kink.
     x_hat = (x - mean) * inverse
     y = x_hat * scale + bias
-    yield norms.batch_norm, (x, channels), dict(relu=bool(relu)), np.maximum(y, 0) if relu else y
+    yield batch_norm.normalize, (x, channels), dict(relu=bool(relu)), np.maximum(y, 0) if relu else y
     g = np.where(y > 0, dy, 0) if relu else dy
     dscale, dbias = (g * x_hat).sum(axis=0), g.sum(axis=0)
     dx = (g - (dbias + x_hat * dscale) / n if measured else g) * (3 * scale * inverse)
     settings = dict(relu=bool(relu), measured=bool(measured))
-    yield norms.batch_norm_gradients, (x, channels, 3 * scale, dy), settings, (dx, dscale, dbias)
+    arrays = x, channels, 3 * scale, dy, 1 / np.float64(n) if measured else None
+    yield batch_norm._normalize_back, arrays, settings, (dx, dscale, dbias)
 
 
 def layer_norm_case(draw):
@@ -225,7 +229,7 @@ def layer_norm_case(draw):
     inverse = (((x.T - mean) ** 2).sum(axis=0) / f + 0.125) ** -0.5
     x_hat, settings = ((x.T - mean) * inverse).T, dict(centered=centered)
     yield (
-        norms.layer_norm,
+        norms._normalize_rows,
         (x, scale, bias, np.float64(0.125)),
         settings,
         (x_hat * scale + bias, mean, inverse),
@@ -233,7 +237,7 @@ def layer_norm_case(draw):
     g = (dy * scale).T
     dx = (g - (g.sum(axis=0) / f if centered else 0) - x_hat.T * ((g * x_hat.T).sum(axis=0) / f)) * inverse
     expected = dx.T, (dy * x_hat).sum(axis=0), dy.sum(axis=0)
-    yield norms.layer_norm_gradients, (x, mean, inverse, scale, dy), settings, expected
+    yield norms._normalize_rows_back, (x, mean[:, None], inverse[:, None], scale, dy), settings, expected
 
 
 def gelu_case(draw):
@@ -243,10 +247,10 @@ def gelu_case(draw):
     def share(x):
         return (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
-    yield gelu.gelu, (x,), {}, x * share(x)
+    yield activations._approximate_gelu, (x,), {}, x * share(x)
     near = np.clip(x, -30, 30)
     slope = ((near + 1e-6) * share(near + 1e-6) - (near - 1e-6) * share(near - 1e-6)) / 2e-6
-    yield gelu.gelu_gradient, (x, dy), {}, dy * slope
+    yield activations._approximate_gelu_back, (x, dy), {}, dy * slope
 
 
 def sigmoid(x):
@@ -294,7 +298,7 @@ def recurrent_case(draw):
         state = tuple(np.where(real[t, :, None], *pair) for pair in zip(new, state, strict=True))
         caches.append(cache)
     caches = np.reshape(caches, (time, {"rnn": 1, "lstm": 5, "gru": 4}[name], n, f)).swapaxes(0, 1)
-    yield recurrent.time_loop, (kernel, real, bias, a, first), dict(cell=cell), (state, states, caches)
+    yield through_time._steps, (kernel, real, bias, a, first), dict(cell=cell), (state, states, caches)
     if np.isnan(a).any():
         return  # A complex step spreads NaN further than the derivative does.
     dy, dstate, (da, db) = finite.values(time, n, f), dlast, np.zeros((2, time, n, width))
@@ -309,7 +313,7 @@ def recurrent_case(draw):
         dstate = [np.where(real[t, :, None], *pair) for pair in zip(dold, dnew, strict=True)]
     steps = tuple(states), caches[0] if name == "rnn" else tuple(caches)
     expected = dstate, da, db if name == "gru" else None
-    yield recurrent.time_loop_gradients, (kernel, real, steps, dy, dlast), dict(cell=cell), expected
+    yield through_time._steps_back, (kernel, real, steps, dy, dlast), dict(cell=cell), expected
 
 
 def attention_case(draw):
@@ -342,8 +346,8 @@ def attention_case(draw):
         Attended(out, top, total),
     )
     settings = dict(heads=heads, threshold=round(keep * 2**24))
-    yield attention.attention, (given,), settings, mixed
-    yield attention.attention_gradients, (given, mixed, dout), settings, grads
+    yield attention._attention, (given,), settings, mixed
+    yield attention._attention_back, (given, mixed, dout), settings, grads
 
 
 def attention_step_case(draw):
@@ -377,7 +381,7 @@ def block_case(draw):
     shape = [max(draw.size(limit), 1) for limit in (9, 300, 200)][: draw.rng.integers(2, 4)]
     stack, block, number = draw.values(*shape), draw.values(1, *shape[1:]), draw.rng.integers(shape[0])
     expected = np.concatenate([stack[:number], block, stack[number + 1 :]])
-    yield blocks.put_block, (stack, block, np.array(number)), {}, expected
+    yield ordering.put_block, (stack, block, np.array(number)), {}, expected
 
 
 CASES = {name.removesuffix("_case"): case for name, case in list(globals().items()) if name.endswith("_case")}

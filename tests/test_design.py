@@ -19,22 +19,23 @@ MODULES = {path.relative_to(SOURCE).with_suffix("").as_posix(): path for path in
 
 MAY_IMPORT = {
     "core": "",
-    "kernels": "",
     "display": "",
-    "padding": "core kernels",
-    "guards": "core kernels padding",
-    "layers": "core kernels padding guards",
-    "graph": "core kernels display padding guards",
-    "combinators": "core kernels padding guards layers graph",
-    "cpu": "core kernels padding guards layers",
-    "analysis": "core kernels display padding guards cpu",
-    "adapters": "core kernels guards combinators",
-    "per_example": "core kernels padding guards analysis adapters",
-    "generation": "core kernels padding guards layers combinators cpu analysis adapters",
-    "learning": "core kernels display padding guards combinators cpu analysis adapters per_example",
+    "cpu": "core",
+    "ops": "core cpu",
+    "padding": "core ops",
+    "guards": "core ops padding",
+    "layers": "core cpu ops padding guards",
+    "graph": "core ops display padding guards",
+    "combinators": "core ops padding guards layers graph",
+    "transforms": "core cpu ops guards layers",
+    "analysis": "core cpu ops display padding guards transforms",
+    "adapters": "core ops guards combinators",
+    "per_example": "core ops padding guards analysis adapters",
+    "generation": "core cpu ops padding guards layers combinators analysis adapters",
+    "learning": "core cpu ops display padding guards combinators transforms analysis adapters per_example",
     "datasets": "core",
     "models": "core layers combinators learning",
-    "__init__": "core padding layers graph combinators cpu analysis adapters generation learning "
+    "__init__": "core padding layers graph combinators transforms analysis adapters generation learning "
     "datasets models",
     "cli": "__init__ core display guards cpu analysis learning datasets models",
     "__main__": "cli",
@@ -90,9 +91,7 @@ def test_no_import_leads_in_a_circle_but_that_of_the_chain_operator():
     assert order.index("core/layer") < order.index("core/chain")
 
 
-@pytest.mark.parametrize(
-    ("name", "owner"), [("Run", "learning/run"), ("platform_dependent", "kernels/backend")]
-)
+@pytest.mark.parametrize(("name", "owner"), [("Run", "learning/run"), ("platform_dependent", "ops/backend")])
 def test_one_module_calls(name, owner):
     def calls_it(module):
         called = (ast.unparse(node.func) for node in nodes(module) if isinstance(node, ast.Call))

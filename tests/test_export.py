@@ -12,7 +12,7 @@ import pytest
 from jax import export
 
 import funnet as fn
-from funnet.kernels.backend import backend
+from funnet.ops.backend import backend
 from support import KEY, MODES, arguments, assert_same, by_hand
 from table import CASES, CODE_PATHS, WINDOWED
 

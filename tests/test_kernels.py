@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from funnet.cpu import library
-from funnet.cpu.convolution import convolution, convolution_input_gradient, convolution_weight_gradients
-from funnet.kernels.window import Window
+from funnet.cpu.kernel import using_kernels
+from funnet.ops.convolution import Convolution
+from funnet.ops.window import Window
 from kernel_cases import CASES, Draw
 
 SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
@@ -40,9 +41,20 @@ def narrowed(tree):
     return jax.tree.map(lambda leaf: np.array(leaf, kinds.get(leaf.dtype, leaf.dtype)), tree)
 
 
+def in_cpp(operation):
+    """The operation's kernel, even on arguments for which XLA would be chosen."""
+
+    def run(*arrays, **settings):
+        with using_kernels():
+            return operation.compiled(*arrays, **settings)
+
+    run.__name__, run.on_xla = operation.compiled.__name__, operation
+    return run
+
+
 def calls(name, seed):
     with np.errstate(all="ignore"):
-        return [(kernel, narrowed(arrays), *rest) for kernel, arrays, *rest in CASES[name](Draw(seed))]
+        return [(in_cpp(op), narrowed(arrays), *rest) for op, arrays, *rest in CASES[name](Draw(seed))]
 
 
 def assert_agrees(found, expected, note):
@@ -93,8 +105,9 @@ def test_a_kernel_gives_what_its_definition_does(name, instruction_set, kernels,
 def test_the_form_that_jax_differentiates_gives_the_same(name):
     for seed in 0, 1, 3:
         for kernel, arrays, settings, expected in calls(name, seed):
-            plain = jax.jit(lambda *arrays, f=kernel.__wrapped__, settings=settings: f(*arrays, **settings))
-            assert_agrees(plain(*arrays), expected, f"{kernel.__name__}, seed {seed}")
+            plain = jax.jit(lambda *arrays, f=kernel.on_xla, settings=settings: f(*arrays, **settings))
+            with jax.numpy_rank_promotion("allow"):
+                assert_agrees(plain(*arrays), expected, f"{kernel.__name__}, seed {seed}")
 
 
 def test_every_kernel_has_a_case():
@@ -137,7 +150,8 @@ def test_an_infinite_pixel_at_the_edge_spoils_only_the_taps_that_see_it(features
     x, dy = np.ones((1, 1, 20, 1), np.float32), np.ones((1, 1, 18, features), np.float32)
     x[0, 0, 0] = np.inf
     window = Window((1, 20), (1, 3), (1, 1), (1, 1), ((0, 0), (0, 0)))
-    dkernel, _ = convolution_weight_gradients(x, dy, None, window=window, pool=(1, 1), relu=False)
+    with using_kernels():
+        dkernel = Convolution(window).weight_gradients(x, dy)["kernel"]
     assert dkernel[0, :, 0].T.tolist() == [[np.inf, 18, 18]] * features
 
 
@@ -146,11 +160,10 @@ def test_taps_that_are_zero_add_no_noise(kernels):
     x = np.maximum(np.random.default_rng(0).standard_normal((2, 18, 18, 32), np.float32), 0)
     kernel = np.zeros((3, 3, 32, 32), np.float32)
     kernel[1, 1] = np.eye(32)
-    settings = dict(
-        window=Window((18, 18), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1))), pool=(1, 1), relu=False
-    )
-    np.testing.assert_array_equal(convolution(x, kernel, np.zeros(32, np.float32), **settings)[0], x)
-    np.testing.assert_array_equal(convolution_input_gradient(kernel, x, None, **settings), x)
+    op = Convolution(Window((18, 18), (3, 3), (1, 1), (1, 1), ((1, 1), (1, 1))))
+    with using_kernels():
+        np.testing.assert_array_equal(op.output({"kernel": kernel}, x)[0], x)
+        np.testing.assert_array_equal(op.input_gradient({"kernel": kernel}, x), x)
 
 
 def test_a_row_out_of_range_is_refused(kernels):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.kernels.backend import backend
+from funnet.ops.backend import backend
 from support import KEY, assert_identical
 
 

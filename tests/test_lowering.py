@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
 import oracles
-from funnet.kernels.backend import backend
 from funnet.learning.training.steps import Carry, Recipe, step, steps
+from funnet.ops.backend import backend
 from support import KEY, arguments, assert_same, by_autodiff, by_hand
 
 NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()

@@ -15,7 +15,18 @@ from funnet.cli import main
 from funnet.cpu import library
 from funnet.learning.training import chunks
 from funnet.learning.training.devices import Devices
-from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand, fan, scale
+from support import (
+    KEY,
+    MODES,
+    arguments,
+    assert_identical,
+    assert_same,
+    by_autodiff,
+    by_hand,
+    fan,
+    scale,
+    stack,
+)
 from table import CASES, CODE_PATHS
 from table_padded import padded
 
@@ -205,24 +216,34 @@ def test_weights_paths_and_reports_are_those_of_the_network():
     assert_identical(fast.init(KEY, x), net.init(KEY, x))
     assert repr(fn.summary(fast, x)) == repr(fn.summary(net, x))
     assert repr(fast >> fn.tanh()) == repr(net >> fn.tanh()) and fast[0].settings == net[0].settings
-    assert fn.native(fast) is fast
+    args = arguments(net, normal(2, 3, 3, 1))
+    assert kernels_in(by_hand(fn.native(fast), TRAINING), *args) == kernels_in(by_hand(fast, TRAINING), *args)
 
 
-def test_edited_layers_and_a_user_s_own_stay_as_they_are():
-    def doubled(weights, seen, dy):
-        return seen.backward(weights, 2 * dy)
+DENSE = fn.dense(4)
+EDITED = {
+    "another init": DENSE.replace(init=lambda key, x: DENSE.init(key, x)),
+    "another backward": DENSE.replace(backward=lambda w, cache, dy: DENSE.backward(w, cache, 2 * dy)),
+    "a rule": fn.swap_backward(DENSE, lambda weights, seen, dy: seen.backward(weights, 2 * dy), path=""),
+    "a user's combinator": fan(a=DENSE),
+    "a user's scan": stack(DENSE, 2),
+    "a layer that calls one": fn.Layer(*DENSE),
+}
 
-    ruled = fn.swap_backward(fn.conv1d(4, 1) >> fn.relu(), doubled, name="relu")
-    stay = [
-        fn.dense(4).replace(backward=fn.dense(4).backward),
-        scale().replace(name="dense"),
-        fan(a=fn.dense(4)),
-    ]
-    net = fn.connect(ruled, fn.flatten(), *stay)
-    fast, args = fn.native(net), arguments(net, normal(2, 3, 2))
-    assert [fast[at] for at in (2, 3, 4)] == stay and fast[0][1] is ruled[1]
-    assert {name.split("_")[0] for name in kernels_in(by_hand(fast, TRAINING), *args)} == {"convolution"}
+
+@pytest.mark.parametrize("name", EDITED)
+def test_built_ins_get_the_kernels_however_they_are_wrapped(name):
+    net = fn.connect(EDITED[name], scale())
+    fast, args = fn.native(net), arguments(net, normal(2, 4))
+    found = kernels_in(by_hand(fast, TRAINING), *args)
+    assert sorted(found) == ["dense", "dense_input_gradient", "dense_weight_gradients"]
     assert_close(everything(fast, TRAINING)(*args), everything(net, TRAINING)(*args))
+
+
+def test_a_combinator_whose_rebuild_is_wrong_still_computes_what_it_did():
+    net = fan(a=DENSE).replace(rebuild=lambda parts: fan(a=parts["a"] >> fn.tanh()))
+    args = arguments(net, normal(2, 4))
+    assert_close(everything(fn.native(net), TRAINING)(*args), everything(net, TRAINING)(*args))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])

@@ -9,7 +9,7 @@ import pytest
 
 import funnet as fn
 import oracles
-from funnet.kernels.backend import backend
+from funnet.ops.backend import backend
 from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand
 
 TRAINING = MODES["training"]

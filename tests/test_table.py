@@ -12,7 +12,7 @@ import pytest
 
 import funnet as fn
 from cases import normal
-from funnet.kernels.backend import backend
+from funnet.ops.backend import backend
 from support import (
     KEY,
     MODES,

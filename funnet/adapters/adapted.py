@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.calls import call, output_like
-from funnet.core.gradients import ShapeTree, as_gradient, is_float, require_dx
+from funnet.core.gradients import ShapeTree, as_gradient, is_float, require_dx, wide
 from funnet.core.layer import Layer
 from funnet.core.messages import message, of_kind, opened, sent
 from funnet.core.mode import Mode
@@ -28,10 +28,9 @@ from funnet.core.paths import by_path, join, keys_of, replaced
 from funnet.core.state import Kept, find_next_values, record
 from funnet.core.types import Tree, Weights
 from funnet.guards.showing import showing
-from funnet.kernels.origins import LowRank, noting
-from funnet.kernels.per_example import Each, Product
-from funnet.kernels.precision import wide
-from funnet.kernels.rows import take_rows
+from funnet.ops.origins import LowRank, noting
+from funnet.ops.per_example import Each, Product
+from funnet.ops.rows import take_rows
 
 
 @record

@@ -17,7 +17,7 @@ from funnet.core.builtin import every_layer, kind_inside, marked, unedited
 from funnet.core.calls import Part
 from funnet.core.combinator import combinator
 from funnet.core.errors import LayerError, outline
-from funnet.core.gradients import float_dtype, zero_gradient
+from funnet.core.gradients import float_dtype, wide, zero_gradient
 from funnet.core.layer import Layer, require_layer, rewrite_as, under_rules
 from funnet.core.messages import of_kind, opened, sent, under
 from funnet.core.mode import Mode, require_key
@@ -25,7 +25,6 @@ from funnet.core.paths import by_path, differences, is_under, join, replaced, sh
 from funnet.core.state import Kept
 from funnet.core.types import PartKey, Tree, Weights
 from funnet.guards.showing import showing
-from funnet.kernels.precision import wide
 
 
 def lora(

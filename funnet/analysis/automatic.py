@@ -22,6 +22,7 @@ from funnet.core.paths import by_path
 from funnet.core.plain import constant
 from funnet.core.state import Kept, is_state, state_of
 from funnet.core.types import Tree, Weights
+from funnet.cpu.kernel import using_xla
 from funnet.guards.guarded import weightless
 
 
@@ -123,7 +124,8 @@ def _differentiated(
             y, found = definition(weights, x, mode)
             return (y, [penalty.values for penalty in found.rest]), found
 
-        (y, _), pull, found = jax.vjp(differentiable, weights, x, has_aux=True)
+        with using_xla():
+            (y, _), pull, found = jax.vjp(differentiable, weights, x, has_aux=True)
         own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
         kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
         return y, Kept(found.next, (kept, ShapeTree.of(y), found.rest))

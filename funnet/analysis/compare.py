@@ -17,15 +17,15 @@ from funnet.analysis.samples import arguments, random_gradient
 from funnet.core.arguments import whole_number
 from funnet.core.calls import Part, output_like, round_trip
 from funnet.core.errors import LayerError
+from funnet.core.gradients import wide
 from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
-from funnet.cpu.rewrite import native
 from funnet.display.table import Printed, render
-from funnet.kernels.precision import wide
+from funnet.transforms.native import native
 
 _SECONDS_A_ROUND = 0.005  # A quicker pass is repeated, so that the clock's own noise does not count.
 _MARGIN = 1.05

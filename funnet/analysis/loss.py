@@ -10,7 +10,7 @@ from funnet.analysis.automatic import lift
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, PartCache, output_like
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree, is_float
+from funnet.core.gradients import ShapeTree, is_float, wide
 from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES
 from funnet.core.mode import Mode
@@ -18,7 +18,6 @@ from funnet.core.objective import weights_of
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.targets import as_values, prediction_and_target
-from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked
 

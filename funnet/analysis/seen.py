@@ -19,7 +19,7 @@ from funnet.core.notes import CallNote
 from funnet.core.state import Wrapped, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
-from funnet.kernels.per_example import Each
+from funnet.ops.per_example import Each
 from funnet.padding.masks import masked
 
 

@@ -13,7 +13,7 @@ from funnet.core.calls import Part, PartCache
 from funnet.core.combinator import combinator
 from funnet.core.control import scan
 from funnet.core.errors import LayerError, describe
-from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, zero_gradient
+from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, wide, zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.messages import Message, after_messages, opened, sent
 from funnet.core.mode import Mode, stacked
@@ -23,7 +23,6 @@ from funnet.core.state import Kept, RuleState, after_call, latest_values, state_
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
-from funnet.kernels.precision import wide
 from funnet.layers.through_time import swap_time
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, where_real

@@ -13,6 +13,7 @@ from funnet.core.calls import Part
 from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.control import scan
 from funnet.core.errors import LayerError
+from funnet.core.gradients import wide
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
 from funnet.core.notes import Note, notes_in, with_notes
@@ -20,7 +21,6 @@ from funnet.core.state import Kept, Wrapped, find_next_values, record
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats
-from funnet.kernels.precision import wide
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, moved
 from funnet.padding.padded import is_padded, mask_of, values_of, with_padding

@@ -17,7 +17,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode, stacked
 from funnet.core.paths import shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.origins import noting_blocks
+from funnet.ops.origins import noting_blocks
 
 _WIDTH = "change the width before the stack"
 

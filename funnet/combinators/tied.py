@@ -13,8 +13,8 @@ from funnet.core.state import Wrapped, find_next_values, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.inputs import floats
 from funnet.guards.showing import showing
-from funnet.kernels.per_example import Outer
 from funnet.layers.dense import dense
+from funnet.ops.per_example import Outer
 from funnet.padding.padded import values_of
 
 _TABLE = "embedding/table"

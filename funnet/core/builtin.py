@@ -25,11 +25,11 @@ def builtin(constructor: Callable[P, Layer]) -> Callable[P, Layer]:
     return make
 
 
-def marked(layer: Layer, constructor: str, settings: Mapping[str, Any], like: Layer | None = None) -> Layer:
-    """`layer`, as the unedited result of a constructor. It has its own guards, or those of `like`."""
+def marked(layer: Layer, constructor: str, settings: Mapping[str, Any]) -> Layer:
+    """`layer`, as the unedited result of a constructor."""
     copy = dataclasses.replace(layer, settings={name: _immutable(value) for name, value in settings.items()})
     object.__setattr__(copy, "_unedited", constructor)
-    return remembering_guards(copy, (like or layer)._guard_again)
+    return copy
 
 
 def unedited(layer: Layer) -> str | None:
@@ -42,7 +42,7 @@ def unedited(layer: Layer) -> str | None:
 
 
 def kind_inside(layer: Layer) -> str | None:
-    """`unedited` of the layer under any rules, taps and native kernels. Its forward is that layer's."""
+    """`unedited` of the layer under any rules and taps. Its forward is that layer's."""
     return unedited(layer) if layer._inside is None else kind_inside(layer._inside.layer)
 
 
@@ -52,18 +52,6 @@ def every_layer(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
         yield at, layer
         if unedited(layer) == "automatic":
             yield from every_layer(layer.settings["net"], at)
-
-
-def remembering_guards(new: Layer, guard_again: Callable[..., Layer] | None) -> Layer:
-    """A layer that has just been made, with the function that `with_formula` calls."""
-    object.__setattr__(new, "_guard_again", guard_again)
-    return new
-
-
-def with_formula(layer: Layer, change: Callable[[Layer], Layer]) -> Layer:
-    """The guards of an unedited built-in, around `change(bare)` in place of its `bare` formula."""
-    assert layer._guard_again is not None
-    return layer._guard_again(change)
 
 
 def _immutable(value: Any) -> Any:

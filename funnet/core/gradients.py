@@ -56,6 +56,11 @@ def float_dtype(x: Tree) -> Any:
     return jnp.result_type(*(leaf for leaf in jax.tree.leaves(x) if is_float(leaf)), float)
 
 
+def wide(dtype: Any) -> Any:
+    """The dtype for a long sum: at least float32."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
 def require_dx(dx: Tree, x: Tree, path: str, name: str) -> None:
     """Refuse a `dx` that the layer before would broadcast, or be blamed for."""
     given = shapes_by_path(dx)

@@ -34,21 +34,16 @@ def _needs_two_arguments(method: F) -> F:
 
 
 class Inside(NamedTuple):
-    """The layer that a rule, a tap or `native` has wrapped.
+    """The layer that a rule or a tap has wrapped.
 
     Attributes:
         again: Wraps another layer in the same way.
-        by: Which of the three it is.
+        by: Which of the two it is.
     """
 
     layer: "Layer"
     again: Callable[["Layer"], "Layer"]
     by: str
-
-    @property
-    def is_faithful(self) -> bool:
-        """Whether the gradients are still those of `layer`."""
-        return self.by != "rule"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +65,7 @@ class Layer:
             `residual`, has the key `""`.
         rebuild: For a combinator, a function that makes it again from a dict like `parts`.
         settings: The arguments that the layer was made with, by name. They are read-only.
-        products: For your own layer, a version of `backward` that does not sum over the examples. It gives
+        products: A version of `backward` that does not sum over the examples. It gives
             the pair `(input, doutput)` for a kernel, and each example's gradient for any other weight. It
             makes `statistics` and `clip_examples` faster.
     """
@@ -86,8 +81,7 @@ class Layer:
     rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     products: Backward | None = None
-    _unedited: str | None = field(default=None, init=False)  # See `builtin.py` for these two.
-    _guard_again: Callable[..., "Layer"] | None = field(default=None, init=False)
+    _unedited: str | None = field(default=None, init=False)  # See `builtin.py`.
     _inside: Inside | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -171,7 +165,6 @@ class Layer:
         copy = dataclasses.replace(self, **implied | changes)
         if changes.keys() <= {"name", "exact"}:
             object.__setattr__(copy, "_unedited", self._unedited)
-            object.__setattr__(copy, "_guard_again", self._guard_again)
             if (inside := self._inside) is not None:
                 with_inside(copy, inside._replace(again=lambda new: inside.again(new).replace(**changes)))
         return copy

@@ -1,1 +1,1 @@
-"""`native`: the rewrite onto the C++ kernels in `native/`, and a plain definition of each kernel."""
+"""How the C++ kernels in `native/` are found, and how one comes to stand in for a JAX function."""

@@ -1,65 +1,142 @@
-"""How a C++ kernel becomes a JAX function."""
+"""How a C++ kernel stands in for a JAX function.
 
-import dataclasses
+An operation is an ordinary JAX function. Inside `using_kernels`, one that is marked with `@kernel` calls C++
+in its place. Anywhere else it is just that function, so it can be exported, sharded and differentiated.
+"""
+
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.types import Tree
 from funnet.cpu import library
-from funnet.kernels.window import Window
-from funnet.layers.through_time import Cell
 
 F = TypeVar("F", bound=Callable[..., Any])
+Shape = tuple[int, ...]
+
+# JAX keeps this value in its cache keys, so a program that was traced for one choice never serves another.
+_INSTRUCTION_SET = jax.make_user_context(default_value=None)
 
 
-def kernel(plain: F, in_place: bool = False) -> F:
-    """The C++ kernel that has the name of `plain`, and computes the same.
+def using_kernels(*arrays: Tree) -> AbstractContextManager[Any]:
+    """A context in which operations run on the kernels, if these arrays suit them."""
+    return _INSTRUCTION_SET(library.choice().instruction_set if suit_the_kernels(*arrays) else None)
 
-    Arrays go by position, and static settings by name. The plain definition gives the results' shapes, and
-    is what JAX differentiates if it is asked to. It stays at hand as `__wrapped__`. A kernel that works
-    `in_place` writes its first result over its first array.
+
+def using_xla() -> AbstractContextManager[Any]:
+    """A context in which no operation runs on a kernel."""
+    return _INSTRUCTION_SET(None)
+
+
+def runs_on_kernels(*arrays: Tree) -> bool:
+    """Whether an operation on these arrays may call its kernel here."""
+    return _INSTRUCTION_SET.value is not None and suit_the_kernels(*arrays)
+
+
+def suit_the_kernels(*arrays: Tree) -> bool:
+    """Whether all are arrays of known sizes on one device, and all the floats are float32."""
+
+    def suits(leaf: Any) -> bool:
+        if not isinstance(getattr(leaf, "dtype", None), np.dtype):
+            return False
+        is_another_float = jnp.issubdtype(leaf.dtype, jnp.inexact) and jnp.result_type(leaf) != jnp.float32
+        return not is_another_float and all(isinstance(size, int) for size in leaf.shape)
+
+    return all(map(suits, jax.tree.leaves(arrays))) and on_one_device(arrays)
+
+
+def on_one_device(tree: Tree) -> bool:
+    """Whether no mesh is in force, and no array of `tree` is on one. XLA cannot divide a kernel."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)
+    return all(mesh.empty for mesh in meshes)
+
+
+def as_vector(shape: Shape) -> Shape:
+    """A kernel's view of any array as one long row."""
+    return (math.prod(shape),)
+
+
+def as_rows(shape: Shape) -> Shape:
+    """A kernel's view of `(..., features)` as `(rows, features)`."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
+
+
+def as_images(shape: Shape) -> Shape:
+    """A kernel's view of sequences as images of width 1."""
+    return (*shape[:2], 1, shape[2]) if len(shape) == 3 else shape
+
+
+def kernel(
+    name: str,
+    view: Callable[[Shape], Shape] = lambda shape: shape,
+    gains: Callable[..., bool] = lambda *arrays, **settings: True,
+    in_place: bool = False,
+) -> Callable[[F], F]:
+    """Say that the C++ kernel with this name computes the same as the decorated function.
+
+    Arrays go by position, and static settings by name. The function gives the shapes of the kernel's results,
+    and is what JAX differentiates if it is asked to. The kernel alone stays at hand as `.compiled`.
+
+    Args:
+        view: The shape in which the kernel sees a result, or an array that is an argument by itself.
+        gains: Whether the kernel serves these arguments, and is faster than XLA on them.
+        in_place: Whether it writes its first result over its first array.
     """
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-    def run(instruction_set: str, settings: tuple[tuple[str, Any], ...], *arrays: Tree) -> Tree:
-        definition = functools.partial(plain, **dict(settings))
-        shapes, structure = jax.tree.flatten(jax.eval_shape(definition, *arrays))
-        call = jax.ffi.ffi_call(
-            library.target(instruction_set),
-            shapes,
-            vmap_method="sequential",
-            input_output_aliases={0: 0} if in_place else {},
-        )
+    def viewed(argument: Tree) -> Tree:
+        return argument.reshape(view(argument.shape)) if isinstance(argument, jax.Array) else argument
 
-        @jax.custom_jvp
-        def compiled(*arrays: Tree) -> Tree:
-            results = call(*jax.tree.leaves(arrays), kernel=plain.__name__, **_as_numbers(dict(settings)))
-            return jax.tree.unflatten(structure, results)
+    def decorate(definition: F) -> F:
+        @functools.partial(jax.jit, static_argnums=0, inline=True)
+        def run(settings: tuple[tuple[str, Any], ...], *arrays: Tree) -> Tree:
+            def on_xla(*arrays: Tree) -> Tree:
+                with using_xla(), jax.numpy_rank_promotion("allow"):
+                    return definition(*arrays, **dict(settings))
 
-        compiled.defjvp(functools.partial(jax.jvp, definition))
-        return compiled(*arrays)
+            likes, structure = jax.tree.flatten(jax.eval_shape(on_xla, *arrays))
+            call = jax.ffi.ffi_call(
+                library.target(_INSTRUCTION_SET.value),
+                [jax.ShapeDtypeStruct(view(like.shape), like.dtype) for like in likes],
+                vmap_method="sequential",
+                input_output_aliases={0: 0} if in_place else {},
+            )
 
-    @functools.wraps(plain)
-    def chosen(*arrays: Tree, **settings: Any) -> Tree:
-        if (instruction_set := library.choice().instruction_set) is None:
-            return plain(*arrays, **settings)
-        return run(instruction_set, tuple(settings.items()), *arrays)
+            @jax.custom_jvp
+            def in_cpp(*arrays: Tree) -> Tree:
+                given = jax.tree.leaves(list(map(viewed, arrays)))
+                results = zip(call(*given, kernel=name, **_as_numbers(settings)), likes, strict=True)
+                return jax.tree.unflatten(structure, [result.reshape(like.shape) for result, like in results])
 
-    return cast(F, chosen)
+            in_cpp.defjvp(functools.partial(jax.jvp, on_xla))
+            return in_cpp(*arrays)
+
+        def compiled(*arrays: Tree, **settings: Any) -> Tree:
+            return run(tuple(settings.items()), *arrays)
+
+        @functools.wraps(definition)
+        def operation(*arrays: Tree, **settings: Any) -> Tree:
+            if runs_on_kernels(arrays) and gains(*arrays, **settings):
+                return compiled(*arrays, **settings)
+            with using_xla():
+                return definition(*arrays, **settings)
+
+        compiled.__name__ = name
+        vars(operation)["compiled"] = compiled
+        return cast(F, operation)
+
+    return decorate
 
 
-def _as_numbers(settings: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """A kernel reads each setting as a list of whole numbers."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, Window):
-            flat |= dataclasses.asdict(value)
-        elif isinstance(value, Cell):
-            flat["gates"] = value.gates
-        else:
-            flat[name] = value
-    return {name: np.array(value, np.int64).ravel() for name, value in flat.items()}
+def _as_numbers(settings: tuple[tuple[str, Any], ...]) -> dict[str, np.ndarray]:
+    """A kernel reads each setting as a list of whole numbers. A record gives its own as `kernel_settings`."""
+    numbers: dict[str, Any] = {}
+    for name, value in settings:
+        numbers |= getattr(value, "kernel_settings", {name: value})
+    return {name: np.array(value, np.int64).ravel() for name, value in numbers.items()}

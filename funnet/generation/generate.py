@@ -19,6 +19,7 @@ from funnet.core.mode import require_key
 from funnet.core.state import Static
 from funnet.core.tracers import known
 from funnet.core.types import Tree, Weights
+from funnet.cpu.kernel import using_kernels
 from funnet.cpu.library import choice
 from funnet.generation.past import Past, updated, with_room
 from funnet.generation.refusing import most_steps, require_stepping
@@ -127,7 +128,8 @@ def _decode(
     require_stepping(net, abstract(weights), min(limit, columns + room))
 
     def logits_after(ids: jax.Array, past: Past) -> jax.Array:
-        return _last_logits(stepping(net, past, is_last=True)(weights, ids))
+        with using_kernels():
+            return _last_logits(stepping(net, past, is_last=True)(weights, ids))
 
     def has_stopped(progress: _Progress) -> jax.Array:
         return jnp.isin(progress.tokens[:, progress.length - 1], stops)

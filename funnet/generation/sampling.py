@@ -5,8 +5,8 @@ from dataclasses import field
 import jax
 import jax.numpy as jnp
 
+from funnet.core.gradients import wide
 from funnet.core.state import record
-from funnet.kernels.precision import wide
 
 
 @record

@@ -19,7 +19,7 @@ def simplified_weights(net: Layer, weights: Weights) -> Weights:
 
 
 def simplified(layer: Layer) -> Layer:
-    """`layer`, without its rules, taps, penalties, adapters and native kernels."""
+    """`layer`, without its rules, taps, penalties and adapters."""
     if (inside := layer._inside) is not None:
         has_state = layer.init is not inside.layer.init  # Only a rule's state changes what `init` makes.
         return _past_rule_state(simplified(inside.layer)) if has_state else simplified(inside.layer)

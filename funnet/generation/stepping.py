@@ -10,25 +10,20 @@ import jax.numpy as jnp
 from funnet.combinators.recurrence import recurrence
 from funnet.core.builtin import unedited
 from funnet.core.chain import connect
+from funnet.core.gradients import wide
 from funnet.core.layer import Layer
 from funnet.core.types import Tree, Weights
-from funnet.cpu.attention import attention_step
-from funnet.cpu.attention import mix as native_mix
-from funnet.cpu.barrier import barrier
-from funnet.cpu.dense import dense_input_gradient
-from funnet.cpu.library import choice
-from funnet.cpu.rewrite import native
-from funnet.cpu.swapping import suit_the_kernels
 from funnet.generation.past import Appended, Past
 from funnet.guards.sliding import sizes
-from funnet.kernels.attention import AttentionMask, mix
-from funnet.kernels.origins import as_block, noting_blocks
-from funnet.kernels.precision import wide
-from funnet.kernels.rows import take_rows
 from funnet.layers.convolution import conv1d
 from funnet.layers.dense import dense
-from funnet.layers.heads import merge_heads, rotated, shared, split_heads, turns_at
+from funnet.layers.heads import rotated, shared, turns_at
 from funnet.layers.recurrent import gru, lstm, rnn
+from funnet.ops.attention import attention_step, merge_heads, mix, split_heads
+from funnet.ops.dense import times_transposed
+from funnet.ops.origins import as_block, noting_blocks
+from funnet.ops.rows import take_rows
+from funnet.ops.xla_attention import AttentionMask
 from funnet.padding.masks import masked
 from funnet.padding.padded import Padded
 
@@ -52,12 +47,12 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
         return x[:, -1] if is_last and x.ndim == 3 else x
 
     if kind in RECURRENT:
-        return of(partial(_carrying, native(RECURRENT[kind](**settings | {"carry": True})), past))  # type: ignore[operator]
+        return of(partial(_carrying, RECURRENT[kind](**settings | {"carry": True}), past))  # type: ignore[operator]
     last = [*layer.parts][-1] if is_last and kind in CHAINS and layer.parts else None
     parts = {at: stepping(part, past, at == last) for at, part in layer.parts.items()}
     match kind:
         case "dense" if is_last:
-            return of(lambda weights, x: native(layer)(weights, needed(x)))
+            return of(lambda weights, x: layer(weights, needed(x)))
         case "attention":
             return of(partial(_attending, settings, past))
         case "position_embedding":
@@ -71,7 +66,7 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
         case "tied":
             chain = connect(embedding=parts["embedding"], body=parts["body"])
             return of(lambda weights, x: _scores(weights["embedding"]["table"], needed(chain(weights, x))))
-    return native(layer) if layer.rebuild is None else layer.rebuild(parts)
+    return layer if layer.rebuild is None else layer.rebuild(parts)
 
 
 def _carrying(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Array:
@@ -93,7 +88,7 @@ def _sliding(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Ar
         earlier = jnp.zeros((x.shape[0], reach_of(layer), x.shape[2]), x.dtype)
     x = jnp.concatenate([earlier, masked(x, past.positions(steps) >= 0)], axis=1)
     past.remember(x[:, steps:])
-    return native(conv1d(**{**layer.settings, "padding": "valid"}))(weights, x)
+    return conv1d(**{**layer.settings, "padding": "valid"})(weights, x)
 
 
 def reach_of(convolution: Layer) -> int:
@@ -127,9 +122,7 @@ def _reversible(f: Layer, g: Layer, times: int, past: Past, weights: Weights, x:
 
 def _scores(table: jax.Array, hidden: jax.Array) -> jax.Array:
     """`hidden @ tableᵀ`, which is also a dense layer's `dx`."""
-    if hidden.ndim == 2 and suit_the_kernels(table, hidden):
-        return dense_input_gradient(hidden, table)
-    return hidden @ table.T.astype(hidden.dtype)
+    return times_transposed(hidden, table.astype(hidden.dtype)).astype(hidden.dtype)
 
 
 def _attending(settings: Mapping[str, Any], past: Past, weights: Weights, x: jax.Array) -> jax.Array:
@@ -140,20 +133,18 @@ def _attending(settings: Mapping[str, Any], past: Past, weights: Weights, x: jax
     q = split_heads(_projected(weights["query"], x), heads)
     k = split_heads(_projected(weights["key"], x), kv_heads)
     v = split_heads(_projected(weights["value"], x), kv_heads)
-    earlier, is_native = past.recall(), suit_the_kernels((), q) and choice().instruction_set is not None
-    turns = turns_at(positions, q, base, barrier if is_native else jax.lax.optimization_barrier)
+    earlier, turns = past.recall(), turns_at(positions, q, base)
     q, k = rotated(q, turns), rotated(k, turns)
     if past.is_prompt:
         visible = AttentionMask(positions, jnp.where(positions >= 0, positions, x.shape[1]), ordered=True)
-        mixed, _ = (native_mix if is_native else mix)(q, shared(k, heads), shared(v, heads), visible, None)
+        mixed, _ = mix(q, shared(k, heads), shared(v, heads), visible, None)
     else:
         keys, values = (as_block(each.values) for each in earlier)
-        step = attention_step if is_native else attention_step.__wrapped__  # type: ignore[attr-defined]
         where = keys.number, past.first, jnp.int32(past.start)
-        mixed = step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
+        mixed = attention_step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
     past.remember((Appended(k.swapaxes(1, 2)), Appended(v.swapaxes(1, 2))))
     return _projected(weights["out"], merge_heads(mixed))
 
 
 def _projected(weights: Weights, x: jax.Array) -> jax.Array:
-    return native(dense(weights["kernel"].shape[-1], bias="bias" in weights))(weights, x)
+    return dense(weights["kernel"].shape[-1], bias="bias" in weights)(weights, x)

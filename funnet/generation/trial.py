@@ -11,13 +11,12 @@ from funnet.analysis.checking.report import quote
 from funnet.analysis.recording import jit_quickly
 from funnet.analysis.trials import random_weight
 from funnet.core.builtin import unedited
-from funnet.core.gradients import is_float
+from funnet.core.gradients import is_float, wide
 from funnet.core.layer import Layer
 from funnet.core.state import is_state
 from funnet.core.types import Tree, Weights
 from funnet.generation.past import Past, updated, with_room
 from funnet.generation.stepping import stepping
-from funnet.kernels.precision import wide
 
 ONLY_BUILT_INS = "leave that to attention, recurrent layers, conv1d, position_embedding and last_step"
 

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from funnet.core.gradients import is_float
+from funnet.core.gradients import is_float, wide
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import checked_dy, weightless
-from funnet.kernels.precision import wide
 
 Axis = int | tuple[int, ...] | None
 Arrays = Sequence[jax.Array]

@@ -5,14 +5,14 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from funnet.core.gradients import is_float
+from funnet.core.functions import Backward
+from funnet.core.gradients import is_float, wide
 from funnet.core.layer import Layer
-from funnet.core.messages import Sent
 from funnet.core.mode import Mode
 from funnet.core.state import is_state
 from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
-from funnet.kernels.precision import wide
+from funnet.ops.per_example import is_product
 
 Precision: TypeAlias = Literal["input", "wide", "given"]
 """
@@ -33,7 +33,9 @@ def casting(bare: Layer, precision: Precision) -> Layer:
         first = jax.tree.leaves(arrays)[0].dtype
         return {"input": first, "wide": wide(first), "given": None}[precision]
 
-    def around(forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any) -> tuple[Tree, Cache]:
+    def around_forward(
+        forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any
+    ) -> tuple[Tree, Cache]:
         weights, cast_x = cast_floats((weights, x), dtype_for(x))
         with jax.numpy_rank_promotion("allow"):
             y, cache = forward(weights, cast_x, mode, **masks)
@@ -43,14 +45,14 @@ def casting(bare: Layer, precision: Precision) -> Layer:
         narrow = {id(cast_x): x, id(y): rounded}  # A cache that keeps either of them keeps the small one.
         return rounded, jax.tree.map(lambda leaf: narrow.get(id(leaf), leaf), cache)
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+    def around_backward(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
         with jax.numpy_rank_promotion("allow"):
             if precision == "wide":
                 cache, dy = cast_floats((cache, dy), dtype_for(dy))
-            dx, grads = bare.backward(cast_floats(weights, dtype_for(dy)), cache, dy)
+            dx, grads = backward(cast_floats(weights, dtype_for(dy)), cache, dy)
         return dx, _like(weights, grads) if grads else ()
 
-    return wrap(bare, around, backward)
+    return wrap(bare, around_forward, around_backward)
 
 
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
@@ -63,8 +65,8 @@ def cast_floats(tree: Tree, dtype: Any) -> Tree:
 
 
 def _like(weights: Weights, grads: Weights) -> Weights:
-    if isinstance(grads, Sent):
-        return Sent(_like(weights, grads.grads), grads.messages)
+    if is_product(grads):
+        return grads
     if isinstance(grads, dict):
         return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights} or ()
     return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)

@@ -11,14 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core.builtin import remembering_guards
 from funnet.core.calls import Ends
 from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays, with_known_dtypes
 from funnet.core.functions import Backward, Forward, Plain
-from funnet.core.gradients import ShapeTree, as_gradient, float_dtype, has_floats, zero_gradient
+from funnet.core.gradients import ShapeTree, as_gradient, has_floats, zero_gradient
 from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode, require_key
+from funnet.core.mode import Mode, require_key
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
@@ -65,7 +64,7 @@ def guarded(
             shapes(_values(x))
         return bare.init(key, _values(x) if shapes else x)
 
-    def around(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+    def around_forward(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         takes(x := as_arrays(x))
         if not bare.parts:
             weights = as_arrays(weights)
@@ -73,33 +72,16 @@ def guarded(
         needs(weights, mode)
         x = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf), x)
         y, cache = forward(weights, x, mode)
-        is_like_x = (
-            is_array(x) and is_array(cache) and cache.shape == x.shape and cache.dtype in (x.dtype, bool)
-        )
-        if is_like_x and (shapes or getattr(y, "shape", None) == x.shape):
-            return y, cache  # It needs no addition, since `ends_of` can read the shapes off it.
         return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
 
-    def ends_of(weights: Weights, like_x: jax.Array, dy: Tree) -> Ends:
-        """A boolean cache has lost the input's dtype, which `dy` has. Only weights change the shape."""
-        dtype = float_dtype(dy if is_array(dy) else ()) if like_x.dtype == bool else like_x.dtype
-        x = jax.ShapeDtypeStruct(like_x.shape, dtype)
-        y = jax.eval_shape(layer.forward, weights, x, INFERENCE)[0] if shapes else x
-        return Ends(like_x, ShapeTree.of(x), ShapeTree.of(y))
-
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+    def around_backward(backward: Backward, weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
         weights, dy = as_arrays(weights), as_arrays(dy)
-        cache = cache if isinstance(cache, Ends) else ends_of(weights, cache, dy)
         if not has_floats(cache.y.tree):
             return zero_gradient((cache.x.tree, weights))
-        dx, grads = layer.backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
+        dx, grads = backward(weights, cache.inner, checked_dy(dy, cache.y.tree))
         return cache.x.gradient(jax.tree.leaves(dx)), grads
 
-    def guard_again(change: Callable[[Layer], Layer]) -> Layer:
-        guards: Any = dict(takes=takes, shapes=shapes, padding=padding, precision=precision, needs=needs)
-        return guarded(change(bare), **guards)
-
-    return remembering_guards(wrap(layer, around, backward, init=init, products=None), guard_again)
+    return wrap(layer, around_forward, around_backward, init=init)
 
 
 def no_weights(key: jax.Array, x: Tree) -> Weights:

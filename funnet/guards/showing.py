@@ -1,53 +1,48 @@
 """A layer whose backward sends the terms of each weight's gradient, as its `products` gives them."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funnet.core.builtin import marked, remembering_guards, unedited, with_formula
+from funnet.core.builtin import marked, unedited
 from funnet.core.errors import LayerError, describe
+from funnet.core.functions import Backward
 from funnet.core.gradients import is_float, zero_gradient
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, tap_around
 from funnet.core.messages import message, sent
 from funnet.core.paths import by_path, join, keys_of
 from funnet.core.state import without_state
 from funnet.core.types import Cache, Tree, Weights
-from funnet.kernels.per_example import Convolved, Each, Outer, Product
+from funnet.ops.per_example import Each, Outer, Product, is_product
 
 
 def showing(layer: Layer) -> Layer | None:
     """`layer`, sending its products, or `None` if it has none. It has the same forward and the same cache."""
-    if (inside := layer._inside) is not None:
-        shown = showing(inside.layer) if inside.is_faithful else None
-        return None if shown is None else inside.again(shown)
-    if layer.products is not None:
-        return _sending(layer)
-    if (kind := unedited(layer)) is None or layer._guard_again is None or not _bare(layer).products:
+    if (inside := tap_around(layer)) is not None:
+        shown = showing(inside.layer)
+        return shown and inside.again(shown)
+    if layer.products is None:
         return None
-
-    def guard_again(change: Callable[[Layer], Layer]) -> Layer:
-        return with_formula(layer, lambda bare: _sending(change(bare)))
-
-    # It still counts as the built-in, so that the native kernels can replace its formula, or fuse it.
-    shown = marked(guard_again(lambda bare: bare).replace(name=layer.name), kind, layer.settings)
-    return remembering_guards(shown, guard_again)
+    shown = layer.replace(backward=_Sending(layer.products), products=layer.products)
+    kind = unedited(layer)  # It still counts as the built-in, so that it can be fused with its neighbours.
+    return marked(shown, kind, layer.settings) if kind else shown
 
 
-def _bare(layer: Layer) -> Layer:
-    """The formula inside a built-in's guards."""
-    found = []
-    with_formula(layer, lambda bare: found.append(bare) or bare)  # type: ignore[func-returns-value]
-    return found[0]
+def is_showing(layer: Layer) -> bool:
+    """Whether `showing` made this layer."""
+    return isinstance(layer.backward, _Sending)
 
 
-def _sending(layer: Layer) -> Layer:
-    products = layer.products
-    assert products is not None
+@dataclass(frozen=True)
+class _Sending:
+    """A backward that adds up the products, and sends them too."""
 
-    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        dx, given = products(weights, cache, dy)
+    products: Backward
+
+    def __call__(self, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        dx, given = self.products(weights, cache, dy)
         found = _by_weight(weights, given)
         grads = [
             found[path].total().reshape(weight.shape).astype(weight.dtype) if path in found else weight
@@ -56,17 +51,15 @@ def _sending(layer: Layer) -> Layer:
         messages = [message("product", path, product) for path, product in found.items()]
         return dx, sent(jax.tree.unflatten(jax.tree.structure(weights), grads), messages)
 
-    return layer.replace(backward=backward, products=products)
-
 
 def _by_weight(weights: Weights, given: Tree) -> dict[str, Product]:
     """The products by path. State needs none, and one for an optional weight that is absent is dropped."""
     shapes = {path: jnp.shape(weight) for path, weight in by_path(weights).items()}
 
-    def is_product(key_path: jax.tree_util.KeyPath[Any], node: Any) -> bool:
-        return isinstance(node, Each | Outer | Convolved) or join(*keys_of(key_path)) in shapes
+    def is_entry(key_path: jax.tree_util.KeyPath[Any], node: Any) -> bool:
+        return is_product(node) or join(*keys_of(key_path)) in shapes
 
-    leaves = jax.tree.leaves_with_path(given, is_leaf=is_product, is_leaf_takes_path=True)
+    leaves = jax.tree.leaves_with_path(given, is_leaf=is_entry, is_leaf_takes_path=True)
     found = {join(*keys_of(key_path)): node for key_path, node in leaves}
     for path in by_path(without_state(weights)):
         if path not in found:
@@ -76,7 +69,7 @@ def _by_weight(weights: Weights, given: Tree) -> dict[str, Product]:
 
 def _product(path: str, given: Any, shape: tuple[int, ...]) -> Product:
     """A user's layer gives the pair `(input, doutput)`, or an array with each example's gradient."""
-    if isinstance(given, Each | Outer | Convolved):
+    if isinstance(given, Product):
         return given
     if getattr(given, "shape", ())[1:] == shape and getattr(given, "ndim", 0):
         return Each(given)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from funnet.core.arguments import whole_number
 from funnet.core.errors import LayerError
 from funnet.guards.inputs import floats
-from funnet.kernels.window import Pads, Sizes, Window
+from funnet.ops.window import Pads, Sizes, Window
 from funnet.padding.padded import is_padded
 
 Size: TypeAlias = int | Sequence[int]

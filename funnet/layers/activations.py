@@ -13,8 +13,10 @@ from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
+from funnet.cpu.kernel import as_vector, kernel, runs_on_kernels
 from funnet.guards.guarded import guarded, no_weights, weightless
 from funnet.guards.inputs import floats
+from funnet.ops.ordering import barrier
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
@@ -50,10 +52,12 @@ def relu() -> Layer:
     """The rectified linear unit, `y = max(x, 0)`. The slope is 1 where `x > 0`, and 0 where `x ≤ 0`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return jax.nn.relu(x), x > 0
+        y = barrier(jax.nn.relu(x))
+        # Behind the kernels' barrier, `y` is the very array that the next layer keeps, so it costs nothing.
+        return y, y if runs_on_kernels(y) else x > 0
 
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return jnp.where(active, dy, 0), ()
+        return jnp.where(active > 0, dy, 0), ()
 
     return guarded(Layer(no_weights, forward, backward, name="relu"))
 
@@ -139,16 +143,27 @@ def gelu(approximate: bool = True) -> Layer:
     def exact_slope(x: jax.Array) -> jax.Array:
         return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
-    slope = approximate_gelu_slope if approximate else exact_slope
-    return guarded(_of("gelu", lambda x: jax.nn.gelu(x, approximate), slope), precision="wide")
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return _approximate_gelu(x) if approximate else jax.nn.gelu(x, approximate=False), x
+
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return _approximate_gelu_back(x, dy) if approximate else dy * exact_slope(x), ()
+
+    return guarded(Layer(no_weights, forward, backward, name="gelu"), precision="wide")
 
 
-def approximate_gelu_slope(x: jax.Array) -> jax.Array:
-    """The derivative of `x (1 + tanh u) / 2`."""
+@kernel("gelu", as_vector)
+def _approximate_gelu(x: jax.Array) -> jax.Array:
+    return jax.nn.gelu(x, approximate=True)
+
+
+@kernel("gelu_gradient", as_vector)
+def _approximate_gelu_back(x: jax.Array, dy: jax.Array) -> jax.Array:
+    """`dy` times the derivative of `x (1 + tanh u) / 2`."""
     root, cubic = math.sqrt(2 / math.pi), 0.044715
     t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
     x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
-    return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
+    return dy * ((1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2)))
 
 
 @builtin

@@ -1,4 +1,4 @@
-"""Multi-head attention, in three stages: projection, mixing and output. `kernels/attention.py` mixes."""
+"""Multi-head attention, in three stages: projection, mixing and output. `ops/attention.py` mixes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,26 +12,25 @@ from jax.nn.initializers import Initializer
 from funnet.core.arguments import positive_number, require_flag, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward, Forward
+from funnet.core.functions import Backward
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, is_pair
-from funnet.kernels.attention import AttentionMask, DroppedScores, mix, mix_at_once, mix_back
 from funnet.layers import dense
 from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.layers.heads import (
     Turns,
-    merge_heads,
     rotated,
     rotated_back,
     shared,
     shared_back,
-    split_heads,
     turns_at,
 )
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
+from funnet.ops.attention import merge_heads, mix, mix_back, split_heads
+from funnet.ops.xla_attention import AttentionMask, DroppedScores, mix_at_once
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, step_numbers
 
@@ -134,19 +133,17 @@ def attention(
         mask: Mask = None,
         memory_mask: Mask = None,
         mix: Callable[..., Any] = mix,
-        dense_forward: Forward = dense.forward,
-        once: Callable[..., Any] = jax.lax.optimization_barrier,
     ) -> tuple[jax.Array, Cache]:
         def project(name: str, source: jax.Array) -> jax.Array:
-            return dense_forward(weights[name], source, INFERENCE)[0]
+            return dense.forward(weights[name], source, INFERENCE)[0]
 
         x, memory = given if is_pair(given) else (given, None)
         source = x if memory is None else memory
         positions = _positions(x, mask), _positions(source, memory_mask)
         q = split_heads(project("query", x), heads)
         k, v = split_heads(project("key", source), kv_heads), split_heads(project("value", source), kv_heads)
-        query_turns = turns_at(positions[0], q, rotary, once)
-        key_turns = query_turns if memory is None else turns_at(positions[1], k, rotary, once)
+        query_turns = turns_at(positions[0], q, rotary)
+        key_turns = query_turns if memory is None else turns_at(positions[1], k, rotary)
         q, k = rotated(q, query_turns), rotated(k, key_turns)
         visible = _visible_keys(*positions, causal, memory is None, memory_mask)
         dropped = DroppedScores.drawn(mode.key, q.shape, keep) if keep < 1 and mode.training else None
@@ -158,11 +155,7 @@ def attention(
         return forward(weights, given, mode, mix=mix_at_once, **masks)[0]
 
     def backward(
-        weights: Weights,
-        cache: _AttentionCache,
-        dy: jax.Array,
-        mix_back: Callable[..., Any] = mix_back,
-        dense_back: Backward = dense.backward,
+        weights: Weights, cache: _AttentionCache, dy: jax.Array, dense_back: Backward = dense.backward
     ) -> tuple[Tree, Weights]:
         source, grads = cache.x if cache.memory is None else cache.memory, {}
         dmixed, grads["out"] = dense_back(weights["out"], cache.mixed, dy)
@@ -176,22 +169,15 @@ def attention(
         dsource = by_keys + by_values
         return dx + dsource if cache.memory is None else (dx, dsource), grads
 
-    products = products_of(partial(backward, dense_back=dense.products))
-    bare = Layer(init, forward, backward, name="attention", plain=plain, products=products)
-    needs = partial(needs_a_key, keep) if keep < 1 else lambda weights, mode: None
-    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending, needs=needs)
-
-
-def products_of(backward: Backward) -> Backward:
-    """A `backward` whose projections give their products, with those that read the memory marked so."""
-
-    def products(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Tree]:
-        dx, found = backward(weights, cache, dy)
+    def products(weights: Weights, cache: _AttentionCache, dy: jax.Array) -> tuple[Tree, Tree]:
+        dx, found = backward(weights, cache, dy, dense.products)
         for at in "key", "value":
             found[at]["kernel"] = replace(found[at]["kernel"], along_memory=True)
         return dx, found
 
-    return products
+    bare = Layer(init, forward, backward, name="attention", plain=plain, products=products)
+    needs = partial(needs_a_key, keep) if keep < 1 else lambda weights, mode: None
+    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending, needs=needs)
 
 
 def _positions(x: jax.Array, mask: Mask) -> jax.Array:

@@ -11,7 +11,12 @@ from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.sliding import Padding, Size, Sliding, sliding
-from funnet.kernels.convolution import (
+from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
+from funnet.ops.convolution import Convolution
+from funnet.ops.dense import summed_rows
+from funnet.ops.per_example import convolution_products
+from funnet.ops.window import Window
+from funnet.ops.xla_convolution import (
     convolve,
     convolve_plainly,
     flip_kernel,
@@ -20,10 +25,6 @@ from funnet.kernels.convolution import (
     spread_and_convolve,
     spread_out,
 )
-from funnet.kernels.per_example import Convolved, Each
-from funnet.kernels.products import summed_rows
-from funnet.kernels.window import Window
-from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.padding import rules
 
 
@@ -113,16 +114,17 @@ def _convolution(
     def plain(weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
         return convolve_plainly(x, weights["kernel"], place(x.shape), groups) + weights.get("bias", 0)
 
+    def placed(x: jax.Array) -> Convolution:
+        return Convolution(place(x.shape), groups)
+
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return convolve(x, weights["kernel"], place(x.shape), groups) + weights.get("bias", 0), x
+        return placed(x).output(weights, x)[0], x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dx = input_gradient(dy, weights["kernel"], place(x.shape), groups)
-        return dx, {"kernel": kernel_gradient(x, dy, place(x.shape), groups), "bias": summed_rows(dy)}
+        return placed(x).input_gradient(weights, dy), placed(x).weight_gradients(x, dy)
 
     def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
-        kernel = Convolved.of(x, dy, place(x.shape), groups)
-        return backward(weights, x, dy)[0], {"kernel": kernel, "bias": Each.summing(dy)}
+        return placed(x).input_gradient(weights, dy), convolution_products(placed(x), x, dy)
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     return guarded(bare, takes=place.takes, shapes=shapes, padding=rules.windowed(place))
@@ -194,8 +196,7 @@ def conv_transpose2d(
 
     def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
         spread_x, window = spread_out(x, undone(x))  # The layer is an ordinary convolution of this.
-        kernel = Convolved.of(spread_x, dy, window)
-        return backward(weights, x, dy)[0], {"kernel": kernel, "bias": Each.summing(dy)}
+        return backward(weights, x, dy)[0], convolution_products(Convolution(window), spread_x, dy)
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     return guarded(bare, takes=place.takes, shapes=shapes)

@@ -10,9 +10,9 @@ from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats
-from funnet.kernels.per_example import Each, Outer
-from funnet.kernels.products import summed_outer, summed_rows, times_transposed
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
+from funnet.ops.dense import affine, bias_of, times_transposed, weight_gradients
+from funnet.ops.per_example import Each, Outer
 
 
 @builtin
@@ -51,12 +51,17 @@ def dense(
 
 
 def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-    return x @ weights["kernel"] + weights.get("bias", 0), x
+    kernel = weights["kernel"]
+    return affine(x, kernel, bias_of(weights, kernel.shape[-1], x)), x
 
 
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-    # For a layer without a bias, the guards drop that gradient.
-    return times_transposed(dy, weights["kernel"]), {"kernel": summed_outer(x, dy), "bias": summed_rows(dy)}
+    dx = times_transposed(dy, weights["kernel"])
+    dkernel, dbias = weight_gradients(x, dy)
+    return dx, {
+        "kernel": dkernel,
+        "bias": dbias,
+    }  # For a layer without a bias, the guards drop that gradient.
 
 
 def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:

@@ -14,10 +14,10 @@ from funnet.core.mode import Mode
 from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, ids
-from funnet.kernels.per_example import Each, Outer
-from funnet.kernels.products import summed_rows
-from funnet.kernels.rows import add_to_rows, take_rows
 from funnet.layers.initializers import draw, require_options
+from funnet.ops.dense import summed_rows
+from funnet.ops.per_example import Each, Outer
+from funnet.ops.rows import add_to_rows, take_rows
 from funnet.padding import rules
 
 # Normal, with rows of length near 1.

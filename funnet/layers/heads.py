@@ -1,22 +1,13 @@
 """What attention does to its heads before it mixes them. Arrays are `(batch, time, heads, width)`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.kernels.precision import wide
-
-
-def split_heads(x: jax.Array, heads: int) -> jax.Array:
-    """Give each head its own block of the features."""
-    return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads)
-
-
-def merge_heads(x: jax.Array) -> jax.Array:
-    """Undo `split_heads`."""
-    return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
+from funnet.core.gradients import wide
+from funnet.ops.ordering import computed_once
 
 
 class Turns(NamedTuple):
@@ -26,17 +17,17 @@ class Turns(NamedTuple):
     sin: jax.Array
 
 
-def turns_at(positions: jax.Array, like: jax.Array, base: float | None, once: Any) -> Turns | None:
+def turns_at(positions: jax.Array, like: jax.Array, base: float | None) -> Turns | None:
     """Pair i turns by the angle `position / base^(2i / width)`.
 
-    `once` is a barrier. Without one, XLA would compute the sines again for every head.
+    Without a barrier, XLA would compute the sines again for every head.
     """
     if base is None:
         return None
     half = like.shape[-1] // 2
     speeds = jnp.asarray(base ** (-np.arange(half) / half), wide(like.dtype))
     angles = positions[:, :, None, None].astype(speeds.dtype) * speeds[None, None, None]
-    return Turns(once(jnp.cos(angles)), once(jnp.sin(angles)))
+    return Turns(computed_once(jnp.cos(angles)), computed_once(jnp.sin(angles)))
 
 
 def rotated(x: jax.Array, turns: Turns | None) -> jax.Array:

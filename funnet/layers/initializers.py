@@ -8,9 +8,9 @@ from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag
 from funnet.core.compiling import compiled
+from funnet.core.gradients import wide
 from funnet.core.types import Weights
 from funnet.guards.guarded import Shapes
-from funnet.kernels.precision import wide
 
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 ZEROS = jax.nn.initializers.zeros

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from funnet.core.arguments import positive_number, real_number
 from funnet.core.builtin import builtin
-from funnet.core.gradients import is_float
+from funnet.core.gradients import is_float, wide
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
@@ -31,8 +31,7 @@ from funnet.guards.targets import (
     holds_labels,
     prediction_and_target,
 )
-from funnet.kernels.cross_entropy import MANY_CLASSES, loss_and_softmax
-from funnet.kernels.precision import wide
+from funnet.ops.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked
 

@@ -12,8 +12,8 @@ from funnet.core.state import Static
 from funnet.core.types import Cache, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.sliding import Padding, Size, sliding
-from funnet.kernels.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
-from funnet.kernels.window import Window
+from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
+from funnet.ops.window import Window
 from funnet.padding import rules
 from funnet.padding.masks import Mask
 
@@ -77,11 +77,11 @@ def _max_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
         return window_max(x, place(x.shape))
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
-        y, winner = max_and_winner(x, place(x.shape))
+        y, winner = max_and_winner(x, window=place(x.shape))
         return y, _MaxCache(winner, Static(place(x.shape)))
 
     def backward(weights: Weights, cache: _MaxCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return route_to_winner(cache.winner, dy, cache.window.value), ()
+        return route_to_winner(cache.winner, dy, window=cache.window.value), ()
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
     rule = rules.windowed(place, fill=-jnp.inf)
@@ -92,24 +92,24 @@ def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
     place = sliding(name, rank, window, window if stride is None else stride, padding, pooled=True)
 
     def plain(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> jax.Array:
-        return window_sum(x, place(x.shape)) / counts(place(x.shape), mask)
+        return window_sum(x, place(x.shape)) / _counts(place(x.shape), mask)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
         window = place(x.shape)
-        return add_up(x, window) / counts(window, mask), _MeanCache(mask, Static(window))
+        return add_up(x, window=window) / _counts(window, mask), _MeanCache(mask, Static(window))
 
     def backward(weights: Weights, cache: _MeanCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
         window = cache.window.value
-        return share_out(dy / counts(window, cache.mask), window), ()
+        return share_out(dy / _counts(window, cache.mask), window=window), ()
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
     rule = rules.windowed(place, takes_mask=True)
     return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule, precision="wide")
 
 
-def counts(window: Window, mask: Mask) -> jax.Array | int:
+def _counts(window: Window, mask: Mask) -> jax.Array | int:
     """How many elements of each window are data, or 1 for a window that lies wholly in the padding."""
     if mask is None and window.padded == window.space:
         return window.area
     real = jnp.ones((1, *window.space, 1), jnp.int32) if mask is None else mask[..., None].astype(jnp.int32)
-    return jnp.maximum(add_up(real, window), 1)
+    return jnp.maximum(add_up(real, window=window), 1)

@@ -20,16 +20,17 @@ from jax.nn.initializers import Initializer
 
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.control import scan
+from funnet.core.gradients import wide
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.types import Cache, Tree, Weights
+from funnet.cpu.kernel import kernel, runs_on_kernels
 from funnet.guards.casts import cast_floats
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, sequence_and_state, starting_state
-from funnet.kernels.per_example import Each, Outer
-from funnet.kernels.precision import wide
-from funnet.kernels.products import product, summed_outer, summed_rows, times_transposed
 from funnet.layers.initializers import draw_each, require_options
+from funnet.ops.dense import affine, product, times_transposed, weight_gradients
+from funnet.ops.per_example import Each, Outer
 from funnet.padding import rules
 from funnet.padding.masks import Mask, masked, where_real
 
@@ -55,6 +56,10 @@ class Cell(NamedTuple):
     gates: int
     states: int = 1
     hidden_bias: bool = False
+
+    @property
+    def kernel_settings(self) -> dict[str, int]:
+        return {"gates": self.gates}
 
 
 class StepGradients(NamedTuple):
@@ -83,29 +88,52 @@ class _LoopCache(NamedTuple):
     steps: Cache
 
 
-def forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
-    """Every `h`, the last state and the cache. A step of padding leaves the state as it is."""
-    transposed = weights["hidden_kernel"].astype(x.dtype).T
+def _forward_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, mask: Mask) -> Tree:
+    """Every `h`, the last state and the cache."""
+    a = affine(x, weights["input_kernel"].astype(x.dtype), weights["bias"].astype(wide(x.dtype)))
+    real = jnp.ones(x.shape[:2], bool) if mask is None and runs_on_kernels(x) else mask
+    hidden = weights["hidden_kernel"].astype(x.dtype)
+    last, (states, steps) = _steps(hidden, real, _hidden_bias(weights, a), a, first, cell=cell)
+    return jnp.concatenate([states[0], last[0][None]])[1:], last, _LoopCache(x, real, states, steps)
+
+
+def _back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
+    """The gradients of `x` and of the first state, and the terms of the weights' gradients."""
+    dtype, steps = cache.x.dtype, (cache.states, cache.steps)
+    hidden = weights["hidden_kernel"].astype(dtype)
+    dfirst, (da, db) = _steps_back(hidden, cache.mask, steps, dy, dlast, cell=cell)
+    dx = times_transposed(da.astype(dtype), weights["input_kernel"].astype(dtype))
+    return dx, dfirst, Terms(cache.x, cache.states[0].astype(dtype), da, da if db is None else db)
+
+
+def _loop_gains(hidden_kernel: jax.Array, mask: Mask, *others: Tree, cell: Cell) -> bool:
+    """Each of the kernel's threads reads the whole `hidden_kernel` at every step.
+
+    If that is too large for the cache, it takes many sequences to repay the reading. With fewer, XLA is
+    faster, since its threads share the work.
+    """
+    return mask is not None and hidden_kernel.size <= max(2**19, 2**15 * mask.shape[1])
+
+
+@kernel("time_loop", gains=_loop_gains)
+def _steps(
+    hidden_kernel: jax.Array, mask: Mask, bias: jax.Array, a: jax.Array, first: Arrays, *, cell: Cell
+) -> Tree:
+    """The last state, and each step's first state and cache. A step of padding leaves the state as it is."""
+    transposed = hidden_kernel.T
 
     def step(state: Arrays, now: Tree) -> tuple[Arrays, Tree]:
         a, real = now
-        new, cache = _step(cell, weights, a, times_transposed(state[0].astype(x.dtype), transposed), state)
+        b = times_transposed(state[0].astype(transposed.dtype), transposed) + bias
+        new, cache = cell.step(a, b, state)
         return where_real(real, new, state), (state, cache)
 
-    last, (states, steps) = scan(step, first, (product(x, weights["input_kernel"], x.dtype), mask))
-    return jnp.concatenate([states[0], last[0][None]])[1:], last, _LoopCache(x, mask, states, steps)
+    return scan(step, first, (a, mask))
 
 
-def back_in_time(cell: Cell, weights: Weights, cache: _LoopCache, dy: jax.Array, dlast: Arrays) -> Tree:
-    """The gradients of `x` and of the first state, and the terms of the weights' gradients."""
-    dtype, steps = cache.x.dtype, (cache.states, cache.steps)
-    dfirst, (da, db) = steps_back(cell, weights["hidden_kernel"].astype(dtype), cache.mask, steps, dy, dlast)
-    terms = Terms(cache.x, cache.states[0].astype(dtype), da, da if db is None else db)
-    return product(da, weights["input_kernel"].T, dtype), dfirst, terms
-
-
-def steps_back(
-    cell: Cell, hidden_kernel: jax.Array, mask: Mask, steps: Tree, dy: jax.Array, dlast: Arrays
+@kernel("time_loop_gradients", gains=_loop_gains)
+def _steps_back(
+    hidden_kernel: jax.Array, mask: Mask, steps: Tree, dy: jax.Array, dlast: Arrays, *, cell: Cell
 ) -> Tree:
     """The gradients of the first state, of `a`, and of `b` unless it is the same."""
 
@@ -119,19 +147,16 @@ def steps_back(
     return scan(step_back, dlast, (steps, dy, mask), reverse=True)
 
 
-def summed(terms: Terms) -> Weights:
+def _summed(terms: Terms) -> Weights:
     """The gradients of the weights."""
     x, h, da, db = terms
-    return {
-        "input_kernel": summed_outer(x, da.astype(x.dtype)),
-        "hidden_kernel": summed_outer(h, db.astype(x.dtype)),
-        "bias": summed_rows(da),
-        "hidden_bias": summed_rows(db[..., -h.shape[-1] :]),
-    }
+    (dinput, dbias), (dhidden, db_sum) = weight_gradients(x, da), weight_gradients(h, db)
+    grads = {"input_kernel": dinput, "hidden_kernel": dhidden, "bias": dbias}
+    return grads | {"hidden_bias": db_sum[-h.shape[-1] :]}
 
 
 def _by_example(terms: Terms) -> Tree:
-    """`summed`, with the sums over the examples left undone."""
+    """`_summed`, with the sums over the examples left undone."""
     x, h, da, db = swap_time(terms)
     return {
         "input_kernel": Outer.of(x, da.astype(x.dtype)),
@@ -145,19 +170,19 @@ def _plainly_in_time(cell: Cell, weights: Weights, x: jax.Array, first: Arrays, 
     """The plain definition, with both products inside the loop."""
 
     def step(state: Arrays, now: Tree) -> tuple[Arrays, jax.Array]:
-        a = product(now[0], weights["input_kernel"], x.dtype)
-        new, _ = _step(cell, weights, a, product(state[0], weights["hidden_kernel"], x.dtype), state)
+        a = product(now[0], weights["input_kernel"], x.dtype) + weights["bias"].astype(state[0].dtype)
+        b = product(state[0], weights["hidden_kernel"], x.dtype) + _hidden_bias(weights, a)
+        new, _ = cell.step(a, b, state)
         return where_real(now[1], new, state), new[0].astype(x.dtype)
 
     last, hs = scan(step, first, (x, mask))
     return hs, last, None
 
 
-def _step(cell: Cell, weights: Weights, a: jax.Array, b: jax.Array, state: Arrays) -> tuple[Arrays, Cache]:
-    """One step, from the two products without their biases."""
-    if cell.hidden_bias:
-        b += jnp.pad(weights["hidden_bias"].astype(b.dtype), (b.shape[-1] - state[0].shape[-1], 0))
-    return cell.step(a + weights["bias"].astype(a.dtype), b, state)
+def _hidden_bias(weights: Weights, a: jax.Array) -> jax.Array:
+    """What is added to `b`: zeros, but for the last block of a cell that has a `hidden_bias`."""
+    own = weights.get("hidden_bias", jnp.zeros(0)).astype(a.dtype)
+    return jnp.pad(own, (a.shape[-1] - len(own), 0))
 
 
 def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initializers: Initializer) -> Layer:
@@ -183,7 +208,7 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
         return tuple(jax.tree.leaves(starting_state(state, (zeros, zeros) if cell.states == 2 else zeros)))
 
     def forward(
-        weights: Weights, given: Tree, mode: Mode, mask: Mask = None, loop: Any = forward_in_time
+        weights: Weights, given: Tree, mode: Mode, mask: Mask = None, loop: Any = _forward_in_time
     ) -> tuple[Tree, Cache]:
         x, first = given if carry else (given, None)
         hs, last, cache = loop(cell, weights, swap_time(x), start(first, x), swap_time(mask))
@@ -193,11 +218,9 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
     def plain(weights: Weights, given: Tree, mode: Mode, mask: Mask = None) -> Tree:
         return forward(weights, given, mode, mask, _plainly_in_time)[0]
 
-    def backward(
-        weights: Weights, cache: Cache, given: Tree, loop: Any = back_in_time, finish: Any = summed
-    ) -> tuple[Tree, Weights]:
+    def backward(weights: Weights, cache: Cache, given: Tree, finish: Any = _summed) -> tuple[Tree, Weights]:
         dy, dlast = given if carry else (given, None)
-        dx, dfirst, terms = loop(cell, weights, cache, swap_time(dy), start(dlast, dy))
+        dx, dfirst, terms = _back_in_time(cell, weights, cache, swap_time(dy), start(dlast, dy))
         return (swap_time(dx), dfirst) if carry else swap_time(dx), finish(terms)
 
     products = partial(backward, finish=_by_example)

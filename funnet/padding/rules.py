@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.kernels.window import Window
+from funnet.ops.window import Window
 from funnet.padding.masks import Mask, at_the_front, common_mask, moved
 from funnet.padding.unpadding import Plan, Rule, Steps, rule
 

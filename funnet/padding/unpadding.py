@@ -5,16 +5,19 @@ array's real steps are, and where the formula wants them. The rules are in `rule
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import jax
+
+from funnet.core.functions import Backward
 from funnet.core.layer import Layer
-from funnet.core.messages import Message, Sent
 from funnet.core.mode import Mode
 from funnet.core.state import Wrapped, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
+from funnet.ops.per_example import is_product
 from funnet.padding.masks import Mask, masked, moved
 from funnet.padding.padded import Padded, is_padded, mask_of
 
@@ -74,7 +77,7 @@ def rule(plan_for: Callable[..., Plan]) -> Rule:
     """The rule that follows a plan. `plan_for` is given the mask of each input, if any of them has one."""
 
     def unpadding(layer: Layer) -> Layer:
-        def around(forward: Any, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        def around_forward(forward: Any, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             if not any(map(is_padded, _listed(x))):
                 return forward(weights, x, mode)
             plan = plan_for(*map(mask_of, _listed(x)))
@@ -83,25 +86,27 @@ def rule(plan_for: Callable[..., Plan]) -> Rule:
             y = _first(lambda y: plan.output.outward(masked(y, plan.nonempty)), y)
             return y, _Unpadded(cache, plan.inputs, plan.output, plan.nonempty)
 
-        def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        def around_backward(
+            backward: Backward, weights: Weights, cache: Cache, dy: Tree
+        ) -> tuple[Tree, Weights]:
             if not isinstance(cache, _Unpadded):
-                return layer.backward(weights, cache, dy)
+                return backward(weights, cache, dy)
             dy = _first(lambda dy: masked(cache.output.inward(dy), cache.nonempty), dy)
-            dx, grads = layer.backward(weights, cache.inner, dy)
-            if isinstance(grads, Sent) and not layer.parts:
-                grads = Sent(grads.grads, tuple(_on_real_steps(each, cache) for each in grads.messages))
+            dx, grads = backward(weights, cache.inner, dy)
+            if not layer.parts:
+                grads = jax.tree.map(partial(_on_real_steps, cache), grads, is_leaf=is_product)
             return _each(lambda steps, dx: steps.outward(dx, is_gradient=True), cache.inputs, dx), grads
 
-        return wrap(layer, around, backward)
+        return wrap(layer, around_forward, around_backward)
 
     return unpadding
 
 
-def _on_real_steps(message: Message, cache: _Unpadded) -> Message:
-    """A formula's product, which is told where the padding is."""
-    steps = cache.inputs[-1] if getattr(message.value, "along_memory", False) else cache.output
+def _on_real_steps(cache: _Unpadded, gradient: Any) -> Any:
+    """A gradient as it is, or a product that now knows where the padding is."""
+    steps = cache.inputs[-1] if getattr(gradient, "along_memory", False) else cache.output
     mask = steps.outside if steps.inside is None else steps.inside
-    return message if mask is None else replace(message, value=message.value.only(mask))
+    return gradient.only(mask) if is_product(gradient) and mask is not None else gradient
 
 
 def _listed(x: Tree) -> Sequence[Tree]:

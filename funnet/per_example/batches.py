@@ -4,7 +4,7 @@ import jax
 
 from funnet.core.builtin import unedited
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer
+from funnet.core.layer import Layer, tap_around
 from funnet.core.types import Tree
 
 _RUN_USERS_CODE = "activation", "automatic", "lift", "penalty", "wire"
@@ -12,7 +12,7 @@ _RUN_USERS_CODE = "activation", "automatic", "lift", "penalty", "wire"
 
 def is_plain_builtin(layer: Layer) -> bool:
     """Whether the layer is a built-in whose own functions run no code of the user's."""
-    if (inside := layer._inside) is not None and inside.is_faithful:
+    if (inside := tap_around(layer)) is not None:
         return is_plain_builtin(inside.layer)
     return unedited(layer) not in (None, *_RUN_USERS_CODE)
 

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.control import cond, map_in_turn, scan
-from funnet.core.gradients import add_gradients, as_gradient
+from funnet.core.gradients import add_gradients, as_gradient, wide
 from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
 from funnet.core.types import Tree, Weights
-from funnet.kernels.per_example import Each, Product
-from funnet.kernels.precision import wide
+from funnet.ops.per_example import Each, Product
 from funnet.per_example.measures import Factors, Uses
 
 _SHORTEST = 1e-10  # In a shorter gradient, the terms whose squares underflow could matter.

@@ -18,11 +18,11 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.control import map_in_turn, scan
+from funnet.core.gradients import wide
 from funnet.core.messages import Message
 from funnet.core.types import Tree
-from funnet.kernels.per_example import Each, Outer, Product, product_of
-from funnet.kernels.precision import wide
-from funnet.kernels.rows import add_to_rows
+from funnet.ops.per_example import Each, Outer, Product, product_of
+from funnet.ops.rows import add_to_rows
 from funnet.padding.masks import masked
 
 

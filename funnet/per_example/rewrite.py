@@ -19,7 +19,7 @@ from funnet.core.paths import by_path
 from funnet.core.state import Static, Wrapped, find_next_values, is_state, record
 from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
-from funnet.kernels.per_example import Each
+from funnet.ops.per_example import Each
 from funnet.padding.masks import masked
 from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
 
@@ -33,7 +33,7 @@ def showing_products(layer: Layer) -> Layer:
     if unedited(layer) == "lora":
         return showing_adapters(layer) or _with_fallback(layer, None)
     if layer.rebuild is None:
-        has_no_weights = is_plain_builtin(layer) and not (unedited(layer) or "").endswith("batch_norm")
+        has_no_weights = is_plain_builtin(layer) and unedited(layer) != "batch_norm"
         return layer if has_no_weights else _with_fallback(layer, None)
     rebuilt = layer.rebuild({at: showing_products(part) for at, part in layer.parts.items()})
     return rebuilt if is_plain_builtin(layer) else _with_fallback(layer, rebuilt)

@@ -21,12 +21,12 @@ from funnet.core.objective import example_losses, example_penalties
 from funnet.core.tracers import is_traced
 from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
-from funnet.cpu.rewrite import native
 from funnet.guards.pairing import gives_probabilities, require_suitable_output
 from funnet.guards.targets import checked_ignore
 from funnet.learning.data import Batch, Data, batches, count, on_host, slices
 from funnet.learning.evaluation.scoring import Squares, real_hits, real_rows
 from funnet.learning.transfers import is_scattered, on_automatic_axes, whole_on_host
+from funnet.transforms.native import native
 
 _FLOAT32 = np.dtype("float32")
 _NO_REAL_STEP = "no step is real in both the output and the target"

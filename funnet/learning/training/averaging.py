@@ -14,13 +14,12 @@ import jax.numpy as jnp
 
 from funnet.adapters.base import with_bases, without_bases
 from funnet.core.compiling import compiled
-from funnet.core.gradients import abstract, is_float
+from funnet.core.gradients import abstract, is_float, wide
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, training
 from funnet.core.state import State, is_state, next_state, state_of, with_state
 from funnet.core.types import Tree, Weights
 from funnet.guards.casts import cast_floats
-from funnet.kernels.precision import wide
 from funnet.learning.data import take
 from funnet.learning.run import Run, arrays_of
 from funnet.learning.training.passes import Recipe

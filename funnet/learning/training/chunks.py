@@ -10,8 +10,8 @@ import numpy as np
 
 from funnet.core.gradients import abstract
 from funnet.core.types import Tree
-from funnet.cpu.rows import ALIGNMENT, Rows, is_rows
 from funnet.learning.data import Batch, count, take
+from funnet.learning.training.rows import ALIGNMENT, Rows, is_rows
 
 _MOST_STEPS = 256
 _MOST_STEPS_IN_PLACE = 4096

@@ -22,10 +22,10 @@ from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.paths import by_path, is_under, join
 from funnet.core.state import without_state
 from funnet.core.types import Cache, Tree, Weights
-from funnet.cpu.barrier import grads_after_dx
-from funnet.cpu.blocks import with_block
+from funnet.cpu.kernel import using_kernels
 from funnet.learning.training.calls import with_each_call
 from funnet.learning.training.dependence import Update, is_same_on_slices, local_weights
+from funnet.ops.ordering import barrier, put_block
 
 Owned = dict[str, list[jax.Array]]
 """By path, a weight and then its arrays in the optimiser's state."""
@@ -49,7 +49,7 @@ class EarlyUpdates:
             is_past_weights = needs_dx or any(is_under(at, path) for at in by_path(self._weights))
             if unedited(layer) == "repeat":
                 return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
-            return grads_after_dx(layer) if needs_dx else layer
+            return _grads_after_dx(layer) if needs_dx else layer
 
         return with_each_call(net, change)
 
@@ -115,13 +115,27 @@ class EarlyUpdates:
         )
 
 
+def _grads_after_dx(layer: Layer) -> Layer:
+    """`layer`, whose gradients wait for its `dx`. That is its weights' last use, so updates need no copy."""
+    if unedited(layer) not in ("dense", "attention", "rnn", "lstm", "gru"):
+        return layer  # The others have few weights or no `dx`, and an edit would keep them from being fused.
+
+    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        dx, grads = layer.backward(weights, cache, dy)
+        with using_kernels(grads, dx):
+            return dx, jax.tree.map(lambda grad: barrier(grad, dx), grads)
+
+    return layer.replace(backward=backward)
+
+
 def _block(stacks: Owned, number: int | jax.Array) -> Owned:
     """One block of each array. It keeps its first axis, since an optimiser may go by a weight's rank."""
     return jax.tree.map(lambda whole: lax.dynamic_slice_in_dim(whole, number, 1), stacks)
 
 
 def _with_block(stacks: Owned, block: Owned, number: int | jax.Array) -> Owned:
-    return jax.tree.map(partial(with_block, number=number), stacks, block)
+    with using_kernels():
+        return jax.tree.map(lambda whole, own: put_block(whole, own, jnp.int32(number)), stacks, block)
 
 
 def _with_leaves(tree: Tree, names: Sequence[object], new: Mapping[Any, Any]) -> Tree:

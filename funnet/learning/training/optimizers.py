@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from funnet.core.compiling import compiled
-from funnet.core.gradients import abstract, zero_gradient
+from funnet.core.gradients import abstract, wide, zero_gradient
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.programs import programs_in
 from funnet.core.tracers import is_key
 from funnet.core.types import Tree, Weights
-from funnet.kernels.precision import wide
 
 _STATISTICS = {"factors", "squares", "taps"}
 _PER_EXAMPLE = (

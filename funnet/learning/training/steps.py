@@ -16,13 +16,13 @@ from funnet.core.mode import Mode
 from funnet.core.objective import penalties_in
 from funnet.core.state import Kept, update_state
 from funnet.core.types import Tree, Weights
-from funnet.cpu.barrier import all_at_once
-from funnet.cpu.rows import Rows, is_rows
 from funnet.learning.data import Batch, count
 from funnet.learning.training.averaging import next_average
 from funnet.learning.training.early_updates import EarlyUpdates
 from funnet.learning.training.optimizers import Objective, updated
 from funnet.learning.training.passes import Pass, Recipe, accumulated, mode_of, one_pass
+from funnet.learning.training.rows import Rows, is_rows
+from funnet.ops.ordering import all_at_once
 
 # Reading a program's text takes as long as many steps, so the answer lasts as long as the program does.
 _SUITS_A_LOOP = WeakKeyDictionary[Any, bool]()

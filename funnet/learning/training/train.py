@@ -23,7 +23,7 @@ from funnet.core.mode import require_key
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Weights
 from funnet.cpu import library
-from funnet.cpu.swapping import on_one_device
+from funnet.cpu.kernel import on_one_device
 from funnet.learning.data import Data, batches, is_pair
 from funnet.learning.evaluation.evaluate import require_fit
 from funnet.learning.run import Run, new_run

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core.state import record
-from funnet.cpu.kernel import kernel
+from funnet.cpu.kernel import kernel, using_kernels
 
 ALIGNMENT = 64
 """JAX on the CPU uses an array without copying it, if it starts at a multiple of this many bytes."""
 
 
-@kernel
+@kernel("gather_rows")
 def gather_rows(numbers: jax.Array, head: jax.Array, body: jax.Array, *, width: int) -> jax.Array:
     return (jnp.concatenate([head, body]) if len(head) else body).reshape(-1, width)[numbers]
 
@@ -47,7 +47,8 @@ class Rows:
         return cls(np.zeros((0, 0), np.int32), head, body, array.shape[1:])
 
     def __getitem__(self, step: jax.Array | int) -> jax.Array:
-        rows = gather_rows(self.numbers[step], self.head, self.body, width=math.prod(self.example_shape))
+        with using_kernels():
+            rows = gather_rows(self.numbers[step], self.head, self.body, width=math.prod(self.example_shape))
         return rows.reshape(len(rows), *self.example_shape)
 
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funnet.kernels.backend import choose
-from funnet.kernels.precision import wide
+from funnet.core.gradients import wide
+from funnet.ops.backend import choose
 
 _BLOCK = 256  # Queries at a time, at most.
 _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
@@ -51,10 +51,10 @@ def _undropped(values: jax.Array, dropped: DroppedScores | None) -> jax.Array:
     """`values (..., queries, keys)`, with zeros where they are dropped."""
     if dropped is None:
         return values
-    return jnp.where(kept(dropped.seeds, values, threshold_of(dropped.keep)), values, 0)
+    return jnp.where(_kept(dropped.seeds, values, threshold_of(dropped.keep)), values, 0)
 
 
-def kept(seeds: jax.Array, like: jax.Array, threshold: int) -> jax.Array:
+def _kept(seeds: jax.Array, like: jax.Array, threshold: int) -> jax.Array:
     """The mask for scores `like` these. The mixing steps are those with which MurmurHash3 ends."""
     h = seeds + jax.lax.broadcasted_iota(jnp.uint32, like.shape, like.ndim - 1) * np.uint32(0x9E3779B9)
     h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
@@ -80,7 +80,7 @@ class Attended(NamedTuple):
     total: jax.Array
 
 
-class _Heads(NamedTuple):
+class Heads(NamedTuple):
     """The queries, divided by √width, the keys, and the values, divided by the share that dropout keeps."""
 
     q: jax.Array
@@ -96,33 +96,33 @@ class _Heads(NamedTuple):
 
 
 class _MixCache(NamedTuple):
-    heads: _Heads
+    heads: Heads
     top: jax.Array
     total: jax.Array
 
 
 def mix_at_once(*given: Any) -> tuple[jax.Array, None]:
     """Each query's mean of the values, weighted by the softmax of its scores: the plain definition."""
-    q, k, v, mask, dropped = _Heads.of(*given)
+    q, k, v, mask, dropped = Heads.of(*given)
     return _every_head(_attend, (q, dropped), k, v, mask).out.swapaxes(1, 2), None
 
 
 def mix(*given: Any) -> tuple[jax.Array, _MixCache]:
     """`mix_at_once` of `q, k, v, mask, dropped`, in blocks."""
-    heads = _Heads.of(*given)
+    heads = Heads.of(*given)
     out, top, total = _attend_in_blocks(heads)
     return out.swapaxes(1, 2), _MixCache(heads, top, total)
 
 
-def mix_back(cache: _MixCache, dout: jax.Array) -> tuple[jax.Array, ...]:
+def mix_back(cache: tuple[Heads, jax.Array, jax.Array], dout: jax.Array) -> tuple[jax.Array, ...]:
     """The gradients of `q`, `k` and `v`."""
-    (dq, dk, dv), dropped = _attend_back(*cache, dout.swapaxes(1, 2)), cache.heads.dropped
+    (dq, dk, dv), dropped = _attend_back(*cache, dout.swapaxes(1, 2)), cache[0].dropped
     gradients = dq * dq.shape[-1] ** -0.5, dk, dv if dropped is None else dv / dropped.keep
     return tuple(each.swapaxes(1, 2) for each in gradients)
 
 
 @jax.jit
-def _attend_in_blocks(heads: _Heads) -> Attended:
+def _attend_in_blocks(heads: Heads) -> Attended:
     def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
         return _in_blocks(lambda *block: (_attend(*block), ()), rows, k, v, mask, ())[0]
 
@@ -130,7 +130,7 @@ def _attend_in_blocks(heads: _Heads) -> Attended:
 
 
 @jax.jit
-def _attend_back(heads: _Heads, top: jax.Array, total: jax.Array, dout: jax.Array) -> tuple[jax.Array, ...]:
+def _attend_back(heads: Heads, top: jax.Array, total: jax.Array, dout: jax.Array) -> tuple[jax.Array, ...]:
     """Each block's probabilities are computed again."""
     q, k, v, mask, dropped = heads
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funnet.kernels.backend import choose
-from funnet.kernels.precision import wide
-from funnet.kernels.window import Window, pad_space
+from funnet.core.gradients import is_float, wide
+from funnet.cpu.kernel import as_images, kernel
+from funnet.ops.backend import choose
+from funnet.ops.window import Window, pad_space
 
 
 def window_max(x: jax.Array, window: Window) -> jax.Array:
@@ -25,14 +26,26 @@ def window_max(x: jax.Array, window: Window) -> jax.Array:
     return _reduce_window(x, np.array(-np.inf, x.dtype), lax.max, window)
 
 
+def _max_gains(*arrays: jax.Array, window: Window) -> bool:
+    """XLA is as fast on a window of 2 × 2, and the kernel's winners are one byte each."""
+    return 4 < window.area <= 127
+
+
+def _sum_gains(x: jax.Array, *, window: Window) -> bool:
+    """XLA is faster on any window that it takes as a sum of slices, since it divides in the same pass."""
+    return is_float(x) and not window.has_few_taps
+
+
+@kernel("max_pool", as_images, _max_gains)
 @partial(jax.jit, static_argnames="window")
-def max_and_winner(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+def max_and_winner(x: jax.Array, *, window: Window) -> tuple[jax.Array, jax.Array]:
     """The largest element of each window, and the number of the tap that saw it."""
     return _max_by_slices(x, window) if window.has_few_taps else _max_by_axes(x, window)
 
 
+@kernel("max_pool_gradient", as_images, _max_gains)
 @partial(jax.jit, static_argnames="window")
-def route_to_winner(winner: jax.Array, dy: jax.Array, window: Window) -> jax.Array:
+def route_to_winner(winner: jax.Array, dy: jax.Array, *, window: Window) -> jax.Array:
     """Send each element of `dy` to the input that won its window. An input may win several."""
     if all(k <= s for k, s in zip(window.size, window.stride, strict=True)):
         dx = _route_by_tiles(winner, dy, window)
@@ -47,14 +60,16 @@ def window_sum(x: jax.Array, window: Window) -> jax.Array:
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, window)
 
 
+@kernel("sum_pool", as_images, _sum_gains)
 @partial(jax.jit, static_argnames="window")
-def add_up(x: jax.Array, window: Window) -> jax.Array:
+def add_up(x: jax.Array, *, window: Window) -> jax.Array:
     """The sum of each window."""
     return _by_backend(window, _sum_by_slices, window_sum, x)
 
 
+@kernel("sum_pool_gradient", as_images, _sum_gains)
 @partial(jax.jit, static_argnames="window")
-def share_out(dy: jax.Array, window: Window) -> jax.Array:
+def share_out(dy: jax.Array, *, window: Window) -> jax.Array:
     """Give each input the sum of `dy` over the windows that hold it."""
     if window.size == window.stride:
         for axis, size in enumerate(window.size, start=1):
@@ -62,9 +77,8 @@ def share_out(dy: jax.Array, window: Window) -> jax.Array:
         return _cropped(dy, window)
     gaps = [(k - 1, k - 1, s - 1) for k, s in zip(window.size, window.stride, strict=True)]
     dy, ones = pad_space(dy, gaps), (1,) * len(gaps)
-    return _cropped(
-        add_up(dy, Window(dy.shape[1:-1], window.size, ones, ones, ((0, 0),) * len(gaps))), window
-    )
+    back = Window(dy.shape[1:-1], window.size, ones, ones, ((0, 0),) * len(gaps))
+    return _cropped(add_up(dy, window=back), window)
 
 
 def _cropped(dx: jax.Array, window: Window) -> jax.Array:

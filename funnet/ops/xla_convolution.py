@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from funnet.kernels import patches
-from funnet.kernels.backend import choose, expected_size
-from funnet.kernels.precision import wide
-from funnet.kernels.window import Window, pad_space
+from funnet.core.gradients import wide
+from funnet.ops import patches
+from funnet.ops.backend import choose, expected_size
+from funnet.ops.window import Window, pad_space
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
 _SMALL = 2**20

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from funnet.kernels.precision import wide
+from funnet.core.gradients import wide
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:

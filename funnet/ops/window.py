@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import lax
 Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 
-MOST_SLICES = 49
+_MOST_SLICES = 49
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Window:
     @property
     def has_few_taps(self) -> bool:
         """Whether a slice for each tap is worth compiling. Past 7×7 it takes seconds, and gains nothing."""
-        return self.area <= MOST_SLICES
+        return self.area <= _MOST_SLICES
 
     @property
     def offsets(self) -> list[Sizes]:
@@ -60,6 +61,12 @@ class Window:
         return list(
             itertools.product(*(range(0, k, d) for k, d in zip(self.span, self.dilation, strict=True)))
         )
+
+    @property
+    def kernel_settings(self) -> dict[str, Any]:
+        """The fields as a native kernel reads them. It sees a sequence as an image of width 1."""
+        sizes = {name: (*getattr(self, name), 1)[:2] for name in ("space", "size", "stride", "dilation")}
+        return sizes | {"padding": (*self.padding, (0, 0))[:2]}
 
     def pad(self, x: jax.Array, value: float) -> jax.Array:
         """Surround `x` with the window's padding."""

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funnet.kernels.backend import expected_size
-from funnet.kernels.precision import wide
-from funnet.kernels.products import product
-from funnet.kernels.window import Window
+from funnet.core.gradients import wide
+from funnet.ops.backend import expected_size
+from funnet.ops.dense import product
+from funnet.ops.window import Window
 
 _BAND_ELEMENTS = 2**20
 

@@ -1,1 +1,0 @@
-"""Tuned array code for products, convolution, pooling and attention. It knows nothing of layers."""

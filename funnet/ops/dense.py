@@ -1,0 +1,113 @@
+"""A dense layer's products and long sums, in the order that the CPU runs fastest."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from funnet.core.gradients import wide
+from funnet.core.types import Weights
+from funnet.cpu.kernel import as_rows, kernel, runs_on_kernels
+from funnet.ops.backend import expected_size
+from funnet.ops.origins import Block, LowRank, as_block, origin_of
+
+
+def bias_of(weights: Weights, features: int, like: jax.Array) -> jax.Array:
+    """A layer's bias, or zeros if it has none."""
+    return weights["bias"] if "bias" in weights else jnp.zeros(features, like.dtype)
+
+
+def affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
+    """`x @ matrix + bias`, in the dtype of the bias."""
+    if not _is_read_in_parts(x, matrix):
+        return _affine(x, matrix, bias)
+    base, down, up = _parts_of(matrix)
+    narrow = _affine(x, down, jnp.zeros(len(up), x.dtype)) if len(up) else x[..., :0]
+    return _affine_of_parts(x, base, bias, narrow, up)
+
+
+def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrixᵀ`, summed in float32 or wider."""
+    if not _is_read_in_parts(rows, matrix):
+        return _times_transposed(rows, matrix)
+    base, down, up = _parts_of(matrix)
+    narrow = _times_transposed(rows, up) if len(up) else rows[..., :0]
+    return _times_transposed_parts(rows, base, narrow, down.T)
+
+
+def _has_columns(first: jax.Array, second: jax.Array, *others: jax.Array) -> bool:
+    """A single output would leave the kernel's vectors nearly empty."""
+    return second.shape[-1] > 1
+
+
+@kernel("dense", as_rows, _has_columns)
+def _affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
+    return jnp.matmul(x, matrix, preferred_element_type=bias.dtype) + bias
+
+
+@kernel("dense_input_gradient", as_rows, _has_columns)
+def _times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """The CPU copies a product's right factor into another layout first.
+
+    With few rows that copy costs more than the product, so it is computed as `(matrix @ rowsᵀ)ᵀ`. The barrier
+    stops XLA from undoing that. Narrower floats take the plain order: in a scan of one step, JAX 0.10 cannot
+    run the other in bfloat16.
+    """
+    dtype = wide(matrix.dtype)
+    if matrix.dtype == dtype and rows.ndim == 2 and 4 * expected_size(rows.shape[0]) <= len(matrix):
+        return lax.optimization_barrier(jnp.einsum("io,no->in", matrix, rows, preferred_element_type=dtype)).T
+    return jnp.einsum("...o,io->...i", rows, matrix, preferred_element_type=dtype)
+
+
+@kernel("dense_weight_gradients", as_rows, _has_columns)
+def weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`xᵀ @ dy` and `Σ dy`, over all axes but the last, in float32 or wider."""
+    return summed_outer(x, dy.astype(x.dtype)), summed_rows(dy)
+
+
+@kernel("dense_of_parts", as_rows)
+def _affine_of_parts(x: jax.Array, base: Block, bias: jax.Array, left: jax.Array, right: jax.Array) -> Any:
+    return _affine(x, base.stack[base.number], bias) + left @ right
+
+
+@kernel("dense_input_gradient_of_parts", as_rows)
+def _times_transposed_parts(rows: jax.Array, base: Block, left: jax.Array, right: jax.Array) -> jax.Array:
+    return rows @ base.stack[base.number].T + left @ right
+
+
+def _is_read_in_parts(rows: jax.Array, matrix: jax.Array) -> bool:
+    return origin_of(matrix) is not None and runs_on_kernels(rows, matrix) and _has_columns(rows, matrix)
+
+
+def _parts_of(matrix: jax.Array) -> tuple[Block, jax.Array, jax.Array]:
+    """`matrix` as `base + down @ up`. Without an adapter, the rank is 0."""
+    if isinstance(origin := origin_of(matrix), LowRank):
+        return as_block(origin.base), origin.down, origin.up
+    inputs, outputs = matrix.shape
+    return as_block(matrix), jnp.zeros((inputs, 0), matrix.dtype), jnp.zeros((0, outputs), matrix.dtype)
+
+
+def summed_outer(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`leftᵀ @ right` over all axes but the last, in float32 or wider.
+
+    As matrices, since with more axes XLA copies both factors into another order first.
+    """
+    matrices = (factor.reshape(math.prod(factor.shape[:-1]), factor.shape[-1]) for factor in (left, right))
+    return jnp.einsum("ni,no->io", *matrices, preferred_element_type=wide(left.dtype))
+
+
+def product(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
+    """`left @ right` of factors in `dtype`, summed in float32 or wider."""
+    return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=wide(dtype))
+
+
+def summed_rows(rows: jax.Array, kept_axes: int = 1) -> jax.Array:
+    """The sum over all axes but the last, or the last few, in float32 or wider."""
+    return jnp.sum(rows, axis=range(rows.ndim - kept_axes), dtype=wide(rows.dtype))
+
+
+def weighted_mean(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    """The mean of `rows × weights` along the last axis, which is kept. As a product it is faster."""
+    return jnp.matmul(rows, weights, precision="highest")[..., None] / len(weights)
