@@ -27,7 +27,9 @@ def scratch(net, weights, optimizer, is_early):
     kernels = choice().instruction_set if jax.default_backend() == "cpu" else None
     recipe = Recipe(net, LOSS, optimizer, kernels=kernels, update_in_backward=is_early)
     carry, x = Carry(weights, optimizer.init(weights), jnp.int32(0)), jnp.zeros((STEPS, BATCH, WIDTH))
-    return steps.lower(recipe, carry, (x, x), 0, STEPS, KEY).compile().memory_analysis().temp_size_in_bytes
+    return (
+        steps.lower(recipe, carry, None, (x, x), 0, STEPS, KEY).compile().memory_analysis().temp_size_in_bytes
+    )
 
 
 def compare(net, optimizer):

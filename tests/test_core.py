@@ -95,12 +95,9 @@ def test_shapes_are_inferred_from_arrays_or_their_descriptions():
 
 
 def test_each_part_and_each_step_has_its_own_randomness():
-    net, x = fn.dropout(0.5) >> fn.dropout(0.5), jnp.ones((1, 200))
-    masks = [
-        net.forward(((), ()), x, fn.training(jax.random.key(step)))[1][at]
-        for step in (1, 2, 1)
-        for at in (0, 1)
-    ]
+    net, x = fn.branch(fn.dropout(0.5), fn.dropout(0.5)), jnp.ones((1, 200))
+    masks = [y > 0 for step in (1, 2, 1) for y in net(((), ()), x, fn.training(jax.random.key(step)))]
+    assert 25 < jnp.count_nonzero((fn.dropout(0.5) >> fn.dropout(0.5))(((), ()), x, fn.training(KEY))) < 75
     assert len({mask.tobytes() for mask in masks[:4]}) == 4
     assert_identical(masks[:2], masks[4:])
     first, second = (fn.dense(3) >> fn.dense(3)).init(KEY, X)
@@ -187,8 +184,5 @@ def test_the_work_of_a_chain_is_linear_in_its_length():
     assert python_calls(400) < 11 * python_calls(40)
 
 
-def test_a_cache_of_one_array_is_the_formula_s_own():
-    doubled = fn.tanh().replace(backward=lambda weights, y, dy: (2 * dy * (1 - y * y), ()))
-    dx, _ = doubled.backward((), doubled.forward((), X, fn.INFERENCE)[1], X)
-    np.testing.assert_allclose(dx, 2 * X / np.cosh(X) ** 2, rtol=1e-5)
+def test_the_source_of_a_backward_is_its_formula():
     assert "dy * (1 - y) * (1 + y)" in inspect.getsource(fn.tanh().backward)

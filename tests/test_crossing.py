@@ -46,7 +46,7 @@ PLAIN_CNN = oracles.chain(
         )
     )
 )
-DOUBLED = fn.tanh().replace(backward=lambda w, y, dy: (2 * dy * (1 - y * y), ()))
+DOUBLED = fn.tanh().replace(backward=lambda w, cache, dy: fn.tanh().backward(w, cache, 2 * dy))
 
 
 @pytest.mark.slow

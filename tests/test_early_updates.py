@@ -124,7 +124,13 @@ def test_the_gradients_are_never_all_there(form, optimizer):
     weights = jax.eval_shape(net.init, KEY, x[0])
     carry = Carry(weights, jax.eval_shape(optimizer.init, weights), jnp.int32(0))
     compiled = steps.lower(
-        Recipe(net, SQUARES, optimizer, kernels=kernels, update_in_backward=True), carry, (x, x), 0, 1, KEY
+        Recipe(net, SQUARES, optimizer, kernels=kernels, update_in_backward=True),
+        carry,
+        None,
+        (x, x),
+        0,
+        1,
+        KEY,
     ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 24 * 128 * 128 * 4 / 2
 

@@ -138,7 +138,9 @@ ON_INPUTS = {
     "as_function": lambda x: fn.as_function(LINE)(WEIGHTS, x),
     "predict": lambda x: fn.predict(LINE, WEIGHTS, x),
     "weights": lambda x: fn.predict(fn.dense(3, bias=False), {"kernel": x}, np.eye(5)).sum(axis=1),
-    "dy": lambda dy: fn.relu().backward((), np.ones((5, 3), bool), dy)[0].sum(axis=1),
+    "dy": lambda dy: (
+        fn.relu().backward((), fn.relu().forward((), np.ones((5, 3)), fn.INFERENCE)[1], dy)[0].sum(axis=1)
+    ),
     "stack": lambda x: fn.Padded.stack([x]).values.sum(axis=2),
 }
 

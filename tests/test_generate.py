@@ -90,6 +90,11 @@ OTHERS = {
     "experts": language(
         CAUSAL, fn.lift(best_two), fn.lift(lambda x: jnp.sort(x.reshape(-1, 4, 2)).reshape(x.shape))
     ),
+    "time elsewhere": language(
+        CAUSAL,
+        fn.lift(lambda x: x.swapaxes(0, 1).reshape(-1, WIDTH).reshape(-1, len(x), WIDTH).swapaxes(0, 1)),
+        fn.lift(lambda x: jax.vmap(jax.vmap(lambda row: row[::-1] / jnp.linalg.norm(row)))(x)),
+    ),
     "automatic": fn.automatic(language(fn.residual(LLAMA))),
     "native": fn.native(language(fn.conv1d(WIDTH, 2, padding=(1, 0)), fn.relu(), fn.residual(LLAMA))),
 }
@@ -166,29 +171,50 @@ def test_draws_follow_the_distribution_and_are_independent(options, expected):
         assert pairs.mean() == pytest.approx((expected**2).sum(), abs=0.02)
 
 
+def in_the_second_turn(x):
+    def turn(pair, _):
+        return (pair[1], pair[1] / x.max(axis=1, keepdims=True)), None
+
+    return jax.lax.scan(turn, (x, x), length=2)[0][0]
+
+
 REFUSED = {
     "causal=True": fn.attention(2),
     "from a memory": fn.branch(fn.identity(), fn.tanh()) >> CAUSAL,
     r"padding=\(2, 0\)": fn.conv1d(WIDTH, 3, padding="same"),
-    "mixes or moves": fn.group_norm(2),
-    "mixes or": fn.bidirectional(fn.gru(2)),
-    "depends on other steps": fn.lift(lambda x: jnp.cumsum(x, axis=1)),
-    "on other steps": fn.wire(lambda x, f: f(x - x.mean(axis=1, keepdims=True)), f=CAUSAL),
-    "on other examples": fn.lift(lambda x: x - x.mean(axis=0, keepdims=True)),
-    "on its position": fn.wire(lambda x: x + TABLE[None, : x.shape[1]]),
-    "its position": fn.lift(lambda x: x / x.shape[1] ** 0.5),
-    "depends on other": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
+    "reduce_sum works across the steps": fn.group_norm(2),
+    "rev works across the steps": fn.bidirectional(fn.gru(2)),
+    "cumsum works": fn.lift(lambda x: jnp.cumsum(x, axis=1)),
+    "sum works across the steps": fn.wire(lambda x, f: f(x - x.mean(axis=1, keepdims=True)), f=CAUSAL),
+    "reduce_sum works across the examples": fn.lift(lambda x: x - x.mean(axis=0, keepdims=True)),
+    "a constant for each of the steps": fn.wire(lambda x: x + TABLE[None, : x.shape[1]]),
+    "constant for each": fn.lift(lambda x: jnp.where(x > 100, 1e-9 * TABLE[None, : x.shape[1]], x)),
+    "slice works": fn.lift(lambda w, x, mode: x + w[None, : x.shape[1]], lambda key, x: jnp.asarray(TABLE)),
+    "it fails on .. prompts": fn.wire(lambda x: x + TABLE[None, :9][:, : x.shape[1]]),
+    "uses the number of the steps": fn.lift(lambda x: x / x.shape[1] ** 0.5),
+    "number of the": fn.lift(lambda x: x if x.shape[1] > 1 else -x),
+    "uses the number": fn.lift(lambda x: x * np.full((1, 1, WIDTH), len(x), "float32")),
+    "cumsum works across": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
     "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),
     "reduce_max works across the steps": fn.lift(lambda x: x / jnp.maximum(x.max(axis=1, keepdims=True), 99)),
     "iota works": fn.lift(lambda x: jnp.where(x > 100, jnp.arange(x.shape[1])[None, :, None], x)),
     "across the examples": fn.lift(lambda x: jnp.where(x.sum(axis=0, keepdims=True) > 1000, 0, x)),
     "(slice|gather) works": fn.lift(lambda x: x[:, -1:]),
+    "pad works": fn.lift(lambda x: jax.lax.pad(x, 0.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)])),
+    "gather works": fn.lift(lambda x: jnp.take_along_axis(x, (x > 0).astype(int), axis=1)),
+    "scatter works": fn.lift(lambda x: x.at[:, 0].set(0)),
+    "reshape works": fn.lift(lambda x: x.reshape(len(x), WIDTH, -1).mT),
+    "reshape works across": fn.lift(lambda x: x.reshape(-1, WIDTH).reshape(-1, len(x), WIDTH).swapaxes(0, 1)),
+    "reduce_window_max works": fn.max_pool1d(60, 1, "same"),
+    "reduce_max works": fn.activation(in_the_second_turn, jnp.cos),
+    "max works": fn.lift(lambda x: jax.lax.cond(x.max() > 100, jnp.sin, jnp.cos, x)),
+    "pure_callback works": fn.activation(lambda x: jax.pure_callback(np.flip, jax.typeof(x), x), jnp.cos),
     "fails with AttributeError.*plain arrays": fn.lift(lambda x: fn.Padded(2 * x.values, x.mask)),
     "is given Padded": fn.wire(lambda x: fn.Padded(x, x[..., 0] != 0)) >> CAUSAL,
     "not the prompts and the steps": fn.connect(fn.last_step() >> fn.lift(lambda x: x[:, None]), fn.gru(3)),
     "sum works across the examples": fn.recurrence(fn.lift(lambda x: (x[0] - x[0].mean(0)[None], x[1])), 2),
-    "part of a sequence": stack(CAUSAL, 2),
-    "with steps and without": fn.branch(fn.identity(), fn.last_step())
+    "outside any scan": stack(CAUSAL, 2),
+    "(add|broadcast_in_dim) works across the steps": fn.branch(fn.identity(), fn.last_step())
     >> fn.wire(lambda x: x[0] + x[1][:, None]),
 }
 
@@ -201,6 +227,21 @@ def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
     with pytest.raises(fn.LayerError, match=reason) as caught:
         fn.generate(net, weights, PROMPTS, steps=3)
     assert caught.value.path.removesuffix("/1") == "body/1/culprit"
+
+
+@pytest.mark.parametrize("width", [37, 41, 37 * 41, 1009])
+def test_no_width_is_taken_for_the_steps(width):
+    net = language(fn.dense(width), fn.lift(lambda x: x - x.mean(-1, keepdims=True)))
+    assert (
+        fn.generate(net, weights_of(net), PROMPTS, steps=3).tolist()
+        == rerun(net, weights_of(net), PROMPTS, 3).tolist()
+    )
+
+
+def test_a_layer_that_puts_time_last_is_refused():
+    net = fn.embedding(VOCABULARY, WIDTH) >> fn.lift(lambda x: x.mT)
+    with pytest.raises(fn.LayerError, match="moves the steps to another axis"):
+        fn.generate(net, weights_of(net), PROMPTS, steps=3)
 
 
 def test_the_innermost_layer_takes_the_blame():
@@ -274,7 +315,7 @@ def test_nan_chances_are_refused_and_not_read_as_a_token(logits, way):
 def test_a_faint_position_code_is_found_in_bfloat16_too():
     faint = fn.lift(lambda x: x + (0.03 * TABLE[None, : x.shape[1]]).astype(x.dtype))
     net = fn.embedding(VOCABULARY, WIDTH, jnp.bfloat16) >> faint >> fn.dense(VOCABULARY)
-    with pytest.raises(fn.LayerError, match="on its position"):
+    with pytest.raises(fn.LayerError, match="a constant for each of the steps"):
         fn.generate(net, weights_of(net), PROMPTS, steps=3)
 
 

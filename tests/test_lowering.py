@@ -1,6 +1,5 @@
 """What the compiler is given, for the CPU and for CUDA. No GPU is needed."""
 
-import functools
 import re
 
 import jax
@@ -12,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
 import oracles
-from funnet.learning.training.steps import Carry, Recipe, step, steps
+from funnet.learning.training.steps import Carry, Recipe, steps
 from funnet.ops.backend import backend
 from support import KEY, arguments, assert_same, by_autodiff, by_hand
 
@@ -37,7 +36,12 @@ def first_carry():
 
 
 def training_step(platform):
-    return lowered(functools.partial(step, RECIPE), platform, first_carry(), (X, LABELS), KEY)
+    def step(carry, batch, key):
+        return steps(
+            RECIPE, carry, None, jax.tree.map(lambda leaf: leaf[None], batch), 0, 1, key, looped=False
+        )
+
+    return lowered(step, platform, first_carry(), (X, LABELS), KEY)
 
 
 def test_cuda_gets_convolutions_and_selections():
@@ -97,7 +101,7 @@ def test_a_back_end_that_is_asked_for_holds_on_any_platform_and_at_any_size():
 
 def test_the_loop_lowers_for_both_without_the_first_input_gradient():
     stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
-    traced = steps.trace(RECIPE, first_carry(), stacked, 0, 1, KEY)
+    traced = steps.trace(RECIPE, first_carry(), None, stacked, 0, 1, KEY)
     assert calls("dot_general", traced.lower(lowering_platforms=("cuda",)).as_text()) == 6
     assert calls("dot_general", traced.lower(lowering_platforms=("cpu",)).as_text()) == 6 + 5
 

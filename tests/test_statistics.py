@@ -300,6 +300,7 @@ def test_products_of_the_wrong_form(products, cause):
         (fn.automatic(fn.batch_norm()), "depend on the others"),
         (fn.lift(lambda x: jnp.cumsum(x, axis=0)), "depend on the others"),
         (fn.wire(lambda x: x - x.mean(axis=0, keepdims=True)), "depend on the others"),
+        (fn.lift(lambda x: x + jax.nn.relu(-x).mean(0, keepdims=True)), "depend on the others"),
         (fn.lift(lambda x: x + x[::-1]), "depend on the others"),
         (fn.lift(lambda x: x + jnp.roll(x, 3, axis=0)), "depend on the others"),
         (fn.lift(lambda x: x.reshape(5, 3) + x[:1]), "depend on the others"),

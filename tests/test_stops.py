@@ -16,7 +16,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning.training import chunks, in_place, stepper
+from funnet.learning.training import chunks, stepper
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.steps import Carry
 from runs import LABELS, LOSS, assert_same_run, steps_in
@@ -87,8 +87,8 @@ def test_steps_in_place_need_scratch_for_the_gradients_alone():
     net, x = fn.connect(*[fn.dense(256) for _ in range(8)]), jnp.zeros((2, 4, 256))
     weights = jax.eval_shape(net.init, KEY, x[0])
     carry = Carry(weights, jax.eval_shape(ADAM.init, weights), jnp.int32(0))
-    lowered = in_place.steps_in_place.lower(
-        Recipe(net, fn.sum_of_squares(), ADAM), carry, None, (x, x), 0, 2, KEY, False
+    lowered = stepper.steps_in_place.lower(
+        Recipe(net, fn.sum_of_squares(), ADAM), carry, None, (x, x), 0, 2, KEY, in_place=True
     )
     memory, one_copy = lowered.compile().memory_analysis(), 8 * 257 * 256 * 4
     assert memory.alias_size_in_bytes >= 3 * one_copy and memory.temp_size_in_bytes < 1.2 * one_copy

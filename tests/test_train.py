@@ -118,7 +118,7 @@ def test_one_call_takes_many_steps(monkeypatch):
     def calls(*arguments, **options):
         spy.reset_mock()
         train(*arguments, **options)
-        return [call.args[3:5] for call in spy.call_args_list]
+        return [call.args[4:6] for call in spy.call_args_list]
 
     assert calls((X[:20], LABELS[:20])) == [(0, 1), (1, 4), (0, 4)]
     assert calls((X[:20], LABELS[:20])) == [(0, 4), (0, 4)]  # The same program's pace is known.

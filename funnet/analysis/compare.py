@@ -22,6 +22,7 @@ from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_mode
 from funnet.core.paths import by_path, differences, shapes_by_path
+from funnet.core.programs import operations_in
 from funnet.core.tracers import unwrap_key
 from funnet.core.types import Tree, Weights
 from funnet.display.table import Printed, render
@@ -187,7 +188,9 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Comparison
 
 
 def _runs_on_kernels(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:
-    return "ffi_call" in str(jax.make_jaxpr(layer)(weights, x, mode))
+    return any(
+        each.primitive.name == "ffi_call" for each in operations_in(jax.make_jaxpr(layer)(weights, x, mode))
+    )
 
 
 def _gaps(hand: Tree, auto: Tree) -> list[tuple[float, float]]:

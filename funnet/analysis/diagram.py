@@ -20,7 +20,7 @@ from funnet.core.calls import call, input_like
 from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.programs import programs_in
+from funnet.core.programs import follow, programs_in
 from funnet.core.types import Cache, Tree, Weights
 from funnet.core.watching import watching_operations
 from funnet.display.picture import Arrow, Box, Group, Picture, draw
@@ -186,13 +186,7 @@ class _Flow:
 
     def follow(self, program: Any, given: Sequence[_Origin]) -> list[_Origin]:
         """The origins of a program's results, from those of its last arguments."""
-        origins = {
-            id(v): origin for v, origin in zip(reversed(program.invars), reversed(given), strict=False)
-        }
-        for step in program.eqns:
-            results = self._step(step, [origins.get(id(variable), _Origin()) for variable in step.invars])
-            origins |= zip(map(id, step.outvars), results, strict=True)
-        return [origins.get(id(variable), _Origin()) for variable in program.outvars]
+        return follow(program, given, self._step, lambda variable: _Origin())
 
     def _step(self, step: Any, operands: list[_Origin]) -> list[_Origin]:
         if step.primitive.name == "name" and step.params["name"].startswith(f"{_MARK} "):

@@ -168,7 +168,8 @@ def _fingerprint(half: jax.Array) -> jax.Array:
 
     def waves(count: int) -> jax.Array:
         angles = jnp.arange(count, dtype=rows.dtype) + 1
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1) / jnp.sqrt(count)
+        pairs = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+        return pairs / jnp.sqrt(jnp.sum(pairs**2))
 
     by_row = jnp.matmul(rows / sizes + jnp.log(sizes), waves(rows.shape[1]), precision="highest")
     return (by_row * waves(rows.shape[0])).sum(axis=0)

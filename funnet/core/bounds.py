@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from funnet.core.programs import programs_in
+from funnet.core.programs import follow, programs_in
 
 _MOVES = """
     broadcast_in_dim convert_element_type copy dynamic_slice gather name reduce_max
@@ -48,26 +48,26 @@ class Bounds:
 
 def bounds_in(program: Any, named: list[tuple[str, Bounds]], given: Sequence[Bounds] = ()) -> list[Bounds]:
     """The bounds of a program's results. Those of each `checkpoint_name` are added to `named`."""
-    found = dict(zip(map(id, program.invars), given, strict=False))
 
-    def bounds_of(variable: Any) -> Bounds:
-        if hasattr(variable, "val") and variable.aval.shape == () and variable.aval.dtype.kind in "biuf":
-            return Bounds(float(variable.val), float(variable.val))
-        return found.get(id(variable), Bounds())
+    def constant(variable: Any) -> Bounds:
+        is_a_number = (
+            hasattr(variable, "val") and variable.aval.shape == () and variable.aval.dtype.kind in "biuf"
+        )
+        return Bounds(float(variable.val), float(variable.val)) if is_a_number else Bounds()
 
-    for step in program.eqns:
-        name, operands = step.primitive.name, list(map(bounds_of, step.invars))
+    def results(step: Any, operands: list[Bounds]) -> list[Bounds]:
+        name = step.primitive.name
         if name == "name":
             named.append((step.params["name"], operands[0]))
         if name in ("jit", "custom_jvp_call", "custom_vjp_call", "remat2", "scan"):
-            body = next(programs_in(step.params.values()))
-            results = bounds_in(body, named, () if name == "scan" else operands)
-        elif name in _MOVES.split():
-            results = operands[:1] * len(step.outvars)
-        else:
-            results = [Bounds(*_limits(step, operands), name, operands)]
-        found |= zip(map(id, step.outvars), results, strict=False)
-    return list(map(bounds_of, program.outvars))
+            return bounds_in(
+                next(programs_in(step.params.values())), named, () if name == "scan" else operands
+            )
+        if name in _MOVES.split():
+            return operands[:1] * len(step.outvars)
+        return [Bounds(*_limits(step, operands), name, operands)]
+
+    return follow(program, given, results, constant)
 
 
 def _limits(step: Any, operands: list[Bounds]) -> tuple[float, float]:

@@ -21,6 +21,8 @@ from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.paths import join
 from funnet.core.types import Tree, Weights
 
+Errors = tuple[type[Exception], ...]
+
 # What JAX and Python raise for a wrong shape, dtype or structure. Other errors pass untouched.
 MISMATCHES = (ValueError, TypeError, LookupError)
 
@@ -39,6 +41,7 @@ class _Located:
     path: str
     layer: Layer
     role: str
+    errors: Errors
 
     def __call__(self, *args: Any) -> Any:
         try:
@@ -48,7 +51,7 @@ class _Located:
                 error.reason, join(self.path, error.path or ""), error.name or self.layer.name
             )
             raise _Found(located) from error.__cause__
-        except MISMATCHES as error:
+        except self.errors as error:
             given = zip(ARGUMENTS[self.role], args, strict=False)
             facts = ", ".join(
                 f"{name} = {describe(arg)}" for name, arg in given if name not in ("key", "mode")
@@ -57,14 +60,14 @@ class _Located:
             raise _Found(LayerError(reason, self.path, self.layer.name)) from error
 
 
-def locating(net: Layer, what: str = "the network") -> Layer:
-    """`net`, raising a `LayerError` with the path of the innermost layer that fails."""
+def locating(net: Layer, what: str = "the network", errors: Errors = MISMATCHES) -> Layer:
+    """`net`, raising a `LayerError` with the path of the innermost layer that has one of the `errors`."""
     require_layer(net, what)
     if any(isinstance(part.forward, _Located) for part in net.parts.values()):
         return net  # This is the located copy being built.
 
     def locate(path: str, layer: Layer) -> Layer:
-        return layer.replace(**{role: _Located(path, layer, role) for role in ARGUMENTS})
+        return layer.replace(**{role: _Located(path, layer, role, errors) for role in ARGUMENTS})
 
     def wrap(role: str) -> Any:
         function, (at, read) = getattr(net, role), _DOORS[role]
@@ -77,7 +80,7 @@ def locating(net: Layer, what: str = "the network") -> Layer:
                 args = (*args[:at], read(args[at]), *args[at + 1 :])
             try:
                 return call(net, role, *args)
-            except MISMATCHES:
+            except errors:
                 try:
                     getattr(rewrite(net, locate), role)(*args)
                 except _Found as found:

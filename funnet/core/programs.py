@@ -1,7 +1,9 @@
-"""Reading a traced program."""
+"""Reading a traced program, or jaxpr."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def programs_in(values: Any) -> Iterator[Any]:
@@ -13,9 +15,36 @@ def programs_in(values: Any) -> Iterator[Any]:
             yield getattr(value, "jaxpr", value)
 
 
-def shapes_in(program: Any) -> Iterator[tuple[int, ...]]:
+def operations_in(program: Any) -> Iterator[Any]:
+    """Every operation of a program, and of the programs that it calls."""
+    for operation in program.eqns:
+        yield operation
+        for body in programs_in(operation.params.values()):
+            yield from operations_in(body)
+
+
+def shapes_in(program: Any) -> list[tuple[int, ...]]:
     """The shape of every array that a program computes."""
-    for step in program.eqns:
-        yield from (getattr(result.aval, "shape", ()) for result in step.outvars)
-        for body in programs_in(step.params.values()):
-            yield from shapes_in(body)
+    return [
+        getattr(each.aval, "shape", ()) for operation in operations_in(program) for each in operation.outvars
+    ]
+
+
+def follow(
+    program: Any, given: Sequence[T], rule: Callable[[Any, list[T]], Iterable[T]], other: Callable[[Any], T]
+) -> list[T]:
+    """Carry a fact about each value through a program, and return the facts about its results.
+
+    Args:
+        given: The facts about the program's last arguments.
+        rule: From an operation and the facts about its operands, those about its results.
+        other: The fact about a constant, or about an argument that is not given.
+    """
+    facts = dict(zip(map(id, reversed(program.invars)), reversed(given), strict=False))
+
+    def about(variables: Sequence[Any]) -> list[T]:
+        return [facts[id(each)] if id(each) in facts else other(each) for each in variables]
+
+    for operation in program.eqns:
+        facts |= zip(map(id, operation.outvars), rule(operation, about(operation.invars)), strict=False)
+    return about(program.outvars)

@@ -7,7 +7,7 @@ in its place. Anywhere else it is just that function, so it can be exported, sha
 import functools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import jax
@@ -26,17 +26,19 @@ _INSTRUCTION_SET = jax.make_user_context(default_value=None)
 
 def using_kernels(*arrays: Tree) -> AbstractContextManager[Any]:
     """A context in which operations run on the kernels, if these arrays suit them."""
+    if _INSTRUCTION_SET.value == "":
+        return using_xla()
     return _INSTRUCTION_SET(library.choice().instruction_set if suit_the_kernels(*arrays) else None)
 
 
 def using_xla() -> AbstractContextManager[Any]:
-    """A context in which no operation runs on a kernel."""
-    return _INSTRUCTION_SET(None)
+    """A context in which no operation runs on a kernel, even inside `using_kernels`."""
+    return _INSTRUCTION_SET("")
 
 
 def runs_on_kernels(*arrays: Tree) -> bool:
     """Whether an operation on these arrays may call its kernel here."""
-    return _INSTRUCTION_SET.value is not None and suit_the_kernels(*arrays)
+    return bool(_INSTRUCTION_SET.value) and suit_the_kernels(*arrays)
 
 
 def suit_the_kernels(*arrays: Tree) -> bool:
@@ -124,7 +126,7 @@ def kernel(
         def operation(*arrays: Tree, **settings: Any) -> Tree:
             if runs_on_kernels(arrays) and gains(*arrays, **settings):
                 return compiled(*arrays, **settings)
-            with using_xla():
+            with using_xla() if _INSTRUCTION_SET.value else nullcontext():
                 return definition(*arrays, **settings)
 
         compiled.__name__ = name

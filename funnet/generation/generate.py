@@ -124,8 +124,7 @@ def _decode(
     `kernels` is here so that a change compiles anew.
     """
     net, weights, (batch, columns) = simplified(net), simplified_weights(net, weights), ids.shape
-    limit, _ = most_steps(net) or (columns + room, "")
-    require_stepping(net, abstract(weights), min(limit, columns + room))
+    require_stepping(net, abstract(weights))
 
     def logits_after(ids: jax.Array, past: Past) -> jax.Array:
         with using_kernels():

@@ -10,9 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
+from funnet.core.errors import LayerError
 from funnet.core.state import record
 from funnet.core.types import Tree
+
+CANNOT = "generate cannot take it one step at a time"
 
 
 @record
@@ -36,6 +40,7 @@ class Past:
         self.first, self.start, self.is_prompt = first, start, memory is None
         self._old: Iterator[Tree] = iter(memory or ())
         self.new: list[Tree] = []
+        self._trace = get_opaque_trace_state()
 
     def positions(self, steps: int) -> jax.Array:
         """The number of each of this pass's steps in its own sequence. On padding it is negative."""
@@ -47,15 +52,18 @@ class Past:
 
     def remember(self, entry: Tree) -> None:
         """Leave the calling layer's entry for the next pass."""
+        if self._trace != get_opaque_trace_state():
+            raise LayerError(f"{CANNOT}: your combinator must call it outside any scan, jit or vmap")
         self.new.append(entry)
 
     def inside(self, memory: list[Tree] | None, run: Callable[[], Tree]) -> tuple[Tree, list[Tree]]:
         """`run()` with a list of its own, as the body of a scan needs, and what it left there."""
-        outer, self._old, self.new = (self._old, self.new), iter(memory or ()), []
+        outer = self._old, self.new, self._trace
+        self._old, self.new, self._trace = iter(memory or ()), [], get_opaque_trace_state()
         try:
             return run(), self.new
         finally:
-            self._old, self.new = outer
+            self._old, self.new, self._trace = outer
 
 
 def with_room(entries: list[Tree], columns: int) -> list[Tree]:

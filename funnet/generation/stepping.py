@@ -33,7 +33,7 @@ RECURRENT: dict[str | None, Callable[..., Layer]] = {
     "gru": gru,
     "recurrence": recurrence,
 }
-CHAINS = "connect", "native connect"
+_CHAINS = "connect", "native connect"
 
 
 def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
@@ -48,7 +48,7 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
 
     if kind in RECURRENT:
         return of(partial(_carrying, RECURRENT[kind](**settings | {"carry": True}), past))  # type: ignore[operator]
-    last = [*layer.parts][-1] if is_last and kind in CHAINS and layer.parts else None
+    last = [*layer.parts][-1] if is_last and kind in _CHAINS and layer.parts else None
     parts = {at: stepping(part, past, at == last) for at, part in layer.parts.items()}
     match kind:
         case "dense" if is_last:
@@ -66,7 +66,7 @@ def stepping(layer: Layer, past: Past, is_last: bool = False) -> Layer:
         case "tied":
             chain = connect(embedding=parts["embedding"], body=parts["body"])
             return of(lambda weights, x: _scores(weights["embedding"]["table"], needed(chain(weights, x))))
-    return layer if layer.rebuild is None else layer.rebuild(parts)
+    return layer if layer.rebuild is None or parts == layer.parts else layer.rebuild(parts)
 
 
 def _carrying(layer: Layer, past: Past, weights: Weights, x: jax.Array) -> jax.Array:

@@ -75,6 +75,8 @@ def guarded(
         return y, Ends(cache, ShapeTree.of(x), ShapeTree.of(y))
 
     def around_backward(backward: Backward, weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
+        if not isinstance(cache, Ends):
+            raise LayerError(f"the cache must be one that this layer's forward made, not {describe(cache)}")
         weights, dy = as_arrays(weights), as_arrays(dy)
         if not has_floats(cache.y.tree):
             return zero_gradient((cache.x.tree, weights))

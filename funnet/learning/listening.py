@@ -1,7 +1,6 @@
 """`backprop`'s side of the messages: it asks taps and rules to send them, and sorts what arrives."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import jax
@@ -14,8 +13,8 @@ from funnet.core.builtin import unedited
 from funnet.core.calls import Part, PartCache
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, abstract
-from funnet.core.layer import Layer, layers_in, rewrite
-from funnet.core.locate import MISMATCHES
+from funnet.core.layer import Layer, layers_in
+from funnet.core.locate import MISMATCHES, locating
 from funnet.core.messages import Message, after_messages, of_kind, opened
 from funnet.core.notes import CallNote, map_notes, notes_in
 from funnet.core.state import Kept, find_next_values
@@ -26,24 +25,24 @@ def heard_backward(
     net: Layer, part: Part, weights: Weights, cache: PartCache, dy: Tree
 ) -> tuple[Tree, Weights, list[Message]]:
     """`dx`, the gradients and the messages of `part`, which runs in place of `net`."""
+    if not notes_in(cache, CallNote):
+        dx, grads = part.backward(weights, cache, dy)
+        return dx, *opened(grads)
     heard = map_notes(cache, CallNote, lambda note: replace(note, is_heard=True))
+    located = locating(part.layer, errors=(*MISMATCHES, NotImplementedError))  # JAX's, for the sum of a seal.
     try:
-        dx, grads = part.backward(weights, heard, dy)
-    except (LayerError, NotImplementedError) as error:  # JAX raises the second for the sum of a seal.
-        if not notes_in(cache, CallNote) or not _goes_back(part, weights, cache, dy):
-            raise
-        if isinstance(error, LayerError):
-            if (error.path, error.name) in tapped_paths(net).items():  # The tap itself has failed.
-                raise LayerError(f"its tap failed: {error.reason}", error.path, error.name) from error
-            reason, place = error.reason, (error.path, error.name)
-        else:
-            reason, place = str(error), _first_to_fail(part, weights, heard, dy)
+        dx, grads = replace(part, layer=located).backward(weights, heard, dy)
+    except LayerError as error:
+        jax.eval_shape(lambda: part.backward(weights, cache, dy))  # It may fail without messages too.
+        if (error.path, error.name) in tapped_paths(net).items():
+            raise LayerError(f"its tap failed: {error.reason}", error.path, error.name) from error
         raise LayerError(
             "a tap's result or a rule's state cannot be brought out of it. A combinator must hand on its "
-            f"parts' gradients as they are. The backward pass failed with this: {reason}",
-            *place,
+            f"parts' gradients as they are. The backward pass failed with this: {error.reason}",
+            error.path,
+            error.name,
         ) from error
-    if notes_in(cache, CallNote) and any(_is_users_combinator(layer) for _, layer in layers_in(net)):
+    if any(_is_users_combinator(layer) for _, layer in layers_in(net)):
         _require_whole_seals(net, part, weights, heard, dy)
     return dx, *opened(grads)
 
@@ -73,33 +72,6 @@ def _require_whole_seals(net: Layer, part: Part, *arguments: Tree) -> None:
                 path,
                 tapped_paths(net).get(path, "a rule's state"),
             )
-
-
-def _goes_back(part: Part, weights: Weights, cache: PartCache, dy: Tree) -> bool:
-    try:
-        jax.eval_shape(lambda: part.backward(weights, cache, dy))
-    except (*MISMATCHES, NotImplementedError):
-        return False
-    return True
-
-
-def _first_to_fail(part: Part, weights: Weights, cache: PartCache, dy: Tree) -> tuple[str, str]:
-    """The path and the name of the innermost layer whose backward raises `NotImplementedError`."""
-    failed: list[tuple[str, str]] = []
-
-    def watched(path: str, layer: Layer) -> Layer:
-        def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-            try:
-                return layer.backward(weights, cache, dy)
-            except NotImplementedError:
-                failed.append((path, layer.name))
-                raise
-
-        return layer.replace(backward=backward)
-
-    with suppress(NotImplementedError):
-        Part(rewrite(part.layer, watched)).backward(weights, cache, dy)
-    return failed[0]
 
 
 def with_rule_state(weights: Weights, cache: Cache, messages: Sequence[Message]) -> Cache:

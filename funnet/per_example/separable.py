@@ -1,5 +1,6 @@
 """Whether each example has a gradient of its own. It has none if a layer lets one example affect another."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -118,13 +119,13 @@ def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch:
     rng = np.random.default_rng(0)
     weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
 
-    def draw(id_: int) -> Tree:
-        x, dy = jax.tree.map(partial(_random_input, rng, id_), inputs)
+    def draw(id_: int, least: float) -> Tree:
+        x, dy = jax.tree.map(partial(_random_input, rng, id_, least), inputs)
         return x, jax.tree.map(lambda d: rng.normal(size=d.shape).astype(d.dtype) if is_float(d) else d, dy)
 
-    first, second = draw(1), draw(0)
+    first, others = draw(1, 0.1), [draw(0, 0.1), draw(0, -9)]
     found = run(weights, *first)
-    for kept in _halves(batch):
+    for kept, second in itertools.product(_halves(batch), others):
         other = run(weights, *jax.tree.map(partial(_mixed, kept), first, second))
         pairs = zip(jax.tree.leaves(found.by_example), jax.tree.leaves(other.by_example), strict=True)
         # The others may decide which way a norm is computed, and so how it rounds.
@@ -157,10 +158,10 @@ def _mixed(kept: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarra
     return np.where(kept.reshape(-1, *(1,) * (first.ndim - 1)), first, second)
 
 
-def _random_input(rng: np.random.Generator, id_: int, like: Any) -> np.ndarray:
-    """Positive values suit most functions, and small ids any table. A mask is all true."""
+def _random_input(rng: np.random.Generator, id_: int, least: float, like: Any) -> np.ndarray:
+    """Values from 0.1 to 0.9 suit most functions, and small ids any table. A mask is all true."""
     if is_float(like):
-        return rng.uniform(0.1, 0.9, like.shape).astype(like.dtype)
+        return rng.uniform(least, max(0.9, -least), like.shape).astype(like.dtype)
     return np.full(like.shape, True if like.dtype == bool else id_, like.dtype)
 
 

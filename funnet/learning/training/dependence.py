@@ -1,13 +1,13 @@
 """What an optimiser's update of each weight depends on, as its traced program shows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from funnet.core.paths import by_path
-from funnet.core.programs import programs_in
+from funnet.core.programs import follow, operations_in, programs_in
 from funnet.core.types import Tree, Weights
 
 Update = Callable[[Weights, Tree, Weights, jax.Array], tuple[Weights, Tree]]
@@ -68,31 +68,20 @@ def local_weights(update: Update, weights: Weights, state: Tree) -> dict[str, li
 def is_same_on_slices(update: Update, whole: tuple[Weights, Tree], sliced: tuple[Weights, Tree]) -> bool:
     """Whether it does the same to slices of the weights and state. It does not if it goes by their sizes."""
 
-    def steps(program: Any) -> Iterator[Any]:
-        for step in program.eqns:
-            numbers = [np.asarray(each.val).tobytes() for each in step.invars if hasattr(each, "val")]
-            yield step.primitive.name, numbers
-            for inner in programs_in(step.params.values()):
-                yield from steps(inner)
-
     def traced(weights: Weights, state: Tree) -> Any:
         program = jax.make_jaxpr(update)(weights, state, weights, 0.0)
-        return list(steps(program.jaxpr)), [str(constant) for constant in program.consts]
+        steps = list(operations_in(program.jaxpr))
+        numbers = [
+            np.asarray(each.val).tobytes() for step in steps for each in step.invars if hasattr(each, "val")
+        ]
+        return [step.primitive.name for step in steps], numbers, list(map(str, program.consts))
 
     return bool(traced(*whole) == traced(*sliced))
 
 
 def _follow(program: Any, given: Sequence[Origin]) -> list[Origin]:
     """The origins of a program's results, from those of its arguments."""
-    origins = dict(zip(map(id, program.invars), given, strict=True))
-
-    def origin_of(variable: Any) -> Origin:
-        return origins.get(id(variable), Origin(is_local=not variable.aval.shape))  # If not, a constant.
-
-    for step in program.eqns:
-        results = _results(step, [origin_of(variable) for variable in step.invars])
-        origins |= zip(map(id, step.outvars), results, strict=True)
-    return [origin_of(variable) for variable in program.outvars]
+    return follow(program, given, _results, lambda constant: Origin(is_local=not constant.aval.shape))
 
 
 def _results(step: Any, operands: list[Origin]) -> list[Origin]:

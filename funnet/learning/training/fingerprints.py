@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core.programs import follow
 from funnet.core.types import Tree
 from funnet.learning.transfers import bytes_of, whole_on_host
 
@@ -87,14 +88,15 @@ def _digest_of(program: Any, numbers: Counter[float]) -> str:
     for value, constant in zip(program.constvars, constants, strict=False):
         digests[value] = _constant(constant, numbers)
 
-    def digest(operand: Any) -> str:
+    def given(operand: Any) -> str:
         return _constant(operand.val, numbers) if hasattr(operand, "val") else digests[operand]
 
-    for equation in program.eqns:
+    def results(equation: Any, operands: list[str]) -> list[str]:
         options = {name: _plain(value, numbers) for name, value in equation.params.items() if name != "name"}
-        operation = _hashed(equation.primitive.name, sorted(options.items()), *map(digest, equation.invars))
-        digests |= {result: _hashed(operation, at) for at, result in enumerate(equation.outvars)}
-    return _hashed(*map(digest, program.outvars))
+        operation = _hashed(equation.primitive.name, sorted(options.items()), *operands)
+        return [_hashed(operation, at) for at in range(len(equation.outvars))]
+
+    return _hashed(*follow(program, [], results, given))
 
 
 def _plain(option: Any, numbers: Counter[float]) -> Any:

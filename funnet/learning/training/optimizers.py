@@ -11,7 +11,7 @@ import optax
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract, wide, zero_gradient
 from funnet.core.paths import differences, shapes_by_path
-from funnet.core.programs import programs_in
+from funnet.core.programs import operations_in
 from funnet.core.tracers import is_key
 from funnet.core.types import Tree, Weights
 
@@ -133,7 +133,8 @@ def _lasting(optimizer: Any, weights: Weights, state: Tree) -> Tree:
 def is_cheap(optimizer: Any, weights: Weights, state: Tree) -> bool:
     """Whether an update may be computed twice: it has no matrix product, search or side effect."""
     program = _trial.trace(optimizer, *abstract((weights, state))).jaxpr
-    return not program.effects and _operations(program).isdisjoint({"dot_general", "while", "scan"})
+    names = {operation.primitive.name for operation in operations_in(program)}
+    return not program.effects and names.isdisjoint({"dot_general", "while", "scan"})
 
 
 def trial_update(optimizer: Any, weights: Weights, state: Tree, **statistics: Tree) -> tuple[Weights, Tree]:
@@ -157,13 +158,3 @@ _trial = compiled(fixed=1)(trial_update)
 def _holds(state: Tree, kind: type) -> bool:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
-
-
-def _operations(program: Any) -> set[str]:
-    """The name of each operation in a traced program, and in those that it calls."""
-    names = set()
-    for equation in program.eqns:
-        names.add(equation.primitive.name)
-        for inner in programs_in(equation.params.values()):
-            names |= _operations(inner)
-    return names

@@ -18,11 +18,18 @@ from funnet.learning.evaluation.evaluate import explain_nan, require_fit
 from funnet.learning.run import Run, Step, after_steps, arrays_of, with_arrays
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
-from funnet.learning.training.in_place import is_skipped, steps_in_place
 from funnet.learning.training.optimizers import is_cheap
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.signals import Signals
-from funnet.learning.training.steps import Carry, Losses, joined, steps, suits_a_loop
+from funnet.learning.training.steps import (
+    Carry,
+    Losses,
+    is_skipped,
+    joined,
+    steps,
+    steps_in_place,
+    suits_a_loop,
+)
 from funnet.learning.training.supply import Placed, Supply
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
@@ -114,12 +121,11 @@ class Stepper:
         self, placed: Placed, count: int, in_place: bool, skip: bool = False
     ) -> tuple[Carry, Losses, Weights]:
         """Start a call. Its results are not ready yet."""
-        data = placed.stacked, placed.done, placed.done + count, self._placed_key
-        if not in_place:
-            return steps(self._recipe, joined(self._recipe, self._carry, self._bases), *data, self._looped)
-        if self._is_lent:
+        if in_place and self._is_lent:
             self._take_copies()
-        return steps_in_place(self._recipe, self._carry, self._bases, *data, skip, self._looped)
+        loop = steps_in_place if in_place else steps
+        data = placed.stacked, placed.done, placed.done + count, self._placed_key
+        return loop(self._recipe, self._carry, self._bases, *data, skip, in_place, self._looped)
 
     def _collect(
         self, placed: Placed, carry: Carry, losses: Losses, faults: Weights, skip: bool = False
@@ -151,11 +157,9 @@ class Stepper:
         """An object that is the same whenever the same loop would run, or `None` if a call has one step."""
         if self._looped is not None and not (self._looped and placed.chunk.steps > 1):
             return None
+        loop = steps_in_place if self._is_in_place else steps
         data = placed.stacked, 0, 1, self._placed_key
-        if self._is_in_place:
-            traced = steps_in_place.trace(self._recipe, self._carry, self._bases, *data, False, True)
-        else:
-            traced = steps.trace(self._recipe, joined(self._recipe, self._carry, self._bases), *data, True)
+        traced = loop.trace(self._recipe, self._carry, self._bases, *data, False, self._is_in_place, True)
         if self._looped is None:
             self._looped = suits_a_loop(traced)
         return traced.jaxpr if self._looped and placed.chunk.steps > 1 else None

@@ -12,9 +12,10 @@ from jax import lax
 
 from funnet.adapters.base import with_bases, without_bases
 from funnet.core.compiling import compiled
+from funnet.core.gradients import zero_gradient
 from funnet.core.mode import Mode
 from funnet.core.objective import penalties_in
-from funnet.core.state import Kept, update_state
+from funnet.core.state import Kept, is_state, update_state
 from funnet.core.types import Tree, Weights
 from funnet.learning.data import Batch, count
 from funnet.learning.training.averaging import next_average
@@ -44,28 +45,21 @@ Update = Callable[[], tuple[Weights, Tree]]
 """Gives the weights and the optimiser's state after an update."""
 
 
-def step(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Carry, Losses]:
-    """Learn from one batch, and return its mean loss. `key` and the step's number fix its randomness."""
-    found, update = learn(recipe, carry, batch, key)
-    losses = found.means.loss, found.means.penalties
-    return next_carry(recipe, carry, update, found.next_values, batch, key), losses
-
-
 def learn(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Pass, Update]:
-    """The pass over a batch, and the update that follows from it."""
+    """The pass over a batch, and the update that follows from it. The step's number fixes its draws."""
     way = _update_in_backward if recipe.update_in_backward else _update_after_backward
     return way(recipe, carry, batch, mode_of(key, carry.step))
 
 
 def next_carry(
-    recipe: Recipe, carry: Carry, update: Update, next_values: Tree, batch: Batch, key: jax.Array
+    recipe: Recipe, carry: Carry, update: Update, batch: Batch, key: jax.Array, next_values: Tree
 ) -> Carry:
-    """The carry after an update. The network's own `next_values` overwrite what the optimiser did."""
+    """The carry after an update, without bases. The network's `next_values` overwrite the optimiser's."""
     weights, state = update()
     weights, number = update_state(weights, Kept(next_values, ())), carry.step + 1
     mode = mode_of(key, carry.step)
     average = next_average(recipe, carry.moving_average, weights, state, number, batch[0], mode)
-    return Carry(weights, state, number, average)
+    return recipe.divided(Carry(without_bases(recipe.net, weights), state, number, average))
 
 
 def _update_after_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Pass, Update]:
@@ -108,33 +102,82 @@ def _no_search(*_: Any) -> jax.Array:
     )
 
 
-@compiled(fixed=1, static_argnames="looped")
-def steps(
-    recipe: Recipe, carry: Carry, stacked: Batch, start: int, stop: int, key: jax.Array, looped: bool = True
+class _Loop(NamedTuple):
+    at: jax.Array
+    carry: Carry
+    losses: Losses
+    is_good: jax.Array | bool = True
+    faults: Weights = None
+
+
+def _steps(
+    recipe: Recipe,
+    carry: Carry,
+    bases: Weights,
+    stacked: Batch,
+    start: int,
+    stop: int,
+    key: jax.Array,
+    skip: bool = False,
+    in_place: bool = False,
+    looped: bool = True,
 ) -> tuple[Carry, Losses, Weights]:
     """Take a step on each of `stacked[start:stop]`. Unless `looped`, `stop` must be `start + 1`.
 
     It returns the new carry, the losses at their batches' indices, and for each weight whether the steps
     made it NaN or infinite. The bounds are ordinary arguments, so any number of steps runs the same
-    compiled code, and gives the same bits however the steps are divided among calls. The base of
-    a `lora` is left out of the new carry, since returning it would copy it.
+    compiled code, and gives the same bits however the steps are divided among calls. `bases` has the base of
+    each `lora`, which the carry lacks, since returning it would copy it.
+
+    `in_place`, the carry is used up, so a step cannot be taken back. So each first works out whether its
+    weights would be finite, which needs no memory for them, and the loop ends before one that would not. With
+    `skip`, the step is one that `is_skipped`: the update is made, but the network's own state stays as it is.
     """
-    given = carry.weights
 
-    def one(index: jax.Array, state: tuple[Carry, Losses]) -> tuple[Carry, Losses]:
-        carry, losses = state
-        carry, new = step(recipe, joined(recipe, carry, given), batch_at(index, stacked), key)
-        return carried(recipe, carry), noted(losses, index, new)
+    def unless_skipped(old: Tree, new: Tree) -> Tree:
+        return None if new is None else jax.tree.map(partial(jnp.where, skip), old, new)
 
-    carry = carried(recipe, carry)
-    first = carry, no_losses(recipe, stacked)
-    last, losses = lax.fori_loop(start, stop, one, first) if looped else one(jnp.asarray(start), first)
-    return recipe.divided((last, losses, nonfinite(carry.weights, last.weights)))
+    def one(loop: _Loop) -> _Loop:
+        whole, batch = joined(recipe, loop.carry, bases), batch_at(loop.at, stacked)
+        found, update = learn(recipe, whole, batch, key)
+        losses = noted(loop.losses, loop.at, (found.means.loss, found.means.penalties))
+        taken = partial(next_carry, recipe, whole, update, batch, key)
+        if not in_place:
+            return _Loop(loop.at + 1, taken(found.next_values), losses)
+        next_values = jax.tree.map(unless_skipped, whole.weights, found.next_values, is_leaf=is_state)
+        trial = without_bases(recipe.net, update_state(update()[0], Kept(next_values, ())))
+        faults = nonfinite(loop.carry.weights, trial)
+        is_good = (jnp.isfinite(found.means.loss) | skip) & ~_any(faults)
+        return _Loop(
+            loop.at + 1,
+            lax.cond(is_good, lambda: taken(next_values), lambda: loop.carry),
+            losses,
+            is_good,
+            faults,
+        )
+
+    no_faults = jax.tree.map(lambda _: jnp.array(False), carry.weights) if in_place else None
+    first = _Loop(jnp.asarray(start), recipe.divided(carry), no_losses(recipe, stacked), faults=no_faults)
+    last = lax.while_loop(lambda loop: loop.is_good & (loop.at < stop), one, first) if looped else one(first)
+    faults = last.faults if in_place else nonfinite(carry.weights, last.carry.weights)
+    return recipe.divided((last.carry, last.losses, faults))
 
 
-def carried(recipe: Recipe, carry: Carry) -> Carry:
-    """`carry` as a loop holds it: divided among the devices, and without the base of any `lora`."""
-    return recipe.divided(carry._replace(weights=without_bases(recipe.net, carry.weights)))
+steps = compiled(fixed=1, static_argnames=("in_place", "looped"))(_steps)
+steps_in_place = compiled(fixed=1, static_argnames=("in_place", "looped"), donate_argnames="carry")(_steps)
+
+
+@compiled(fixed=1)
+def is_skipped(recipe: Recipe, carry: Carry, stacked: Batch, index: int, key: jax.Array) -> jax.Array:
+    """Whether the gradients of a batch are not finite, and the optimiser keeps that out of all it returns."""
+    found, update = learn(recipe, carry, batch_at(index, stacked), key)
+    grads, (weights, state) = without_bases(recipe.net, found.means.grads), update()
+    is_harmed = _any(nonfinite((carry.weights, carry.optimizer_state), (weights, state)))
+    return recipe.divided(_any(nonfinite(zero_gradient(grads), grads)) & ~is_harmed)
+
+
+def _any(flags: Tree) -> jax.Array:
+    return jnp.array(jax.tree.leaves(flags), bool).any()
 
 
 def joined(recipe: Recipe, carry: Carry, source: Weights) -> Carry:
