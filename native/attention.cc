@@ -4,7 +4,7 @@
 // A block's scores are (keys, queries), so that vectors run across the queries, and the softmax needs no sum
 // across lanes. Query i sees key j if `numbers[j] <= limits[i]`. Keys at the end of a block that no
 // query sees are skipped, which for causal attention is half of them. Dropout only zeroes probabilities,
-// by the hash of kernels/attention.py. The caller has already scaled the values.
+// by the hash of ops/xla_attention.py. The caller has already scaled the values.
 #include <cfloat>
 #include <cmath>
 
