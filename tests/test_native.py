@@ -240,6 +240,12 @@ def test_built_ins_get_the_kernels_however_they_are_wrapped(name):
     assert_close(everything(fast, TRAINING)(*args), everything(net, TRAINING)(*args))
 
 
+def test_vmap_does_not_call_a_kernel_for_each_element():
+    weights, x, dy = arguments(DENSE, normal(2, 4))
+    each = jax.vmap(by_hand(fn.native(DENSE), TRAINING), (None, None, 0))
+    assert kernels_in(each, weights, x, jnp.stack([dy, dy])) == []
+
+
 def test_a_combinator_whose_rebuild_is_wrong_still_computes_what_it_did():
     net = fan(a=DENSE).replace(rebuild=lambda parts: fan(a=parts["a"] >> fn.tanh()))
     args = arguments(net, normal(2, 4))

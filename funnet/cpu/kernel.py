@@ -84,7 +84,7 @@ def kernel(
     """Say that the C++ kernel with this name computes the same as the decorated function.
 
     Arrays go by position, and static settings by name. The function gives the shapes of the kernel's results,
-    and is what JAX differentiates if it is asked to. The kernel alone stays at hand as `.compiled`.
+    and is what JAX differentiates or maps with `vmap`. The kernel alone stays at hand as `.compiled`.
 
     Args:
         view: The shape in which the kernel sees a result, or an array that is an argument by itself.
@@ -106,18 +106,23 @@ def kernel(
             call = jax.ffi.ffi_call(
                 library.target(_INSTRUCTION_SET.value),
                 [jax.ShapeDtypeStruct(view(like.shape), like.dtype) for like in likes],
-                vmap_method="sequential",
                 input_output_aliases={0: 0} if in_place else {},
             )
 
-            @jax.custom_jvp
+            @jax.custom_batching.custom_vmap
             def in_cpp(*arrays: Tree) -> Tree:
                 given = jax.tree.leaves(list(map(viewed, arrays)))
                 results = zip(call(*given, kernel=name, **_as_numbers(settings)), likes, strict=True)
                 return jax.tree.unflatten(structure, [result.reshape(like.shape) for result, like in results])
 
-            in_cpp.defjvp(functools.partial(jax.jvp, on_xla))
-            return in_cpp(*arrays)
+            @in_cpp.def_vmap
+            def batched(size: int, are_batched: list[Tree], *arrays: Tree) -> tuple[Tree, Tree]:
+                axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(are_batched))
+                return jax.vmap(on_xla, axes)(*arrays), jax.tree.unflatten(structure, [True] * len(likes))
+
+            differentiable = jax.custom_jvp(lambda *arrays: in_cpp(*arrays))
+            differentiable.defjvp(functools.partial(jax.jvp, on_xla))
+            return differentiable(*arrays)
 
         def compiled(*arrays: Tree, **settings: Any) -> Tree:
             return run(tuple(settings.items()), *arrays)
