@@ -223,14 +223,41 @@ def test_differences_clear_a_backward_when_autodiff_is_wrong():
     assert [(note.path, note.kind) for note in report.notes] == [("0", "oracle")]
 
 
-@pytest.mark.parametrize(("slope", "faults"), [(0.5, set()), (0.501, {("1", "root", "numeric")})])
-def test_differences_alone_judge_a_while_loop(slope, faults):
-    def root(x):
-        return jax.lax.while_loop(
-            lambda y: abs(y * y - x).max() > 64 * jnp.finfo(x.dtype).eps, lambda y: (y + x / y) / 2, x
-        )
+def root(x):
+    return jax.lax.while_loop(
+        lambda y: abs(y * y - x).max() > 64 * jnp.finfo(x.dtype).eps, lambda y: (y + x / y) / 2, x
+    )
 
+
+@pytest.mark.parametrize(("slope", "faults"), [(0.5, set()), (0.501, {("1", "root", "factor")})])
+def test_differences_alone_judge_a_while_loop(slope, faults):
     assert blamed(fn.sigmoid() >> fn.activation(root, lambda x: slope / jnp.sqrt(x), name="root")) == faults
+
+
+def test_differences_explain_a_slip_in_a_while_loop():
+    [fault] = fn.check(fn.activation(root, lambda x: 1 / (2 * x)), abs(X) + 0.1).faults
+    assert (fault.kind, fault.expected) == ("input", None) and fault.numeric != fault.found
+
+
+def test_a_while_loop_that_stops_at_a_tolerance_passes():
+    def fixed_point(x):
+        def step(y):
+            return jnp.tanh(x + y / 2)
+
+        return jax.lax.while_loop(lambda y: abs(step(y) - y).max() > 1e-5, step, 0 * x)
+
+    assert blamed(mutants.elementwise(fixed_point, lambda x, y, dy: dy / (1 / (1 - y * y) - 0.5))) == set()
+
+
+def test_a_callback_may_differ_between_the_modes():
+    def backward(weights, training, dy):
+        factor = 2 if training.value else 1
+        like = jax.ShapeDtypeStruct(dy.shape, jnp.float32)
+        dx = jax.pure_callback(lambda dy: factor * np.asarray(dy), like, dy.astype(jnp.float32))
+        return dx.astype(dy.dtype), ()
+
+    layer = fn.Layer(mutants.NO_WEIGHTS, lambda w, x, mode: (x, fn.Static(mode.training)), backward)
+    assert [(fault.kind, fault.modes) for fault in fn.check(layer, X).faults] == [("factor", ("training",))]
 
 
 @pytest.mark.slow

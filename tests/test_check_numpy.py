@@ -341,6 +341,17 @@ def test_a_backward_that_reads_outside_its_cache(f, rule):
     assert check(layer >> remembering(f, rule), ROWS).ok
 
 
+def test_a_remembered_random_mask_is_outside_the_cache():
+    kept = {}
+
+    def forward(weights, x, mode):
+        kept["mask"] = np.random.rand(*x.shape) < 0.5
+        return x * kept["mask"], None
+
+    layer = fn.Layer(lambda key, x: (), forward, lambda w, cache, dy: (dy * kept["mask"], ()))
+    assert [note.kind for note in check(layer, ROWS).notes] == ["outside", "numpy"]
+
+
 def test_a_remembered_shape_is_a_fault_if_the_uses_differ_in_shape():
     layer = remembering(lambda x: np.asarray(x).sum(-1), lambda x, dy: dy[..., None] * np.ones(x.shape))
     assert blamed(layer >> layer, STEPS) == [("0", "cache", "cache"), ("1", "cache", "cache")]
@@ -423,6 +434,15 @@ def test_a_combinator_around_a_numpy_layer(add, share, faults):
         return fn.Layer(part.init, forward, backward, parts={"": part}, rebuild=lambda p: residual(p[""]))
 
     assert blamed(residual(TANH), ROWS) == faults
+
+
+def test_a_complex_layer_is_checked_only_in_part():
+    def wave(sign):
+        return layer_of(lambda x: np.exp(1j * x), lambda x, y, dy: sign * (1j * y * dy).real)
+
+    report = check(wave(1), ROWS)
+    assert report.ok and [note.kind for note in report.notes] == ["unchecked", "numpy"]
+    assert blamed(wave(-1), ROWS) == [("", "dx", "sign")]
 
 
 def test_an_inexact_rule():

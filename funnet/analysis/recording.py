@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.places import Place, intercepted
-from funnet.core.calls import forward_without_cache, output_like
+from funnet.core.calls import forward_without_cache
 from funnet.core.gradients import abstract
 from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES, locating
@@ -82,28 +82,25 @@ def jit_quickly(function: Callable[..., Any]) -> Any:
 
 def run_sending(function: Callable[..., Any], *args: Tree) -> None:
     """Compile and run `function` on one device, and wait for all that it sends."""
-    on_one_device = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), args)
+    on_one_device = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(np.asarray(leaf)), args)
     jax.block_until_ready(jit_quickly(function)(*on_one_device))
     jax.effects_barrier()
-
-
-def recording(net: Layer, calls: list[Call], run: Callable[..., tuple[Tree, Kept]]) -> Layer:
-    """`net`, adding every call of every layer to `calls`. A layer's forward is `run(layer, ...)`."""
-
-    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
-        send(lambda arguments: calls.append(Call(place, *arguments)), (weights, x, mode))
-        return run(layer, weights, x, mode)
-
-    return intercepted(net, forward)
 
 
 def record(net: Layer, weights: Weights, x: Tree, *modes: Mode) -> list[Call]:
     """Run `net` forward in each mode, and return every call of every layer in the order they began."""
     calls: list[Call] = []
-    recorded = recording(net, calls, forward_without_cache)
+
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        send(lambda arguments: calls.append(Call(place, *arguments)), (weights, x, mode))
+        return forward_without_cache(layer, weights, x, mode)
+
+    def run(net: Layer) -> None:
+        run_sending(lambda w, x, modes: [net(w, x, mode) for mode in modes], weights, x, modes)
+
     try:
-        run_sending(lambda w, x, modes: [recorded(w, x, mode) for mode in modes], weights, x, modes)
+        run(intercepted(net, forward))
     except MISMATCHES:
-        output_like(locating(net), weights, x)  # Recording hides the parts, so a mismatch is located here.
+        run(locating(net))  # Recording hides the parts, so a mismatch is located here.
         raise
     return calls

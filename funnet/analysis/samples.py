@@ -24,7 +24,7 @@ from funnet.padding.padded import Padded, is_padded, values_of
 
 
 def arguments(
-    net: Layer, x: Tree, weights: Weights, key: jax.Array | None, jit: bool = True
+    net: Layer, x: Tree, weights: Weights, key: jax.Array | None
 ) -> tuple[Weights, Tree, Mode, np.random.Generator]:
     """Finite weights and input, drawn if the caller gave none, a mode for training, and random numbers."""
     key = jax.random.key(0) if key is None else key
@@ -39,7 +39,7 @@ def arguments(
         return call(cacheless, "init", key, like)
 
     if weights is None:
-        weights = (jit_quickly(init) if jit else init)(weights_key)
+        weights = jit_quickly(init)(weights_key)
     else:
         with suppress(Exception):  # With weights given, init need not work.
             weights = nested_as(jax.eval_shape(init, weights_key), weights)

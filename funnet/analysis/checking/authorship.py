@@ -5,18 +5,15 @@ not count, so a forward may itself take a derivative.
 """
 
 import re
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
-from funnet.analysis.checking.numpy_subject import NumpySubject
+from funnet.analysis.checking.bridge import NumpyPasses
 from funnet.analysis.checking.report import Finding
 from funnet.analysis.recording import Call
 from funnet.core.builtin import unedited
@@ -34,7 +31,6 @@ CALLS_AUTODIFF = Finding(
 _AUTOMATIC = "lift", "automatic"
 _ON_PURPOSE = *_AUTOMATIC, "penalty"
 _LABEL = re.compile(r"\b(jvp|transpose)\(")
-_FUNCTIONS = "grad_f", "value_and_grad_f", "vjp", "jvp", "linearize", "linear_transpose", "jacfun"
 _PART = "funnet_part"
 
 
@@ -49,30 +45,23 @@ def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -
         return []
     if not (by_hand or layer.parts) and any(unedited(each) in _ON_PURPOSE for _, each in layers_in(layer)):
         return []  # It is a rule or a tap around one of those.
-    is_found = _is_seen if in_numpy and not layer.parts else _is_labelled
-    return [CALLS_AUTODIFF] if is_found(layer, call) else []
+    if in_numpy and not layer.parts:
+        return [CALLS_AUTODIFF] if by_hand and _backward_is_labelled(layer, call) else []
+    return [CALLS_AUTODIFF] if _is_labelled(layer, call) else []
 
 
-def _is_seen(layer: Layer, call: Call) -> bool:
-    """A NumPy layer must not be traced, so it is watched for a call of JAX's autodiff while it runs."""
-    if sys.getprofile() is not None:  # A profiler that is at work must not be displaced.
-        return False
-    seen = []
+def _backward_is_labelled(layer: Layer, call: Call) -> bool:
+    """A NumPy backward gets real values, and JAX records only what it is asked to do along the way."""
+    passes = NumpyPasses(layer, seed=0)
 
-    def watch(frame: FrameType, event: str, arg: Any) -> None:
-        is_a_call = event == "call" and frame.f_code.co_name in _FUNCTIONS
-        if is_a_call and frame.f_globals.get("__name__", "").startswith("jax."):
-            callers = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
-            seen.append("custom_linear_solve" not in callers)
+    def backward() -> None:
+        with suppress(Exception):  # It stops where NumPy first needs one of JAX's results.
+            passes.run(passes.layer.backward, call.weights, cache, jax.tree.map(np.ones_like, y))
 
-    with suppress(Exception), jax.disable_jit():
-        subject = NumpySubject(layer, call, seed=0)
-        sys.setprofile(watch)
-        try:
-            subject.results(subject.point, subject.random_dy(np.random.default_rng(0)))
-        finally:
-            sys.setprofile(None)
-    return any(seen)
+    with suppress(Exception):
+        y, cache = passes.run(passes.layer.forward, call.weights, call.x, call.mode)
+        return any(_labelled(jax.make_jaxpr(backward)().jaxpr, None))
+    return False
 
 
 def _is_labelled(layer: Layer, call: Call) -> bool:

@@ -8,13 +8,14 @@ from contextlib import suppress
 import jax
 import numpy as np
 
+from funnet.analysis.checking.arrays import is_input, is_output
 from funnet.analysis.checking.evidence import Cause, Evidence
 from funnet.analysis.checking.forks import wrong_at_a_fork
 from funnet.analysis.checking.formulas import exchanged_operands, wrong_formula
-from funnet.analysis.checking.routes import misrouted, shifted
-from funnet.analysis.checking.subject import is_input, is_output
+from funnet.analysis.checking.routes import MOST_ROWS, misrouted, shifted
 from funnet.analysis.checking.trial import Trial, best_factor
 
+TRY_SMALLER = "; it is too large to try every explanation, so a smaller input may get one"
 _FREEZING = "; to freeze weights on purpose, return fn.Kept(weights, cache) from forward"
 
 
@@ -35,13 +36,14 @@ def diagnose(trial: Trial, name: str) -> Cause:
     text = f"{count:,} of {wrong.size:,} entries {'differs' if count == 1 else 'differ'} {against}"
     if is_input(name) and len(trial.subject.passes.layer.parts) > 1:
         text += "; the parts are right, so look at how their gradients are routed and summed"
-    return "value", text
+    is_large = not is_output(name) and any(dy.size > MOST_ROWS for dy in trial.dy.values())
+    return "value", text + TRY_SMALLER if is_large else text
 
 
 def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
     """All that fit, the simplest first. Each is tested only if none before it fits."""
     if is_output(name):
-        yield from by_a_constant(trial, name)
+        yield from _by_a_constant(trial, name)
         yield from _rearranged(trial, name)
         yield from _of_another(trial, name, None)
         return
@@ -49,7 +51,7 @@ def _explanations(trial: Trial, name: str) -> Iterator[Cause]:
     if case and len(trial.dy) == 1 and trial.subject.epsilon < 1e-12:
         trial = case.as_trial(trial)
     yield from _absent(trial, name)
-    yield from by_a_constant(trial, name)
+    yield from _by_a_constant(trial, name)
     if trial is not given and trial.found[name].size == 1:  # One number alone is always off by some factor.
         here, there = (best_factor(each.found[name], each.expected[name]) for each in (given, trial))
         if math.isclose(here, there, rel_tol=1e-6):
@@ -99,7 +101,7 @@ def _absent(trial: Trial, name: str) -> Iterator[Cause]:
             yield "sum", "a sum is missing: adding dy, as for a path around the layer, makes it right"
 
 
-def by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
+def _by_a_constant(trial: Trial, name: str) -> Iterator[Cause]:
     """A wrong factor or an extra term that is the same in every entry."""
     found, expected = trial.found[name], trial.expected[name]
     factor = best_factor(found, expected)
@@ -137,7 +139,7 @@ def _ignores_the_batch(trial: Trial, name: str, factor: float) -> bool:
     with suppress(Exception):  # A layer may refuse another batch size.
         larger = trial.subject.with_one_more_example()
         point, dy = larger.point, larger.random_dy(np.random.default_rng(0))
-        right = larger.by_autodiff(point, dy)[name] if is_output(name) else larger.gradient(point, dy, name)
+        right = larger.plain(point)[name] if is_output(name) else larger.gradient(point, dy, name)
         return math.isclose(best_factor(larger.by_hand(point, dy)[name], right), factor, rel_tol=1e-3)
     return False
 

@@ -5,25 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from funnet.analysis.automatic import automatic
+from funnet.analysis.checking.arrays import is_output
 from funnet.analysis.checking.authorship import autodiff_findings
-from funnet.analysis.checking.eager import (
-    is_users,
-    keeping_numpys_generator,
-    record_eagerly,
-    runnable,
-    stand_in,
-    with_untraced_inits,
-)
+from funnet.analysis.checking.bridge import NumpyPasses, bridged, keeping_numpys_generator, stand_in
 from funnet.analysis.checking.form import form_faults, ignores_mode, rebuild_faults
-from funnet.analysis.checking.memory import CHANGING_OUTPUT, changes_between_traces
-from funnet.analysis.checking.numpy_layers import is_numpy, numpy_findings
+from funnet.analysis.checking.numpy_layers import (
+    CHANGING_OUTPUT,
+    changing_output,
+    is_numpy,
+    numpy_findings,
+    results_of,
+)
 from funnet.analysis.checking.precision import precision_findings
 from funnet.analysis.checking.report import (
     NUMPY_HINT,
@@ -34,13 +32,12 @@ from funnet.analysis.checking.report import (
     quote,
     raised,
 )
-from funnet.analysis.checking.subject import Passes, Subject, is_output
+from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
 from funnet.analysis.recording import Call, fingerprints, jit_quickly, record
 from funnet.analysis.samples import arguments
 from funnet.core.builtin import unedited
-from funnet.core.calls import round_trip
 from funnet.core.errors import LayerError
 from funnet.core.layer import Layer, require_layer, rewrite
 from funnet.core.mode import INFERENCE
@@ -85,13 +82,23 @@ def check(
         [('1', 'the sign is flipped')]
     """
     require_layer(layer, "what check is given")
-    with keeping_numpys_generator() if numpy else nullcontext():
-        run = partial(_recorded, x=x, weights=weights, key=key, numpy=numpy)
+
+    def run(net: Layer) -> tuple[list[Call], np.random.Generator]:
+        """Every call of every layer in both modes, and the source of the random choices that remain."""
+        net = bridged(net) if numpy else net
+        with jax.disable_jit() if numpy else nullcontext():
+            own_weights, own_x, mode, rng = arguments(net, x, weights, key)
+            return record(net, own_weights, own_x, mode, INFERENCE), rng
+
+    with keeping_numpys_generator(), np.errstate(all="ignore"):
         try:
             calls, rng = run(layer)
-        except Exception:
+        except Exception as error:
             if by_hand and (fault := _failed_forward(layer, run)):
                 return Report(faults=(fault,), inexact=(), notes=(), layers=len(places(layer)))
+            if isinstance(error, LayerError) and not numpy and needs_values(error):
+                reason = f"{error.reason}\nIn short, {NUMPY_HINT}."
+                raise LayerError(reason, error.path, error.name) from error.__cause__
             raise
         findings = _by_layer(layer, calls, rng, numpy, by_hand)
     every = [finding for found in findings for finding in found]
@@ -102,25 +109,6 @@ def check(
         notes=tuple(finding for finding in every if finding.kind in notes),
         layers=len(findings),
     )
-
-
-def _recorded(
-    layer: Layer, x: Tree, weights: Weights, key: jax.Array | None, numpy: bool
-) -> tuple[list[Call], np.random.Generator]:
-    """Every call of every layer in both modes, and the source of the random choices that remain."""
-    try:
-        net = layer
-        if numpy:  # With weights given, init is traced for their structure.
-            net = runnable(layer if weights is None else with_untraced_inits(layer))
-        weights, x, mode, rng = arguments(net, x, weights, key, jit=not numpy)
-        calls = (record_eagerly if numpy else record)(layer, weights, x, mode, INFERENCE)
-    except LayerError as error:
-        if numpy or not needs_values(error):
-            raise
-        raise LayerError(
-            f"{error.reason}\nIn short, {NUMPY_HINT}.", error.path, error.name
-        ) from error.__cause__
-    return calls, rng
 
 
 def _failed_forward(net: Layer, run: Callable[[Layer], object]) -> Finding | None:
@@ -170,20 +158,23 @@ def _by_layer(
         calls = calls_at.pop(place.number, [])
         firsts = _firsts(calls)
         # By default a GPU rounds the factors of float32 products to TF32, which would look like a fault.
-        with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"):
             # A combinator as the user made it still has its NumPy parts, which must not be traced.
             traceable = place.layer if numpy_places.isdisjoint(place.inside) else layer
+            if in_numpy := numpy and is_numpy(layer, firsts):
+                numpy_places.add(place.number)
+                uses = {other.number for other in places(net) if other.layer.forward == place.layer.forward}
+                peers = [call for call in every_call if call.place.number in uses]
+                passes = NumpyPasses(layer, seed=int(rng.integers(2**32)))
+                found = _merged(_judged(passes, calls, peers, rng, repaired=False))
+            else:
+                repaired = layer is not place.layer
+                found = _merged(_judged(Passes(layer, jit), calls, [], rng, repaired))
+            if not in_numpy and any(is_output(finding.where) for finding in found):
+                causes = (changing_output(layer, call) or rebuild_faults(traceable, call) for call in firsts)
+                found = _merged(zip(firsts, causes, strict=True)) or found
             if not calls:
                 found = [Finding("y", "unchecked", "it did not run on this input")]
-            elif numpy and is_numpy(layer, firsts):
-                numpy_places.add(place.number)
-                peers = [call for call in every_call if call.place.layer.forward == place.layer.forward]
-                found = _merged(numpy_findings(layer, calls, peers, rng))
-            else:
-                found = _merged(_judged(Passes(layer, jit), calls, rng, repaired=layer is not place.layer))
-                if traceable is place.layer and any(is_output(finding.where) for finding in found):
-                    found = _merged((call, rebuild_faults(traceable, call)) for call in firsts) or found
-            in_numpy = place.number in numpy_places
             found += _merged((call, autodiff_findings(traceable, call, by_hand, in_numpy)) for call in firsts)
         findings.append([replace(finding, path=place.path, name=place.name) for finding in found])
         if in_numpy or any(finding.kind == CHANGING_OUTPUT.kind for finding in found):
@@ -195,23 +186,31 @@ def _by_layer(
 
 
 def _judged(
-    passes: Passes, calls: list[Call], rng: np.random.Generator, repaired: bool
+    passes: Passes, calls: list[Call], peers: list[Call], rng: np.random.Generator, repaired: bool
 ) -> Iterator[tuple[Call, list[Finding]]]:
+    """Each call with what it shows. Equal calls, as those of the two modes often are, are judged once.
+
+    `peers` are a NumPy layer's calls at every place where the network has it.
+    """
     forms: dict[Any, tuple[list[Finding], bool]] = {}
     judged: dict[Any, list[Finding]] = {}
     for call in calls:
-        if redraw := call.signature not in forms:
-            faults = _form(passes.layer, call, repaired)
-            forms[call.signature] = faults, not faults and ignores_mode(passes.layer, call)
+        # A NumPy layer has no program to compare, so its form and its results are looked at in every call.
+        if redraw := passes.in_numpy or call.signature not in forms:
+            faults = form_faults(passes, call, repaired)
+            forms[call.signature] = faults, not faults and ignores_mode(passes, call)
         faults, modeless = forms[call.signature]
-        same = replace(call, mode=INFERENCE) if modeless else call  # Equal calls are judged once.
-        identity = same.signature, fingerprints((same.weights, same.x, same.mode))
-        if not faults and identity not in judged:
-            judged[identity] = list(_values(passes, same, rng, repaired, redraw))
-            is_y_wrong = any(is_output(each.where) and each.index is not None for each in judged[identity])
-            if is_y_wrong and is_users(passes.layer) and changes_between_traces(passes.layer, call):
-                judged[identity] = [CHANGING_OUTPUT]
-        yield call, faults or judged[identity]
+        if faults:
+            yield call, faults
+            continue
+        same = replace(call, mode=INFERENCE) if modeless else call
+        known = call.weights, call.x, results_of(passes, call) if passes.in_numpy else same.mode
+        if (identity := (jax.tree.structure(known), fingerprints(known))) not in judged:
+            if isinstance(passes, NumpyPasses):
+                judged[identity] = list(numpy_findings(passes, call, peers, rng))
+            else:
+                judged[identity] = list(_values(passes, same, rng, repaired, redraw))
+        yield call, judged[identity]
 
 
 def _merged(judged: Iterable[tuple[Call, list[Finding]]]) -> list[Finding]:
@@ -231,18 +230,6 @@ def _firsts(calls: list[Call]) -> list[Call]:
     for call in calls:
         firsts.setdefault(call.mode_name, call)
     return list(firsts.values())
-
-
-def _form(layer: Layer, call: Call, repaired: bool) -> list[Finding]:
-    args = call.weights, call.x, call.mode
-    try:
-        y = jax.eval_shape(layer, *args)  # A part that sums over a named axis needs the vmap around it.
-        if repaired:  # A stand-in needs a part that autodiff can differentiate.
-            jax.eval_shape(partial(round_trip, automatic(layer)), *args, y)
-    except Exception as error:
-        why = "with stand-ins for its parts" if repaired else "on its own"
-        return [Finding("y", "unchecked", f"it cannot run {why} ({quote(error)})")]
-    return form_faults(layer, call, with_state=not repaired)
 
 
 def _values(

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from funnet.analysis.checking.subject import Arrays, direction, is_input, moved, size_of, with_noise
+from funnet.analysis.checking.arrays import Arrays, direction, is_input, moved, size_of, with_noise
 from funnet.analysis.checking.trial import TOLERANCE, Trial, best_factor, relative_error
 
 Cause = tuple[str, str]

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from funnet.analysis.automatic import automatic
+from funnet.analysis.checking.arrays import flat
 from funnet.analysis.checking.evidence import Cause, Evidence, same, spoken
 from funnet.analysis.recording import jit_quickly
 from funnet.core.calls import round_trip
@@ -138,9 +139,9 @@ def wrong_at_a_fork(case: Evidence) -> Iterator[Cause]:
 
     def gradient(changed: Sequence[int], gain: float) -> np.ndarray:
         gains = np.where(np.isin(np.arange(_MOST_USES), changed), gain, 1.0)
-        return subject.with_function(compiled, case.point, case.all_dy(case.dy), gains)[case.name]
+        return flat(subject.run(compiled, case.point, case.all_dy(case.dy), gains))[case.name]
 
-    if not same(gradient([], 1), case.expected):
+    if not (subject.has_autodiff and same(gradient([], 1), case.expected)):
         return
     counts = Counter(use.value for use in uses)
     for at, (value, operation, words) in enumerate(uses):

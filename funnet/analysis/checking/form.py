@@ -1,20 +1,23 @@
 """Faults that show without an oracle: in structure, shapes, dtypes, caches and a combinator's `rebuild`."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from funnet.analysis.checking.report import Finding, quote, raised
+from funnet.analysis.checking.subject import Passes
 from funnet.analysis.recording import Call, fingerprints, jit_quickly
+from funnet.analysis.samples import random_gradient
 from funnet.core.calls import Part, round_trip
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import Layer, plain_of
 from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import by_path, join
+from funnet.core.programs import programs_in
 from funnet.core.state import next_state
 from funnet.core.types import Tree, Weights
 
@@ -24,25 +27,43 @@ _JIT = (
 )
 
 
-def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
-    """Trace `layer` on the dtypes as given: forward and backward together, and then apart."""
-    args = call.weights, call.x, call.mode
-    y = jax.eval_shape(layer, *args)
-    dy = _gradient_like(y)
-    faults = [] if layer.plain is None else list(mismatches("y", y, jax.eval_shape(layer.plain, *args)))
+def form_faults(passes: Passes, call: Call, repaired: bool) -> list[Finding]:
+    """The faults in the form of the results, and for a JAX layer, in that of its cache.
+
+    `repaired` says that stand-ins have replaced some of the layer's parts.
+    """
+    layer, args = passes.layer, (call.weights, call.x, call.mode)
+
+    def comparable(tree: Tree) -> Tree:
+        """NumPy widens dtypes freely, so a NumPy layer's are not compared."""
+        return jax.tree.map(_in_float64, tree) if passes.in_numpy else tree
+
     try:
-        found = _shapes(partial(round_trip, layer), *args, dy)
+        y = passes.shapes(layer, *args)  # A part that sums over a named axis needs the vmap around it.
+        if repaired:  # A stand-in needs a part that autodiff can differentiate.
+            passes.by_autodiff.eval_shape(*args, y)
+    except Exception as error:
+        why = "with stand-ins for its parts" if repaired else "on its own"
+        return [Finding("y", "unchecked", f"it cannot run {why} ({quote(error)})")]
+    plain_y = passes.shapes(layer.plain, *args) if layer.plain else y
+    faults = list(_mismatches("y", comparable(y), comparable(plain_y)))
+    dy = random_gradient(y, np.random.default_rng(0))
+    try:
+        found = passes.shapes(passes.round_trip, *args, dy)
     except Exception as error:  # Whatever a user's backward raises is a finding.
         return [*faults, raised(error)]
     needed = {"dx": _gradient_like(call.x), "grads": _gradient_like(call.weights)}
-    if not (wrong := gradient_faults(found, needed)):
+    wrong = _gradient_faults(comparable(found), comparable(needed))
+    if passes.in_numpy:
+        return faults + wrong
+    if not wrong:
         try:
             cache = jax.eval_shape(Part(layer).forward, *args)[1]
             for closed_over in jax.make_jaxpr(Part(layer).unchecked_backward)(call.weights, cache, dy).consts:
                 jnp.copy(closed_over)  # This raises for a value that leaked from forward.
         except Exception as error:
             wrong.append(Finding("cache", "cache", f"{_JIT} ({quote(error)})"))
-    if with_state and call.mode.training:
+    if not repaired and call.mode.training:
         try:
             jax.eval_shape(lambda w, x, mode: next_state(w, layer.forward(w, x, mode)[1]), *args)
         except LayerError as error:
@@ -50,14 +71,14 @@ def form_faults(layer: Layer, call: Call, with_state: bool) -> list[Finding]:
     return faults + wrong
 
 
-def gradient_faults(found: dict[str, Tree], needed: dict[str, Tree]) -> list[Finding]:
+def _gradient_faults(found: dict[str, Tree], needed: dict[str, Tree]) -> list[Finding]:
     """Where `dx` and `grads` are not formed as they must be."""
-    wrong = [fault for name, like in needed.items() for fault in mismatches(name, found[name], like)]
+    wrong = [fault for name, like in needed.items() for fault in _mismatches(name, found[name], like)]
     if not wrong:
         return []
-    if not any(mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
+    if not any(_mismatches("", (found["grads"], found["dx"]), (needed["dx"], needed["grads"]))):
         return [Finding("backward", "structure", "it returns (grads, dx), and must return (dx, grads)")]
-    if needed["grads"] == () and not any(mismatches("", (found["dx"], found["grads"]), needed["dx"])):
+    if needed["grads"] == () and not any(_mismatches("", (found["dx"], found["grads"]), needed["dx"])):
         cause = "it returns only dx; a layer with two inputs and no weights returns (first, second), ()"
         return [Finding("backward", "structure", cause)]
     return wrong
@@ -78,38 +99,40 @@ def rebuild_faults(layer: Layer, call: Call) -> list[Finding]:
     return []
 
 
-def ignores_mode(layer: Layer, call: Call) -> bool:
-    """Whether the layer and its definition lower to the same program in this call's mode as at inference."""
-    if not call.mode.training and call.mode.key is None:
-        return True
+def ignores_mode(passes: Passes, call: Call) -> bool:
+    """Whether this call is not at inference, but the layer and its definition lower as if it were."""
+    if passes.in_numpy or (call.mode.key is None and not call.mode.training):
+        return False
+    layer = passes.layer
 
     def both(weights: Weights, x: Tree, dy: Tree, mode: Mode) -> Tree:
         return round_trip(layer, weights, x, mode, dy), plain_of(layer)(weights, x, mode)
 
     args = call.weights, call.x, _gradient_like(jax.eval_shape(layer, call.weights, call.x, call.mode))
     try:
-        text, at_inference = (jax.jit(both).lower(*args, mode).as_text() for mode in (call.mode, INFERENCE))
+        here, at_inference = (jax.jit(both).trace(*args, mode) for mode in (call.mode, INFERENCE))
+        return not _calls_python(here.jaxpr) and here.lower().as_text() == at_inference.lower().as_text()
     except Exception:  # If inference fails, that is its own call's finding.
         return False
-    return text == at_inference and "callback" not in text  # The text leaves out what a callback does.
 
 
-def _shapes(function: Any, *args: Tree) -> Tree:
-    """As `jax.eval_shape`, but a leaf that is no array comes back as it is, so that it can be named."""
-    results = []
+def _calls_python(program: Any) -> bool:
+    """Whether a traced program has a callback, whose work does not show when it is lowered."""
+    return any(
+        "callback" in step.params or any(map(_calls_python, programs_in(step.params.values())))
+        for step in program.eqns
+    )
 
-    def trace(*args: Tree) -> None:
-        results.append(jax.tree.map(lambda a: abstract(a) if hasattr(a, "dtype") else a, function(*args)))
 
-    jax.eval_shape(trace, *args)
-    return results[0]
+def _in_float64(leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, np.float64) if hasattr(leaf, "shape") else leaf
 
 
 def _gradient_like(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, abstract(tree))
 
 
-def mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
+def _mismatches(name: str, found: Tree, needed: Tree) -> Iterator[Finding]:
     """Where the result `name` differs from `needed` in structure, shape or dtype."""
     if len({jax.tree.structure(found), jax.tree.structure(needed)}) > 1:
         missing = [path for path in by_path(needed) if path not in by_path(found)]

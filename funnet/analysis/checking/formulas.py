@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from funnet.analysis.checking.arrays import Arrays
 from funnet.analysis.checking.evidence import Cause, Evidence, fits, multiple, same, spoken, times
-from funnet.analysis.checking.subject import Arrays
 
 Formulas = dict[str, Callable[[np.ndarray], np.ndarray]]
 """Functions of one array, by their text. `{0}` stands for the array's name."""

@@ -1,16 +1,19 @@
 """Gradients that are wrong only at this very point, such as ReLU's at zero or a pool's at a tie.
 
 There the true gradient jumps, and a choice between its sides is as good as autodiff's. The sides
-are found by asking autodiff a small step away, in random directions.
+are found by asking autodiff a small step away, in random directions. Central differences cannot
+judge such a point, so they move away from it.
 """
 
 import numpy as np
 
+from funnet.analysis.checking.arrays import Arrays, direction, is_finite, is_input, moved
 from funnet.analysis.checking.evidence import Cause
-from funnet.analysis.checking.subject import Arrays, direction, is_input, moved
+from funnet.analysis.checking.report import Finding
+from funnet.analysis.checking.subject import Subject
 from funnet.analysis.checking.trial import Trial
 
-TIES = "ties", "at a tie, the shares of the tied inputs do not add up to the whole gradient"
+_TIES = "ties", "at a tie, the shares of the tied inputs do not add up to the whole gradient"
 
 _STEP = 1e-5
 _MOST_DIRECTIONS = 48
@@ -29,10 +32,33 @@ def at_a_kink(trial: Trial, name: str, rng: np.random.Generator) -> Cause | None
     inputs = [other for other in trial.point if is_input(other)]
     for names in [name], inputs, list(trial.point):
         if name in names and _total_differs(trial, names, nearby, float(gaps.sum())):
-            return TIES
+            return _TIES
     if _beyond_both_sides(trial, name, rng):
         return "special", "at a kink, it is not between the slopes on the two sides"
     return "kink", "at a kink or tie, it takes another side than autodiff does, which is as good"
+
+
+def away_from_kinks(subject: Subject, point: Arrays, rng: np.random.Generator) -> Arrays:
+    """`point`, or one nearby if there is a kink here.
+
+    A layer that is rough there too rounds to float32 inside. Its `epsilon` is raised, for longer steps.
+    """
+    if not subject.differences(point).is_rough(rng):
+        return point
+    near = moved(point, direction(point, rng), 1e-3)
+    if not is_finite(subject.output(near)):  # It was the edge of the domain, as zero is for a root.
+        near = moved(point, {name: abs(step) for name, step in direction(point, rng).items()}, 1e-3)
+    if subject.differences(near).is_rough(rng):
+        subject.epsilon = max(subject.epsilon, float(np.finfo(np.float32).eps))
+    return near
+
+
+def unshared_ties(subject: Subject, point: Arrays, dy: Arrays) -> list[Finding]:
+    """Raising every input by the same amount keeps ties, so differences know the sum of `dx` even there."""
+    step = {name: np.ones_like(array) for name, array in point.items() if is_input(name)}
+    if subject.epsilon < 1e-12 and subject.differences(point).refutes(dy, subject.by_hand(point, dy), step):
+        return [Finding(next(iter(step)), *_TIES)]
+    return []
 
 
 def _either_side(trial: Trial, rng: np.random.Generator) -> list[Arrays]:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from funnet.analysis.checking.arrays import Arrays, direction, is_output, moved, size_of, with_noise
 from funnet.analysis.checking.causes import diagnose
 from funnet.analysis.checking.kinks import at_a_kink
 from funnet.analysis.checking.report import Finding
-from funnet.analysis.checking.subject import Arrays, Subject, direction, is_output, moved, size_of, with_noise
+from funnet.analysis.checking.subject import Subject
 from funnet.analysis.checking.trial import Trial, first_of
 from funnet.analysis.checking.values import entry, value_findings, wrong_array
 
@@ -43,11 +44,10 @@ def _differences(
 ) -> Iterator[Finding]:
     if not (suspects := _trial(narrow, wide, point, dy).wrong_names()):
         return
-    has_autodiff = narrow.obstacle(narrow.passes.by_autodiff) is None
     near = narrow.rounded(moved(point, direction(point, rng), max(1e-3, 4 * narrow.epsilon)))
     grown = narrow.rounded(moved(near, near, max(0.01, 3 * narrow.epsilon)))
-    here, *nearby = (_with_rounding(narrow, wide, at, dy, has_autodiff) for at in (point, near, grown))
-    is_leaf = has_autodiff and not narrow.passes.layer.parts
+    here, *nearby = (_with_rounding(narrow, wide, at, dy) for at in (point, near, grown))
+    is_leaf = narrow.has_autodiff and not narrow.passes.layer.parts
     for name in filter(is_output, suspects):
         if is_leaf and here.noise[name] > max(1e-3, 16 * narrow.epsilon) and _is_systematic(nearby, name):
             # Its definition is another function here, as a random one may be. Autodiff of that must judge.
@@ -68,7 +68,7 @@ def _differences(
                 continue
             kind, cause = verdict
         elif _is_systematic(nearby, name):
-            kind, cause = diagnose(here, name) if has_autodiff else ("value", "it is wrong")
+            kind, cause = diagnose(here, name) if narrow.has_autodiff else ("value", "it is wrong")
         else:
             kind, cause = "precision", "it loses far more digits to rounding than autodiff does"
         yield wrong_array(here, name, kind, f"{cause},{_ONLY}")
@@ -83,10 +83,10 @@ def _trial(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, way: Any =
     return Trial(narrow, point, dy, found, expected, {}, 2 * narrow.epsilon * typical_dy + 1e-6 * largest)
 
 
-def _with_rounding(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays, has_autodiff: bool) -> Trial:
+def _with_rounding(narrow: Subject, wide: Subject, point: Arrays, dy: Arrays) -> Trial:
     """The trial in which the layer may round as much as autodiff does, or else by about 1%."""
     trial = _trial(narrow, wide, point, dy)
-    if not has_autodiff:
+    if not narrow.has_autodiff:
         return replace(trial, noise=dict.fromkeys(trial.expected, max(3e-4, narrow.epsilon)))
     peer = _trial(narrow, wide, point, dy, Subject.by_autodiff)
     noise = {at: abs(peer.error(at)).max(initial=0) / (size_of(a) or 1) for at, a in trial.expected.items()}

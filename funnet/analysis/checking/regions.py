@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from funnet.analysis.checking.arrays import is_input, is_output
 from funnet.analysis.checking.evidence import spoken
-from funnet.analysis.checking.subject import is_input, is_output
 from funnet.analysis.checking.trial import Trial
 
 Regions = Iterator[tuple[str, np.ndarray]]

@@ -11,7 +11,7 @@ import numpy as np
 from funnet.analysis.checking.evidence import Cause, Evidence, same
 from funnet.analysis.checking.regions import position
 
-_MOST_ROWS = 512
+MOST_ROWS = 512
 _MOST_ENTRIES = 2**22
 
 
@@ -25,7 +25,7 @@ class _Jacobians:
 
     def __init__(self, case: Evidence) -> None:
         self.x_shape, self.y_shape, size = case.x.shape, case.y.shape or (1,), case.y.size
-        half = max(min(_MOST_ROWS, _MOST_ENTRIES // case.x.size) // 2, 1)
+        half = max(min(MOST_ROWS, _MOST_ENTRIES // case.x.size) // 2, 1)
         rows = np.arange(size) if size <= 2 * half else np.r_[:half, size - half : size]
         self.is_whole = len(rows) == size
         found, true = [], []

@@ -1,18 +1,21 @@
 """A layer and its oracle, run on one point and one `dy`, and where they differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from funnet.analysis.checking.subject import Arrays, Subject, is_output, size_of
+from funnet.analysis.checking.arrays import Arrays, is_output, size_of
+from funnet.analysis.checking.subject import Subject
 
 TOLERANCE = 1e-5
+LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 _NOISE = 32  # How many times its measured rounding an oracle may be off by.
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`found` by hand and `expected` by autodiff. `noise` is the oracle's relative rounding, by array.
+    """`found` by hand and `expected` by the oracle. `noise` is autodiff's relative rounding, by array.
 
     `slack` is an error that any entry may have. `doubt` is that of each entry of central differences.
     """
@@ -26,11 +29,16 @@ class Trial:
     slack: float = 0
     doubt: Arrays = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, subject: Subject, point: Arrays, dy: Arrays) -> "Trial":
+        """Run the layer and its oracle."""
+        expected, doubt = subject.truth(point, dy)
+        return cls(subject, point, dy, subject.by_hand(point, dy), expected, {}, doubt=doubt)
+
     def at(self, point: Arrays, dy: Arrays | None = None) -> "Trial":
         """The same comparison elsewhere."""
-        dy = self.dy if dy is None else dy
-        found, expected = self.subject.by_hand(point, dy), self.subject.by_autodiff(point, dy)
-        return replace(self, point=point, dy=dy, found=found, expected=expected)
+        there = Trial.of(self.subject, point, self.dy if dy is None else dy)
+        return replace(there, noise=self.noise, slack=self.slack)
 
     def allowance(self, name: str) -> np.ndarray:
         """How far each entry may be off. Nothing in it grows with the array's size."""
@@ -86,12 +94,13 @@ def first_of(scores: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(np.argmax(scores), scores.shape)))
 
 
-def rounding(once: Arrays, scaled: Arrays, factor: float) -> dict[str, float]:
-    """A gradient is linear in `dy`, so what changes when `dy` is scaled by `factor` is rounding.
+def rounding(gradients: Callable[[Arrays, Arrays], Arrays], point: Arrays, dy: Arrays) -> dict[str, float]:
+    """A gradient is linear in `dy`, so what changes when `dy` is scaled is rounding.
 
     This shows a layer that drops to float32 inside, and an array whose true value cancels to zero.
     """
-    gaps = {name: abs(scaled[name] / factor - a) for name, a in once.items() if not is_output(name)}
+    once, scaled = gradients(point, dy), gradients(point, {name: LARGE * d for name, d in dy.items()})
+    gaps = {name: abs(scaled[name] / LARGE - a) for name, a in once.items() if not is_output(name)}
     return {
         name: float(gap[np.isfinite(gap)].max(initial=0)) / (size_of(once[name]) or 1)
         for name, gap in gaps.items()

@@ -5,28 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from funnet.analysis.checking.causes import diagnose
-from funnet.analysis.checking.central import partial_derivative, refuted_entry
-from funnet.analysis.checking.kinks import at_a_kink
-from funnet.analysis.checking.regions import region
-from funnet.analysis.checking.report import Finding, quote
-from funnet.analysis.checking.subject import (
+from funnet.analysis.checking.arrays import (
     Arrays,
-    Passes,
-    Subject,
     direction,
     is_finite,
     is_input,
     is_output,
+    made_finite,
     moved,
+    size_of,
     with_noise,
 )
-from funnet.analysis.checking.trial import Trial, first_of, relative_error, rounding
+from funnet.analysis.checking.causes import TRY_SMALLER, diagnose
+from funnet.analysis.checking.kinks import at_a_kink, away_from_kinks, unshared_ties
+from funnet.analysis.checking.regions import region
+from funnet.analysis.checking.report import Finding, quote
+from funnet.analysis.checking.subject import Passes, Subject
+from funnet.analysis.checking.trial import LARGE, Trial, first_of, relative_error, rounding
 from funnet.analysis.recording import jit_quickly
 from funnet.core.builtin import unedited
 from funnet.core.layer import layers_in
-
-LARGE = -1000.1  # A second `dy` is this many times the first, which shows a rule that clips or rectifies.
 
 
 def value_findings(
@@ -37,77 +35,153 @@ def value_findings(
     `repaired` says that stand-ins have replaced some of the layer's parts. With `redraw`, other
     random keys are tried too, since a bug may hide behind one toss of a coin.
     """
-    point, dy = subject.point, subject.random_dy(rng)
-    large_dy = {name: LARGE * values for name, values in dy.items()}
-    if obstacle := subject.obstacle(subject.passes.by_autodiff):
-        yield from _without_autodiff(subject, dy, large_dy, rng, quote(obstacle))
+    dy = subject.random_dy(rng)
+    if not subject.has_autodiff:
+        yield from _by_differences(subject, dy, rng)
         return
-    expected = subject.by_autodiff(point, dy)
-    if not is_finite(expected) and (repaired or not is_finite(point)):
-        point = {
-            name: np.where(np.isfinite(a), a, rng.uniform(0.1, 0.9, a.shape)) for name, a in point.items()
-        }
-        if not is_finite(expected := subject.by_autodiff(point, dy)):
+    first = Trial.of(subject, subject.point, dy)
+    if not is_finite(first.expected) and (repaired or not is_finite(first.point)):
+        first = first.at(made_finite(first.point, rng))
+        if not is_finite(first.expected):
             yield Finding("dx", "unchecked", "its values are not checked, since another layer makes them NaN")
             return
-    scaled = subject.by_autodiff(point, large_dy)
-    trial = Trial(subject, point, dy, subject.by_hand(point, dy), expected, rounding(expected, scaled, LARGE))
-    if not subject.passes.layer.exact:
-        yield from inexact_findings(trial)
-        return
-    for how, each in _rounds(trial, large_dy, rng, redraw):
-        findings = list(_disagreements(each, rng))
-        yield from (replace(finding, cause=finding.cause + how) for finding in findings)
-        if any(finding.kind != "kink" for finding in findings):
-            return
-    if not subject.passes.layer.parts and _is_precise(subject, trial.noise):
-        yield from _second_opinion(subject, point, dy, rng)
+    first = replace(first, noise=rounding(subject.by_autodiff, first.point, dy))
+    findings = _in_rounds(first, rng, redraw)
+    yield from findings
+    is_right = all(finding.kind == "kink" for finding in findings)
+    if is_right and not subject.passes.layer.parts and subject.is_precise(first.noise):
+        yield from _second_opinion(subject, first.point, dy, rng)
 
 
-def _rounds(
-    first: Trial, large_dy: Arrays, rng: np.random.Generator, redraw: bool
-) -> Iterator[tuple[str, Trial]]:
+def _by_differences(subject: Subject, dy: Arrays, rng: np.random.Generator) -> list[Finding]:
+    """Differences alone judge a NumPy layer, or one that JAX cannot differentiate, such as a `while_loop`."""
+    point, confirmed = made_finite(subject.point, rng), []
+    if not subject.passes.in_numpy and (obstacle := subject.obstacle(subject.passes.by_autodiff)):
+        point = moved(point, direction(point, rng), 1e-3)
+        why = f"since autodiff fails on it ({quote(obstacle)})"
+        is_precise = subject.is_precise(rounding(subject.by_hand, point, dy))
+        if not (subject.passes.layer.exact and is_precise and is_finite(subject.output(point))):
+            return [Finding("dx", "unchecked", f"its values are not checked, {why}")]
+        confirmed = [Finding("dx", "differences", f"central differences alone confirm it, {why}")]
+    if faults := _unusable(subject, point, dy, rng):
+        return faults
+    smooth = away_from_kinks(subject, point, rng) if subject.passes.in_numpy else point
+    findings = _in_rounds(Trial.of(subject, smooth, dy), rng, redraw=False)
+    return findings or (confirmed if smooth is point else unshared_ties(subject, point, dy))
+
+
+def _unusable(subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator) -> list[Finding]:
+    """A wrong output, which a bias of zero may hide, or a gradient that is not finite."""
+    for how, at in ("", point), (" (found with random values for constant arrays)", with_noise(point, rng)):
+        trial = Trial(subject, at, dy, subject.by_hand(at, dy), subject.plain(at), {})
+        if (findings := list(_disagreements(trial, rng))) and (at is point or is_finite(trial.expected)):
+            return [replace(finding, cause=finding.cause + how) for finding in findings]
+    found = subject.by_hand(point, dy)
+    lost = [name for name, array in found.items() if not is_finite({name: array})]
+    return [
+        entry(at, "nan", "it holds NaN or infinity", first_of(~np.isfinite(found[at])), found) for at in lost
+    ]
+
+
+def _in_rounds(first: Trial, rng: np.random.Generator, redraw: bool) -> list[Finding]:
+    """What the rounds show, up to the first that shows more than a kink."""
+    if not first.subject.passes.layer.exact:
+        return list(_inexact_findings(first))
+    findings: list[Finding] = []
+    for how, trial in _rounds(first, rng, redraw):
+        shown = [*_disagreements(trial, rng), *_along_directions(trial, rng)]
+        findings += [replace(finding, cause=finding.cause + how) for finding in shown]
+        if any(finding.kind != "kink" for finding in shown):
+            break
+    return findings
+
+
+def _rounds(first: Trial, rng: np.random.Generator, redraw: bool) -> Iterator[tuple[str, Trial]]:
     """The call as it was, and then each variation of it that stays finite, with the words for a finding."""
     yield "", first
     for other in first.subject.with_other_keys() if redraw else ():
         if is_finite((redrawn := replace(first, subject=other).at(first.point)).expected):
             yield "", redrawn
-    varied = with_noise(first.point, rng)
+    varied, large_dy = with_noise(first.point, rng), {name: LARGE * dy for name, dy in first.dy.items()}
+    noise = "" if varied is first.point else "random values in constant arrays such as a bias of zeros, and "
     if is_finite((last := first.at(varied, large_dy)).expected):
-        yield how_found(varied is not first.point), last
-
-
-def how_found(has_noise: bool) -> str:
-    """What a fault's cause says if only the last round shows it."""
-    noise = "random values in constant arrays such as a bias of zeros, and " if has_noise else ""
-    return f" (found with {noise}a large dy)"
+        yield f" (found with {noise}a large dy)", last
 
 
 def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
     """A finding for each wrong array. A wrong output makes the gradients moot."""
     wrong = trial.wrong_names()
     for name in [name for name in wrong if is_output(name)] or wrong:
+        is_by_autodiff = trial.subject.has_autodiff and not is_output(name)
         has_numbers = np.isfinite(trial.error(name)[trial.wrong(name)]).all()
-        if not is_output(name) and has_numbers and (verdict := at_a_kink(trial, name, rng)):
+        if is_by_autodiff and has_numbers and (verdict := at_a_kink(trial, name, rng)):
             yield wrong_array(trial, name, *verdict)
             continue
         finding = wrong_array(trial, name, *diagnose(trial, name))
-        has_slopes = not is_output(name) and _is_precise(trial.subject, trial.noise)
+        has_slopes = is_by_autodiff and trial.subject.is_precise(trial.noise)
         yield _with_differences(finding, trial, rng) if has_slopes else finding
+
+
+def _along_directions(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
+    """The gradients that the oracle has left out, or is unsure of. A random direction may test the first."""
+    subject, point, dy = trial.subject, trial.point, trial.dy
+    scale = max(map(size_of, [*dy.values(), *(trial.expected[name] for name in trial.doubt)]), default=0)
+    for name, doubt in trial.doubt.items():
+        if 2 * np.sum(doubt > 0.1 * scale) > doubt.size and not trial.wrong(name).any():
+            yield Finding(name, "unchecked", "central differences are too unsure here to judge it")
+    for name in [name for name in point if name not in trial.expected]:
+        if subject.epsilon > 1e-12:
+            yield Finding(name, "unchecked", "it is too large to check outside float64; try a smaller input")
+        elif refuted := _refuted(subject, point, dy, {name: trial.found[name]}, rng):
+            yield _explained(refuted, trial, rng)
+        elif not subject.differences(point).is_real:
+            yield Finding(name, "unchecked", "it is checked only in part, since the values are complex")
+
+
+def _explained(refuted: Finding, trial: Trial, rng: np.random.Generator) -> Finding:
+    """The cause, if the true gradient can be had: entry by entry, or as a multiple of the wrong one."""
+    name, differences = refuted.where, trial.subject.differences(trial.point)
+    if differences.can_estimate(name):
+        expected, doubt = differences.gradient(trial.dy, name)
+    else:
+        expected, doubt = (refuted.numeric or 0) / (refuted.found or 1) * trial.found[name], np.zeros(())
+        if any(differences.refuted_entry(trial.dy, {name: expected}, rng) for _ in range(3)):
+            return replace(refuted, kind="value", cause=f"it differs from central differences{TRY_SMALLER}")
+    trial = replace(trial, expected={name: expected}, doubt={name: doubt})
+    return wrong_array(trial, name, *diagnose(trial, name)) if trial.wrong(name).any() else refuted
+
+
+def _refuted(
+    subject: Subject, point: Arrays, dy: Arrays, claimed: Arrays, rng: np.random.Generator
+) -> Finding | None:
+    """A finding if central differences along a random direction contradict the `claimed` gradients.
+
+    Its relative error comes from 16 more directions, which keep lengths on average.
+    """
+    differences = subject.differences(point)
+    if not (refuted := differences.refuted_entry(dy, claimed, rng)):
+        return None
+    name, index, numeric = refuted
+    length = size_of(point[name]) or 1
+    steps = np.random.default_rng(0).choice([-length, length], (16, *point[name].shape))
+    true = [differences.slope(dy, {name: step}).value for step in steps]
+    error = relative_error(np.array([np.sum(claimed[name] * step).real for step in steps]), np.array(true))
+    finding = entry(name, "numeric", "it differs from central differences near this input", index, claimed)
+    return replace(finding, numeric=numeric, relative_error=error)
 
 
 def _with_differences(finding: Finding, trial: Trial, rng: np.random.Generator) -> Finding:
     """Add the second opinion on the worst entry, which may take the layer's side against autodiff."""
     assert finding.index is not None and finding.found is not None and finding.expected is not None
-    subject, name = trial.subject, finding.where
-    slope = partial_derivative(subject, trial.point, trial.dy, name, finding.index)
+    differences, name = trial.subject.differences(trial.point), finding.where
+    slope = differences.partial_derivative(trial.dy, name, finding.index)
     against_hand, against_autodiff = slope.refutes(finding.found), slope.refutes(finding.expected)
     if not (against_hand or against_autodiff or slope.doubt < 1e-4 * abs(slope.value)):
         return finding
     finding = replace(finding, numeric=slope.value)
     if against_hand or not against_autodiff or finding.kind in ("nan", "nonzero"):
         return finding
-    if refuted_entry(subject, trial.point, trial.dy, {name: trial.found[name]}, rng):
+    if differences.refuted_entry(trial.dy, {name: trial.found[name]}, rng):
         return finding
     return replace(
         finding, kind="oracle", cause="central differences side with it against autodiff of the forward"
@@ -122,7 +196,7 @@ def _second_opinion(
     expected = subject.by_autodiff(near, dy)
     claimed = {name: expected[name] for name in point if expected[name].any()}
     [own_rng] = rng.spawn(1)  # The notes below must not change the values that other layers get.
-    if refuted := refuted_entry(subject, near, dy, claimed, rng):
+    if refuted := _refuted(subject, near, dy, claimed, rng):
         if _has_a_surrogate(subject, near, dy, own_rng):
             cause = "it follows the slope of its plain definition, which is not the slope of its output"
             yield Finding(refuted.where, "surrogate", cause)
@@ -136,7 +210,7 @@ def _second_opinion(
         return
     zeros = {name: expected[name] for name in point if name not in claimed and is_input(name)}
     is_meant = unedited(subject.passes.layer) == "stop_gradient"
-    if zeros and not is_meant and (refuted := refuted_entry(subject, near, dy, zeros, own_rng)):
+    if zeros and not is_meant and (refuted := _refuted(subject, near, dy, zeros, own_rng)):
         yield Finding(
             refuted.where, "constant", "it is zero, as by autodiff, although the output depends on it"
         )
@@ -152,33 +226,14 @@ def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random
     if layer.plain is None or any(unedited(each) in ("lift", "automatic") for _, each in layers_in(layer)):
         return False
     own = Subject(Passes(layer.replace(plain=None), jit_quickly), subject.call, subject.wide)
-    if own.obstacle(own.passes.by_autodiff):
+    if not own.has_autodiff:
         return False
     slopes = own.by_autodiff(point, dy)
-    return not refuted_entry(
-        own, point, dy, {name: slopes[name] for name in point if name not in own.constants}, rng
-    )
+    claimed = {name: slopes[name] for name in point if name not in own.constants}
+    return not own.differences(point).refuted_entry(dy, claimed, rng)
 
 
-def _without_autodiff(
-    subject: Subject, dy: Arrays, large_dy: Arrays, rng: np.random.Generator, reason: str
-) -> Iterator[Finding]:
-    """Differences alone judge a forward that JAX cannot differentiate, such as a `while_loop`."""
-    near = moved(subject.point, direction(subject.point, rng), 1e-3)
-    found = subject.by_hand(near, dy)
-    noise = rounding(found, subject.by_hand(near, large_dy), LARGE)
-    if not (subject.passes.layer.exact and is_finite(subject.output(near)) and _is_precise(subject, noise)):
-        yield Finding("dx", "unchecked", f"its values are not checked, since autodiff fails on it ({reason})")
-        return
-    if fault := next(not_finite(found), None):
-        yield fault
-        return
-    claimed = {name: found[name] for name in near if name not in subject.constants}
-    confirmed = f"central differences alone confirm it, since autodiff fails ({reason})"
-    yield refuted_entry(subject, near, dy, claimed, rng) or Finding("dx", "differences", confirmed)
-
-
-def inexact_findings(trial: Trial) -> Iterator[Finding]:
+def _inexact_findings(trial: Trial) -> Iterator[Finding]:
     """A rule that is inexact on purpose still owes the right output and finite gradients."""
     wrong = trial.wrong_names()
     for name in wrong:
@@ -192,24 +247,14 @@ def inexact_findings(trial: Trial) -> Iterator[Finding]:
             kind, cause = "inexact", "it is zero" if expected.any() else "the true gradient is zero"
         yield wrong_array(trial, name, kind, cause)
     if not wrong:
-        yield Finding("backward", "inexact", "it declares exact=False, but autodiff of its forward agrees")
-
-
-def _is_precise(subject: Subject, noise: dict[str, float]) -> bool:
-    """Whether the layer is float64 throughout, as differences need."""
-    return subject.epsilon < 1e-12 and max(noise.values(), default=0) < 1e-10
-
-
-def not_finite(found: Arrays) -> Iterator[Finding]:
-    """A finding for each array that holds NaN, or for a gradient, infinity."""
-    for name, array in found.items():
-        if not is_finite({name: array}):
-            yield entry(name, "nan", "it holds NaN or infinity", first_of(~np.isfinite(array)), found)
+        yield Finding("backward", "inexact", "it declares exact=False, but no gradient was seen to differ")
 
 
 def wrong_array(trial: Trial, name: str, kind: str, cause: str) -> Finding:
     """A finding about the worst entry of an array, with how wrong the whole is, and where."""
     finding = entry(name, kind, cause, trial.worst(name), trial.found, trial.expected)
+    if name in trial.doubt:
+        finding = replace(finding, expected=None, numeric=finding.expected)
     error = relative_error(trial.found[name], trial.expected[name])
     return replace(finding, relative_error=error, region=region(trial, name))
 
