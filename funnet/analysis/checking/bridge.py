@@ -26,7 +26,7 @@ from funnet.core.types import Tree, Weights
 
 
 class NumpyPasses(Passes):
-    """A layer's functions, which run on NumPy copies of their arguments and are never traced.
+    """A layer's functions, which run on NumPy copies of their arguments. There is no `by_autodiff`.
 
     Attributes:
         written: The arguments that the layer was seen to write into.
@@ -43,7 +43,7 @@ class NumpyPasses(Passes):
         self.output_like = partial(self.shapes, self.layer)
 
     def shapes(self, function: Callable[..., Tree], *args: Tree) -> Tree:
-        """They are found by running `function` in float64. A Python number counts as an array."""
+        """The shapes of the results, found by running in float64. A Python number counts as an array."""
 
         def shape(leaf: Any) -> Any:
             is_numeric = hasattr(leaf, "dtype") or isinstance(leaf, int | float)
@@ -89,9 +89,11 @@ def has_numpy_forward(layer: Layer, weights: Weights, x: Tree) -> bool:
 
     This is found by running it. Tracing would leave a tracer in any state that the layer keeps in Python.
     """
+    if layer.parts:
+        return False
     with jax.ensure_compile_time_eval():
         # A draw from `mode.key` makes a JAX array, but only in training.
-        for mode in () if layer.parts else (training(jax.random.key(0)), INFERENCE):
+        for mode in training(jax.random.key(0)), INFERENCE:
             args = _with_values((weights, x, mode))
             try:
                 y = _on_copies(_bare(layer), *args)

@@ -120,9 +120,11 @@ class Subject:
     def differences(self, point: Arrays) -> Differences:
         """Central differences at `point`. Those at the last two points are kept, since they cost much."""
         key = fingerprints((point, self.call.mode, self.epsilon))
-        latest = self._recent.pop(key, None) or Differences(self.output, point, self.epsilon)
-        self._recent = dict([*self._recent.items()][-1:]) | {key: latest}
-        return latest
+        known = self._recent.pop(key, None)
+        self._recent[key] = known or Differences(self.output, point, self.epsilon)
+        if len(self._recent) > 2:
+            del self._recent[next(iter(self._recent))]  # It is the one that was used longest ago.
+        return self._recent[key]
 
     def rounded(self, point: Arrays) -> Arrays:
         """The nearest point that the dtypes as given can hold."""
