@@ -11,7 +11,7 @@ import numpy as np
 
 from funnet.analysis.checking.arrays import Arrays, direction, joined, moved, size_of
 
-_MOST_ENTRIES = 2**14  # Each costs two runs of the function.
+_MOST_ENTRIES = 2**16  # Each costs two runs of the function.
 _LARGEST_JACOBIAN = 2**22
 
 
