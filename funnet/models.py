@@ -10,12 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from funnet.combinators.wrappers import frozen
+from funnet.core import Layer, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.chain import connect
 from funnet.core.foreign import as_arrays
-from funnet.core.layer import Layer
 from funnet.core.state import State
-from funnet.core.types import Weights
 from funnet.layers.activations import relu, silu
 from funnet.layers.batch_norm import batch_norm
 from funnet.layers.convolution import conv2d

@@ -19,14 +19,12 @@ from dataclasses import field, replace
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.calls import call, output_like
 from funnet.core.gradients import ShapeTree, as_gradient, is_float, require_dx, wide
-from funnet.core.layer import Layer
 from funnet.core.messages import message, of_kind, opened, sent
-from funnet.core.mode import Mode
 from funnet.core.paths import by_path, join, keys_of, replaced
 from funnet.core.state import Kept, find_next_values, record
-from funnet.core.types import Tree, Weights
 from funnet.guards.showing import showing
 from funnet.ops.origins import LowRank, noting
 from funnet.ops.per_example import Each, Product

@@ -2,11 +2,10 @@
 
 import jax
 
+from funnet.core import Layer, Tree, Weights
 from funnet.core.builtin import every_layer, unedited
-from funnet.core.layer import Layer
 from funnet.core.paths import join, replaced, subtree
 from funnet.core.state import is_state
-from funnet.core.types import Tree, Weights
 
 
 def loras_in(net: Layer) -> dict[str, Layer]:

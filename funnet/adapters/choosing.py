@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from funnet.core import Layer, Weights, describe
 from funnet.core.builtin import every_layer, unedited
-from funnet.core.errors import describe
-from funnet.core.layer import Layer
 from funnet.core.paths import by_path, is_under
 from funnet.core.state import without_state
-from funnet.core.types import Weights
 
 Patterns = str | int | Iterable[str | int] | None
 STACKS = "repeat", "reversible"

@@ -5,13 +5,12 @@ from typing import Any, Protocol
 import jax
 
 from funnet.analysis.automatic import without_float0
+from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
 from funnet.core.calls import Part
 from funnet.core.foreign import as_arrays
-from funnet.core.layer import Layer
 from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.mode import require_mode
 from funnet.core.paths import nested_as
-from funnet.core.types import Tree, Weights
 
 
 class Function(Protocol):

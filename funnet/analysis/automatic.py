@@ -9,19 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import Init, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.calls import input_like
-from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays
-from funnet.core.functions import Init
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
-from funnet.core.layer import Layer, run_plain
+from funnet.core.layer import run_plain
 from funnet.core.locate import locating
-from funnet.core.mode import Mode, require_key, require_mode
+from funnet.core.mode import require_key, require_mode
 from funnet.core.paths import by_path
 from funnet.core.plain import constant
 from funnet.core.state import Kept, is_state, state_of
-from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import using_xla
 from funnet.guards.guarded import weightless
 

@@ -15,13 +15,11 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from funnet.analysis.places import Place, intercepted, places
+from funnet.core import INFERENCE, Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import kind_inside
 from funnet.core.calls import call, input_like
-from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.programs import follow, programs_in
-from funnet.core.types import Cache, Tree, Weights
 from funnet.core.watching import watching_operations
 from funnet.display.picture import Arrow, Box, Group, Picture, draw
 from funnet.display.table import counted

@@ -10,15 +10,13 @@ import jax
 from funnet.analysis.places import places, rewrite_places
 from funnet.analysis.rule_state import joined, next_state_messages, parted, values_in, with_new_state
 from funnet.analysis.seen import Seen, Watched, keeping_forward_weights, seen_of, watched_forward
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import call, input_like
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import zero_gradient
-from funnet.core.layer import Inside, Layer, layers_in, plain_of, tap_around, under_rules, with_inside
+from funnet.core.layer import Inside, layers_in, plain_of, tap_around, under_rules, with_inside
 from funnet.core.messages import Message, message, opened, sent
-from funnet.core.mode import Mode
 from funnet.core.notes import PenaltyNote, notes_in
 from funnet.core.state import Kept, find_next_values
-from funnet.core.types import Tree, Weights
 
 Rule = Callable[[Weights, Seen, Tree], tuple[Any, ...]]
 StateInit = Callable[[jax.Array, Weights, Tree], Tree]

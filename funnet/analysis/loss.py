@@ -7,15 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from funnet.analysis.automatic import lift
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, PartCache, output_like
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, is_float, wide
-from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES
-from funnet.core.mode import Mode
 from funnet.core.objective import weights_of
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.targets import as_values, prediction_and_target
 from funnet.padding import rules

@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from funnet.analysis.automatic import lift
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, PartCache
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, add_gradients, as_gradient, is_float
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.notes import PenaltyNote
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import weightless
 
 

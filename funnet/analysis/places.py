@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from funnet.core.layer import Layer, rewrite_as
-from funnet.core.types import Cache, Tree
+from funnet.core import Cache, Layer, Tree
+from funnet.core.layer import rewrite_as
 
 View = Callable[[Layer], Layer]
 

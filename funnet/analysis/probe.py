@@ -10,18 +10,17 @@ import jax.numpy as jnp
 from funnet.analysis.places import Place, rewrite_places
 from funnet.analysis.readings import LossReading, Probe, Reading
 from funnet.analysis.recording import run_sending, send
+from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import require_arrays
 from funnet.core.builtin import unedited
 from funnet.core.calls import Ends, Part, call, forward_with_ends
-from funnet.core.errors import LayerError
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import as_gradient, has_floats
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.locate import MISMATCHES, locating
-from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.mode import require_mode
 from funnet.core.objective import objective
 from funnet.core.tracers import is_traced, known, unwrap_key
-from funnet.core.types import Cache, Tree, Weights
 
 
 def probe(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
+from funnet.core import Tree, Weights
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known, unwrap_key
-from funnet.core.types import Tree, Weights
 from funnet.display.table import Printed, label, printable, render
 from funnet.padding.padded import brief_shapes, is_padded, values_of
 

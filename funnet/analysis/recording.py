@@ -10,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.places import Place, intercepted
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.calls import forward_without_cache
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer
 from funnet.core.locate import MISMATCHES, locating
-from funnet.core.mode import Mode
 from funnet.core.state import Kept
 from funnet.core.tracers import is_key, unwrap_key
-from funnet.core.types import Tree, Weights
 
 
 @dataclass(frozen=True)

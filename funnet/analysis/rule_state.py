@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe, outline
+from funnet.core import LayerError, Tree, Weights, describe
+from funnet.core.errors import outline
 from funnet.core.gradients import is_float
 from funnet.core.messages import Message, message
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.state import RuleState, is_state
-from funnet.core.types import Tree, Weights
 
 _KEY = "rule"
 

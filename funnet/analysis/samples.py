@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.analysis.recording import jit_quickly
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.arguments import require_arrays
 from funnet.core.calls import call, forward_without_cache, input_like
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer, rewrite
+from funnet.core.layer import rewrite
 from funnet.core.locate import locating
-from funnet.core.mode import Mode, require_key, training
+from funnet.core.mode import require_key, training
 from funnet.core.paths import by_path, nested_as
-from funnet.core.types import Tree, Weights
 from funnet.guards.pairing import has_a_cross_entropy
 from funnet.padding.masks import expand
 from funnet.padding.padded import Padded, is_padded, values_of

@@ -8,16 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Cache, Forward, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Ends, call
-from funnet.core.errors import LayerError
-from funnet.core.functions import Forward
-from funnet.core.layer import Layer, rewrite, tap_around
+from funnet.core.layer import rewrite, tap_around
 from funnet.core.messages import Message, of_kind, opened
-from funnet.core.mode import Mode
 from funnet.core.notes import CallNote
 from funnet.core.state import Wrapped, record
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
 from funnet.ops.per_example import Each
 from funnet.padding.masks import masked

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import jax
 
 from funnet.analysis.places import Place, intercepted
+from funnet.core import INFERENCE, Cache, Layer, Mode, Tree, Weights
 from funnet.core.calls import input_like, output_like
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer
 from funnet.core.locate import weights_like
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.plain import next_shapes
 from funnet.core.state import is_state
-from funnet.core.types import Cache, Tree, Weights
 from funnet.display.table import Printed, render
 from funnet.padding.padded import brief_shapes
 

@@ -9,12 +9,11 @@ import jax
 import numpy as np
 
 from funnet.analysis.places import Place, intercepted
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.calls import call
 from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer, under_rules
-from funnet.core.mode import Mode
+from funnet.core.layer import under_rules
 from funnet.core.state import is_state
-from funnet.core.types import Cache, Tree, Weights
 
 
 class Call(NamedTuple):

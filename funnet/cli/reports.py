@@ -17,7 +17,7 @@ import funnet as fn
 from funnet.analysis.checking.report import Report, quote
 from funnet.cli import networks
 from funnet.cli.options import shape, whole
-from funnet.core.types import Tree
+from funnet.core import Tree
 
 _DTYPES = ("float32", "float64", "bfloat16", "int32")
 

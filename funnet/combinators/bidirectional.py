@@ -8,14 +8,13 @@ import jax
 
 from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
+from funnet.core import Cache, Layer, Mode, PartKey, Tree, Weights
 from funnet.core.builtin import builtin, marked, unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.locate import locating
-from funnet.core.mode import Mode
 from funnet.core.state import Static, Wrapped, record
-from funnet.core.types import Cache, PartKey, Tree, Weights
 from funnet.guards.inputs import arrays
 from funnet.layers.merging import concat
 from funnet.padding.masks import Mask, reversed_steps

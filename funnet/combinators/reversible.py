@@ -7,18 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from funnet.combinators.stacks import same_as_input, stack_of, stacked_init
+from funnet.core import Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part
 from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.control import scan
-from funnet.core.errors import LayerError
 from funnet.core.gradients import wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, stacked
+from funnet.core.mode import stacked
 from funnet.core.notes import Note, notes_in, with_notes
 from funnet.core.state import Kept, Wrapped, find_next_values, record
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats
 from funnet.padding import rules

@@ -5,13 +5,10 @@ from functools import partial, reduce
 
 import jax
 
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.combinator import Parts
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import add_gradients
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 
 
 @builtin

@@ -6,17 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, output_like
 from funnet.core.combinator import combinator, conforming
 from funnet.core.control import scan
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, stacked
+from funnet.core.mode import stacked
 from funnet.core.paths import shapes_by_path
-from funnet.core.types import Cache, Tree, Weights
 from funnet.ops.origins import noting_blocks
 
 _WIDTH = "change the width before the stack"

@@ -2,15 +2,13 @@
 
 import jax
 
+from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.chain import connect
 from funnet.core.combinator import Rebuild, combinator
-from funnet.core.errors import LayerError, describe
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.messages import Message, message, of_kind, opened, sent
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.state import Wrapped, find_next_values, record
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.inputs import floats
 from funnet.guards.showing import showing
 from funnet.layers.dense import dense

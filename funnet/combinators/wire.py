@@ -6,13 +6,11 @@ from functools import partial
 import jax
 
 from funnet.combinators.wiring import Maker, Wiring, propagate
+from funnet.core import INFERENCE, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.builtin import builtin
 from funnet.core.combinator import Parts, Rebuild, combinator
-from funnet.core.errors import LayerError, MissingArgument, outline
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode
+from funnet.core.errors import MissingArgument, outline
 from funnet.core.state import Kept
-from funnet.core.types import Tree, Weights
 
 
 @builtin

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import Part, PartCache, call
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import (
     ShapeTree,
     abstract,
@@ -23,12 +23,9 @@ from funnet.core.gradients import (
     is_float,
     zero_gradient,
 )
-from funnet.core.layer import Layer
 from funnet.core.messages import Message, after_messages, of_kind, opened, sent, under
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
-from funnet.core.types import Cache, Tree, Weights
 from funnet.core.watching import watched
 from funnet.graph.layer import initial_value
 from funnet.graph.node import Node, as_node

@@ -5,19 +5,18 @@ from typing import Any
 
 import jax
 
+from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, forward_without_cache
 from funnet.core.combinator import conforming
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, add_gradients, zero_gradient
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.locate import locating
 from funnet.core.messages import of_kind, opened, sent
-from funnet.core.mode import INFERENCE, Mode, require_mode
+from funnet.core.mode import require_mode
 from funnet.core.notes import with_notes
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, Wrapped, record
-from funnet.core.types import Cache, Tree, Weights
 from funnet.layers.merging import add
 from funnet.padding.padded import is_padded, values_of
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.types import Tree
+from funnet.core import Tree
 from funnet.cpu import library
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,9 +9,9 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from funnet.core import Tree
 from funnet.core.arguments import real_number, require_flag, whole_number
 from funnet.core.foreign import as_arrays
-from funnet.core.types import Tree
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 

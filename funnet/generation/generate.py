@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import Layer, LayerError, Tree, Weights, describe
 from funnet.core.arguments import positive_number, real_number, require_arrays, whole_number
 from funnet.core.compiling import compiled
-from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.locate import locating
 from funnet.core.mode import require_key
 from funnet.core.state import Static
 from funnet.core.tracers import known
-from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import using_kernels
 from funnet.cpu.library import choice
 from funnet.generation.past import Past, updated, with_room

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from funnet.core.errors import LayerError
+from funnet.core import LayerError, Tree
 from funnet.core.state import record
-from funnet.core.types import Tree
 
 CANNOT = "generate cannot take it one step at a time"
 

@@ -10,13 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from funnet.analysis.checking.report import quote
 from funnet.analysis.places import Place, intercepted, places
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.builtin import unedited
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
 from funnet.core.locate import locating
-from funnet.core.mode import Mode
 from funnet.core.programs import shapes_in
-from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import using_xla
 from funnet.generation.crossing import IN_ORDER, LAST_STEP, Crossing, Reader
 from funnet.generation.past import CANNOT

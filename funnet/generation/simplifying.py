@@ -3,12 +3,10 @@
 from funnet.adapters.lora import merged_bases, with_wide_tables
 from funnet.analysis.rule_state import parted
 from funnet.combinators.wrappers import wrapper
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import marked, unedited
 from funnet.core.chain import connect
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.paths import replaced
-from funnet.core.types import Cache, Tree, Weights
 from funnet.layers.activations import identity
 
 

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from funnet.combinators.recurrence import recurrence
+from funnet.core import Layer, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.chain import connect
 from funnet.core.gradients import wide
-from funnet.core.layer import Layer
-from funnet.core.types import Tree, Weights
 from funnet.generation.past import Appended, Past
 from funnet.guards.sliding import sizes
 from funnet.layers.convolution import conv1d

@@ -11,8 +11,8 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
+from funnet.core import LayerError
 from funnet.core.arguments import whole_number
-from funnet.core.errors import LayerError
 from funnet.graph.axes import reshape, reshaping
 from funnet.graph.operator import Arrays, Changes, Symbolic, along, moving, require_fixed
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError
+from funnet.core import LayerError
 from funnet.display.table import counted
 from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator, unbroadcast
 

@@ -10,14 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import INFERENCE, Layer, LayerError, Tree
 from funnet.core.arguments import whole_number
-from funnet.core.errors import LayerError
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE
 from funnet.core.paths import keys_of
 from funnet.core.tracers import is_traced
-from funnet.core.types import Tree
 from funnet.display.picture import Picture
 from funnet.graph import passes, showing
 from funnet.graph.layer import as_layer

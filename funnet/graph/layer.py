@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import INFERENCE, Layer, LayerError, Mode, PartKey, Tree, Weights, describe
 from funnet.core.combinator import combinator, conforming
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, float_dtype, is_float
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.state import Kept
-from funnet.core.types import PartKey, Tree, Weights
 from funnet.graph.node import Node
 from funnet.graph.passes import Tape, evaluate
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.nn.initializers import Initializer
 
+from funnet.core import LayerError, describe
 from funnet.core.calls import output_like
-from funnet.core.errors import LayerError, describe
 from funnet.graph import arrays, axes, copies, elementwise, protocols, reductions
 from funnet.graph.operator import Operator, Symbolic
 

@@ -4,9 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.layer import Layer
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core import Cache, Layer, LayerError, Tree, Weights, describe
 from funnet.graph.node import Node
 from funnet.graph.operator import Operator, is_known_zero
 from funnet.guards.guarded import weightless

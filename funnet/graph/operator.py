@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.gradients import is_float, wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import checked_dy, weightless
 
 Axis = int | tuple[int, ...] | None

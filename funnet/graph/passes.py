@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Cache, Layer, LayerError, Mode, describe
 from funnet.core.calls import call
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import add_gradients, has_floats
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.tracers import known
-from funnet.core.types import Cache
 from funnet.graph.elementwise import power
 from funnet.graph.node import Node
 from funnet.graph.operator import is_known_zero

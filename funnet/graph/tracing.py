@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from funnet.core.errors import LayerError
-from funnet.core.types import Tree
+from funnet.core import LayerError, Tree
 from funnet.graph.graph import Graph, require_method
 from funnet.graph.node import Node, input
 

@@ -5,12 +5,9 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from funnet.core.functions import Backward
+from funnet.core import Backward, Cache, Layer, Mode, Tree, Weights
 from funnet.core.gradients import is_float, wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.state import is_state
-from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
 from funnet.ops.per_example import is_product
 

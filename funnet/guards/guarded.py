@@ -11,15 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Plain, Tree, Weights, describe
 from funnet.core.calls import Ends
-from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays, with_known_dtypes
-from funnet.core.functions import Backward, Forward, Plain
 from funnet.core.gradients import ShapeTree, as_gradient, has_floats, zero_gradient
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_key
+from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
-from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
 from funnet.guards.casts import Precision, casting
 from funnet.guards.inputs import Takes, floats, is_array

@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
+from funnet.core import LayerError, Tree, describe
 from funnet.core.gradients import is_float
 from funnet.core.paths import shapes_by_path
 from funnet.core.tracers import known
-from funnet.core.types import Tree
 from funnet.padding.padded import is_padded, values_of
 
 Takes: TypeAlias = Callable[[Tree], None]

@@ -8,14 +8,11 @@ from typing import Any
 
 import jax
 
+from funnet.core import INFERENCE, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.bounds import Bounds, bounds_in
 from funnet.core.compiling import compiled
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode
 from funnet.core.objective import weights_of
 from funnet.core.state import Static
-from funnet.core.types import Tree, Weights
 
 LOGITS, DISTRIBUTION = "funnet.logits", "funnet.distribution"
 """What a loss needs. It says so by naming its prediction, with `jax.ad_checkpoint.checkpoint_name`."""

@@ -6,15 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Backward, Cache, Layer, LayerError, Tree, Weights, describe
 from funnet.core.builtin import marked, unedited
-from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward
 from funnet.core.gradients import is_float, zero_gradient
-from funnet.core.layer import Layer, tap_around
+from funnet.core.layer import tap_around
 from funnet.core.messages import message, sent
 from funnet.core.paths import by_path, join, keys_of
 from funnet.core.state import without_state
-from funnet.core.types import Cache, Tree, Weights
 from funnet.ops.per_example import Each, Outer, Product, is_product
 
 

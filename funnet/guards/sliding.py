@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from funnet.core import LayerError
 from funnet.core.arguments import whole_number
-from funnet.core.errors import LayerError
 from funnet.guards.inputs import floats
 from funnet.ops.window import Pads, Sizes, Window
 from funnet.padding.padded import is_padded

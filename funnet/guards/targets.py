@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.errors import LayerError, describe
+from funnet.core import LayerError, Tree, describe
 from funnet.core.foreign import in_class_order
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known
-from funnet.core.types import Tree
 from funnet.guards.inputs import Takes, floats, is_array, is_pair, real_values, require_range
 from funnet.padding.masks import Mask, common_mask
 from funnet.padding.padded import is_padded, values_of

@@ -6,13 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.arguments import real_number, require_flag
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import zero_gradient
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Tree, Weights
 from funnet.cpu.kernel import as_vector, kernel, runs_on_kernels
 from funnet.guards.guarded import guarded, no_weights, weightless
 from funnet.guards.inputs import floats

@@ -9,13 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
+from funnet.core import INFERENCE, Backward, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.arguments import positive_number, require_flag, whole_number
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, is_pair
 from funnet.layers import dense

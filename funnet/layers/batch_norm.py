@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from funnet.core import Layer, LayerError, Mode, Weights
 from funnet.core.arguments import real_number
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError
 from funnet.core.gradients import wide, zero_gradient
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_mode
+from funnet.core.mode import require_mode
 from funnet.core.state import Kept, State, is_state
-from funnet.core.types import Weights
 from funnet.cpu.kernel import as_rows, kernel
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats

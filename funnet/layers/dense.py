@@ -3,11 +3,9 @@
 import jax
 from jax.nn.initializers import Initializer
 
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options

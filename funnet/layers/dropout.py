@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Layer, LayerError, Mode, Weights
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, require_mode
-from funnet.core.types import Weights
+from funnet.core.mode import require_mode
 from funnet.guards.guarded import guarded, no_weights
 
 

@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
+from funnet.core import Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats, ids
 from funnet.layers.initializers import draw, require_options

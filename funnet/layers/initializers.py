@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
+from funnet.core import Weights
 from funnet.core.arguments import require_flag
 from funnet.core.compiling import compiled
 from funnet.core.gradients import wide
-from funnet.core.types import Weights
 from funnet.guards.guarded import Shapes
 
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()

@@ -13,12 +13,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.arguments import positive_number, real_number
 from funnet.core.builtin import builtin
 from funnet.core.gradients import is_float, wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.pairing import DISTRIBUTION, LOGITS
 from funnet.guards.targets import (

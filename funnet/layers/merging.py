@@ -6,12 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError, describe
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.inputs import floats, tuple_of
 from funnet.padding import rules

@@ -17,13 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from funnet.core import Backward, Cache, Init, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import real_number, require_flag, whole_number
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError
-from funnet.core.functions import Backward, Init
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import as_rows, kernel
 from funnet.guards.guarded import Shapes, guarded
 from funnet.guards.inputs import floats

@@ -5,11 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Cache, Layer, Mode, Weights
 from funnet.core.builtin import builtin
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.sliding import Padding, Size, sliding
 from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum

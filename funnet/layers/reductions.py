@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Cache, Layer, Mode, Weights
 from funnet.core.builtin import builtin
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Cache, Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.inputs import arrays, floats
 from funnet.padding import rules

@@ -6,13 +6,10 @@ from typing import Any
 
 import jax
 
+from funnet.core import Layer, LayerError, Mode, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.state import Static
-from funnet.core.types import Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.inputs import whole_examples
 

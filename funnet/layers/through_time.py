@@ -18,12 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.control import scan
 from funnet.core.gradients import wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import kernel, runs_on_kernels
 from funnet.guards.casts import cast_floats
 from funnet.guards.guarded import Shapes, guarded

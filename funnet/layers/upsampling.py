@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import Layer, Mode, Weights
 from funnet.core.builtin import builtin
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Weights
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.sliding import Size, sizes, sliding
 from funnet.padding import rules

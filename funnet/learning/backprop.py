@@ -6,17 +6,15 @@ from typing import Any
 
 import jax
 
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import positive_number
 from funnet.core.calls import Part, output_like
-from funnet.core.errors import LayerError
 from funnet.core.foreign import as_arrays
-from funnet.core.layer import Layer
 from funnet.core.locate import locating
 from funnet.core.messages import Message
-from funnet.core.mode import Mode, require_mode, stacked
+from funnet.core.mode import require_mode, stacked
 from funnet.core.objective import example_losses, objective, weights_of
 from funnet.core.paths import differences, nested_as, shapes_by_path
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.pairing import require_suitable_output
 from funnet.learning.listening import heard_backward, taps_in, with_rule_state
 from funnet.per_example.batches import batch_of

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.errors import describe
+from funnet.core import Tree, describe
 from funnet.core.foreign import as_arrays
-from funnet.core.types import Tree
 
 Batch: TypeAlias = tuple[Tree, Tree]
 Data: TypeAlias = Batch | Iterable[Batch]

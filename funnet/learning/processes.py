@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from funnet.core.types import Tree
+from funnet.core import Tree
 from funnet.learning.transfers import bytes_of, is_scattered, on_host
 
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from signal import Signals
 from typing import Any, NamedTuple
 
-from funnet.core.types import Tree, Weights
+from funnet.core import Tree, Weights
 
 
 @dataclass(frozen=True)

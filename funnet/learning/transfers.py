@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
+from funnet.core import Tree
 from funnet.core.tracers import unwrap_key
-from funnet.core.types import Tree
 
 
 def is_on_devices(leaf: Any) -> bool:

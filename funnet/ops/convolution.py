@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core.types import Weights
+from funnet.core import Weights
 from funnet.cpu.kernel import as_images, kernel
 from funnet.ops import xla_convolution
 from funnet.ops.dense import bias_of, summed_rows

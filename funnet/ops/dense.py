@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from funnet.core import Weights
 from funnet.core.gradients import wide
-from funnet.core.types import Weights
 from funnet.cpu.kernel import as_rows, kernel, runs_on_kernels
 from funnet.ops.backend import expected_size
 from funnet.ops.origins import Block, LowRank, as_block, origin_of

@@ -8,7 +8,7 @@ it. And it starts work as early as it can. `lax.optimization_barrier` stops neit
 import jax
 import jax.numpy as jnp
 
-from funnet.core.types import Tree, Weights
+from funnet.core import Tree, Weights
 from funnet.cpu.kernel import kernel, runs_on_kernels, using_kernels
 
 

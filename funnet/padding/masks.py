@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.types import Tree
+from funnet.core import LayerError, Tree, describe
 
 Mask: TypeAlias = jax.Array | None
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import LayerError, describe
 from funnet.core.arguments import whole_number
-from funnet.core.errors import LayerError, describe, shapes
+from funnet.core.errors import shapes
 from funnet.core.exporting import serializable
 from funnet.core.foreign import as_arrays
 from funnet.core.tracers import known

@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from funnet.core.functions import Backward
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
+from funnet.core import Backward, Cache, Layer, Mode, Tree, Weights
 from funnet.core.state import Wrapped, record
-from funnet.core.types import Cache, Tree, Weights
 from funnet.core.wrapping import wrap
 from funnet.ops.per_example import is_product
 from funnet.padding.masks import Mask, masked, moved

@@ -2,10 +2,10 @@
 
 import jax
 
+from funnet.core import Layer, Tree
 from funnet.core.builtin import unedited
 from funnet.core.gradients import abstract
-from funnet.core.layer import Layer, tap_around
-from funnet.core.types import Tree
+from funnet.core.layer import tap_around
 
 _RUN_USERS_CODE = "activation", "automatic", "lift", "penalty", "wire"
 

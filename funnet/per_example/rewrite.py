@@ -7,17 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from funnet.adapters.lora import showing_adapters
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part, call, round_trip
 from funnet.core.control import map_in_turn
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.layer import Layer, tap_around
+from funnet.core.layer import tap_around
 from funnet.core.messages import message, of_kind, opened, sent
-from funnet.core.mode import Mode
 from funnet.core.notes import Note, PenaltyNote, map_notes, notes_in, with_notes
 from funnet.core.paths import by_path
 from funnet.core.state import Static, Wrapped, find_next_values, is_state, record
-from funnet.core.types import Cache, Tree, Weights
 from funnet.guards.showing import showing
 from funnet.ops.per_example import Each
 from funnet.padding.masks import masked

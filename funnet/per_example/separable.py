@@ -14,17 +14,15 @@ import numpy as np
 from funnet.analysis.places import places
 from funnet.analysis.recording import jit_quickly
 from funnet.analysis.trials import Call, calls_in, first_fault, random_weight
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import kind_inside
 from funnet.core.calls import Part
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
-from funnet.core.layer import Layer, layers_in, under_rules
+from funnet.core.layer import layers_in, under_rules
 from funnet.core.messages import opened
-from funnet.core.mode import Mode
 from funnet.core.notes import PenaltyNote, map_notes, notes_in
 from funnet.core.paths import by_path
 from funnet.core.state import is_state
-from funnet.core.types import Tree, Weights
 from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
 from funnet.per_example.gradients import ExampleGradients
 from funnet.per_example.rewrite import showing_products

@@ -12,18 +12,14 @@ from typing import NamedTuple
 
 import jax
 
+from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, PartKey, Tree, Weights
 from funnet.core.builtin import marked, unedited
 from funnet.core.calls import Part, PartCache, output_like
 from funnet.core.chain import chained_init
 from funnet.core.combinator import Parts
-from funnet.core.errors import LayerError
-from funnet.core.functions import Backward, Forward
 from funnet.core.gradients import ShapeTree
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
 from funnet.core.paths import join
 from funnet.core.state import Static, Wrapped, record
-from funnet.core.types import Cache, PartKey, Tree, Weights
 from funnet.core.wrapping import wrap
 from funnet.cpu.kernel import suit_the_kernels, using_kernels
 from funnet.guards.casts import casting

@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from funnet.core import Layer
 from funnet.core.builtin import marked, unedited
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.cpu import library
 from funnet.transforms.fusion import fused, on_kernels
 

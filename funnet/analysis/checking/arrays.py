@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from funnet.core import Tree
 from funnet.core.paths import by_path
-from funnet.core.types import Tree
 
 Arrays = dict[str, np.ndarray]
 """Arrays by name: `y`, `dx/0`, `grads/kernel`. An input or weight goes by the name of its gradient."""

@@ -16,10 +16,11 @@ import numpy as np
 from funnet.analysis.checking.bridge import NumpyPasses
 from funnet.analysis.checking.report import Finding
 from funnet.analysis.recording import Call
+from funnet.core import Layer
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import zero_gradient
-from funnet.core.layer import Layer, layers_in
+from funnet.core.layer import layers_in
 from funnet.core.programs import programs_in
 
 CALLS_AUTODIFF = Finding(

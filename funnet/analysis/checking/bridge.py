@@ -15,14 +15,14 @@ from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.arrays import widened
 from funnet.analysis.checking.subject import Passes
 from funnet.analysis.recording import Call
+from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import call, forward_without_cache
 from funnet.core.gradients import float_dtype, has_floats, is_float, zero_gradient
-from funnet.core.layer import Layer, rewrite
-from funnet.core.mode import INFERENCE, Mode, training
+from funnet.core.layer import rewrite
+from funnet.core.mode import training
 from funnet.core.state import Kept
 from funnet.core.tracers import is_key, is_traced
-from funnet.core.types import Tree, Weights
 
 
 class NumpyPasses(Passes):

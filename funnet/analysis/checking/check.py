@@ -37,11 +37,9 @@ from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
 from funnet.analysis.recording import Call, fingerprints, jit_quickly, record
 from funnet.analysis.samples import arguments
+from funnet.core import INFERENCE, Layer, LayerError, Tree, Weights
 from funnet.core.builtin import unedited
-from funnet.core.errors import LayerError
-from funnet.core.layer import Layer, require_layer, rewrite
-from funnet.core.mode import INFERENCE
-from funnet.core.types import Tree, Weights
+from funnet.core.layer import require_layer, rewrite
 
 _SMALL = 2**18  # Elements in the largest input of any layer.
 # Notes after which a layer needs no stand-in.

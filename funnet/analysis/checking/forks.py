@@ -16,12 +16,11 @@ from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.arrays import flat
 from funnet.analysis.checking.evidence import Cause, Evidence, same, spoken
 from funnet.analysis.recording import jit_quickly
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.calls import round_trip
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer, plain_of
-from funnet.core.mode import Mode
+from funnet.core.layer import plain_of
 from funnet.core.paths import by_path
-from funnet.core.types import Tree, Weights
 
 _MOST_USES = 128
 _COMPOSITES = "var", "std", "norm", "log_softmax", "logaddexp", "softplus", "silu"

@@ -11,15 +11,13 @@ from funnet.analysis.checking.report import Finding, quote, raised
 from funnet.analysis.checking.subject import Passes
 from funnet.analysis.recording import Call, fingerprints, jit_quickly
 from funnet.analysis.samples import random_gradient
+from funnet.core import INFERENCE, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import Part, round_trip
-from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer, plain_of
-from funnet.core.mode import INFERENCE, Mode
+from funnet.core.layer import plain_of
 from funnet.core.paths import by_path, join
 from funnet.core.programs import programs_in
 from funnet.core.state import next_state
-from funnet.core.types import Tree, Weights
 
 _JIT = (
     "the cache cannot cross jit: keep only arrays in it, wrap each Python value such as a shape in fn.Static "

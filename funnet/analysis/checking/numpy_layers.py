@@ -16,10 +16,8 @@ from funnet.analysis.checking.report import Finding
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.recording import Call
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode
-from funnet.core.types import Tree, Weights
 
 CHANGING_OUTPUT = Finding(
     "y",

@@ -15,12 +15,12 @@ from funnet.analysis.automatic import automatic
 from funnet.analysis.checking.arrays import Arrays, flat, widened
 from funnet.analysis.checking.differences import Differences
 from funnet.analysis.recording import Call, fingerprints
+from funnet.core import Layer, Tree
 from funnet.core.calls import forward_without_cache, round_trip
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer, plain_of
+from funnet.core.layer import plain_of
 from funnet.core.paths import by_path
 from funnet.core.state import state_of
-from funnet.core.types import Tree
 
 
 class Passes:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from funnet.analysis.recording import fingerprints
+from funnet.core import Tree
 from funnet.core.paths import join, keys_of
 from funnet.core.tracers import unwrap_key
-from funnet.core.types import Tree
 from funnet.padding.padded import is_padded
 
 _MOST_ENTRIES = 600_000  # In the whole page, where a float32 takes 5⅓ bytes.

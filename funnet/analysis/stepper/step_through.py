@@ -11,10 +11,8 @@ from typing import Any
 
 from funnet.analysis.probe import Log, logged_pass
 from funnet.analysis.stepper.story import Story
-from funnet.core.layer import Layer
-from funnet.core.mode import INFERENCE, Mode
+from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
 from funnet.core.tracers import is_traced
-from funnet.core.types import Tree, Weights
 
 
 @dataclass(frozen=True, repr=False)

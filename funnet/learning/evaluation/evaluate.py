@@ -8,18 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from funnet.core import INFERENCE, Layer, LayerError, Tree, Weights, describe
 from funnet.core.arguments import require_arrays, whole_number
 from funnet.core.builtin import every_layer
 from funnet.core.compiling import compiled
-from funnet.core.errors import LayerError, describe
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.locate import locating
-from funnet.core.mode import INFERENCE, training
+from funnet.core.mode import training
 from funnet.core.objective import example_losses, example_penalties
 from funnet.core.tracers import is_traced
-from funnet.core.types import Tree, Weights
 from funnet.cpu.library import choice
 from funnet.guards.pairing import gives_probabilities, require_suitable_output
 from funnet.guards.targets import checked_ignore

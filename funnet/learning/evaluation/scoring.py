@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from funnet.core.errors import LayerError, describe
+from funnet.core import LayerError, Tree, describe
 from funnet.core.gradients import is_float
-from funnet.core.types import Tree
 from funnet.guards.inputs import require_range
 from funnet.guards.targets import counted_steps, has_each_value, holds_labels, require_ignorable
 from funnet.padding.padded import values_of

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, Protocol
 import jax
 import numpy as np
 
+from funnet.core import Tree
 from funnet.core.paths import by_path, differences, is_under, shapes_by_path
-from funnet.core.types import Tree
 from funnet.learning.processes import Processes
 from funnet.learning.run import OPTIONAL_ARRAYS, Run, rejoined
 from funnet.learning.storage.entries import Checksum, Entry

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.errors import describe
+from funnet.core import describe
 from funnet.core.tracers import is_key, unwrap_key
 from funnet.learning.transfers import bytes_of, is_on_devices, on_host, placed_like
 

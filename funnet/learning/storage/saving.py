@@ -10,11 +10,10 @@ from typing import Any, BinaryIO, Literal, overload
 
 import jax
 
+from funnet.core import Weights, describe
 from funnet.core.arguments import require_arrays, require_flag
-from funnet.core.errors import describe
 from funnet.core.foreign import as_arrays
 from funnet.core.paths import by_path, differences, is_under, join, shapes_by_path
-from funnet.core.types import Weights
 from funnet.learning.storage.drafts import replacing
 from funnet.learning.storage.reading import Damaged, opened, require_format
 from funnet.learning.storage.writing import write

@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from funnet.adapters.base import with_bases, without_bases
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract, is_float, wide
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, training
+from funnet.core.mode import training
 from funnet.core.state import State, is_state, next_state, state_of, with_state
-from funnet.core.types import Tree, Weights
 from funnet.guards.casts import cast_floats
 from funnet.learning.data import take
 from funnet.learning.run import Run, arrays_of

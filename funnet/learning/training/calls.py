@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from funnet.core import Layer
 from funnet.core.builtin import unedited
-from funnet.core.layer import Layer, tap_around
+from funnet.core.layer import tap_around
 from funnet.core.paths import join
 
 # These call each part once, and hand on its gradients as they are.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
+from funnet.core import Tree
 from funnet.core.gradients import abstract
-from funnet.core.types import Tree
 from funnet.learning.data import Batch, count, take
 from funnet.learning.training.rows import ALIGNMENT, Rows, is_rows
 

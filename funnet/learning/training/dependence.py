@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from funnet.core import Tree, Weights
 from funnet.core.paths import by_path
 from funnet.core.programs import follow, operations_in, programs_in
-from funnet.core.types import Tree, Weights
 
 Update = Callable[[Weights, Tree, Weights, jax.Array], tuple[Weights, Tree]]
 """`(grads, state, weights, loss) -> (new weights, new state)`."""

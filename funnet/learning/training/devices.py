@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from funnet.core import Tree, Weights, describe
 from funnet.core.arguments import require_flag
-from funnet.core.errors import describe
 from funnet.core.tracers import is_key
-from funnet.core.types import Tree, Weights
 from funnet.learning.processes import Processes
 from funnet.learning.run import Run, map_arrays
 from funnet.learning.training.chunks import Chunk

@@ -4,11 +4,10 @@ import jax
 import numpy as np
 
 from funnet.analysis.probe import probe
+from funnet.core import Mode, Tree, Weights
 from funnet.core.gradients import is_float
-from funnet.core.mode import Mode
 from funnet.core.objective import objective
 from funnet.core.paths import by_path
-from funnet.core.types import Tree, Weights
 from funnet.display.table import label
 from funnet.guards.casts import cast_floats
 from funnet.learning.data import Batch, count, slices

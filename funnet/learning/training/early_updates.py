@@ -14,14 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.combinators.stacks import stack
+from funnet.core import Cache, Layer, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.layer import Layer
 from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.paths import by_path, is_under, join
 from funnet.core.state import without_state
-from funnet.core.types import Cache, Tree, Weights
 from funnet.cpu.kernel import using_kernels
 from funnet.learning.training.calls import with_each_call
 from funnet.learning.training.dependence import Update, is_same_on_slices, local_weights

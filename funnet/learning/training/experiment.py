@@ -14,8 +14,8 @@ import jaxlib
 import numpy as np
 import optax
 
+from funnet.core import Weights
 from funnet.core.gradients import abstract
-from funnet.core.types import Weights
 from funnet.cpu import library
 from funnet.learning.data import batches, is_pair, take
 from funnet.learning.processes import Processes

@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funnet.core import Tree
 from funnet.core.programs import follow
-from funnet.core.types import Tree
 from funnet.learning.transfers import bytes_of, whole_on_host
 
 _SAMPLE = np.arange(2**14)  # A sketch looks at no more of an array's floats than this.

@@ -9,12 +9,10 @@ depend on what its layer is given, and the backward pass goes on only once a gra
 import jax
 import jax.numpy as jnp
 
+from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.gradients import is_float
-from funnet.core.layer import Layer
 from funnet.core.messages import opened, sent
-from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
 from funnet.learning.training.calls import with_each_call
 from funnet.learning.training.shards import Shards
 

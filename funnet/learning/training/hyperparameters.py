@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from funnet.core import Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.paths import by_path, replaced
-from funnet.core.types import Tree, Weights
 from funnet.learning.run import Run, with_hyperparameters
 from funnet.learning.transfers import whole_on_host
 

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from funnet.core.errors import describe
+from funnet.core import Weights, describe
 from funnet.core.gradients import abstract
-from funnet.core.types import Weights
 from funnet.learning.evaluation.evaluate import ignoring_as, mean_loss
 from funnet.learning.run import (
     Diverged,

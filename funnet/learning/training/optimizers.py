@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from funnet.core import Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract, wide, zero_gradient
 from funnet.core.paths import differences, shapes_by_path
 from funnet.core.programs import operations_in
 from funnet.core.tracers import is_key
-from funnet.core.types import Tree, Weights
 
 _STATISTICS = {"factors", "squares", "taps"}
 _PER_EXAMPLE = (

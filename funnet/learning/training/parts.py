@@ -16,14 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.adapters.base import without_bases
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.builtin import every_layer
 from funnet.core.calls import output_like
 from funnet.core.gradients import abstract, is_float
-from funnet.core.layer import Layer
-from funnet.core.mode import Mode, training
+from funnet.core.mode import training
 from funnet.core.objective import example_losses, weights_of
 from funnet.core.paths import by_path
-from funnet.core.types import Tree, Weights
 from funnet.guards.guarded import no_weights
 from funnet.learning.data import Batch, count
 from funnet.learning.processes import Processes

@@ -11,12 +11,11 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from funnet.adapters.base import with_bases
+from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.gradients import wide
-from funnet.core.layer import Layer
 from funnet.core.messages import Message
-from funnet.core.mode import Mode, training
+from funnet.core.mode import training
 from funnet.core.state import Kept, is_state, next_state, state_of, update_state
-from funnet.core.types import Tree, Weights
 from funnet.guards.casts import cast_floats
 from funnet.learning.backprop import by_example, pass_through
 from funnet.learning.data import Batch, count, take

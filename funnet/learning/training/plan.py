@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from funnet.core import Layer, Weights, describe
 from funnet.core.arguments import real_number, whole_number
-from funnet.core.errors import describe
-from funnet.core.layer import Layer
-from funnet.core.types import Weights
 from funnet.learning.data import Data, require_repeatable
 from funnet.learning.run import Epoch, Run
 from funnet.learning.training.averaging import Average

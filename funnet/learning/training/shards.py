@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from funnet.core.errors import describe
+from funnet.core import Tree, Weights, describe
 from funnet.core.gradients import abstract
 from funnet.core.paths import by_path, is_under, join, keys_of
-from funnet.core.types import Tree, Weights
 
 Shard: TypeAlias = Callable[[str, jax.ShapeDtypeStruct], PartitionSpec | None]
 """From a weight's path and shape to the axes of the mesh that divide it."""

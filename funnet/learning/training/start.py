@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.adapters.base import without_bases
+from funnet.core import Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract
 from funnet.core.paths import differences, nested_as, shapes_by_path
-from funnet.core.types import Tree, Weights
 from funnet.learning.run import Run, arrays_of, map_arrays, new_run, with_arrays, with_averaged
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import average_dtype, first_average

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from funnet.adapters.base import with_bases, without_bases
+from funnet.core import Weights
 from funnet.core.gradients import abstract
 from funnet.core.state import is_state
-from funnet.core.types import Weights
 from funnet.learning.evaluation.evaluate import explain_nan, require_fit
 from funnet.learning.run import Run, Step, after_steps, arrays_of, with_arrays
 from funnet.learning.training.devices import Devices

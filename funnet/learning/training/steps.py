@@ -11,12 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.adapters.base import with_bases, without_bases
+from funnet.core import Mode, Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import zero_gradient
-from funnet.core.mode import Mode
 from funnet.core.objective import penalties_in
 from funnet.core.state import Kept, is_state, update_state
-from funnet.core.types import Tree, Weights
 from funnet.learning.data import Batch, count
 from funnet.learning.training.averaging import next_average
 from funnet.learning.training.early_updates import EarlyUpdates

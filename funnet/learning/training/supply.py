@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from funnet.core.types import Tree
+from funnet.core import Tree
 from funnet.learning.training.chunks import Chunk
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.signals import Signals

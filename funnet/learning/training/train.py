@@ -15,13 +15,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from funnet.adapters.base import loras_in
+from funnet.core import Layer, Weights, describe
 from funnet.core.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
-from funnet.core.errors import describe
 from funnet.core.foreign import as_arrays
-from funnet.core.layer import Layer, require_layer
+from funnet.core.layer import require_layer
 from funnet.core.mode import require_key
 from funnet.core.tracers import unwrap_key
-from funnet.core.types import Weights
 from funnet.cpu import library
 from funnet.cpu.kernel import on_one_device
 from funnet.learning.data import Data, batches, is_pair
