@@ -8,8 +8,7 @@ from funnet.analysis.checking.check import check
 from funnet.analysis.compare import compare
 from funnet.analysis.diagram import diagram
 from funnet.analysis.editing import swap_backward, tap
-from funnet.analysis.loss import loss
-from funnet.analysis.penalty import penalty
+from funnet.analysis.loss import loss, penalty
 from funnet.analysis.probe import probe
 from funnet.analysis.stepper.step_through import step_through
 from funnet.analysis.summary import summary

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 
 from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.calls import call, output_like
+from funnet.core.channels import message, of_kind, opened, sent
 from funnet.core.gradients import ShapeTree, as_gradient, is_float, require_dx, wide
-from funnet.core.messages import message, of_kind, opened, sent
 from funnet.core.paths import by_path, join, keys_of, replaced
 from funnet.core.state import Kept, find_next_values, record
 from funnet.guards.showing import showing

@@ -16,11 +16,11 @@ from funnet.core import Layer, LayerError, Mode, PartKey, Tree, Weights
 from funnet.core.arguments import positive_number, require_arrays, whole_number
 from funnet.core.builtin import every_layer, kind_inside, marked, unedited
 from funnet.core.calls import Part
+from funnet.core.channels import of_kind, opened, sent, under
 from funnet.core.combinator import combinator
 from funnet.core.errors import outline
 from funnet.core.gradients import float_dtype, wide, zero_gradient
 from funnet.core.layer import require_layer, rewrite_as, under_rules
-from funnet.core.messages import of_kind, opened, sent, under
 from funnet.core.mode import require_key
 from funnet.core.paths import by_path, differences, is_under, join, replaced, shapes_by_path, subtree
 from funnet.core.state import Kept

@@ -6,9 +6,8 @@ import jax
 
 from funnet.analysis.automatic import without_float0
 from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
-from funnet.core.calls import Part
+from funnet.core.calls import Part, locating
 from funnet.core.foreign import as_arrays
-from funnet.core.locate import locating
 from funnet.core.mode import require_mode
 from funnet.core.paths import nested_as
 

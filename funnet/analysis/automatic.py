@@ -11,11 +11,10 @@ import numpy as np
 
 from funnet.core import Init, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
-from funnet.core.calls import input_like
+from funnet.core.calls import input_like, locating
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
 from funnet.core.layer import run_plain
-from funnet.core.locate import locating
 from funnet.core.mode import require_key, require_mode
 from funnet.core.paths import by_path
 from funnet.core.plain import constant

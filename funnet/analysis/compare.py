@@ -12,13 +12,11 @@ import jax
 import numpy as np
 
 from funnet.analysis.automatic import automatic
-from funnet.analysis.recording import Call, record
-from funnet.analysis.samples import arguments, random_gradient
+from funnet.analysis.recording import Call, arguments, random_gradient, record
 from funnet.core import Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import whole_number
-from funnet.core.calls import Part, output_like, round_trip
+from funnet.core.calls import Part, locating, output_like, round_trip
 from funnet.core.gradients import wide
-from funnet.core.locate import locating
 from funnet.core.mode import require_mode
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.programs import operations_in

@@ -17,8 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from funnet.analysis.places import Place, intercepted, places
 from funnet.core import INFERENCE, Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import kind_inside
-from funnet.core.calls import call, input_like
-from funnet.core.locate import weights_like
+from funnet.core.calls import call, input_like, weights_like
 from funnet.core.programs import follow, programs_in
 from funnet.core.watching import watching_operations
 from funnet.display.picture import Arrow, Box, Group, Picture, draw

@@ -12,10 +12,9 @@ from funnet.analysis.rule_state import joined, next_state_messages, parted, valu
 from funnet.analysis.seen import Seen, Watched, keeping_forward_weights, seen_of, watched_forward
 from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import call, input_like
+from funnet.core.channels import Message, PenaltyNote, message, notes_in, opened, sent
 from funnet.core.gradients import zero_gradient
 from funnet.core.layer import Inside, layers_in, plain_of, tap_around, under_rules, with_inside
-from funnet.core.messages import Message, message, opened, sent
-from funnet.core.notes import PenaltyNote, notes_in
 from funnet.core.state import Kept, find_next_values
 
 Rule = Callable[[Weights, Seen, Tree], tuple[Any, ...]]

@@ -13,11 +13,10 @@ from funnet.analysis.recording import run_sending, send
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import require_arrays
 from funnet.core.builtin import unedited
-from funnet.core.calls import Ends, Part, call, forward_with_ends
+from funnet.core.calls import MISMATCHES, Ends, Part, call, forward_with_ends, locating
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import as_gradient, has_floats
 from funnet.core.layer import require_layer
-from funnet.core.locate import MISMATCHES, locating
 from funnet.core.mode import require_mode
 from funnet.core.objective import objective
 from funnet.core.tracers import is_traced, known, unwrap_key

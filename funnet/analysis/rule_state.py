@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import LayerError, Tree, Weights, describe
+from funnet.core.channels import Message, message
 from funnet.core.errors import outline
 from funnet.core.gradients import is_float
-from funnet.core.messages import Message, message
 from funnet.core.paths import by_path, differences, shapes_by_path
 from funnet.core.state import RuleState, is_state
 

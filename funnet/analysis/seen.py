@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from funnet.core import Cache, Forward, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Ends, call
+from funnet.core.channels import CallNote, Message, of_kind, opened
 from funnet.core.layer import rewrite, tap_around
-from funnet.core.messages import Message, of_kind, opened
-from funnet.core.notes import CallNote
 from funnet.core.state import Wrapped, record
 from funnet.guards.showing import showing
 from funnet.ops.per_example import Each
-from funnet.padding.masks import masked
+from funnet.padding.padded import masked
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ import jax
 
 from funnet.analysis.places import Place, intercepted
 from funnet.core import INFERENCE, Cache, Layer, Mode, Tree, Weights
-from funnet.core.calls import input_like, output_like
+from funnet.core.calls import input_like, output_like, weights_like
 from funnet.core.gradients import abstract
-from funnet.core.locate import weights_like
 from funnet.core.plain import next_shapes
 from funnet.core.state import is_state
 from funnet.display.table import Printed, render

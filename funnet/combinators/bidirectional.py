@@ -10,15 +10,13 @@ from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
 from funnet.core import Cache, Layer, Mode, PartKey, Tree, Weights
 from funnet.core.builtin import builtin, marked, unedited
-from funnet.core.calls import Part
+from funnet.core.calls import Part, locating
 from funnet.core.gradients import abstract
 from funnet.core.layer import require_layer
-from funnet.core.locate import locating
 from funnet.core.state import Static, Wrapped, record
 from funnet.guards.inputs import arrays
 from funnet.layers.merging import concat
-from funnet.padding.masks import Mask, reversed_steps
-from funnet.padding.padded import is_padded, mask_of, values_of
+from funnet.padding.padded import Mask, is_padded, mask_of, reversed_steps, values_of
 
 _CONCAT = concat()
 

@@ -11,20 +11,18 @@ from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.arguments import require_flag, whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, PartCache
+from funnet.core.channels import Message, PenaltyNote, after_messages, map_notes, opened, sent
 from funnet.core.combinator import combinator
-from funnet.core.control import scan
 from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, wide, zero_gradient
-from funnet.core.messages import Message, after_messages, opened, sent
 from funnet.core.mode import stacked
-from funnet.core.notes import PenaltyNote, map_notes
 from funnet.core.paths import by_path
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
+from funnet.core.tracers import scan
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
 from funnet.layers.through_time import swap_time
 from funnet.padding import rules
-from funnet.padding.masks import Mask, masked, where_real
-from funnet.padding.padded import is_padded, values_of, with_padding
+from funnet.padding.padded import Mask, is_padded, masked, values_of, where_real, with_padding
 
 
 class _StepCache(NamedTuple):

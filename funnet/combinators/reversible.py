@@ -11,17 +11,16 @@ from funnet.core import Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part
+from funnet.core.channels import Note, notes_in, with_notes
 from funnet.core.combinator import Parts, Rebuild, combinator
-from funnet.core.control import scan
 from funnet.core.gradients import wide
 from funnet.core.mode import stacked
-from funnet.core.notes import Note, notes_in, with_notes
 from funnet.core.state import Kept, Wrapped, find_next_values, record
+from funnet.core.tracers import scan
 from funnet.guards.guarded import guarded
 from funnet.guards.inputs import floats
 from funnet.padding import rules
-from funnet.padding.masks import Mask, masked, moved
-from funnet.padding.padded import is_padded, mask_of, values_of, with_padding
+from funnet.padding.padded import Mask, is_padded, mask_of, masked, moved, values_of, with_padding
 
 _HALVES = "f and g each read and write half of the features"
 

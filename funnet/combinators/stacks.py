@@ -11,10 +11,10 @@ from funnet.core.arguments import whole_number
 from funnet.core.builtin import builtin
 from funnet.core.calls import Part, output_like
 from funnet.core.combinator import combinator, conforming
-from funnet.core.control import scan
 from funnet.core.gradients import ShapeTree
 from funnet.core.mode import stacked
 from funnet.core.paths import shapes_by_path
+from funnet.core.tracers import scan
 from funnet.ops.origins import noting_blocks
 
 _WIDTH = "change the width before the stack"

@@ -5,9 +5,9 @@ import jax
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
 from funnet.core.chain import connect
+from funnet.core.channels import Message, message, of_kind, opened, sent
 from funnet.core.combinator import Rebuild, combinator
 from funnet.core.layer import require_layer
-from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.state import Wrapped, find_next_values, record
 from funnet.guards.inputs import floats
 from funnet.guards.showing import showing

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import Part, PartCache, call
+from funnet.core.channels import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.gradients import (
     ShapeTree,
     abstract,
@@ -23,7 +24,6 @@ from funnet.core.gradients import (
     is_float,
     zero_gradient,
 )
-from funnet.core.messages import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
 from funnet.core.watching import watched

@@ -7,14 +7,12 @@ import jax
 
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import builtin
-from funnet.core.calls import Part, forward_without_cache
+from funnet.core.calls import Part, forward_without_cache, locating
+from funnet.core.channels import of_kind, opened, sent, with_notes
 from funnet.core.combinator import conforming
 from funnet.core.gradients import ShapeTree, add_gradients, zero_gradient
 from funnet.core.layer import require_layer
-from funnet.core.locate import locating
-from funnet.core.messages import of_kind, opened, sent
 from funnet.core.mode import require_mode
-from funnet.core.notes import with_notes
 from funnet.core.paths import shapes_by_path
 from funnet.core.state import Kept, Wrapped, record
 from funnet.layers.merging import add

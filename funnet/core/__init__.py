@@ -10,10 +10,10 @@ from funnet.core.mode import INFERENCE, Mode
 from funnet.core.types import Cache, PartKey, Tree, Weights
 
 __all__ = [
+    "INFERENCE",
     "Backward",
     "Cache",
     "Forward",
-    "INFERENCE",
     "Init",
     "Layer",
     "LayerError",

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
-from funnet.core.calls import Ends, Part, PartCache, input_like
+from funnet.core.calls import Ends, Part, PartCache, input_like, locating
+from funnet.core.channels import numbered
 from funnet.core.errors import LayerError, outline
 from funnet.core.functions import Backward, Forward, Init
 from funnet.core.gradients import ShapeTree, as_gradient
 from funnet.core.layer import Layer
-from funnet.core.locate import locating
 from funnet.core.mode import Mode, require_key, require_mode
-from funnet.core.notes import numbered
 from funnet.core.state import Static
 from funnet.core.types import Cache, PartKey, Tree, Weights
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.builtin import every_layer, unedited
+from funnet.core.channels import PenaltyNote, map_notes, notes_in, numbered
 from funnet.core.compiling import compiled
 from funnet.core.errors import LayerError, describe
 from funnet.core.gradients import abstract, require_dx
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.notes import PenaltyNote, map_notes, notes_in, numbered
 from funnet.core.programs import shapes_in
 from funnet.core.state import Static
 from funnet.core.types import Cache, Tree, Weights

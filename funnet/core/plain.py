@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
+from funnet.core.channels import PenaltyNote, notes_in
 from funnet.core.functions import Forward, Plain, checked_result
 from funnet.core.mode import Mode
-from funnet.core.notes import PenaltyNote, notes_in
 from funnet.core.state import Kept, find_next_values, is_state
 from funnet.core.types import Tree, Weights
 

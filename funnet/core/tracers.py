@@ -1,5 +1,12 @@
-"""Whether arrays have values yet, and how to bring them to NumPy."""
+"""Code that may run inside `jit` or outside it: whether arrays have values yet, and loops that suit both.
 
+Outside `jit`, `lax.scan` compiles its body anew on each call, and JAX keeps thousands of those programs. So
+about a thousand plain calls of an LSTM would use up the memory maps that Linux allows a process. The code of
+a jitted function goes when the function does, so there each call gets a jitted function of its own.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,3 +37,21 @@ def unwrap_key(leaf: Any) -> Any:
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is a typed random key."""
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _leaving_no_code(control: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **named: Any) -> Any:
+        is_under_jit = is_traced(())
+        if is_under_jit or jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+            return control(*args, **named)
+        program, like = jax.make_jaxpr(lambda: control(*args, **named), return_shape=True)()
+        # The arrays that it reads go in as arguments. Otherwise they would be compiled into the code.
+        results = jax.jit(partial(jax.core.eval_jaxpr, program.jaxpr))(program.consts)
+        return jax.tree.unflatten(jax.tree.structure(like), results)
+
+    return run
+
+
+scan = _leaving_no_code(jax.lax.scan)
+map_in_turn = _leaving_no_code(jax.lax.map)
+cond = _leaving_no_code(jax.lax.cond)

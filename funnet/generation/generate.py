@@ -10,11 +10,11 @@ import numpy as np
 
 from funnet.core import Layer, LayerError, Tree, Weights, describe
 from funnet.core.arguments import positive_number, real_number, require_arrays, whole_number
+from funnet.core.calls import locating
 from funnet.core.compiling import compiled
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import require_layer
-from funnet.core.locate import locating
 from funnet.core.mode import require_key
 from funnet.core.state import Static
 from funnet.core.tracers import known
@@ -23,11 +23,9 @@ from funnet.cpu.library import choice
 from funnet.generation.past import Past, updated, with_room
 from funnet.generation.refusing import most_steps, require_stepping
 from funnet.generation.sampling import Sampler, has_no_choice
-from funnet.generation.simplifying import simplified, simplified_weights
-from funnet.generation.stepping import stepping
+from funnet.generation.stepping import simplified, simplified_weights, stepping
 from funnet.guards.inputs import real_values
-from funnet.padding.masks import at_the_front, moved
-from funnet.padding.padded import Padded, is_padded, values_of
+from funnet.padding.padded import Padded, at_the_front, is_padded, moved, values_of
 
 # Lengths are rounded up to multiples of these, so that calls of similar lengths share one compiled program.
 _PROMPT_COLUMNS, _NEW_COLUMNS = 16, 64

@@ -12,7 +12,7 @@ from funnet.analysis.checking.report import quote
 from funnet.analysis.places import Place, intercepted, places
 from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.builtin import unedited
-from funnet.core.locate import locating
+from funnet.core.calls import locating
 from funnet.core.programs import shapes_in
 from funnet.cpu.kernel import using_xla
 from funnet.generation.crossing import IN_ORDER, LAST_STEP, Crossing, Reader

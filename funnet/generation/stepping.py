@@ -1,4 +1,4 @@
-"""A simplified network, rewritten so that its layers read what came before from a `Past`."""
+"""A network for generating: without what only training needs, and reading earlier steps from a `Past`."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,24 +7,64 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funnet.adapters.lora import merged_bases, with_wide_tables
+from funnet.analysis.rule_state import parted
 from funnet.combinators.recurrence import recurrence
-from funnet.core import Layer, Tree, Weights
-from funnet.core.builtin import unedited
+from funnet.combinators.wrappers import wrapper
+from funnet.core import Cache, Layer, Mode, Tree, Weights
+from funnet.core.builtin import marked, unedited
 from funnet.core.chain import connect
 from funnet.core.gradients import wide
+from funnet.core.paths import replaced
 from funnet.generation.past import Appended, Past
 from funnet.guards.sliding import sizes
+from funnet.layers.activations import identity
+from funnet.layers.attention import rotated, shared, turns_at
 from funnet.layers.convolution import conv1d
 from funnet.layers.dense import dense
-from funnet.layers.heads import rotated, shared, turns_at
 from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.ops.attention import attention_step, merge_heads, mix, split_heads
 from funnet.ops.dense import times_transposed
 from funnet.ops.origins import as_block, noting_blocks
 from funnet.ops.rows import take_rows
 from funnet.ops.xla_attention import AttentionMask
-from funnet.padding.masks import masked
-from funnet.padding.padded import Padded
+from funnet.padding.padded import Padded, masked
+
+
+def simplified_weights(net: Layer, weights: Weights) -> Weights:
+    """The weights of `simplified(net)`, in which any adapters are merged."""
+    merged = {path: {"base": base} for path, base in merged_bases(net, weights).items()}
+    return with_wide_tables(replaced(weights, merged)) if merged else weights
+
+
+def simplified(layer: Layer) -> Layer:
+    """`layer`, without its rules, taps, penalties and adapters."""
+    if (inside := layer._inside) is not None:
+        has_state = layer.init is not inside.layer.init  # Only a rule's state changes what `init` makes.
+        return _past_rule_state(simplified(inside.layer)) if has_state else simplified(inside.layer)
+    parts = {at: simplified(part) for at, part in layer.parts.items()}
+    match unedited(layer):
+        case "automatic":
+            return simplified(layer.settings["net"])
+        case "frozen" | "recompute":
+            return parts[""]
+        case "lora":
+            return connect(base=parts["base"])
+        case "penalty":
+            return identity()
+    return layer if layer.rebuild is None or parts == layer.parts else layer.rebuild(parts)
+
+
+def _past_rule_state(layer: Layer) -> Layer:
+    """`layer`, for weights that hold a rule's state too."""
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        return layer(parted(weights)[0], x, mode), ()
+
+    return marked(
+        wrapper(layer.name, layer, _past_rule_state, layer.init, forward, layer.backward), "rule", {}
+    )
+
 
 RECURRENT: dict[str | None, Callable[..., Layer]] = {
     "rnn": rnn,

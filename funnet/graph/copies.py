@@ -10,7 +10,7 @@ from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
 from funnet.core.gradients import wide
-from funnet.graph.axes import as_shape, reshape
+from funnet.graph.arrays import as_shape, reshape
 from funnet.graph.operator import Arrays, Changes, along, moving, operator, require_fixed, unbroadcast
 
 _COPYING_MODES = "edge", "reflect", "symmetric", "wrap"

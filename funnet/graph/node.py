@@ -15,7 +15,7 @@ from jax.nn.initializers import Initializer
 
 from funnet.core import LayerError, describe
 from funnet.core.calls import output_like
-from funnet.graph import arrays, axes, copies, elementwise, protocols, reductions
+from funnet.graph import arrays, copies, elementwise, protocols, reductions
 from funnet.graph.operator import Operator, Symbolic
 
 _ADVICE = f"use funnet.graph's or NumPy's function, such as np.exp; {protocols.OTHER_FUNCTIONS}"
@@ -117,7 +117,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
 
     @property
     def T(self) -> "Node":
-        return axes.transpose(self)
+        return arrays.transpose(self)
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> "Node":
         return reductions.sum(self, axis, keepdims=keepdims)
@@ -138,17 +138,17 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
         return reductions.std(self, axis, ddof=ddof, keepdims=keepdims)
 
     def reshape(self, *shape: Any) -> "Node":
-        return axes.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return arrays.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *order: Any) -> "Node":
         is_packed = len(order) == 1 and not isinstance(order[0], int | np.integer)
-        return axes.transpose(self, order[0] if is_packed else order or None)
+        return arrays.transpose(self, order[0] if is_packed else order or None)
 
     def swapaxes(self, axis1: int, axis2: int) -> "Node":
-        return axes.swapaxes(self, axis1, axis2)
+        return arrays.swapaxes(self, axis1, axis2)
 
     def squeeze(self, axis: Any = None) -> "Node":
-        return axes.squeeze(self, axis)
+        return arrays.squeeze(self, axis)
 
     def repeat(self, repeats: Any, axis: int | None = None) -> "Node":
         return copies.repeat(self, repeats, axis)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.graph import arrays, axes, copies, products, reductions
+from funnet.graph import arrays, copies, products, reductions
 from funnet.graph import elementwise as each
 from funnet.graph.operator import Symbolic
 
@@ -93,12 +93,12 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amin: reductions.smallest,
     np.var: reductions.var,
     np.std: reductions.std,
-    np.reshape: axes.reshape,
-    np.ravel: lambda x: axes.reshape(x, -1),
-    np.expand_dims: axes.expand_dims,
-    np.squeeze: axes.squeeze,
-    np.transpose: axes.transpose,
-    np.swapaxes: axes.swapaxes,
+    np.reshape: arrays.reshape,
+    np.ravel: lambda x: arrays.reshape(x, -1),
+    np.expand_dims: arrays.expand_dims,
+    np.squeeze: arrays.squeeze,
+    np.transpose: arrays.transpose,
+    np.swapaxes: arrays.swapaxes,
     np.broadcast_to: copies.broadcast_to,
     np.repeat: copies.repeat,
     np.pad: copies.pad,

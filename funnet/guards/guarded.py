@@ -6,7 +6,7 @@ the checks that make this so, then a rule for `Padded`, and then the casts.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,74 @@ import jax.numpy as jnp
 from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Plain, Tree, Weights, describe
 from funnet.core.calls import Ends
 from funnet.core.foreign import as_arrays, with_known_dtypes
-from funnet.core.gradients import ShapeTree, as_gradient, has_floats, zero_gradient
+from funnet.core.gradients import ShapeTree, as_gradient, has_floats, is_float, wide, zero_gradient
 from funnet.core.mode import require_key
 from funnet.core.paths import differences, shapes_by_path
+from funnet.core.state import is_state
 from funnet.core.wrapping import wrap
-from funnet.guards.casts import Precision, casting
 from funnet.guards.inputs import Takes, floats, is_array
+from funnet.ops.per_example import is_product
 from funnet.padding.padded import is_padded, values_of
 from funnet.padding.rules import stepwise
 from funnet.padding.unpadding import Rule
+
+Precision: TypeAlias = Literal["input", "wide", "given"]
+"""
+- `"input"`: the formula gets every float in the dtype of the first input.
+- `"wide"`: it gets them in float32 or wider, and its output is rounded to the input's dtype at the end.
+- `"given"`: nothing is cast on the way in.
+"""
+
+
+def casting(bare: Layer, precision: Precision) -> Layer:
+    """`bare`, computing in this precision.
+
+    Its formulas may broadcast a weight along leading axes, whatever the caller has told JAX about that.
+    Its backward may return a gradient for an optional weight that is absent, which is dropped.
+    """
+
+    def dtype_for(arrays: Tree) -> Any:
+        first = jax.tree.leaves(arrays)[0].dtype
+        return {"input": first, "wide": wide(first), "given": None}[precision]
+
+    def around_forward(
+        forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any
+    ) -> tuple[Tree, Cache]:
+        weights, cast_x = cast_floats((weights, x), dtype_for(x))
+        with jax.numpy_rank_promotion("allow"):
+            y, cache = forward(weights, cast_x, mode, **masks)
+        if precision == "given":
+            return y, cache
+        rounded = cast_floats(y, jax.tree.leaves(x)[0].dtype)
+        narrow = {id(cast_x): x, id(y): rounded}  # A cache that keeps either of them keeps the small one.
+        return rounded, jax.tree.map(lambda leaf: narrow.get(id(leaf), leaf), cache)
+
+    def around_backward(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        with jax.numpy_rank_promotion("allow"):
+            if precision == "wide":
+                cache, dy = cast_floats((cache, dy), dtype_for(dy))
+            dx, grads = backward(cast_floats(weights, dtype_for(dy)), cache, dy)
+        return dx, _like(weights, grads) if grads else ()
+
+    return wrap(bare, around_forward, around_backward)
+
+
+def cast_floats(tree: Tree, dtype: Any) -> Tree:
+    """`tree` with its floats as JAX arrays of `dtype`, or of their own if that is `None`. State stays."""
+
+    def cast(leaf: Any) -> Any:
+        return leaf if is_state(leaf) else jnp.asarray(leaf, dtype if is_float(leaf) else None)
+
+    return jax.tree.map(cast, tree, is_leaf=is_state)
+
+
+def _like(weights: Weights, grads: Weights) -> Weights:
+    if is_product(grads):
+        return grads
+    if isinstance(grads, dict):
+        return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights} or ()
+    return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)
+
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shape of each weight, by path."""
@@ -45,7 +104,7 @@ def guarded(
         takes: Refuses an input of the wrong form. See `inputs.py`.
         shapes: From an input to the shapes of the weights. It refuses an input that no weights could fit.
         padding: How the formula takes `Padded`. See `padding/rules.py`.
-        precision: The dtype that the formula computes in. See `casts.py`.
+        precision: The dtype that the formula computes in.
         needs: Refuses anything else about the weights or the mode.
     """
     if not (shapes or bare.parts or bare.init is no_weights):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from funnet.core import Backward, Cache, Layer, LayerError, Tree, Weights, describe
 from funnet.core.builtin import marked, unedited
+from funnet.core.channels import message, sent
 from funnet.core.gradients import is_float, zero_gradient
 from funnet.core.layer import tap_around
-from funnet.core.messages import message, sent
 from funnet.core.paths import by_path, join, keys_of
 from funnet.core.state import without_state
 from funnet.ops.per_example import Each, Outer, Product, is_product

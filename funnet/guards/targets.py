@@ -12,8 +12,7 @@ from funnet.core.foreign import in_class_order
 from funnet.core.gradients import is_float
 from funnet.core.tracers import known
 from funnet.guards.inputs import Takes, floats, is_array, is_pair, real_values, require_range
-from funnet.padding.masks import Mask, common_mask
-from funnet.padding.padded import is_padded, values_of
+from funnet.padding.padded import Mask, common_mask, is_padded, values_of
 
 Prediction: TypeAlias = Literal["values", "yes or no", "classes", "probabilities"]
 """What a prediction holds. For all but plain values, a target of its shape must be from 0 to 1."""

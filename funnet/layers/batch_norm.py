@@ -18,7 +18,7 @@ from funnet.guards.inputs import floats
 from funnet.layers.norms import checked_epsilon, init_of, learnt, per_channel, scale_and_bias
 from funnet.ops.dense import summed_rows
 from funnet.padding import rules
-from funnet.padding.masks import Mask, count_real, real_mean
+from funnet.padding.padded import Mask, count_real, real_mean
 
 
 class Channels(NamedTuple):

@@ -31,7 +31,7 @@ from funnet.guards.targets import (
 )
 from funnet.ops.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.padding import rules
-from funnet.padding.masks import Mask, masked
+from funnet.padding.padded import Mask, masked
 
 Formula = Callable[..., Any]
 """A function of the prediction and `t`, both in float32 or wider."""

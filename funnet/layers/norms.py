@@ -26,7 +26,7 @@ from funnet.guards.inputs import floats
 from funnet.ops.dense import bias_of, summed_rows, weighted_mean
 from funnet.ops.per_example import Each
 from funnet.padding import rules
-from funnet.padding.masks import Mask, real_mean
+from funnet.padding.padded import Mask, real_mean
 
 _FEATURES = floats("batch", "...", "features")
 

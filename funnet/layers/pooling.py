@@ -13,7 +13,7 @@ from funnet.guards.sliding import Padding, Size, sliding
 from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
 from funnet.ops.window import Window
 from funnet.padding import rules
-from funnet.padding.masks import Mask
+from funnet.padding.padded import Mask
 
 
 class _MaxCache(NamedTuple):

@@ -12,7 +12,7 @@ from funnet.core.state import Static
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.inputs import arrays, floats
 from funnet.padding import rules
-from funnet.padding.masks import Mask, count_real
+from funnet.padding.padded import Mask, count_real
 
 _PLACES = floats("batch", "time", "...", "features")
 

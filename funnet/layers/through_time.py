@@ -20,17 +20,16 @@ from jax.nn.initializers import Initializer
 
 from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.arguments import require_flag, whole_number
-from funnet.core.control import scan
 from funnet.core.gradients import wide
+from funnet.core.tracers import scan
 from funnet.cpu.kernel import kernel, runs_on_kernels
-from funnet.guards.casts import cast_floats
-from funnet.guards.guarded import Shapes, guarded
+from funnet.guards.guarded import Shapes, cast_floats, guarded
 from funnet.guards.inputs import floats, sequence_and_state, starting_state
 from funnet.layers.initializers import draw_each, require_options
 from funnet.ops.dense import affine, product, times_transposed, weight_gradients
 from funnet.ops.per_example import Each, Outer
 from funnet.padding import rules
-from funnet.padding.masks import Mask, masked, where_real
+from funnet.padding.padded import Mask, masked, where_real
 
 Arrays = tuple[jax.Array, ...]
 

@@ -9,7 +9,7 @@ from funnet.core.builtin import builtin
 from funnet.guards.guarded import guarded, no_weights
 from funnet.guards.sliding import Size, sizes, sliding
 from funnet.padding import rules
-from funnet.padding.masks import Mask, masked, where_real
+from funnet.padding.padded import Mask, masked, where_real
 
 
 @builtin

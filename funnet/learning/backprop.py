@@ -8,10 +8,9 @@ import jax
 
 from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.arguments import positive_number
-from funnet.core.calls import Part, output_like
+from funnet.core.calls import Part, locating, output_like
+from funnet.core.channels import Message
 from funnet.core.foreign import as_arrays
-from funnet.core.locate import locating
-from funnet.core.messages import Message
 from funnet.core.mode import require_mode, stacked
 from funnet.core.objective import example_losses, objective, weights_of
 from funnet.core.paths import differences, nested_as, shapes_by_path

@@ -11,12 +11,10 @@ from funnet.analysis.editing import tapped_paths
 from funnet.analysis.recording import jit_quickly
 from funnet.core import Cache, Layer, LayerError, Tree, Weights, describe
 from funnet.core.builtin import unedited
-from funnet.core.calls import Part, PartCache
+from funnet.core.calls import MISMATCHES, Part, PartCache, locating
+from funnet.core.channels import CallNote, Message, after_messages, map_notes, notes_in, of_kind, opened
 from funnet.core.gradients import ShapeTree, abstract
 from funnet.core.layer import layers_in
-from funnet.core.locate import MISMATCHES, locating
-from funnet.core.messages import Message, after_messages, of_kind, opened
-from funnet.core.notes import CallNote, map_notes, notes_in
 from funnet.core.state import Kept, find_next_values
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.ops.window import Window
-from funnet.padding.masks import Mask, at_the_front, common_mask, moved
+from funnet.padding.padded import Mask, at_the_front, common_mask, moved
 from funnet.padding.unpadding import Plan, Rule, Steps, rule
 
 

@@ -15,8 +15,7 @@ from funnet.core import Backward, Cache, Layer, Mode, Tree, Weights
 from funnet.core.state import Wrapped, record
 from funnet.core.wrapping import wrap
 from funnet.ops.per_example import is_product
-from funnet.padding.masks import Mask, masked, moved
-from funnet.padding.padded import Padded, is_padded, mask_of
+from funnet.padding.padded import Mask, Padded, is_padded, mask_of, masked, moved
 
 
 class Steps(NamedTuple):

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Tree, Weights
-from funnet.core.control import cond, map_in_turn, scan
+from funnet.core.channels import Message, of_kind
 from funnet.core.gradients import add_gradients, as_gradient, wide
-from funnet.core.messages import Message, of_kind
 from funnet.core.paths import by_path
+from funnet.core.tracers import cond, map_in_turn, scan
 from funnet.ops.per_example import Each, Product
 from funnet.per_example.measures import Factors, Uses
 

@@ -18,12 +18,12 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Tree
-from funnet.core.control import map_in_turn, scan
+from funnet.core.channels import Message
 from funnet.core.gradients import wide
-from funnet.core.messages import Message
+from funnet.core.tracers import map_in_turn, scan
 from funnet.ops.per_example import Each, Outer, Product, product_of
 from funnet.ops.rows import add_to_rows
-from funnet.padding.masks import masked
+from funnet.padding.padded import masked
 
 
 class Factors(NamedTuple):

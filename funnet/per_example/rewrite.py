@@ -10,16 +10,25 @@ from funnet.adapters.lora import showing_adapters
 from funnet.core import Cache, Layer, Mode, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part, call, round_trip
-from funnet.core.control import map_in_turn
+from funnet.core.channels import (
+    Note,
+    PenaltyNote,
+    map_notes,
+    message,
+    notes_in,
+    of_kind,
+    opened,
+    sent,
+    with_notes,
+)
 from funnet.core.gradients import abstract, zero_gradient
 from funnet.core.layer import tap_around
-from funnet.core.messages import message, of_kind, opened, sent
-from funnet.core.notes import Note, PenaltyNote, map_notes, notes_in, with_notes
 from funnet.core.paths import by_path
 from funnet.core.state import Static, Wrapped, find_next_values, is_state, record
+from funnet.core.tracers import map_in_turn
 from funnet.guards.showing import showing
 from funnet.ops.per_example import Each
-from funnet.padding.masks import masked
+from funnet.padding.padded import masked
 from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
 
 

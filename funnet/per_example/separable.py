@@ -1,7 +1,9 @@
 """Whether each example has a gradient of its own. It has none if a layer lets one example affect another."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,16 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.analysis.places import places
+from funnet.analysis.places import Place, intercepted, places
 from funnet.analysis.recording import jit_quickly
-from funnet.analysis.trials import Call, calls_in, first_fault, random_weight
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.builtin import kind_inside
-from funnet.core.calls import Part
+from funnet.core.calls import Part, call
+from funnet.core.channels import PenaltyNote, map_notes, notes_in, opened
 from funnet.core.gradients import ShapeTree, as_gradient, is_float
 from funnet.core.layer import layers_in, under_rules
-from funnet.core.messages import opened
-from funnet.core.notes import PenaltyNote, map_notes, notes_in
 from funnet.core.paths import by_path
 from funnet.core.state import is_state
 from funnet.per_example.batches import batch_of, is_plain_builtin, with_batch
@@ -42,7 +42,7 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
     signature = ShapeTree.of((weights, x)), mode.training
     if signature in _PASSED.setdefault(net, set()):
         return
-    every, calls = places(net, under_rules), calls_in(net, weights, x, mode)
+    every, calls = places(net, under_rules), _calls_in(net, weights, x, mode)
     for place in every:
         if _is_batch_norm(place.layer) and any(each.is_training for each in calls[place.number]):
             advice = "use layer_norm or group_norm, or freeze it"
@@ -56,7 +56,7 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
         )
 
     unknown = [place for place in every if not is_plain_builtin(place.layer)]
-    if fault := first_fault(unknown, calls, objection_to):
+    if fault := _first_fault(unknown, calls, objection_to):
         place, reason = fault
         raise LayerError(reason, place.path, place.name)
     _PASSED[net].add(signature)
@@ -115,7 +115,7 @@ def _results(layer: Layer, mode: Callable[[], Mode], weights: Weights, x: Tree, 
 
 def _judged(run: Callable[..., _Results], weights: Weights, inputs: Tree, batch: int) -> str | None:
     rng = np.random.default_rng(0)
-    weights = jax.tree.map(partial(random_weight, rng), weights, is_leaf=is_state)
+    weights = jax.tree.map(partial(_random_weight, rng), weights, is_leaf=is_state)
 
     def draw(id_: int, least: float) -> Tree:
         x, dy = jax.tree.map(partial(_random_input, rng, id_, least), inputs)
@@ -174,3 +174,49 @@ def _differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) ->
 
 def _length(array: Any) -> float:
     return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))
+
+
+class Call(NamedTuple):
+    """A layer, and the shapes of its weights and its input."""
+
+    layer: Layer
+    arguments: ShapeTree
+    is_training: bool
+
+
+def _calls_in(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, list[Call]]:
+    """The calls of each layer, by the number of its place."""
+    calls: dict[int, list[Call]] = defaultdict(list)
+
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        calls[place.number].append(Call(place.layer, ShapeTree.of((weights, x)), mode.training))
+        return call(layer, "forward", weights, x, mode)
+
+    jax.eval_shape(intercepted(net, forward, under_rules), weights, x, mode)
+    return calls
+
+
+def _first_fault(
+    suspects: Sequence[Place], calls: Mapping[int, Sequence[Call]], objection: Callable[[Call], str | None]
+) -> tuple[Place, str] | None:
+    """The layer to blame and the reason, if a call of one of the outermost suspects meets an objection.
+
+    Only the outermost count, since inside a `wire` the axes may be in any order. Their parts take the blame.
+    """
+    tried = functools.cache(objection)
+
+    def fault_of(place: Place) -> str | None:
+        return next(filter(None, [tried(each) for each in calls[place.number]]), None)
+
+    for outer in suspects:
+        if not any(outer.number in other.inside for other in suspects) and fault_of(outer):
+            place = next(each for each in suspects if each.number >= outer.inside.start and fault_of(each))
+            return place, str(fault_of(place))
+    return None
+
+
+def _random_weight(rng: np.random.Generator, like: Any) -> Any:
+    """A weight that keeps values near 1 in size, or a state that could be a variance."""
+    if is_state(like):
+        return jax.tree.map(lambda a: rng.uniform(0.5, 1, a.shape).astype(a.dtype), like)
+    return np.asarray(rng.normal(size=like.shape) / np.sqrt(max(like.shape[-2:], default=1)), like.dtype)

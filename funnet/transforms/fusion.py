@@ -22,8 +22,7 @@ from funnet.core.paths import join
 from funnet.core.state import Static, Wrapped, record
 from funnet.core.wrapping import wrap
 from funnet.cpu.kernel import suit_the_kernels, using_kernels
-from funnet.guards.casts import casting
-from funnet.guards.guarded import checked_dy
+from funnet.guards.guarded import casting, checked_dy
 from funnet.guards.inputs import is_array
 from funnet.guards.showing import is_showing, showing
 from funnet.guards.sliding import sliding

@@ -35,8 +35,7 @@ from funnet.analysis.checking.report import (
 from funnet.analysis.checking.subject import Passes, Subject
 from funnet.analysis.checking.values import value_findings
 from funnet.analysis.places import Place, places, rewrite_places
-from funnet.analysis.recording import Call, fingerprints, jit_quickly, record
-from funnet.analysis.samples import arguments
+from funnet.analysis.recording import Call, arguments, fingerprints, jit_quickly, record
 from funnet.core import INFERENCE, Layer, LayerError, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.layer import require_layer, rewrite

@@ -9,8 +9,7 @@ import numpy as np
 
 from funnet.analysis.checking.report import Finding, quote, raised
 from funnet.analysis.checking.subject import Passes
-from funnet.analysis.recording import Call, fingerprints, jit_quickly
-from funnet.analysis.samples import random_gradient
+from funnet.analysis.recording import Call, fingerprints, jit_quickly, random_gradient
 from funnet.core import INFERENCE, Layer, LayerError, Mode, Tree, Weights, describe
 from funnet.core.calls import Part, round_trip
 from funnet.core.gradients import abstract, is_float

@@ -11,11 +11,11 @@ import numpy as np
 from funnet.core import INFERENCE, Layer, LayerError, Tree, Weights, describe
 from funnet.core.arguments import require_arrays, whole_number
 from funnet.core.builtin import every_layer
+from funnet.core.calls import locating
 from funnet.core.compiling import compiled
 from funnet.core.foreign import as_arrays
 from funnet.core.gradients import is_float
 from funnet.core.layer import require_layer
-from funnet.core.locate import locating
 from funnet.core.mode import training
 from funnet.core.objective import example_losses, example_penalties
 from funnet.core.tracers import is_traced

@@ -14,9 +14,8 @@ from funnet.core.paths import by_path, differences, is_under, shapes_by_path
 from funnet.learning.processes import Processes
 from funnet.learning.run import OPTIONAL_ARRAYS, Run, rejoined
 from funnet.learning.storage.entries import Checksum, Entry
-from funnet.learning.storage.reading import Damaged, Tensors, opened, require_format
+from funnet.learning.storage.tensors import Damaged, Tensors, opened, require_format, write
 from funnet.learning.storage.upgrading import upgraded
-from funnet.learning.storage.writing import write
 
 _FORMAT, _RUN, _DIGEST = "funnet.checkpoint", "funnet.run", "funnet.sha256"
 _VERSION = "2"

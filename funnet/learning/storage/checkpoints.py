@@ -16,8 +16,7 @@ from funnet.learning.run import Run, arrays_of, progress_of, rejoined
 from funnet.learning.storage.checkpoint_files import Experiment, read_checkpoint, write_checkpoint
 from funnet.learning.storage.drafts import replacing
 from funnet.learning.storage.locks import Lock
-from funnet.learning.storage.reading import Damaged
-from funnet.learning.storage.writing import writers_of
+from funnet.learning.storage.tensors import Damaged, writers_of
 
 _NAME, _DRAFT = re.compile(r"step-(\d{9,})\.safetensors"), ".checkpoint.part"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT

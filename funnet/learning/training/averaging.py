@@ -18,7 +18,7 @@ from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract, is_float, wide
 from funnet.core.mode import training
 from funnet.core.state import State, is_state, next_state, state_of, with_state
-from funnet.guards.casts import cast_floats
+from funnet.guards.guarded import cast_floats
 from funnet.learning.data import take
 from funnet.learning.run import Run, arrays_of
 from funnet.learning.training.passes import Recipe

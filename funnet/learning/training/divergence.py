@@ -9,7 +9,7 @@ from funnet.core.gradients import is_float
 from funnet.core.objective import objective
 from funnet.core.paths import by_path
 from funnet.display.table import label
-from funnet.guards.casts import cast_floats
+from funnet.guards.guarded import cast_floats
 from funnet.learning.data import Batch, count, slices
 from funnet.learning.run import Diverged, Run
 from funnet.learning.training.passes import Recipe, mode_of

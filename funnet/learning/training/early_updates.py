@@ -17,8 +17,8 @@ from funnet.combinators.stacks import stack
 from funnet.core import Cache, Layer, Tree, Weights
 from funnet.core.builtin import unedited
 from funnet.core.calls import Part
+from funnet.core.channels import Message, message, of_kind, opened, sent
 from funnet.core.gradients import abstract, zero_gradient
-from funnet.core.messages import Message, message, of_kind, opened, sent
 from funnet.core.paths import by_path, is_under, join
 from funnet.core.state import without_state
 from funnet.cpu.kernel import using_kernels

@@ -12,16 +12,15 @@ from jax.sharding import NamedSharding
 
 from funnet.adapters.base import with_bases
 from funnet.core import Layer, Mode, Tree, Weights
+from funnet.core.channels import Message
 from funnet.core.gradients import wide
-from funnet.core.messages import Message
 from funnet.core.mode import training
 from funnet.core.state import Kept, is_state, next_state, state_of, update_state
-from funnet.guards.casts import cast_floats
+from funnet.guards.guarded import cast_floats
 from funnet.learning.backprop import by_example, pass_through
 from funnet.learning.data import Batch, count, take
 from funnet.learning.listening import joined_calls
-from funnet.learning.training.gathering import gathering_in_turn
-from funnet.learning.training.shards import Shards, ways
+from funnet.learning.training.shards import Shards, gathering_in_turn, ways
 from funnet.transforms.native import native
 
 

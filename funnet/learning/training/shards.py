@@ -1,4 +1,10 @@
-"""How each weight is divided among the devices of a mesh, and with it whatever is shaped like that weight."""
+"""How each weight is divided among the devices of a mesh, and gathered again one layer at a time.
+
+Where the axis that divides the batch also divides a weight, each device needs the whole weight for a moment.
+Left alone, XLA gathers every weight at the start of a step, keeps them for the backward pass, and sums all
+the whole gradients at its end. Each device would then hold the model twice. So here each gather is made to
+depend on what its layer is given, and the backward pass goes on only once a gradient is divided again.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,11 +12,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from funnet.core import Tree, Weights, describe
-from funnet.core.gradients import abstract
+from funnet.core import Cache, Layer, Mode, Tree, Weights, describe
+from funnet.core.builtin import unedited
+from funnet.core.channels import opened, sent
+from funnet.core.gradients import abstract, is_float
 from funnet.core.paths import by_path, is_under, join, keys_of
+from funnet.learning.training.calls import with_each_call
 
 Shard: TypeAlias = Callable[[str, jax.ShapeDtypeStruct], PartitionSpec | None]
 """From a weight's path and shape to the axes of the mesh that divide it."""
@@ -99,3 +109,42 @@ def _checked(mesh: Mesh, path: str, like: jax.ShapeDtypeStruct, spec: Any) -> _D
                 "axis, or leave that weight whole with jax.P()"
             )
     return _Division(path, like.shape, tuple(axes))
+
+
+# A repeat's loop already gathers one block at a time, and an embedding needs only the rows that it looks up.
+_LEFT_ALONE = "repeat", "embedding", "lora"
+
+
+def gathering_in_turn(net: Layer, shards: Shards) -> Layer:
+    """`net`, in which each layer with fully sharded weights gathers them just when it needs them."""
+
+    def change(path: str, layer: Layer) -> Layer:
+        if unedited(layer) in _LEFT_ALONE or not shards.needs_gathering(path):
+            return layer
+
+        def held(tree: Weights) -> Weights:
+            return shards.held({path: tree})[path]
+
+        def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+            return layer.forward(held(_after(x, weights)), x, mode)
+
+        def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+            dx, grads = layer.backward(held(_after(dy, weights)), cache, dy)
+            grads, messages = opened(grads)
+            grads = held(grads)
+            return _after(grads, dx), sent(grads, messages)
+
+        return layer.replace(forward=forward, backward=backward)
+
+    return with_each_call(net, change)
+
+
+def _after(earlier: Tree, tree: Tree) -> Tree:
+    """`tree`, which XLA cannot compute before `earlier`.
+
+    It is chosen by a test that every float passes, though XLA cannot tell. `lax.optimization_barrier` would
+    say the same, but JAX 0.10 drops that too soon on the CPU.
+    """
+    firsts = [leaf[(0,) * leaf.ndim] for leaf in jax.tree.leaves(earlier) if is_float(leaf) and leaf.size]
+    is_ready = jnp.array([(first == first) | (first != first) for first in firsts], bool).all()
+    return jax.tree.map(lambda leaf: jnp.where(is_ready, leaf, 0) if is_float(leaf) else leaf, tree)

@@ -1,5 +1,6 @@
 """The run that a call of `train` starts from: a new one, the one to resume, or a checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +11,22 @@ from funnet.adapters.base import without_bases
 from funnet.core import Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract
-from funnet.core.paths import differences, nested_as, shapes_by_path
-from funnet.learning.run import Run, arrays_of, map_arrays, new_run, with_arrays, with_averaged
+from funnet.core.paths import by_path, differences, nested_as, replaced, shapes_by_path
+from funnet.learning.run import (
+    Run,
+    arrays_of,
+    map_arrays,
+    new_run,
+    with_arrays,
+    with_averaged,
+    with_hyperparameters,
+)
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import average_dtype, first_average
 from funnet.learning.training.devices import Devices
-from funnet.learning.training.hyperparameters import with_new_hyperparameters
 from funnet.learning.training.optimizers import first_state
 from funnet.learning.training.passes import Recipe
+from funnet.learning.transfers import whole_on_host
 
 
 def shapes_of_a_run(recipe: Recipe, given: Run, devices: Devices) -> Run:
@@ -81,3 +90,30 @@ def _widened_shape(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 def _with_sharding(like: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+
+def with_new_hyperparameters(
+    run: Run, optimizer: Any, weights: Weights, placed: Callable[[Tree], Tree]
+) -> Run:
+    """`run`, with each number that this optimiser sets otherwise than the one that `run` was trained with.
+
+    The others stay as the state has them, since a schedule or the user may have changed them there.
+    """
+    if not (held := _among(run.optimizer_state)):
+        return run
+    first = {path: whole_on_host(value) for path, value in _first(optimizer, weights).items()}
+    old, new = run._hyperparameters, {path: value.tolist() for path, value in first.items()}
+    changed = {
+        path: placed(first[path].astype(held[path].dtype)) for path in held if old.get(path) != new[path]
+    }
+    return with_hyperparameters(run, replaced(run.optimizer_state, changed), new)
+
+
+@compiled(fixed=1)
+def _first(optimizer: Any, weights: Weights) -> dict[str, Any]:
+    """Compiled, this makes none of the rest of the state."""
+    return _among(optimizer.init(weights))
+
+
+def _among(state: Tree) -> dict[str, Any]:
+    return {path: leaf for path, leaf in by_path(state).items() if "hyperparams" in path.split("/")[:-1]}

@@ -18,10 +18,10 @@ from funnet.core.objective import penalties_in
 from funnet.core.state import Kept, is_state, update_state
 from funnet.learning.data import Batch, count
 from funnet.learning.training.averaging import next_average
+from funnet.learning.training.chunks import Rows, is_rows
 from funnet.learning.training.early_updates import EarlyUpdates
 from funnet.learning.training.optimizers import Objective, updated
 from funnet.learning.training.passes import Pass, Recipe, accumulated, mode_of, one_pass
-from funnet.learning.training.rows import Rows, is_rows
 from funnet.ops.ordering import all_at_once
 
 # Reading a program's text takes as long as many steps, so the answer lasts as long as the program does.
