@@ -37,7 +37,10 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     """Most tests compile much and run little, so their machine code is left unoptimised."""
-    configure("jax_disable_most_optimizations", not item.get_closest_marker("long"))
+    is_quick = not item.get_closest_marker("long")
+    if is_quick != jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # The other kind of code rounds differently.
+    configure("jax_disable_most_optimizations", is_quick)
 
 
 @pytest.fixture(autouse=True)

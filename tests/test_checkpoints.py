@@ -48,7 +48,6 @@ def interrupt(monkeypatch):
 
 @pytest.mark.long
 def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
-    jax.clear_caches()  # Other tests compile the same run unoptimised, which rounds differently.
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["funnet"])  # Importing takes longer than the rest of a child's life.

@@ -1,4 +1,4 @@
-"""A run of training as data, and every way to make or change one. The errors of `train` carry one."""
+"""A run of training as data, and how its steps are counted. The errors of `train` carry one."""
 
 import itertools
 import math
@@ -165,27 +165,6 @@ def losses_by_span(run: Run) -> dict[tuple[int, int], float]:
     if run.position.steps:
         losses[run.steps] = running_loss(run.position)
     return dict(zip(itertools.pairwise([0, *losses]), losses.values(), strict=True))
-
-
-def with_hyperparameters(run: Run, optimizer_state: Tree, injected: Mapping[str, Any]) -> Run:
-    """`run`, with the state of an optimiser that was made with these numbers."""
-    return replace(run, optimizer_state=optimizer_state, _hyperparameters=injected)
-
-
-def with_best(run: Run, weights: Weights) -> Run:
-    """`run`, whose last entry is the best so far, and was made with these weights."""
-    return replace(run, best=run.history[-1], best_weights=weights)
-
-
-def with_best_measured(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
-    """`run`, whose best entry has these new figures."""
-    assert run.best is not None
-    return replace(run, best=replace(run.best, validation_loss=validation_loss, metrics=metrics))
-
-
-def with_averaged(run: Run, weights: Weights) -> Run:
-    """`run`, with these averaged weights. They follow from its other arrays, so they are not among them."""
-    return replace(run, averaged_weights=weights)
 
 
 # The field of a run for each of its trees of arrays. The names are those in a checkpoint.

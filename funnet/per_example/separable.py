@@ -1,11 +1,10 @@
 """Whether each example has a gradient of its own. It has none if a layer lets one example affect another."""
 
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -49,17 +48,42 @@ def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None
             reason = f"its batch statistics tie the examples together, {_NO_OWN_GRADIENT}; {advice}"
             raise LayerError(reason, place.path, place.name)
 
-    def objection_to(call: Call) -> str | None:
+    @cache
+    def objection_to(call: _Call) -> str | None:
         own, given = call.arguments.tree
-        return (
-            _objection(call.layer, own, given, call.is_training) if batch_of(given) == batch_of(x) else None
-        )
+        is_batched = batch_of(given) == batch_of(x)
+        return _objection(call.layer, own, given, call.is_training) if is_batched else None
 
+    def fault_of(place: Place) -> str | None:
+        return next(filter(None, map(objection_to, calls[place.number])), None)
+
+    # Only the outermost count, since inside a `wire` the axes may be in any order. Parts take the blame.
     unknown = [place for place in every if not is_plain_builtin(place.layer)]
-    if fault := _first_fault(unknown, calls, objection_to):
-        place, reason = fault
-        raise LayerError(reason, place.path, place.name)
+    for outer in unknown:
+        if not any(outer.number in other.inside for other in unknown) and fault_of(outer):
+            place = next(each for each in unknown if each.number >= outer.inside.start and fault_of(each))
+            raise LayerError(str(fault_of(place)), place.path, place.name)
     _PASSED[net].add(signature)
+
+
+class _Call(NamedTuple):
+    """A layer, and the shapes of its weights and its input."""
+
+    layer: Layer
+    arguments: ShapeTree
+    is_training: bool
+
+
+def _calls_in(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, list[_Call]]:
+    """The calls of each layer, by the number of its place."""
+    calls: dict[int, list[_Call]] = defaultdict(list)
+
+    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        calls[place.number].append(_Call(place.layer, ShapeTree.of((weights, x)), mode.training))
+        return call(layer, "forward", weights, x, mode)
+
+    jax.eval_shape(intercepted(net, forward, under_rules), weights, x, mode)
+    return calls
 
 
 def _is_batch_norm(layer: Layer) -> bool:
@@ -103,10 +127,10 @@ def _objection(layer: Layer, weights: Weights, x: Tree, is_training: bool) -> st
 
 def _results(layer: Layer, mode: Callable[[], Mode], weights: Weights, x: Tree, dy: Tree) -> _Results:
     def there_and_back(layer: Layer) -> Any:
-        y, cache = Part(layer).forward(weights, x, mode())
-        cache = map_notes(cache, PenaltyNote, lambda note: replace(note, dvalues=jnp.ones_like(note.values)))
-        dx, grads = Part(layer).unchecked_backward(weights, cache, as_gradient(dy, y))
-        return (y, dx, [note.values.T for note in notes_in(cache, PenaltyNote)]), *opened(grads)
+        y, kept = Part(layer).forward(weights, x, mode())
+        kept = map_notes(kept, PenaltyNote, lambda note: replace(note, dvalues=jnp.ones_like(note.values)))
+        dx, grads = Part(layer).unchecked_backward(weights, kept, as_gradient(dy, y))
+        return (y, dx, [note.values.T for note in notes_in(kept, PenaltyNote)]), *opened(grads)
 
     by_example, grads, _ = there_and_back(layer)
     each = ExampleGradients(grads, there_and_back(showing_products(layer))[2], batch_of(x))
@@ -174,45 +198,6 @@ def _differ(a: np.ndarray, b: np.ndarray, tolerance: float, floor: float = 0) ->
 
 def _length(array: Any) -> float:
     return float(np.linalg.norm(np.asarray(array).astype(np.complex128).ravel()))
-
-
-class Call(NamedTuple):
-    """A layer, and the shapes of its weights and its input."""
-
-    layer: Layer
-    arguments: ShapeTree
-    is_training: bool
-
-
-def _calls_in(net: Layer, weights: Weights, x: Tree, mode: Mode) -> dict[int, list[Call]]:
-    """The calls of each layer, by the number of its place."""
-    calls: dict[int, list[Call]] = defaultdict(list)
-
-    def forward(place: Place, layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        calls[place.number].append(Call(place.layer, ShapeTree.of((weights, x)), mode.training))
-        return call(layer, "forward", weights, x, mode)
-
-    jax.eval_shape(intercepted(net, forward, under_rules), weights, x, mode)
-    return calls
-
-
-def _first_fault(
-    suspects: Sequence[Place], calls: Mapping[int, Sequence[Call]], objection: Callable[[Call], str | None]
-) -> tuple[Place, str] | None:
-    """The layer to blame and the reason, if a call of one of the outermost suspects meets an objection.
-
-    Only the outermost count, since inside a `wire` the axes may be in any order. Their parts take the blame.
-    """
-    tried = functools.cache(objection)
-
-    def fault_of(place: Place) -> str | None:
-        return next(filter(None, [tried(each) for each in calls[place.number]]), None)
-
-    for outer in suspects:
-        if not any(outer.number in other.inside for other in suspects) and fault_of(outer):
-            place = next(each for each in suspects if each.number >= outer.inside.start and fault_of(each))
-            return place, str(fault_of(place))
-    return None
 
 
 def _random_weight(rng: np.random.Generator, like: Any) -> Any:

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,9 +23,6 @@ from funnet.learning.run import (
     after_epoch,
     at_place,
     running_loss,
-    with_averaged,
-    with_best,
-    with_best_measured,
 )
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import averaged_weights
@@ -96,7 +94,7 @@ class Loop:
         if self._watch.average is None:
             return run
         x = abstract(self._feed.first_batch[0])
-        return with_averaged(run, averaged_weights(self._recipe.net, run, self._watch.average, x))
+        return replace(run, averaged_weights=averaged_weights(self._recipe.net, run, self._watch.average, x))
 
     def _is_finished(self) -> bool:
         progress = self._stepper.progress
@@ -164,12 +162,17 @@ class Loop:
             weights = run.weights if watch.average is None else run.averaged_weights
             best_weights = run.best_weights
         with self._processes.sharing_errors(), self._signals.released():
-            if self._is_best_stale:  # The validation data or the metrics may have changed since.
-                progress = with_best_measured(progress, *_validate(self._recipe, best_weights, watch))
+            if self._is_best_stale and progress.best:  # The validation data or the metrics may have changed.
+                loss, metrics = _validate(self._recipe, best_weights, watch)
+                progress = replace(
+                    progress, best=replace(progress.best, validation_loss=loss, metrics=metrics)
+                )
             progress = after_entry(progress, *_validate(self._recipe, weights, watch))
             is_best = watch.score is not None and _is_best(progress, watch)
         if watch.score is not None and self._processes.broadcast(is_best):
-            progress = with_best(progress, self._devices.placed(weights))
+            progress = replace(
+                progress, best=progress.history[-1], best_weights=self._devices.placed(weights)
+            )
         self._stepper.progress = after_epoch(progress) if ends_an_epoch else progress
         self._is_best_stale = False
 

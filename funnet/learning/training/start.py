@@ -1,6 +1,7 @@
 """The run that a call of `train` starts from: a new one, the one to resume, or a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,15 +13,7 @@ from funnet.core import Tree, Weights
 from funnet.core.compiling import compiled
 from funnet.core.gradients import abstract
 from funnet.core.paths import by_path, differences, nested_as, replaced, shapes_by_path
-from funnet.learning.run import (
-    Run,
-    arrays_of,
-    map_arrays,
-    new_run,
-    with_arrays,
-    with_averaged,
-    with_hyperparameters,
-)
+from funnet.learning.run import Run, arrays_of, map_arrays, new_run, with_arrays
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import average_dtype, first_average
 from funnet.learning.training.devices import Devices
@@ -48,7 +41,7 @@ def first_run(
     run = store.restored(like)
     is_restored = run is not like and (run.steps, len(run.history)) > (given.steps, len(given.history))
     if not is_restored:
-        run = with_averaged(given, None) if given.steps else new_run(given.weights, None)
+        run = replace(given, averaged_weights=None) if given.steps else new_run(given.weights, None)
         run = map_arrays(lambda tree: devices.placed(jax.tree.map(_definite, tree)), run)
         state = run.optimizer_state if run.steps else devices.placed(_new_state(recipe, run.weights))
         run = with_arrays(run, optimizer_state=nested_as(like.optimizer_state, state))
@@ -106,7 +99,7 @@ def with_new_hyperparameters(
     changed = {
         path: placed(first[path].astype(held[path].dtype)) for path in held if old.get(path) != new[path]
     }
-    return with_hyperparameters(run, replaced(run.optimizer_state, changed), new)
+    return replace(run, optimizer_state=replaced(run.optimizer_state, changed), _hyperparameters=new)
 
 
 @compiled(fixed=1)
