@@ -13,7 +13,7 @@ import numpy as np
 import funnet as fn
 import oracles
 from funnet.layers import activations, batch_norm, norms, through_time
-from funnet.learning.training import rows
+from funnet.learning.training import chunks
 from funnet.ops import attention, convolution, dense, ordering, per_example, pooling
 from funnet.ops.origins import Block
 from funnet.ops.window import Window
@@ -374,7 +374,7 @@ def gather_case(draw):
     data = draw.values(max(draw.size(), 1), max(draw.size(784), 1))
     numbers = draw.rng.integers(len(data), size=draw.size(300))
     head, body = np.split(data.ravel(), [draw.rng.integers(16)])
-    yield rows.gather_rows, (numbers, head, body), dict(width=data.shape[1]), data[numbers]
+    yield chunks.gather_rows, (numbers, head, body), dict(width=data.shape[1]), data[numbers]
 
 
 def block_case(draw):

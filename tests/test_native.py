@@ -242,8 +242,8 @@ def test_built_ins_get_the_kernels_however_they_are_wrapped(name):
 
 def test_vmap_does_not_call_a_kernel_for_each_element():
     weights, x, dy = arguments(DENSE, normal(2, 4))
-    each = jax.vmap(by_hand(fn.native(DENSE), TRAINING), (None, None, 0))
-    assert kernels_in(each, weights, x, jnp.stack([dy, dy])) == []
+    each = jax.vmap(by_hand(fn.native(DENSE), TRAINING), (None, 0, 0))
+    assert kernels_in(each, weights, jnp.stack([x, x]), jnp.stack([dy, dy])) == []
 
 
 def test_a_combinator_whose_rebuild_is_wrong_still_computes_what_it_did():
