@@ -1,5 +1,7 @@
 """`generate`, against running the network on each whole sequence again."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,10 @@ def adapted(net):
 
 
 BLOCK = fn.residual(fn.rms_norm() >> LLAMA) >> fn.residual(fn.layer_norm() >> GATED)
+LINEAR = fn.dense(WIDTH, bias=False)
+TRANSPOSED = LINEAR.replace(
+    forward=lambda w, x, mode: (jax.linear_transpose(partial(LINEAR, w), x)(x)[0], ())
+)
 QUICK = {
     "llama": fn.tied(fn.embedding(VOCABULARY, WIDTH), fn.repeat(BLOCK, 2) >> fn.dense(WIDTH)),
     "recurrent": language(fn.lstm(WIDTH), fn.last_step(), fn.lift(jnp.sin)),
@@ -95,6 +101,12 @@ OTHERS = {
         fn.lift(lambda x: x.swapaxes(0, 1).reshape(-1, WIDTH).reshape(-1, len(x), WIDTH).swapaxes(0, 1)),
         fn.lift(lambda x: jax.vmap(jax.vmap(lambda row: row[::-1] / jnp.linalg.norm(row)))(x)),
     ),
+    "code that JAX traces otherwise for one step": language(
+        fn.lift(jnp.vectorize(lambda value: jnp.sin(2 * value))),
+        fn.lift(lambda x: x + jnp.tile(TABLE[0], (*x.shape[:2], 1))),
+        CAUSAL,
+    ),
+    "a transposed layer": language(CAUSAL, TRANSPOSED),
     "automatic": fn.automatic(language(fn.residual(LLAMA))),
     "native": fn.native(language(fn.conv1d(WIDTH, 2, padding=(1, 0)), fn.relu(), fn.residual(LLAMA))),
 }
@@ -193,6 +205,8 @@ REFUSED = {
     "it fails on .. prompts": fn.wire(lambda x: x + TABLE[None, :9][:, : x.shape[1]]),
     "uses the number of the steps": fn.lift(lambda x: x / x.shape[1] ** 0.5),
     "number of the": fn.lift(lambda x: x if x.shape[1] > 1 else -x),
+    "or of the examples": fn.lift(lambda x: x if len(x) == 1 else -x),
+    "the number of the steps or": fn.lift(lambda x: -x if 1 < x.shape[1] < 6 else x),
     "uses the number": fn.lift(lambda x: x * np.full((1, 1, WIDTH), len(x), "float32")),
     "cumsum works across": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
     "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),

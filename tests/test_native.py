@@ -240,6 +240,33 @@ def test_built_ins_get_the_kernels_however_they_are_wrapped(name):
     assert_close(everything(fast, TRAINING)(*args), everything(net, TRAINING)(*args))
 
 
+def transposed(weights, x, dy):
+    """The backward of a linear layer."""
+    [dx] = jax.linear_transpose(lambda x: LINEAR(weights, x), x)(dy)
+    return dx, jax.linear_transpose(lambda weights: LINEAR(weights, x), weights)(dy)[0]
+
+
+LINEAR = fn.dense(4, bias=False)
+TRANSPOSING = {
+    "a layer": fn.Layer(LINEAR.init, lambda weights, x, mode: (LINEAR(weights, x), x), transposed),
+    "a rule": fn.swap_backward(
+        LINEAR,
+        lambda weights, seen, dy: (
+            jax.linear_transpose(lambda x: seen.forward(weights, x, seen.mode)[0], seen.x)(dy)[0],
+            seen.backward(weights, dy)[1],
+        ),
+        path="",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSING)
+def test_a_user_s_code_may_transpose_a_built_in(name):
+    weights, x, dy = arguments(LINEAR, normal(2, 4))
+    _, (dx, grads), _ = everything(fn.native(TRANSPOSING[name]), TRAINING)(weights, x, dy)
+    assert_close((dx, grads), (dy @ weights["kernel"].T, {"kernel": x.T @ dy}))
+
+
 def test_vmap_does_not_call_a_kernel_for_each_element():
     weights, x, dy = arguments(DENSE, normal(2, 4))
     each = jax.vmap(by_hand(fn.native(DENSE), TRAINING), (None, 0, 0))

@@ -143,6 +143,13 @@ def test_every_caller_refuses_a_softmax_and_takes_a_log_softmax(loss_of):
     assert loss_of(fn.softmax(), of_the_log, data) == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_sum_of_no_terms_gives_no_warning():
+    net, x = fn.lift(lambda x: x + x[:, :0].sum(axis=1, keepdims=True)), np.zeros((2, 4), np.float32)
+    loss = fn.mean_loss(net, (), (x, np.zeros(2, int)), fn.softmax_cross_entropy())
+    assert loss == pytest.approx(np.log(4))
+
+
 def test_a_softmax_on_padded_steps_is_refused():
     x = fn.Padded.stack([LOGITS, LOGITS[:2]])
     with pytest.raises(fn.LayerError, match="takes logits"):

@@ -77,7 +77,8 @@ def _limits(step: Any, operands: list[Bounds]) -> tuple[float, float]:
     if name in ("concatenate", "select_n"):
         values = np.array(ends[1:] if name == "select_n" else ends)
     elif name == "reduce_sum":
-        values = np.array(ends) * (step.invars[0].aval.size // max(step.outvars[0].aval.size, 1))
+        terms = step.invars[0].aval.size // max(step.outvars[0].aval.size, 1)
+        values = np.array(ends if terms else [(0, 0)]) * terms
     elif name in _MONOTONIC and not (name == "div" and operands[1].low <= 0):
         with np.errstate(all="ignore"):
             values = np.array([_MONOTONIC[name](*corner) for corner in itertools.product(*ends)])

@@ -7,7 +7,7 @@ in its place. Anywhere else it is just that function, so it can be exported, sha
 import functools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 import jax
@@ -29,6 +29,18 @@ def using_kernels(*arrays: Tree) -> AbstractContextManager[Any]:
     if _INSTRUCTION_SET.value == "":
         return using_xla()
     return _INSTRUCTION_SET(library.choice().instruction_set if suit_the_kernels(*arrays) else None)
+
+
+def with_kernels(run: Callable[[], Tree], *arrays: Tree) -> Tree:
+    """`run()` inside `using_kernels` or, if it fails there, on XLA.
+
+    A user's code may do something to an operation that JAX cannot do to a kernel, such as transposing it.
+    """
+    if _INSTRUCTION_SET.value != "":
+        with suppress(Exception), using_kernels(*arrays):
+            return run()
+    with using_xla():
+        return run()
 
 
 def using_xla() -> AbstractContextManager[Any]:

@@ -126,6 +126,8 @@ class Reader:
             stride = fact * math.prod(array.aval.shape[self._axes(array)[0] + 1 :])
             is_whole = stride % later == 0 and size * later % (stride * self.size) == 0
             return stride // later if is_whole and operation.params["dimensions"] is None else across
+        if name == "tile" and operation.invars[0].aval.shape[axes[0]] == 1:
+            return fact
         # A slice changes the axis's size, and random numbers are new for each place along it.
         return fact if given == {size} or name in _RESHAPING else across
 

@@ -18,7 +18,7 @@ from funnet.core.layer import require_layer
 from funnet.core.mode import require_key
 from funnet.core.state import Static
 from funnet.core.tracers import known
-from funnet.cpu.kernel import using_kernels
+from funnet.cpu.kernel import with_kernels
 from funnet.cpu.library import choice
 from funnet.generation.past import Past, updated, with_room
 from funnet.generation.refusing import most_steps, require_stepping
@@ -121,11 +121,12 @@ def _decode(
     `kernels` is here so that a change compiles anew.
     """
     net, weights, (batch, columns) = simplified(net), simplified_weights(net, weights), ids.shape
-    require_stepping(net, abstract(weights))
+    require_stepping(net, abstract(weights), batch)
 
-    def logits_after(ids: jax.Array, past: Past) -> jax.Array:
-        with using_kernels():
-            return _last_logits(stepping(net, past, is_last=True)(weights, ids))
+    def read(ids: jax.Array, *earlier: Any) -> tuple[jax.Array, list[Tree]]:
+        """The logits after these ids, and what the layers remember of them."""
+        past = Past(first, *earlier)
+        return _last_logits(stepping(net, past, is_last=True)(weights, ids)), past.new
 
     def has_stopped(progress: _Progress) -> jax.Array:
         return jnp.isin(progress.tokens[:, progress.length - 1], stops)
@@ -133,14 +134,14 @@ def _decode(
     def step(progress: _Progress) -> _Progress:
         length, tokens, memory, saw_nan = progress
         latest, column, is_over = tokens[:, length - 1], columns + length - 1, has_stopped(progress)
-        logits = logits_after(latest[:, None], past := Past(first, column, memory))
+        logits, new = with_kernels(lambda: read(latest[:, None], column, memory))
         tokens = tokens.at[:, length].set(jnp.where(is_over, latest, sampler(logits, length)))
         saw_nan |= (has_no_choice(logits) & ~is_over).any()
-        return _Progress(length + 1, tokens, updated(memory, past.new, column), saw_nan)
+        return _Progress(length + 1, tokens, updated(memory, new, column), saw_nan)
 
-    logits = logits_after(ids, past := Past(first))
+    logits, new = with_kernels(lambda: read(ids))
     tokens = jnp.zeros((batch, room), jnp.int32).at[:, 0].set(sampler(logits, 0))
-    start = _Progress(jnp.int32(1), tokens, with_room(past.new, columns + room), has_no_choice(logits).any())
+    start = _Progress(jnp.int32(1), tokens, with_room(new, columns + room), has_no_choice(logits).any())
     end = jax.lax.while_loop(lambda now: (now.length < steps) & ~has_stopped(now).all(), step, start)
     return end.tokens[:, jnp.minimum(jnp.arange(room), end.length - 1)], end.saw_nan, Static(logits.shape[-1])
 

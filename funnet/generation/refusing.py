@@ -15,7 +15,7 @@ from funnet.core.builtin import unedited
 from funnet.core.calls import locating
 from funnet.core.programs import shapes_in
 from funnet.cpu.kernel import using_xla
-from funnet.generation.crossing import IN_ORDER, LAST_STEP, Crossing, Reader
+from funnet.generation.crossing import IN_ORDER, LAST_STEP, Reader
 from funnet.generation.past import CANNOT
 from funnet.generation.stepping import RECURRENT, reach_of
 from funnet.guards.inputs import is_pair
@@ -34,22 +34,29 @@ def most_steps(net: Layer) -> tuple[int, str] | None:
     return min(((place.layer.settings["length"], place.path) for place in tables), default=None)
 
 
-def require_stepping(net: Layer, weights: Weights) -> None:
-    """Refuse a layer that might give other results step by step than on a whole sequence at once."""
-    short = _traced(net, weights, 2, 1)
-    batch, length = itertools.islice(_primes_apart_from(shapes_in(short.jaxpr)), 2)
+def require_stepping(net: Layer, weights: Weights, prompts: int) -> None:
+    """Refuse a layer that might give other results on one step of these prompts than on a whole sequence."""
+    shorts = _traced(net, weights, prompts, 1), _traced(net, weights, 1, 2)
+    batch, length = itertools.islice(_primes_apart_from(shapes_in(shorts[0].jaxpr)), 2)
     try:
         long = _traced(net, weights, batch, length)
     except LayerError as error:
         reason = f"{CANNOT}: it fails on {batch} prompts of {length} steps: {error.reason}"
         raise LayerError(reason, error.path, error.name) from error
-    steps, prompts = Reader("steps", 1, length).read(long), Reader("examples", 0, batch).read(long)
-    changed = sorted(steps.uses ^ Reader("steps", 1, length).read(short).uses)
-    counting = [Crossing("it uses the number of the steps or of the examples", use[0]) for use in changed]
-    for reason, scopes in steps.crossings + prompts.crossings + counting:
-        numbers = [int(scope.partition("_")[0]) for scope in scopes.split(_SCOPE)[1:]]
-        place = places(net)[min(numbers, default=-1)]  # Parts come first, so that is the innermost.
+    steps, *others = (Reader("steps", 1, length).read(program) for program in (long, *shorts))
+    crossings = steps.crossings + Reader("examples", 0, batch).read(long).crossings
+    faults = [(_innermost(scopes), reason) for reason, scopes in crossings]
+    uses = [{(_innermost(use[0]), use[1:]) for use in each.uses} for each in (steps, *others)]
+    for number, _ in sorted(set.union(*uses) - set.intersection(*uses)):
+        faults.append((number, "it uses the number of the steps or of the examples"))
+    for number, reason in faults:
+        place = places(net)[number]
         raise LayerError(f"{CANNOT}: {reason}; {_LEAVE_IT}", place.path, place.name)
+
+
+def _innermost(scopes: str) -> int:
+    """The number of the place that an operation stands in. Parts come before their combinators."""
+    return min((int(scope.partition("_")[0]) for scope in scopes.split(_SCOPE)[1:]), default=-1)
 
 
 def _traced(net: Layer, weights: Weights, batch: int, length: int) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.adapters.lora import merged_bases, with_wide_tables
-from funnet.analysis.rule_state import parted
+from funnet.analysis.editing import parted
 from funnet.combinators.recurrence import recurrence
 from funnet.combinators.wrappers import wrapper
 from funnet.core import Cache, Layer, Mode, Tree, Weights

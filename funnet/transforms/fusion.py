@@ -21,7 +21,7 @@ from funnet.core.gradients import ShapeTree
 from funnet.core.paths import join
 from funnet.core.state import Static, Wrapped, record
 from funnet.core.wrapping import wrap
-from funnet.cpu.kernel import suit_the_kernels, using_kernels
+from funnet.cpu.kernel import suit_the_kernels, using_kernels, with_kernels
 from funnet.guards.guarded import casting, checked_dy
 from funnet.guards.inputs import is_array
 from funnet.guards.showing import is_showing, showing
@@ -53,12 +53,10 @@ def on_kernels(layer: Layer) -> Layer:
     """`layer`, whose operations run on the kernels whenever its weights and its `x` or `dy` suit them."""
 
     def around_forward(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        with using_kernels(weights, x):
-            return forward(weights, x, mode)
+        return with_kernels(lambda: forward(weights, x, mode), weights, x)
 
     def around_backward(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        with using_kernels(weights, dy):
-            return backward(weights, cache, dy)
+        return with_kernels(lambda: backward(weights, cache, dy), weights, dy)
 
     return wrap(
         layer, around_forward, around_backward, plain=layer.plain if layer.parts else layer.plain or layer

@@ -1,10 +1,11 @@
 """`native`: a network whose operations run on the C++ kernels."""
 
 import dataclasses
+import functools
 
 from funnet.core import Layer
 from funnet.core.builtin import marked, unedited
-from funnet.core.layer import require_layer
+from funnet.core.layer import Inside, require_layer, with_inside
 from funnet.cpu import library
 from funnet.transforms.fusion import fused, on_kernels
 
@@ -30,7 +31,7 @@ def native(net: Layer) -> Layer:
 
 def _rewritten(layer: Layer) -> Layer:
     if (inside := layer._inside) is not None:
-        return inside.again(_rewritten(inside.layer))
+        return _wrapped_again(inside, _rewritten(inside.layer))
     kind, rebuild = unedited(layer), layer.rebuild
     parts = {key: _rewritten(part) for key, part in layer.parts.items()}
     if kind and rebuild:
@@ -38,3 +39,9 @@ def _rewritten(layer: Layer) -> Layer:
     # A user's combinator runs as it was made, so that no result depends on its `rebuild` being right.
     changed = dataclasses.replace(on_kernels(layer), parts=parts)
     return marked(changed, kind, layer.settings) if kind else changed
+
+
+def _wrapped_again(inside: Inside, layer: Layer) -> Layer:
+    """`layer` under its rule or tap, whose own code is on the kernels too."""
+    again = functools.partial(_wrapped_again, inside)
+    return with_inside(on_kernels(inside.again(layer)), Inside(layer, again, inside.by))

@@ -14,8 +14,7 @@ from funnet.core.paths import by_path
 from funnet.learning.processes import Processes
 from funnet.learning.run import Run, arrays_of, progress_of, rejoined
 from funnet.learning.storage.checkpoint_files import Experiment, read_checkpoint, write_checkpoint
-from funnet.learning.storage.drafts import replacing
-from funnet.learning.storage.locks import Lock
+from funnet.learning.storage.files import Lock, replacing
 from funnet.learning.storage.tensors import Damaged, writers_of
 
 _NAME, _DRAFT = re.compile(r"step-(\d{9,})\.safetensors"), ".checkpoint.part"

@@ -14,7 +14,7 @@ from funnet.core import Weights, describe
 from funnet.core.arguments import require_arrays, require_flag
 from funnet.core.foreign import as_arrays
 from funnet.core.paths import by_path, differences, is_under, join, shapes_by_path
-from funnet.learning.storage.drafts import replacing
+from funnet.learning.storage.files import replacing
 from funnet.learning.storage.tensors import Damaged, opened, require_format, write
 
 _FORMAT, _VERSION = "funnet.format", "1"

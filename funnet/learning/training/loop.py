@@ -27,13 +27,12 @@ from funnet.learning.run import (
 from funnet.learning.storage.checkpoints import Checkpoints
 from funnet.learning.training.averaging import averaged_weights
 from funnet.learning.training.devices import Devices
-from funnet.learning.training.feed import Feed
+from funnet.learning.training.feed import Feed, Supply
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.plan import Budget, Watch
 from funnet.learning.training.progress import progress_bar, report_entry
 from funnet.learning.training.signals import Signals, Terminated
 from funnet.learning.training.stepper import Stepper
-from funnet.learning.training.supply import Supply
 from funnet.learning.transfers import is_scattered
 
 

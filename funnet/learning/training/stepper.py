@@ -18,6 +18,7 @@ from funnet.learning.evaluation.evaluate import explain_nan, require_fit
 from funnet.learning.run import Run, Step, after_steps, arrays_of, with_arrays
 from funnet.learning.training.devices import Devices
 from funnet.learning.training.divergence import diverged
+from funnet.learning.training.feed import Placed, Supply
 from funnet.learning.training.optimizers import is_cheap
 from funnet.learning.training.passes import Recipe
 from funnet.learning.training.signals import Signals
@@ -30,7 +31,6 @@ from funnet.learning.training.steps import (
     steps_in_place,
     suits_a_loop,
 )
-from funnet.learning.training.supply import Placed, Supply
 
 # A compiled call cannot be interrupted or report progress, so calls are sized to take about this long.
 _SECONDS_A_CALL = 0.5
