@@ -190,6 +190,11 @@ def in_the_second_turn(x):
     return jax.lax.scan(turn, (x, x), length=2)[0][0]
 
 
+def at_most_64_steps(x):
+    assert x.shape[1] <= 64
+    return x
+
+
 REFUSED = {
     "causal=True": fn.attention(2),
     "from a memory": fn.branch(fn.identity(), fn.tanh()) >> CAUSAL,
@@ -207,6 +212,8 @@ REFUSED = {
     "number of the": fn.lift(lambda x: x if x.shape[1] > 1 else -x),
     "or of the examples": fn.lift(lambda x: x if len(x) == 1 else -x),
     "the number of the steps or": fn.lift(lambda x: -x if 1 < x.shape[1] < 6 else x),
+    "number of the steps or of": fn.lift(lambda x: -x if x.shape[1] > 70 else x),
+    "fails on .* AssertionError": fn.lift(at_most_64_steps),
     "uses the number": fn.lift(lambda x: x * np.full((1, 1, WIDTH), len(x), "float32")),
     "cumsum works across": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
     "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),

@@ -121,7 +121,7 @@ def _decode(
     `kernels` is here so that a change compiles anew.
     """
     net, weights, (batch, columns) = simplified(net), simplified_weights(net, weights), ids.shape
-    require_stepping(net, abstract(weights), batch)
+    require_stepping(net, abstract(weights), batch, columns + room)
 
     def read(ids: jax.Array, *earlier: Any) -> tuple[jax.Array, list[Tree]]:
         """The logits after these ids, and what the layers remember of them."""

@@ -1,7 +1,6 @@
 """Whether a network can take a sequence one step at a time, as its traced program shows."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -34,10 +33,12 @@ def most_steps(net: Layer) -> tuple[int, str] | None:
     return min(((place.layer.settings["length"], place.path) for place in tables), default=None)
 
 
-def require_stepping(net: Layer, weights: Weights, prompts: int) -> None:
+def require_stepping(net: Layer, weights: Weights, prompts: int, longest: int) -> None:
     """Refuse a layer that might give other results on one step of these prompts than on a whole sequence."""
     shorts = _traced(net, weights, prompts, 1), _traced(net, weights, 1, 2)
-    batch, length = itertools.islice(_primes_apart_from(shapes_in(shorts[0].jaxpr)), 2)
+    sizes = {size for shape in shapes_in(shorts[0].jaxpr) for size in shape if size}
+    batch = _prime_apart_from(sizes, 37)
+    length = _prime_apart_from(sizes | {batch}, longest)
     try:
         long = _traced(net, weights, batch, length)
     except LayerError as error:
@@ -73,6 +74,8 @@ def _traced(net: Layer, weights: Weights, batch: int, length: int) -> Any:
                 return layer.forward(weights, x, mode)
             except AttributeError as error:  # It may have been written for `Padded` alone.
                 raise LayerError(f"{CANNOT}: it fails with {quote(error)}; {_PLAIN}") from error
+            except AssertionError as error:
+                raise LayerError(quote(error)) from error
 
     def logits(weights: Weights, ids: jax.Array) -> Tree:
         y = locating(intercepted(net, forward))(weights, checkpoint_name(ids, IN_ORDER))
@@ -96,11 +99,10 @@ def _stand_in(original: Layer, layer: Layer, weights: Weights, x: Tree, sizes: t
     return checkpoint_name(y, LAST_STEP if kind == "last_step" else IN_ORDER)
 
 
-def _primes_apart_from(shapes: list[tuple[int, ...]]) -> Iterator[int]:
-    """The primes that divide none of these sizes."""
-    sizes = {size for shape in shapes for size in shape if size}
-    primes = (n for n in itertools.count(37) if all(n % divisor for divisor in range(2, n)))
-    return (prime for prime in primes if all(size % prime for size in sizes))
+def _prime_apart_from(sizes: set[int], least: int) -> int:
+    """The first prime from `least` on that divides none of these sizes."""
+    primes = (n for n in itertools.count(least) if all(n % divisor for divisor in range(2, n)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))
 
 
 def _along_time(net: Layer) -> list[Place]:
