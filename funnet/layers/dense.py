@@ -56,10 +56,7 @@ def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.
 def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
     dx = times_transposed(dy, weights["kernel"])
     dkernel, dbias = weight_gradients(x, dy)
-    return dx, {
-        "kernel": dkernel,
-        "bias": dbias,
-    }  # For a layer without a bias, the guards drop that gradient.
+    return dx, {"kernel": dkernel, "bias": dbias}  # Without a bias, the guards drop its gradient.
 
 
 def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:

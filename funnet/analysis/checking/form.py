@@ -15,7 +15,7 @@ from funnet.core.calls import Part, round_trip
 from funnet.core.gradients import abstract, is_float
 from funnet.core.layer import plain_of
 from funnet.core.paths import by_path, join
-from funnet.core.programs import programs_in
+from funnet.core.programs import operations_in
 from funnet.core.state import next_state
 
 _JIT = (
@@ -115,10 +115,7 @@ def ignores_mode(passes: Passes, call: Call) -> bool:
 
 def _calls_python(program: Any) -> bool:
     """Whether a traced program has a callback, whose work does not show when it is lowered."""
-    return any(
-        "callback" in step.params or any(map(_calls_python, programs_in(step.params.values())))
-        for step in program.eqns
-    )
+    return any("callback" in step.params for step in operations_in(program))
 
 
 def _in_float64(leaf: Any) -> Any:
