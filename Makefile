@@ -29,7 +29,7 @@ test-all: $(VENV)/.test
 
 # The kernels' tests, on a build with AddressSanitizer in which a warning is an error.
 test-sanitized: $(VENV)/.test $(VENV)/.sanitized
-	PATH="$(abspath $(BIN)):$$PATH" cmake -S native -B $(VENV)/sanitized -G Ninja --log-level WARNING \
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S csrc -B $(VENV)/sanitized -G Ninja --log-level WARNING \
 		-DFUNNET_SANITIZE=ON -DFUNNET_STRICT=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(BIN)/cmake --build $(VENV)/sanitized
 	FUNNET_TEST_BUILD=$(abspath $(VENV))/sanitized ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8 \
@@ -37,7 +37,7 @@ test-sanitized: $(VENV)/.test $(VENV)/.sanitized
 		$(BIN)/pytest --capture=sys -m 'not slow' tests/test_kernels.py $(ARGS)
 
 lint: $(VENV)/.lint
-	$(BIN)/clang-format --dry-run --Werror native/*.cc native/*.h
+	$(BIN)/clang-format --dry-run --Werror csrc/*.cc csrc/*.h
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -66,7 +66,7 @@ pretrained: $(VENV)/.pretrained
 	$(BIN)/python bench/llama.py $(ARGS)
 
 # Each stamp in the environment records one install, which a change to pyproject.toml or the kernels repeats.
-$(VENV)/.runtime: pyproject.toml $(wildcard native/*)
+$(VENV)/.runtime: pyproject.toml $(wildcard csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "funnet needs Python 3.11 or later: set PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -e . $(PINS)

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 
 import funnet as fn
-from funnet.cpu.library import choice
-from funnet.learning.training.passes import Recipe
-from funnet.learning.training.steps import Carry, steps
+from funnet.ops.native import choice
+from funnet.trainer.passes import Recipe
+from funnet.trainer.steps import Carry, steps
 from speed import timed
 
 KEY, LOSS = jax.random.key(0), fn.sum_of_squares()

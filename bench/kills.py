@@ -25,7 +25,7 @@ import numpy as np
 import optax
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 
 STEPS = 600
 SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGINT

@@ -34,7 +34,7 @@ def with_funnet(extras):
     import optax
 
     import funnet as fn
-    from funnet.learning.training import stepper
+    from funnet.trainer import stepper
 
     net = fn.connect(*(layer for _ in range(LAYERS) for layer in (fn.dense(WIDTH), fn.relu())))
     weights, ends = net.init(jax.random.key(0), X), []

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 
 BLOCKS, WIDTH, BATCH = 12, 1024, 32
 BLOCK = fn.residual(fn.dense(WIDTH) >> fn.relu())

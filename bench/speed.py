@@ -21,7 +21,7 @@ import numpy as np
 
 from chart import chart
 from contenders import contenders, pytorch_forms
-from funnet.cpu.library import choice
+from funnet.ops.native import choice
 from predictors import predictors
 from workloads import EPOCH, WORKLOADS, operations
 

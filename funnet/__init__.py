@@ -1,17 +1,6 @@
 """Purely functional neural networks on JAX, with every backward pass written by hand."""
 
-from funnet import datasets, graph, models
-from funnet.adapters.lora import lora, merge_lora
-from funnet.analysis.as_function import as_function
-from funnet.analysis.automatic import automatic, lift
-from funnet.analysis.checking.check import check
-from funnet.analysis.compare import compare
-from funnet.analysis.diagram import diagram
-from funnet.analysis.editing import swap_backward, tap
-from funnet.analysis.loss import loss, penalty
-from funnet.analysis.probe import probe
-from funnet.analysis.stepper.step_through import step_through
-from funnet.analysis.summary import summary
+from funnet import datasets, graph, models, validation
 from funnet.combinators.bidirectional import bidirectional
 from funnet.combinators.recurrence import recurrence
 from funnet.combinators.reversible import reversible
@@ -21,11 +10,19 @@ from funnet.combinators.tied import tied
 from funnet.combinators.wire import wire
 from funnet.combinators.wrappers import frozen, recompute, residual
 from funnet.core.chain import connect
-from funnet.core.errors import LayerError
+from funnet.core.decoding import Appended, Cursor
 from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
+from funnet.core.part import Part
 from funnet.core.state import Kept, State, Static, next_state, update_state
-from funnet.generation.generate import generate
+from funnet.gradcheck.check import check
+from funnet.inspect.compare import compare
+from funnet.inspect.diagram import diagram
+from funnet.inspect.probe import probe
+from funnet.inspect.stepper.step_through import step_through
+from funnet.inspect.summary import summary
+from funnet.io.run import Diverged, Interrupted
+from funnet.io.weights import load, load_metadata, save
 from funnet.layers.activations import (
     activation,
     elu,
@@ -55,20 +52,31 @@ from funnet.layers.losses import (
     softmax_cross_entropy,
     sum_of_squares,
 )
-from funnet.layers.merging import add, concat
 from funnet.layers.norms import group_norm, layer_norm, rms_norm
-from funnet.layers.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from funnet.layers.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    global_avg_pool,
+    global_max_pool,
+    last_step,
+    max_pool1d,
+    max_pool2d,
+)
 from funnet.layers.recurrent import gru, lstm, rnn
-from funnet.layers.reductions import global_avg_pool, global_max_pool, last_step
-from funnet.layers.shapes import flatten, reshape
+from funnet.layers.shapes import add, concat, flatten, reshape
 from funnet.layers.upsampling import upsample1d, upsample2d
-from funnet.learning.backprop import backprop, statistics
-from funnet.learning.evaluation.evaluate import accuracy, mean_loss, predict, r_squared, rmse
-from funnet.learning.run import Diverged, Interrupted
-from funnet.learning.storage.saving import load, load_metadata, save
-from funnet.learning.training.train import train
-from funnet.padding.padded import Padded
+from funnet.trainer.backprop import backprop, statistics
+from funnet.trainer.evaluate import accuracy, mean_loss, predict, r_squared, rmse
+from funnet.trainer.train import train
+from funnet.transforms.automatic import as_function, automatic, lift
+from funnet.transforms.generate import generate
+from funnet.transforms.lora import lora, merge_lora
+from funnet.transforms.loss import loss, penalty
 from funnet.transforms.native import native
+from funnet.transforms.rules import swap_backward, tap
+from funnet.utils.errors import LayerError
+from funnet.utils.padded import Padded
+from funnet.validation.guarded import guarded
 
 __version__ = "0.3.0"
 
@@ -76,7 +84,7 @@ __version__ = "0.3.0"
 __all__ = [  # noqa: RUF022
     # The contract
     "Layer", "LayerError", "Mode", "INFERENCE", "training", "Padded", "Kept", "State", "Static", "next_state",
-    "update_state", "rewrite",
+    "update_state", "rewrite", "guarded", "Part", "Cursor", "Appended",
     # Layers with weights
     "dense", "conv1d", "conv2d", "conv_transpose2d", "embedding", "position_embedding", "rnn", "lstm", "gru",
     "attention", "batch_norm", "group_norm", "layer_norm", "rms_norm",
@@ -100,6 +108,6 @@ __all__ = [  # noqa: RUF022
     # Fine-tuning and generating
     "lora", "merge_lora", "generate",
     # Modules
-    "datasets", "graph", "models",
+    "datasets", "graph", "models", "validation",
 ]
 # fmt: on

@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 
 from funnet.combinators.wrappers import frozen
 from funnet.core import Layer, Weights
-from funnet.core.arguments import whole_number
 from funnet.core.chain import connect
-from funnet.core.foreign import as_arrays
 from funnet.core.state import State
+from funnet.io.weights import load, load_metadata
 from funnet.layers.activations import relu, silu
 from funnet.layers.batch_norm import batch_norm
 from funnet.layers.convolution import conv2d
@@ -22,7 +21,8 @@ from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
 from funnet.layers.pooling import max_pool2d
 from funnet.layers.shapes import flatten
-from funnet.learning.storage.saving import load, load_metadata
+from funnet.utils.arguments import whole_number
+from funnet.utils.foreign import as_arrays
 
 __all__ = ["build", "fitted_scaling", "restore"]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from funnet.display.picture import Arrow, Box, Picture, draw
+from funnet.utils.display import Arrow, Box, Picture, draw
 
 ROOT = Path(__file__).resolve().parent.parent
 PICTURES = ROOT / "docs" / "pictures"

@@ -13,11 +13,12 @@ import numpy as np
 import funnet as fn
 import oracles
 from funnet.layers import activations, batch_norm, norms, through_time
-from funnet.learning.training import chunks
-from funnet.ops import attention, convolution, dense, ordering, per_example, pooling
+from funnet.ops import attention, convolution, dense, ordering, pooling
+from funnet.ops import products as per_example
 from funnet.ops.origins import Block
 from funnet.ops.window import Window
 from funnet.ops.xla_attention import Attended
+from funnet.trainer import chunks
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
     CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 
 _RNG = np.random.default_rng(0)
 X = _RNG.normal(size=(43, 6, 6, 2)).astype(np.float32)

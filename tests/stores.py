@@ -15,10 +15,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import funnet as fn
-from funnet.core.tracers import unwrap_key
-from funnet.learning.processes import Processes
-from funnet.learning.run import Position, Run
-from funnet.learning.storage.checkpoints import Checkpoints
+from funnet.io.checkpoints import Checkpoints
+from funnet.io.processes import Processes
+from funnet.io.run import Position, Run
+from funnet.utils.jit import unwrap_key
 
 ALONE = Processes(are_several=False)
 SPECS = {"rows": jax.P("a"), "columns": jax.P(None, "b"), "both": jax.P("b", "a"), "whole": jax.P()}

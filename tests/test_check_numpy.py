@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.core.tracers import known, unwrap_key
+from funnet.utils.jit import known, unwrap_key
 from slips import IMAGES, LABELS, ROWS, STEPS, layer_of, slips
 from support import rows, skip
 

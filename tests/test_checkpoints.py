@@ -18,8 +18,8 @@ import pytest
 
 import funnet as fn
 import runs
-from funnet.learning.storage import checkpoint_files, checkpoints
-from funnet.learning.training import stepper
+from funnet.io import checkpoint_files, checkpoints
+from funnet.trainer import stepper
 from runs import LABELS, X, assert_same_run, steps_in, train
 from support import assert_identical
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.analysis import compare
+from funnet.inspect import compare
 from support import centre, fan, stack
 
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)

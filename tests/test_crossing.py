@@ -13,7 +13,7 @@ from flax import linen
 import funnet as fn
 import oracles
 from cases import normal
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 from support import (
     KEY,
     MODES,

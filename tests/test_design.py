@@ -17,29 +17,11 @@ from table import CASES, CODE_PATHS
 SOURCE = Path(fn.__file__).parent
 MODULES = {path.relative_to(SOURCE).with_suffix("").as_posix(): path for path in SOURCE.rglob("*.py")}
 
-MAY_IMPORT = {
-    "core": "",
-    "display": "",
-    "cpu": "core",
-    "ops": "core cpu",
-    "padding": "core ops",
-    "guards": "core ops padding",
-    "layers": "core cpu ops padding guards",
-    "graph": "core ops display padding guards",
-    "combinators": "core ops padding guards layers graph",
-    "transforms": "core cpu ops guards layers",
-    "analysis": "core cpu ops display padding guards transforms",
-    "adapters": "core ops guards combinators",
-    "per_example": "core ops padding guards analysis adapters",
-    "generation": "core cpu ops padding guards layers combinators analysis adapters",
-    "learning": "core cpu ops display padding guards combinators transforms analysis adapters per_example",
-    "datasets": "core",
-    "models": "core layers combinators learning",
-    "__init__": "core padding layers graph combinators transforms analysis adapters generation learning "
-    "datasets models",
-    "cli": "__init__ core display guards cpu analysis learning datasets models",
-    "__main__": "cli",
-}
+# Each package may import those before it.
+PACKAGES = """
+    utils core ops validation layers graph combinators transforms inspect gradcheck io trainer datasets models
+    __init__ cli __main__
+""".split()  # noqa: SIM905
 AUTODIFF = {
     *("grad", "value_and_grad", "vjp", "jvp", "linearize", "linear_transpose"),
     *("jacobian", "jacfwd", "jacrev", "hessian", "fwd_and_bwd"),
@@ -64,7 +46,7 @@ def imports(module):
 def package(name):
     """The part of funnet that a dotted name is from."""
     first = [*name.split("."), ""][1]
-    return first if first in MAY_IMPORT else "__init__"
+    return first if first in PACKAGES else "__init__"
 
 
 def test_imports_point_toward_the_core():
@@ -73,12 +55,12 @@ def test_imports_point_toward_the_core():
         for module in MODULES
         for name in imports(module)
         if name.split(".")[0] == "funnet"
-        and package(name) not in (own := module.split("/")[0], *MAY_IMPORT[own].split())
+        and PACKAGES.index(package(name)) > PACKAGES.index(module.split("/")[0])
     ]
     assert wrong == []
 
 
-def test_no_import_leads_in_a_circle_but_that_of_the_chain_operator():
+def test_no_import_leads_in_a_circle():
     def modules_used(module):
         for name in imports(module):
             path = name.removeprefix("funnet.").replace(".", "/")
@@ -86,12 +68,11 @@ def test_no_import_leads_in_a_circle_but_that_of_the_chain_operator():
                 yield max(found)
 
     graph = {module: set(modules_used(module)) for module in MODULES}
-    graph["core/layer"].remove("core/chain")
     order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a circle.
     assert order.index("core/layer") < order.index("core/chain")
 
 
-@pytest.mark.parametrize(("name", "owner"), [("Run", "learning/run"), ("platform_dependent", "ops/backend")])
+@pytest.mark.parametrize(("name", "owner"), [("Run", "io/run"), ("platform_dependent", "ops/backend")])
 def test_one_module_calls(name, owner):
     def calls_it(module):
         called = (ast.unparse(node.func) for node in nodes(module) if isinstance(node, ast.Call))
@@ -127,7 +108,7 @@ def test_two_modules_name_autodiff():
         imported = (name.split(".")[-1] for name in imports(module) if name.startswith("jax"))
         return not AUTODIFF.isdisjoint([*attributes, *imported])
 
-    assert sorted(filter(names_it, MODULES)) == ["analysis/automatic", "cpu/kernel"]
+    assert sorted(filter(names_it, MODULES)) == ["ops/native", "transforms/automatic"]
 
 
 @pytest.mark.slow

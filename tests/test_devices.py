@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import funnet as fn
 import runs
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 from runs import LABELS, X, train
 from support import assert_same
 

@@ -72,7 +72,7 @@ def test_every_layer_is_derived():
     functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
     layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
     named = set(re.findall(r"`(\w+)", text("derivations.md")))
-    assert layers - named == {"automatic", "lift", "native", "rewrite", "swap_backward", "tap"}
+    assert layers - named == {"automatic", "guarded", "lift", "native", "rewrite", "swap_backward", "tap"}
 
 
 def test_the_reference_has_every_public_name_and_no_other():
@@ -80,7 +80,7 @@ def test_the_reference_has_every_public_name_and_no_other():
     operators = {f"funnet.graph.{name}" for name in re.findall(r"`(\w+)\(", reference)}
     public = {
         f"{module.__name__}.{name}"
-        for module in (fn, fn.graph, fn.datasets, fn.models)
+        for module in (fn, fn.validation, fn.graph, fn.datasets, fn.models)
         for name in module.__all__
         if not inspect.ismodule(getattr(module, name))
     }

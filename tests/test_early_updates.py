@@ -7,9 +7,9 @@ import pytest
 
 import funnet as fn
 from cases import normal
-from funnet.cpu.library import choice
-from funnet.learning.training.passes import Recipe
-from funnet.learning.training.steps import Carry, steps
+from funnet.ops.native import choice
+from funnet.trainer.passes import Recipe
+from funnet.trainer.steps import Carry, steps
 from support import KEY, arguments, assert_same
 
 SQUARES = fn.sum_of_squares()

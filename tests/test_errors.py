@@ -56,7 +56,7 @@ def fails(path, *fragments):
         (lambda: fn.connect(scale()).replace(parts={0: fn.relu()}), "layer.rebuild(parts)"),
         (lambda: fn.rewrite(fn.connect(scale()), lambda path, layer: None), "returns at '0' must be a Layer"),
         (lambda: fn.max_pool2d(2, padding=2), "must be smaller than its window"),
-        (lambda: fn.max_pool2d(6).init(KEY, IMAGES), "window spans (6, 6)"),
+        (lambda: fn.connect(fn.max_pool2d(6)).init(KEY, IMAGES), "window spans (6, 6)"),
         (lambda: fn.dense(2, kernel_init=jax.nn.initializers.he_normal), "did you mean he_normal()?"),
         (lambda: fn.dense(1) >> jax.nn.relu, "or else make one of it"),
         (lambda: (fn.relu() >> fn.relu())[:1], "no slices"),

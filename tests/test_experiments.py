@@ -14,7 +14,7 @@ import pytest
 
 import funnet as fn
 import released_runs
-from funnet.learning.training import experiment
+from funnet.trainer import experiment
 from runs import assert_same_run
 from support import KEY, assert_identical, assert_same
 

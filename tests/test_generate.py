@@ -151,7 +151,7 @@ def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once(monkeypatc
                 row[ends[0] :] = row[ends[0]]
         assert fn.generate(net, weights, PROMPTS, steps=9, stop=stops).tolist() == expected.tolist()
     traces = []
-    monkeypatch.setattr("funnet.generation.generate.require_stepping", lambda *_: traces.append(1))
+    monkeypatch.setattr("funnet.transforms.generate.require_decodable", lambda *_: traces.append(1))
     shorter = fn.generate(net, weights, [[*row, *free[at, :2]] for at, row in enumerate(PROMPTS)], steps=4)
     assert (shorter.tolist(), traces) == (free[:, 2:6].tolist(), [])
 
@@ -200,25 +200,27 @@ REFUSED = {
     "from a memory": fn.branch(fn.identity(), fn.tanh()) >> CAUSAL,
     r"padding=\(2, 0\)": fn.conv1d(WIDTH, 3, padding="same"),
     "reduce_sum works across the steps": fn.group_norm(2),
-    "rev works across the steps": fn.bidirectional(fn.gru(2)),
+    "read in one direction": fn.bidirectional(fn.gru(2)),
     "cumsum works": fn.lift(lambda x: jnp.cumsum(x, axis=1)),
     "sum works across the steps": fn.wire(lambda x, f: f(x - x.mean(axis=1, keepdims=True)), f=CAUSAL),
     "reduce_sum works across the examples": fn.lift(lambda x: x - x.mean(axis=0, keepdims=True)),
     "a constant for each of the steps": fn.wire(lambda x: x + TABLE[None, : x.shape[1]]),
     "constant for each": fn.lift(lambda x: jnp.where(x > 100, 1e-9 * TABLE[None, : x.shape[1]], x)),
     "slice works": fn.lift(lambda w, x, mode: x + w[None, : x.shape[1]], lambda key, x: jnp.asarray(TABLE)),
-    "it fails on .. prompts": fn.wire(lambda x: x + TABLE[None, :9][:, : x.shape[1]]),
+    "traced on .. prompts": fn.wire(lambda x: x + TABLE[None, :9][:, : x.shape[1]]),
     "uses the number of the steps": fn.lift(lambda x: x / x.shape[1] ** 0.5),
     "number of the": fn.lift(lambda x: x if x.shape[1] > 1 else -x),
     "or of the examples": fn.lift(lambda x: x if len(x) == 1 else -x),
     "the number of the steps or": fn.lift(lambda x: -x if 1 < x.shape[1] < 6 else x),
     "number of the steps or of": fn.lift(lambda x: -x if x.shape[1] > 70 else x),
-    "fails on .* AssertionError": fn.lift(at_most_64_steps),
+    "AssertionError.* traced on": fn.lift(at_most_64_steps),
     "uses the number": fn.lift(lambda x: x * np.full((1, 1, WIDTH), len(x), "float32")),
     "cumsum works across": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
     "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),
     "reduce_max works across the steps": fn.lift(lambda x: x / jnp.maximum(x.max(axis=1, keepdims=True), 99)),
-    "iota works": fn.lift(lambda x: jnp.where(x > 100, jnp.arange(x.shape[1])[None, :, None], x)),
+    "has a constant for each": fn.lift(
+        lambda x: jnp.where(x > 100, jnp.arange(x.shape[1])[None, :, None], x)
+    ),
     "across the examples": fn.lift(lambda x: jnp.where(x.sum(axis=0, keepdims=True) > 1000, 0, x)),
     "(slice|gather) works": fn.lift(lambda x: x[:, -1:]),
     "pad works": fn.lift(lambda x: jax.lax.pad(x, 0.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)])),
@@ -230,11 +232,11 @@ REFUSED = {
     "reduce_max works": fn.activation(in_the_second_turn, jnp.cos),
     "max works": fn.lift(lambda x: jax.lax.cond(x.max() > 100, jnp.sin, jnp.cos, x)),
     "pure_callback works": fn.activation(lambda x: jax.pure_callback(np.flip, jax.typeof(x), x), jnp.cos),
-    "fails with AttributeError.*plain arrays": fn.lift(lambda x: fn.Padded(2 * x.values, x.mask)),
-    "is given Padded": fn.wire(lambda x: fn.Padded(x, x[..., 0] != 0)) >> CAUSAL,
+    "plain array.* AttributeError": fn.lift(lambda x: fn.Padded(2 * x.values, x.mask)),
+    "is given Padded": fn.wire(lambda x: fn.Padded(x, x[..., 0] != 0)) >> CAUSAL >> fn.last_step(),
     "not the prompts and the steps": fn.connect(fn.last_step() >> fn.lift(lambda x: x[:, None]), fn.gru(3)),
     "sum works across the examples": fn.recurrence(fn.lift(lambda x: (x[0] - x[0].mean(0)[None], x[1])), 2),
-    "outside any scan": stack(CAUSAL, 2),
+    "inside a scan": stack(CAUSAL, 2),
     "(add|broadcast_in_dim) works across the steps": fn.branch(fn.identity(), fn.last_step())
     >> fn.wire(lambda x: x[0] + x[1][:, None]),
 }
@@ -274,7 +276,7 @@ def test_the_innermost_layer_takes_the_blame():
 @pytest.mark.parametrize(
     ("message", "ids", "options"),
     [
-        (r"body/0 \(position_embedding\).* need 11 positions, but there are only 10", PROMPTS, dict(steps=7)),
+        (r"body/0 \(position_embedding\).* 11 steps, but there are only 10", PROMPTS, dict(steps=7)),
         ("prompt 1 is empty", [[1], []], {}),
         (r"write one prompt as \[ids\]", [1, 2], {}),
         ("must be integer ids", np.ones((1, 2)), {}),

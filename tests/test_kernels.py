@@ -12,14 +12,14 @@ import jax
 import numpy as np
 import pytest
 
-from funnet.cpu import library
-from funnet.cpu.kernel import using_kernels
+from funnet.ops import native as library
 from funnet.ops.convolution import Convolution
+from funnet.ops.native import using_kernels
 from funnet.ops.window import Window
 from kernel_cases import CASES, Draw
 
 SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
-SOURCES = Path(__file__).parent.parent / "native"
+SOURCES = Path(__file__).parent.parent / "csrc"
 
 
 @pytest.fixture(autouse=True)

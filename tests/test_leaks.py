@@ -13,8 +13,8 @@ import pytest
 from jax.extend.backend import get_backend
 
 import funnet as fn
-from funnet.core import compiling
-from funnet.core.compiling import compiled
+from funnet.utils import jit as compiling
+from funnet.utils.jit import compiled
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 3, 4)).astype("float32")

@@ -10,7 +10,7 @@ import pytest
 
 import funnet as fn
 from cases import both, labels, normal, small
-from funnet.core.paths import by_path
+from funnet.utils.trees import by_path
 from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand, fan, stack
 from table_padded import padded
 

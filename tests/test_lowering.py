@@ -11,8 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import funnet as fn
 import oracles
-from funnet.learning.training.steps import Carry, Recipe, steps
 from funnet.ops.backend import backend
+from funnet.trainer.passes import Recipe
+from funnet.trainer.steps import Carry, steps
 from support import KEY, arguments, assert_same, by_autodiff, by_hand
 
 NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()

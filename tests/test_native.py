@@ -12,9 +12,9 @@ import pytest
 import funnet as fn
 from cases import normal, tied
 from funnet.cli import main
-from funnet.cpu import library
-from funnet.learning.training import chunks
-from funnet.learning.training.devices import Devices
+from funnet.ops import native as library
+from funnet.trainer import chunks
+from funnet.trainer.devices import Devices
 from support import (
     KEY,
     MODES,

@@ -8,7 +8,7 @@ import pytest
 
 import funnet as fn
 from cases import normal
-from funnet.padding.rules import stepwise
+from funnet.validation.padding import stepwise
 from support import KEY, MODES, arguments, assert_identical, assert_same
 from table_padded import MASK, padded
 

@@ -102,7 +102,7 @@ def test_a_wires_operations_have_boxes(edit):
         ("open = sigmoid", "multiply"),
         ("value  dense", "multiply"),
     ]
-    assert "funnet" not in str(jax.make_jaxpr(net)(net.init(jax.random.key(0), X), X))  # No mark stays.
+    assert "funnet" not in jax.jit(net).lower(net.init(jax.random.key(0), X), X).as_text()  # No mark stays.
 
 
 def test_a_wire_within_a_wire_has_a_frame_and_may_have_no_layer():

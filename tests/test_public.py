@@ -16,21 +16,22 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.analysis import compare, readings, seen, summary
-from funnet.analysis.checking import report
-from funnet.analysis.stepper.step_through import StepThrough
 from funnet.cli import main
 from funnet.datasets.encoding import Encoding
 from funnet.datasets.tables import Table
-from funnet.display.picture import Picture
+from funnet.gradcheck import report
 from funnet.graph.graph import Gradient
 from funnet.graph.paths import PathProduct, PathTable
-from funnet.graph.showing import NodeTable
 from funnet.graph.steps import Step, Steps
-from funnet.learning.backprop import Backprop, Statistics
-from funnet.learning.run import Epoch, Run
-from funnet.learning.storage.saving import Unmatched
-from funnet.per_example.measures import Factors
+from funnet.graph.tables import NodeTable
+from funnet.inspect import compare, readings, summary
+from funnet.inspect.stepper.step_through import StepThrough
+from funnet.io.run import Epoch, Run
+from funnet.io.weights import Unmatched
+from funnet.trainer.backprop import Backprop, Statistics
+from funnet.transforms import seen
+from funnet.transforms.per_example.measures import Factors
+from funnet.utils.display import Picture
 
 PINNED = Path(__file__).parent / "fixtures" / "public.txt"
 MODULES = fn, fn.graph, fn.datasets, fn.models

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 from runs import LABELS, NET, X, train
 from support import KEY, assert_identical, assert_same, scale
 

@@ -186,7 +186,7 @@ def test_attention_memory_is_linear_in_length():
     llama = fn.attention(2, causal=True, kv_heads=1, head_features=6, rotary=1e4, dropout=0.1)
     for each in llama, fn.native(llama):
         assert scratch(each, 4096) < 4.2 * scratch(each, 1024)
-    assert scratch(fn.automatic(layer), 4096) > 14 * scratch(fn.automatic(layer), 1024)
+    assert scratch(fn.automatic(layer), 8192) > 14 * scratch(fn.automatic(layer), 2048)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 import funnet as fn
-from funnet.core.builtin import unedited
 from support import scale
 from table import CASES
+
+
+def unedited(layer):
+    return layer.made_by and layer.made_by.__name__
 
 
 def test_settings_are_the_arguments_by_name_with_their_defaults():

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 from runs import LABELS, LOSS, X, in_two_processes, join_the_other_process
 
 NET = fn.connect(

@@ -296,21 +296,21 @@ def test_products_of_the_wrong_form(products, cause):
         (fn.batch_norm(), "batch statistics"),
         (fn.native(fn.batch_norm() >> fn.relu()), "batch statistics"),
         (fn.swap_backward(fn.connect(fn.batch_norm()), rule, path=""), "batch statistics"),
-        (centre(), "depend on the others"),
-        (fn.automatic(fn.batch_norm()), "depend on the others"),
-        (fn.lift(lambda x: jnp.cumsum(x, axis=0)), "depend on the others"),
-        (fn.wire(lambda x: x - x.mean(axis=0, keepdims=True)), "depend on the others"),
-        (fn.lift(lambda x: x + jax.nn.relu(-x).mean(0, keepdims=True)), "depend on the others"),
-        (fn.lift(lambda x: x + x[::-1]), "depend on the others"),
-        (fn.lift(lambda x: x + jnp.roll(x, 3, axis=0)), "depend on the others"),
-        (fn.lift(lambda x: x.reshape(5, 3) + x[:1]), "depend on the others"),
-        (fn.wire(lambda x, f: f(x[::-1])[::-1], f=fn.dense(3)), "depend on the others"),
+        (centre(), "across the examples"),
+        (fn.automatic(fn.batch_norm()), "across the examples"),
+        (fn.lift(lambda x: jnp.cumsum(x, axis=0)), "across the examples"),
+        (fn.wire(lambda x: x - x.mean(axis=0, keepdims=True)), "across the examples"),
+        (fn.lift(lambda x: x + jax.nn.relu(-x).mean(0, keepdims=True)), "across the examples"),
+        (fn.lift(lambda x: x + x[::-1]), "across the examples"),
+        (fn.lift(lambda x: x + jnp.roll(x, 3, axis=0)), "across the examples"),
+        (fn.lift(lambda x: x.reshape(5, 3) + x[:1]), "cannot tell whether it mixes"),
+        (fn.wire(lambda x, f: f(x[::-1])[::-1], f=fn.dense(3)), "across the examples"),
         (fn.lift(lambda w, x, mode: x * w[None] / len(x), lambda key, x: jnp.ones(3)), "not the mean of the"),
         (fn.swap_backward(fn.dense(3), signs, path=""), "not the mean of the"),
-        (fn.penalty(lambda x: (x @ x.T).sum(axis=1)), "depend on the others"),
+        (fn.penalty(lambda x: (x @ x.T).sum(axis=1)), "across the examples"),
         (
             fn.swap_backward(fn.tanh(), lambda w, seen, dy: (dy / abs(dy).sum(), ()), path=""),
-            "depend on the others",
+            "across the examples",
         ),
     ],
     ids=repr,
@@ -325,7 +325,7 @@ def test_a_layer_that_ties_examples_together_is_refused(layer, cause):
 @pytest.mark.parametrize("steps", [4, 5, 7])
 def test_the_batch_must_stay_first_outside_a_wire(steps):
     net = fn.connect(fn.lift(lambda x: x.swapaxes(0, 1)), fn.dense(2), fn.lift(lambda x: x.sum(axis=0)))
-    with pytest.raises(fn.LayerError, match=r"layer 0 \(lift\): .*(not the batch|depend on the others)"):
+    with pytest.raises(fn.LayerError, match=r"layer 0 \(lift\): .*(not the batch|across the examples)"):
         jax.eval_shape(fn.statistics(net, SQUARES), *arguments(net, normal(4, steps, 3)), TRAINING)
 
 
@@ -448,7 +448,7 @@ def test_microbatches_weigh_the_factors_by_their_real_positions():
 
 def test_a_loss_that_ties_examples_together_is_refused():
     loss = fn.lift(lambda pair: jax.nn.logsumexp(pair[0] @ pair[1].T, axis=1), name="contrastive")
-    with pytest.raises(fn.LayerError, match=r"contrastive: .*depend on the others"):
+    with pytest.raises(fn.LayerError, match=r"contrastive: .*across the examples"):
         jax.eval_shape(fn.statistics(fn.dense(3), loss), *arguments(fn.dense(3), normal(5, 3)), TRAINING)
 
 

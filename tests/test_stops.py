@@ -16,9 +16,9 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning.training import chunks, stepper
-from funnet.learning.training.passes import Recipe
-from funnet.learning.training.steps import Carry
+from funnet.trainer import chunks, stepper
+from funnet.trainer.passes import Recipe
+from funnet.trainer.steps import Carry
 from runs import LABELS, LOSS, assert_same_run, steps_in
 from runs import X as IMAGES
 from support import KEY, assert_identical, assert_same

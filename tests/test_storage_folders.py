@@ -14,8 +14,8 @@ import pytest
 import safetensors
 
 import stores
-from funnet.learning.run import arrays_of
-from funnet.learning.storage import checkpoints as module
+from funnet.io import checkpoints as module
+from funnet.io.run import arrays_of
 from stores import files_of_at_most, run_at, store
 
 WEIGHTS = {"w": jnp.arange(4.0), "b": jnp.ones(3, jnp.int8)}

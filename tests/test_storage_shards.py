@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import funnet as fn
 import stores
-from funnet.learning.transfers import placed_like
+from funnet.io.transfers import placed_like
 from stores import ALONE, SPECS, assert_holds_values, mesh_of, run_at, shapes_of, spread, store, values
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}

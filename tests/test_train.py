@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import funnet as fn
-from funnet.learning.training import stepper
+from funnet.trainer import stepper
 from support import KEY, assert_identical, assert_same, counter, scale
 
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from funnet.display.table import printable
+from funnet.utils.display import printable
 
 
 def whole(least: int) -> Callable[[str], int]:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from funnet.cli.sources import Source
-from funnet.display.table import printable
-from funnet.learning.run import Epoch
-from funnet.learning.storage.saving import require_destination
+from funnet.io.run import Epoch
+from funnet.io.weights import require_destination
+from funnet.utils.display import printable
 
 _MISTAKES = 10
 

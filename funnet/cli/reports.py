@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 
 import funnet as fn
-from funnet.analysis.checking.report import Report, quote
 from funnet.cli import networks
 from funnet.cli.options import shape, whole
 from funnet.core import Tree
+from funnet.gradcheck.report import Report
+from funnet.utils.errors import quote
 
 _DTYPES = ("float32", "float64", "bfloat16", "int32")
 

@@ -15,9 +15,9 @@ from funnet.datasets.encoding import layout_of
 from funnet.datasets.numerals import is_number
 from funnet.datasets.splits import Split
 from funnet.datasets.tables import Table
-from funnet.display.table import counted, printable
-from funnet.guards.inputs import require_range
 from funnet.models import REGRESSOR, TABLE
+from funnet.utils.display import counted, printable
+from funnet.validation.inputs import require_range
 
 _DIGITS = 10
 

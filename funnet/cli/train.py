@@ -15,11 +15,11 @@ import funnet as fn
 from funnet.cli import plot, sources
 from funnet.cli.options import add_table_format, whole
 from funnet.cli.sources import Source
-from funnet.cpu import library
-from funnet.display.table import printable
-from funnet.learning.run import Run
-from funnet.learning.storage.saving import require_destination
+from funnet.io.run import Run
+from funnet.io.weights import require_destination
 from funnet.models import REGRESSOR, TABLE, fitted_scaling
+from funnet.ops.native import choice
+from funnet.utils.display import printable
 
 _TABLE_STEPS = 2000  # A table gets the epochs that take about this many steps, within the model's limits.
 
@@ -180,7 +180,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _kernels(is_twin: bool) -> str:
     """Which path training takes, and why if it is the slower one."""
-    instruction_set, reason = library.choice()
+    instruction_set, reason = choice()
     if is_twin:
         return "XLA's, since autodiff works on the plain definitions"
     if instruction_set is None:

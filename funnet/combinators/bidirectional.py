@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 
 from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Cache, Layer, Mode, PartKey, Tree, Weights
-from funnet.core.builtin import builtin, marked, unedited
-from funnet.core.calls import Part, locating
-from funnet.core.gradients import abstract
-from funnet.core.layer import require_layer
+from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, builtin
+from funnet.core.building import as_made_by
+from funnet.core.combinator import ONLY_ROUTES
+from funnet.core.layer import require_layer, walk
+from funnet.core.part import locating
 from funnet.core.state import Static, Wrapped, record
-from funnet.guards.inputs import arrays
-from funnet.layers.merging import concat
-from funnet.padding.padded import Mask, is_padded, mask_of, reversed_steps, values_of
+from funnet.layers.pooling import global_avg_pool, global_max_pool, last_step
+from funnet.layers.shapes import concat, flatten
+from funnet.utils.gradients import abstract
+from funnet.utils.padded import Mask, is_padded, mask_of, reversed_steps, values_of
+from funnet.validation.inputs import arrays
 
 _CONCAT = concat()
 
@@ -70,10 +73,18 @@ def _bidirectional(layer: Layer, reverse: Layer, original: Layer) -> Layer:
 
     def rebuild(parts: dict[PartKey, Layer]) -> Layer:
         settings = {"layer": parts["forward"], "reverse": parts["backward"]}
-        return marked(_bidirectional(**settings, original=original), "bidirectional", settings)
+        return as_made_by(bidirectional, _bidirectional(**settings, original=original), settings)
 
-    parts: dict[PartKey, Layer] = {"forward": layer, "backward": reverse}
-    return locating(Layer(both.init, forward, backward, name="bidirectional", parts=parts, rebuild=rebuild))
+    def decode(weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
+        raise LayerError("each step reads from later ones too; read in one direction only")
+
+    fields: dict[str, Any] = ONLY_ROUTES | {
+        "parts": {"forward": layer, "backward": reverse},
+        "independent": "examples",
+    }
+    return locating(
+        Layer(both.init, forward, backward, name="bidirectional", rebuild=rebuild, decode=decode, **fields)
+    )
 
 
 def _against_time(layer: Layer, original: Layer) -> Layer:
@@ -130,5 +141,6 @@ def _has_time(y: Tree, layers: Sequence[Layer], weights: Weights, x: Tree) -> bo
 
 def _ends_time(layer: Layer) -> bool:
     """For a layer that takes only one length: whether a built-in inside it leaves no time axis."""
-    enders = "last_step", "global_avg_pool", "global_max_pool", "flatten"
-    return unedited(layer) in enders or any(map(_ends_time, layer.parts.values()))
+    return any(
+        each.made_by in (last_step, global_avg_pool, global_max_pool, flatten) for _, each in walk(layer)
+    )

@@ -1,28 +1,29 @@
 """A recurrence over a cell of your own."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.arguments import require_flag, whole_number
-from funnet.core.builtin import builtin
-from funnet.core.calls import Part, PartCache
+from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
 from funnet.core.channels import Message, PenaltyNote, after_messages, map_notes, opened, sent
 from funnet.core.combinator import combinator
-from funnet.core.gradients import ShapeTree, add_gradients, float_dtype, wide, zero_gradient
+from funnet.core.decoding import examined
 from funnet.core.mode import stacked
-from funnet.core.paths import by_path
+from funnet.core.part import PartCache
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
-from funnet.core.tracers import scan
-from funnet.guards.guarded import guarded
-from funnet.guards.inputs import arrays, is_pair, sequence_and_state, starting_state
-from funnet.layers.through_time import swap_time
-from funnet.padding import rules
-from funnet.padding.padded import Mask, is_padded, masked, values_of, where_real, with_padding
+from funnet.layers.through_time import require_no_carry, swap_time
+from funnet.utils.arguments import require_flag, whole_number
+from funnet.utils.gradients import ShapeTree, add_gradients, float_dtype, wide, zero_gradient
+from funnet.utils.jit import scan
+from funnet.utils.padded import Mask, is_padded, masked, values_of, where_real, with_padding
+from funnet.utils.trees import by_path
+from funnet.validation.guarded import guarded
+from funnet.validation.inputs import arrays, is_pair, sequence_and_state, starting_state
+from funnet.validation.padding import with_mask
 
 
 class _StepCache(NamedTuple):
@@ -116,9 +117,16 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         grads = sent(grads, [_of_all_steps(each, rule_state) for each in messages])
         return (swap_time(drows), dfirst) if carry else swap_time(drows), grads
 
-    bare = wrapper("recurrence", cell, lambda cell: recurrence(cell, widths, carry), init, forward, backward)
+    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
+        require_no_carry(carry)
+        given = with_padding(x, at.mask if state is None else None)
+        y, state = recurrence(examined(cell, at), widths, carry=True)(weights, (given, state))
+        return values_of(y), state
+
+    again, fields = partial(recurrence, features=widths, carry=carry), dict(routing="shared", decode=decode)
+    bare = wrapper("recurrence", cell, again, init, forward, backward, **fields)
     takes = sequence_and_state(arrays("batch", "time", "..."), carry)
-    return combinator(guarded(bare, takes=takes, padding=rules.with_mask))
+    return combinator(guarded(bare, takes=takes, padding=with_mask, independent="examples"))
 
 
 def _of_a_step(message: Message, real: Mask) -> Message:

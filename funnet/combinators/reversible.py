@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.combinators.stacks import same_as_input, stack_of, stacked_init
-from funnet.core import Layer, LayerError, Mode, Tree, Weights
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
-from funnet.core.calls import Part
+from funnet.combinators.stacks import decode_blocks, same_as_input, stack_of, stacked_init
+from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin
 from funnet.core.channels import Note, notes_in, with_notes
-from funnet.core.combinator import Parts, Rebuild, combinator
-from funnet.core.gradients import wide
+from funnet.core.combinator import ONLY_ROUTES, Parts, Rebuild, combinator
 from funnet.core.mode import stacked
 from funnet.core.state import Kept, Wrapped, find_next_values, record
-from funnet.core.tracers import scan
-from funnet.guards.guarded import guarded
-from funnet.guards.inputs import floats
-from funnet.padding import rules
-from funnet.padding.padded import Mask, is_padded, mask_of, masked, moved, values_of, with_padding
+from funnet.utils.arguments import whole_number
+from funnet.utils.gradients import wide
+from funnet.utils.jit import scan
+from funnet.utils.padded import Mask, is_padded, mask_of, masked, moved, values_of, with_padding
+from funnet.validation.guarded import guarded
+from funnet.validation.inputs import floats
+from funnet.validation.padding import with_mask
 
 _HALVES = "f and g each read and write half of the features"
 
@@ -124,13 +122,25 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         (_, _, da, db), grads = scan(block, last, (blocks, numbers, cache.notes), reverse=True)
         return jnp.concatenate([da, db], axis=-1), grads
 
+    def decode_block(weights: Weights, halves: jax.Array, state: Tree, at: Cursor, dtype: Any) -> Tree:
+        (a, b), (f_state, g_state) = jnp.split(halves, 2, axis=-1), state or (None, None)
+        by_f, f_state = parts["f"].decode(weights["f"], b.astype(dtype), f_state, at)
+        by_g, g_state = parts["g"].decode(weights["g"], (a + by_f).astype(dtype), g_state, at)
+        return jnp.concatenate([a + by_f, b + by_g], axis=-1), (f_state, g_state)
+
+    def decode(weights: Weights, x: jax.Array, states: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
+        block = partial(decode_block, dtype=x.dtype)
+        y, states = decode_blocks(block, times, weights, x.astype(wide(x.dtype)), states, at)
+        return y.astype(x.dtype), states
+
     def needs(weights: Weights, mode: Mode) -> None:
         parts.require_weights(weights)
         stack_of(times, weights)
 
     rebuild = Rebuild(partial(reversible, times=times), by_name=True)
-    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild)
-    return combinator(guarded(bare, takes=_even_features, padding=rules.with_mask, needs=needs))
+    fields: dict[str, Any] = ONLY_ROUTES | {"routing": "stacked", "decode": decode}
+    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild, **fields)
+    return combinator(guarded(bare, takes=_even_features, padding=with_mask, needs=needs))
 
 
 @record

@@ -5,10 +5,9 @@ from functools import partial, reduce
 
 import jax
 
-from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.builtin import builtin
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, builtin, describe
 from funnet.core.combinator import Parts
-from funnet.core.gradients import add_gradients
+from funnet.utils.gradients import add_gradients
 
 
 @builtin

@@ -1,21 +1,21 @@
 """Many copies of a block, scanned over stacked weights, so that the block is compiled once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
-from funnet.core.calls import Part, output_like
-from funnet.core.combinator import combinator, conforming
-from funnet.core.gradients import ShapeTree
+from funnet.core import Cache, Cursor, Decode, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core.combinator import ONLY_ROUTES, combinator, conforming
 from funnet.core.mode import stacked
-from funnet.core.paths import shapes_by_path
-from funnet.core.tracers import scan
+from funnet.core.part import output_like
 from funnet.ops.origins import noting_blocks
+from funnet.utils.arguments import whole_number
+from funnet.utils.gradients import ShapeTree
+from funnet.utils.jit import scan
+from funnet.utils.trees import shapes_by_path
 
 _WIDTH = "change the width before the stack"
 
@@ -59,8 +59,22 @@ def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weig
     def backward(weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
         return back_through(part, times, weights, caches, dy)
 
-    bare = wrapper("repeat", layer, lambda layer: repeat(layer, times), init, forward, backward)
+    fields = ONLY_ROUTES | {"routing": "stacked", "decode": partial(decode_blocks, part.decode, times)}
+    bare = wrapper("repeat", layer, lambda layer: repeat(layer, times), init, forward, backward, **fields)
     return combinator(conforming(bare))
+
+
+def decode_blocks(
+    block: Decode, times: int, weights: Weights, x: Tree, states: Tree, at: Cursor
+) -> tuple[Tree, Tree]:
+    """Decode by each block in turn. Their states are stacked as their weights are."""
+
+    def step(x: Tree, each: Tree) -> tuple[Tree, Tree]:
+        own, state, number = each
+        with noting_blocks((own, state), (weights, states), number):
+            return block(own, x, state, at)
+
+    return scan(step, x, (weights, states, jnp.arange(times, dtype=jnp.int32)))
 
 
 def stacked_init(part: Part, times: int, key: jax.Array, x: Tree, advice: str) -> Weights:

@@ -1,19 +1,33 @@
 """An embedding whose table is also the output layer."""
 
+from typing import Any
+
 import jax
 
-from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.builtin import builtin
+from funnet.core import (
+    INFERENCE,
+    Cache,
+    Cursor,
+    Layer,
+    LayerError,
+    Mode,
+    Part,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+)
 from funnet.core.chain import connect
 from funnet.core.channels import Message, message, of_kind, opened, sent
-from funnet.core.combinator import Rebuild, combinator
+from funnet.core.combinator import ONLY_ROUTES, Rebuild, combinator
+from funnet.core.decoding import needed
 from funnet.core.layer import require_layer
 from funnet.core.state import Wrapped, find_next_values, record
-from funnet.guards.inputs import floats
-from funnet.guards.showing import showing
 from funnet.layers.dense import dense
-from funnet.ops.per_example import Outer
-from funnet.padding.padded import values_of
+from funnet.ops.dense import times_transposed
+from funnet.ops.products import Outer, showing
+from funnet.utils.padded import values_of
+from funnet.validation.inputs import floats
 
 _TABLE = "embedding/table"
 
@@ -66,8 +80,17 @@ def tied(embedding: Layer, body: Layer) -> Layer:
                 messages.append(_table_product(scores, *given))
         return dx, sent(grads, messages)
 
-    rebuild = Rebuild(tied, by_name=True)
-    return combinator(Layer(init, forward, backward, name="tied", parts=chain.parts, rebuild=rebuild))
+    def decode(weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
+        hidden, state = Part(chain).decode(weights, x, state, at, is_last=True)
+        table = weights["embedding"]["table"].astype(hidden.dtype)
+        return times_transposed(needed(hidden, at), table).astype(hidden.dtype), state
+
+    fields: dict[str, Any] = ONLY_ROUTES | {
+        "parts": chain.parts,
+        "rebuild": Rebuild(tied, by_name=True),
+        "decode": decode,
+    }
+    return combinator(Layer(init, forward, backward, name="tied", **fields))
 
 
 def _table_product(scores: Layer, *arguments: Tree) -> Message:

@@ -1,22 +1,22 @@
 """Combinators around one layer, whose weights and path they share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 
-from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.builtin import builtin
-from funnet.core.calls import Part, forward_without_cache, locating
+from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
 from funnet.core.channels import of_kind, opened, sent, with_notes
-from funnet.core.combinator import conforming
-from funnet.core.gradients import ShapeTree, add_gradients, zero_gradient
+from funnet.core.combinator import ONLY_ROUTES, conforming
 from funnet.core.layer import require_layer
 from funnet.core.mode import require_mode
-from funnet.core.paths import shapes_by_path
+from funnet.core.part import forward_without_cache, locating
 from funnet.core.state import Kept, Wrapped, record
-from funnet.layers.merging import add
-from funnet.padding.padded import is_padded, values_of
+from funnet.layers.shapes import add
+from funnet.utils.gradients import ShapeTree, add_gradients, zero_gradient
+from funnet.utils.padded import is_padded, values_of
+from funnet.utils.trees import shapes_by_path
 
 _ADD = add()
 
@@ -46,7 +46,9 @@ def residual(layer: Layer) -> Layer:
         dx, grads = part.backward(weights, cache.inner, cache.change.gradient(dchange))
         return add_gradients(dskipped, jax.tree.leaves(dx)), grads
 
-    return locating(conforming(wrapper("residual", layer, residual, part.init, forward, backward)))
+    return locating(
+        conforming(wrapper("residual", layer, residual, part.init, forward, backward, **ONLY_ROUTES))
+    )
 
 
 @builtin
@@ -68,7 +70,8 @@ def recompute(layer: Layer) -> Layer:
         _, cache = part.forward(weights, x, mode)
         return part.backward(weights, with_notes(cache, notes), dy)
 
-    return locating(wrapper("recompute", layer, recompute, part.init, forward, backward))
+    fields = ONLY_ROUTES | {"decode": partial(part.decode, is_last=True)}
+    return locating(wrapper("recompute", layer, recompute, part.init, forward, backward, **fields))
 
 
 @builtin
@@ -92,13 +95,16 @@ def frozen(layer: Layer) -> Layer:
         dx, grads = part.backward(jax.lax.stop_gradient(weights), kept.rest, dy)
         return dx, sent(zero_gradient(weights), of_kind("tap", opened(grads)[1]))
 
-    return locating(wrapper("frozen", layer, frozen, part.init, forward, backward))
+    fields = ONLY_ROUTES | {"decode": partial(part.decode, is_last=True), "routing": None}
+    return locating(wrapper("frozen", layer, frozen, part.init, forward, backward, **fields))
 
 
-def wrapper(name: str, layer: Layer, again: Callable[[Layer], Layer], *functions: Any) -> Layer:
+def wrapper(
+    name: str, layer: Layer, again: Callable[[Layer], Layer], *functions: Any, **fields: Any
+) -> Layer:
     """The bare combinator of these three functions around `layer`, which `again` makes of another."""
     require_layer(layer, f"what {name} is given")
-    return Layer(*functions, name=name, parts={"": layer}, rebuild=lambda parts: again(parts[""]))
+    return Layer(*functions, name=name, parts={"": layer}, rebuild=lambda parts: again(parts[""]), **fields)
 
 
 def _added(x: Tree, change: Tree) -> tuple[Tree, Cache]:

@@ -3,24 +3,32 @@
 The words in which every layer is written are imported from here. Any other name comes from its own module.
 """
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.functions import Backward, Forward, Init, Plain
+from funnet.core.building import builtin
+from funnet.core.decoding import Cursor
+from funnet.core.functions import Backward, Decode, Forward, Init, Plain, no_weights
 from funnet.core.layer import Layer
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.types import Cache, PartKey, Tree, Weights
+from funnet.core.part import Part
+from funnet.utils.errors import LayerError, describe
+from funnet.utils.trees import Cache, PartKey, Tree, Weights
 
 __all__ = [
     "INFERENCE",
     "Backward",
     "Cache",
+    "Cursor",
+    "Decode",
     "Forward",
     "Init",
     "Layer",
     "LayerError",
     "Mode",
+    "Part",
     "PartKey",
     "Plain",
     "Tree",
     "Weights",
+    "builtin",
     "describe",
+    "no_weights",
 ]

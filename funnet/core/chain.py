@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 
-from funnet.core.builtin import builtin
-from funnet.core.calls import output_like
+from funnet.core.building import builtin
 from funnet.core.combinator import Parts, Rebuild
-from funnet.core.functions import Init
+from funnet.core.decoding import Cursor
+from funnet.core.functions import Decode, Init
 from funnet.core.layer import Layer, require_layer
 from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
+from funnet.core.part import output_like
+from funnet.utils.trees import Cache, Tree, Weights
 
 
 @builtin
@@ -38,7 +39,7 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
         return dy, grads
 
     # For numbered parts, it turns the dicts into tuples.
-    return parts.combine(chained_init(parts), forward, backward)
+    return parts.combine(chained_init(parts), forward, backward, decode=chained_decode(parts))
 
 
 def chained_init(parts: Parts) -> Init:
@@ -54,10 +55,29 @@ def chained_init(parts: Parts) -> Init:
     return init
 
 
-def splice(left: Layer, right: Layer) -> Layer:
-    """`left >> right`: one chain, in which an unedited positional chain on either side is opened up."""
-    require_layer(right, "the right side of >>")
-    return _Spliced(left, right)
+def chained_decode(parts: Parts) -> Decode:
+    """A chain's `decode`. Its state is a list, with that of each part."""
+
+    def decode(weights: Weights, x: Tree, states: Tree, at: Cursor) -> tuple[Tree, Tree]:
+        parts.require_weights(weights)
+        along_time = [n for n, part in enumerate(parts.values()) if part.layer.independent != "steps"]
+        new = []
+        for n, (key, part) in enumerate(parts.items()):
+            is_last = not along_time or n >= along_time[-1]
+            x, state = part.decode(weights[key], x, None if states is None else states[n], at, is_last)
+            new.append(state)
+        return x, new
+
+    return decode
+
+
+def _splice(self: Layer, other: Layer) -> Layer:
+    """`self >> other`: one chain, in which an unedited positional chain on either side is opened up."""
+    require_layer(other, "the right side of >>")
+    return _Spliced(self, other)
+
+
+Layer.__rshift__ = _splice  # type: ignore[method-assign]
 
 
 class _Spliced(Layer):

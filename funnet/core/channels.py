@@ -20,9 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core.paths import join, keys_of
 from funnet.core.state import RuleState, is_state, record
-from funnet.core.types import Cache, PartKey, Tree, Weights
+from funnet.utils.trees import Cache, PartKey, Tree, Weights, join, keys_of
 
 
 class Note:

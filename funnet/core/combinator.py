@@ -3,18 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 
-from funnet.core.calls import Ends, Part, PartCache, input_like, locating
 from funnet.core.channels import numbered
-from funnet.core.errors import LayerError, outline
 from funnet.core.functions import Backward, Forward, Init
-from funnet.core.gradients import ShapeTree, as_gradient
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode, require_key, require_mode
+from funnet.core.part import Ends, Part, PartCache, input_like, locating
 from funnet.core.state import Static
-from funnet.core.types import Cache, PartKey, Tree, Weights
+from funnet.utils.errors import LayerError, outline
+from funnet.utils.gradients import ShapeTree, as_gradient
+from funnet.utils.trees import Cache, PartKey, Tree, Weights
+
+ONLY_ROUTES: dict[str, Any] = dict(independent="steps", takes_padded=True, routing="once")
+"""What a combinator states if it only carries values to and from its parts, and calls each of them once."""
 
 
 def combinator(bare: Layer) -> Layer:
@@ -68,8 +72,8 @@ class Parts(dict[PartKey, Part]):
         self.layers: dict[PartKey, Layer] = dict(named.items()) if named else dict(enumerate(layers))
         super().__init__({at: Part(layer, at, conform) for at, layer in self.layers.items()})
 
-    def combine(self, init: Init, forward: Forward, backward: Backward) -> Layer:
-        """The combinator of three functions whose weights, caches and gradients are dicts by part.
+    def combine(self, init: Init, forward: Forward, backward: Backward, **fields: Any) -> Layer:
+        """The combinator that calls each part once, with weights, caches and gradients in dicts by part.
 
         Outside them, named parts nest in a dict and numbered ones in a tuple. The cache holds each
         part's own at its key, and after them one static entry with the shapes.
@@ -97,7 +101,8 @@ class Parts(dict[PartKey, Part]):
 
         functions = lambda key, x: self._nest(init(key, x)), nested_forward, nested_backward
         rebuild = Rebuild(self._constructor, self._are_named)
-        return combinator(Layer(*functions, name=self._name, parts=self.layers, rebuild=rebuild))
+        fields = dict(ONLY_ROUTES, name=self._name, parts=self.layers, rebuild=rebuild, **fields)
+        return combinator(Layer(*functions, **fields))
 
     def require_weights(self, weights: Weights) -> None:
         """Refuse weights that do not have one entry for each part."""

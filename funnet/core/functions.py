@@ -4,16 +4,16 @@ from typing import Any, Protocol
 
 import jax
 
-from funnet.core.errors import LayerError, describe
 from funnet.core.mode import Mode
-from funnet.core.types import Cache, Tree, Weights
+from funnet.utils.errors import LayerError, describe
+from funnet.utils.trees import Cache, Tree, Weights
 
 ARGUMENTS = {
     "init": ("key", "x"),
     "forward": ("weights", "x", "mode"),
     "backward": ("weights", "cache", "dy"),
 }
-_RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
+_RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)", "decode": "(y, state)"}
 
 
 class Init(Protocol):
@@ -36,8 +36,18 @@ class Plain(Protocol):
         """Return the output, computed in the most obvious way."""
 
 
+class Decode(Protocol):
+    def __call__(self, weights: Weights, x: Tree, state: Tree, at: Any, /) -> tuple[Tree, Tree]:
+        """Return the output for these steps, and what later steps need of them. `at` is a `Cursor`."""
+
+
+def no_weights(key: jax.Array, x: Tree) -> Weights:
+    """The `init` of a layer without weights."""
+    return ()
+
+
 def checked_result(role: str, result: Any) -> Any:
-    """What a layer's `init`, `forward` or `backward` returned, unless it is not the pair that is owed."""
+    """What a layer's function returned, unless it is not the pair that is owed."""
     if role in _RESULTS and not (isinstance(result, tuple | list) and len(result) == 2):
         hint = "; a layer without weights returns dx, ()" if role == "backward" else ""
         raise LayerError(

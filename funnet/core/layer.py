@@ -5,18 +5,21 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
-from funnet.core.errors import LayerError, MissingArgument
-from funnet.core.foreign import as_arrays
-from funnet.core.functions import ARGUMENTS, Backward, Forward, Init, Plain
+from funnet.core.functions import ARGUMENTS, Backward, Decode, Forward, Init, Plain
 from funnet.core.mode import INFERENCE, Mode
-from funnet.core.paths import join
 from funnet.core.plain import constant, next_shapes, plain_forward
 from funnet.core.state import Kept
-from funnet.core.types import PartKey, Tree, Weights
+from funnet.core.stepwise import stepwise_fields
+from funnet.utils.errors import LayerError, MissingArgument
+from funnet.utils.foreign import as_arrays
+from funnet.utils.trees import PartKey, Tree, Weights, join
 
 F = TypeVar("F", bound=Callable[..., Any])
+Independent: TypeAlias = Literal["examples", "steps"] | None
+Routing: TypeAlias = Literal["once", "stacked", "shared"] | None
+_WEAKEST_FIRST = None, "examples", "steps"
 
 
 def _needs_two_arguments(method: F) -> F:
@@ -33,17 +36,17 @@ def _needs_two_arguments(method: F) -> F:
     return cast(F, checked)
 
 
-class Inside(NamedTuple):
-    """The layer that a rule or a tap has wrapped.
+class Wrapping(NamedTuple):
+    """The layer that a rule, a tap or `automatic` has wrapped.
 
     Attributes:
         again: Wraps another layer in the same way.
-        by: Which of the two it is.
+        by: Which of the three it is.
     """
 
     layer: "Layer"
     again: Callable[["Layer"], "Layer"]
-    by: str
+    by: Literal["rule", "tap", "automatic"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,6 +71,15 @@ class Layer:
         products: A version of `backward` that does not sum over the examples. It gives
             the pair `(input, doutput)` for a kernel, and each example's gradient for any other weight. It
             makes `statistics` and `clip_examples` faster.
+        independent: `"examples"` if no example affects another, and `"steps"` if no step of a sequence does
+            either. A combinator states this of its own code, and ends up no more independent than its parts.
+        decode: For a layer that looks along time, `(weights, x, state, at) -> (y, state)`. It takes a whole
+            prompt with the state `None`, and then one step at a time. `generate` calls it.
+        takes_padded: Whether the functions deal with `Padded` themselves. If they do not, and the layer has
+            `independent="steps"`, funnet takes the padding off for them and puts it back.
+        routing: For a combinator that leaves each part's weights and gradients to that part, how it calls
+            them: each `"once"`, as the blocks of a `"stacked"` first axis, or with `"shared"` weights.
+        made_by: The built-in function that made the layer, or `None` if it is your own or has been edited.
     """
 
     init: Init
@@ -81,15 +93,27 @@ class Layer:
     rebuild: Callable[[dict[PartKey, "Layer"]], "Layer"] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     products: Backward | None = None
-    _unedited: str | None = field(default=None, init=False)  # See `builtin.py`.
-    _inside: Inside | None = field(default=None, init=False)
+    independent: Independent = None
+    decode: Decode | None = None
+    takes_padded: bool = False
+    routing: Routing = None
+    # These two say where a layer came from, so a copy with other functions has neither.
+    made_by: Callable[..., Any] | None = field(default=None, init=False)
+    wrapping: Wrapping | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         for role, function in zip(ARGUMENTS, self, strict=True):
             if not callable(function):
                 raise TypeError(f"a layer's {role} must be a function, not {function!r}")
-        if not (self.products is None or callable(self.products)):
-            raise TypeError(f"products must be a function of (weights, cache, dy), not {self.products!r}")
+        for name, arguments in ("products", "weights, cache, dy"), ("decode", "weights, x, state, at"):
+            if not ((given := getattr(self, name)) is None or callable(given)):
+                raise TypeError(f"{name} must be a function of ({arguments}), not {given!r}")
+        for name, choices in (
+            ("independent", _WEAKEST_FIRST),
+            ("routing", (None, "once", "stacked", "shared")),
+        ):
+            if (given := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {given!r}")
         if not isinstance(self.parts, Mapping):
             raise TypeError("parts must be a dict of layers by key, such as dict(enumerate(layers))")
         if self.parts and self.rebuild is None:
@@ -102,7 +126,11 @@ class Layer:
         if not (isinstance(self.settings, Mapping) and all(isinstance(name, str) for name in self.settings)):
             raise TypeError(f"settings must be a dict of values by name, not {self.settings!r}")
         for name in "parts", "settings":
-            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+            set_fields(self, **{name: MappingProxyType(dict(getattr(self, name)))})
+        if self.independent == "steps" and not self.takes_padded:
+            set_fields(self, **stepwise_fields(self))
+        stated = self.independent, *(part.independent for part in self.parts.values())
+        set_fields(self, independent=min(stated, key=_WEAKEST_FIRST.index))
 
     def __iter__(self) -> Iterator[Any]:
         """Unpack as `init, forward, backward = layer`."""
@@ -122,11 +150,9 @@ class Layer:
             raise KeyError(f"{self.name} has no part {key!r}; its parts are {list(self.parts)}")
         return self.parts[found]
 
-    def __rshift__(self, other: "Layer") -> "Layer":
-        """`a >> b >> c` is `connect(a, b, c)`."""
-        from funnet.core.chain import splice  # A chain is itself a Layer, so it is defined later.
+    if TYPE_CHECKING:  # `a >> b` is `connect(a, b)`. A chain is itself a layer, so `chain.py` adds this.
 
-        return splice(self, other)
+        def __rshift__(self, other: "Layer") -> "Layer": ...
 
     def __rrshift__(self, other: "Layer") -> "Layer":
         require_layer(other, "the left side of >>")
@@ -144,8 +170,9 @@ class Layer:
     def replace(self, **changes: Any) -> "Layer":
         """Return a copy of the layer with the given fields changed.
 
-        Fields that you do not name keep their values, except that a new `forward` or `backward` drops
-        `products`. If your new `forward` computes something different, also pass `plain=None`.
+        Fields that you do not name keep their values, except for what the old functions promised. A new
+        `forward` or `backward` drops `products` and `independent`, and a new `forward` drops `decode` and
+        `takes_padded` too. If it computes something different, also pass `plain=None`.
 
         If you replace the `init`, `forward` or `backward` of a combinator, the copy has no parts, because
         rebuilding it from them would undo your change. If its `forward` stays, so does its plain definition.
@@ -157,28 +184,31 @@ class Layer:
                 raise ValueError("new parts need new functions: call layer.rebuild(parts), or use rewrite")
             if changes.keys() & ARGUMENTS:
                 plain = self.plain if "forward" in changes else plain_of(self)
-                implied = {"parts": {}, "rebuild": None, "plain": plain}
+                implied = {"parts": {}, "rebuild": None, "routing": None, "plain": plain}
             else:
                 implied = {"rebuild": lambda parts: rebuild(parts).replace(**changes)}
         if changes.keys() & {"forward", "backward"}:
-            implied["products"] = None
+            implied |= {"products": None, "independent": None}
+        if "forward" in changes:
+            implied |= {"decode": None, "takes_padded": False}
         copy = dataclasses.replace(self, **implied | changes)
         if changes.keys() <= {"name", "exact"}:
-            object.__setattr__(copy, "_unedited", self._unedited)
-            if (inside := self._inside) is not None:
-                with_inside(copy, inside._replace(again=lambda new: inside.again(new).replace(**changes)))
+            set_fields(copy, made_by=self.made_by)
+            if (old := self.wrapping) is not None:
+                set_fields(copy, wrapping=old._replace(again=lambda new: old.again(new).replace(**changes)))
         return copy
 
 
-def with_inside(new: Layer, inside: Inside) -> Layer:
-    """A layer that has just been made, knowing what it wraps."""
-    object.__setattr__(new, "_inside", inside)
+def set_fields(new: Layer, **fields: Any) -> Layer:
+    """Finish a layer that has just been made, and that nobody else has seen."""
+    for name, value in fields.items():
+        object.__setattr__(new, name, value)
     return new
 
 
-def tap_around(layer: Layer) -> Inside | None:
+def tap_around(layer: Layer) -> Wrapping | None:
     """What `layer` wraps, if it is a tap. A rewrite works on that, and then puts the tap back."""
-    return layer._inside if layer._inside is not None and layer._inside.by == "tap" else None
+    return layer.wrapping if layer.wrapping is not None and layer.wrapping.by == "tap" else None
 
 
 def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
@@ -196,50 +226,80 @@ def rewrite(net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     return rewrite_as(lambda layer: layer, net, f)
 
 
-def rewrite_as(view: Callable[[Layer], Layer], net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
+class Opened(NamedTuple):
+    """What a rewrite or a walk finds inside a layer. With no arguments, it finds nothing."""
+
+    parts: Mapping[PartKey, Layer] = MappingProxyType({})
+    rebuild: Callable[[dict[PartKey, Layer]], Layer] | None = None
+
+
+View = Callable[[Layer], Layer | Opened]
+
+
+def rewrite_as(view: View, net: Layer, f: Callable[[str, Layer], Layer]) -> Layer:
     """`rewrite`, which finds each layer's `parts` and `rebuild` in `view(layer)`."""
     require_layer(net, "the network")
     return _visit(view, f, "", net)
 
 
-def _visit(
-    view: Callable[[Layer], Layer], f: Callable[[str, Layer], Layer], path: str, layer: Layer
-) -> Layer:
+def _visit(view: View, f: Callable[[str, Layer], Layer], path: str, layer: Layer) -> Layer:
     """Nested in `rewrite_as`, it would refer to itself, and keep `f` alive until a garbage collection."""
-    old = view(layer)
+    old, name = view(layer), layer.name
     parts = {key: _visit(view, f, join(path, key), part) for key, part in old.parts.items()}
     if old.rebuild is not None and parts != old.parts:
         layer = old.rebuild(parts)
         require_layer(layer, f"what rebuild returns at {path!r}")
         if layer.parts == old.parts:
-            raise LayerError(
-                "its rebuild must use the parts that it is given, not the old ones", path, old.name
-            )
+            raise LayerError("its rebuild must use the parts that it is given, not the old ones", path, name)
         if any(new in parts.values() and new is not parts.get(key) for key, new in layer.parts.items()):
-            raise LayerError("its rebuild must leave each part under its own key", path, old.name)
+            raise LayerError("its rebuild must leave each part under its own key", path, name)
     layer = f(path, layer)
     require_layer(layer, f"what rewrite's function returns at {path!r}")
     return layer
 
 
-def under_rules(layer: Layer) -> Layer:
-    """A view for `rewrite_as`, in which a combinator that a rule has made a leaf has its parts again."""
-    if layer.parts or (inside := layer._inside) is None:
-        return layer
-    inner = under_rules(inside.layer)
-    if (rebuild := inner.rebuild) is None:
-        return layer
-    return dataclasses.replace(layer, parts=inner.parts, rebuild=lambda parts: inside.again(rebuild(parts)))
+def unwrapping(*wrappers: str) -> View:
+    """The view in which a layer that one of these has wrapped is the only part of its wrapper."""
+
+    def view(layer: Layer) -> Layer | Opened:
+        if (wrapping := layer.wrapping) is None or wrapping.by not in wrappers:
+            return layer
+        return Opened({"": wrapping.layer}, lambda parts: wrapping.again(parts[""]))
+
+    return view
 
 
-def layers_in(net: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
-    """Every layer with its path, outermost first, those that a rule or a tap wraps included."""
+def under_rules(layer: Layer) -> Layer | Opened:
+    """The view in which a combinator that a rule has made a leaf has its parts again."""
+    if layer.parts or (wrapping := layer.wrapping) is None or wrapping.by == "automatic":
+        return layer
+    inner = under_rules(wrapping.layer)
+    rebuild = inner.rebuild
+    return layer if rebuild is None else Opened(inner.parts, lambda parts: wrapping.again(rebuild(parts)))
+
+
+_EVERYTHING = unwrapping("rule", "tap", "automatic")
+
+
+def walk(net: Layer, view: View = _EVERYTHING, path: str = "") -> Iterator[tuple[str, Layer]]:
+    """Every layer with its path, outermost first. By default, that includes those that are wrapped."""
     yield path, net
-    if net._inside is not None:
-        yield from layers_in(net._inside.layer, path)
-    else:
-        for key, part in net.parts.items():
-            yield from layers_in(part, join(path, key))
+    for key, part in view(net).parts.items():
+        yield from walk(part, view, join(path, key))
+
+
+def made_under(layer: Layer) -> Callable[..., Any] | None:
+    """`made_by` of the layer under any rules and taps. Its forward is that layer's."""
+    return layer.made_by or (layer.wrapping and made_under(layer.wrapping.layer))
+
+
+def own_independence(layer: Layer) -> Independent:
+    """What a layer states of its own code. For a combinator, that is what it has with ideal parts."""
+    if layer.independent == "steps" or layer.rebuild is None:
+        return layer.independent
+    ideal = dict[str, Any](parts={}, rebuild=None, independent="steps", takes_padded=True)
+    parts = {key: dataclasses.replace(part, **ideal) for key, part in layer.parts.items()}
+    return layer.rebuild(parts).independent
 
 
 def plain_of(net: Layer) -> Plain:

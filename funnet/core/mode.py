@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.exporting import serializable
-from funnet.core.tracers import is_key
+from funnet.utils.errors import LayerError, describe
+from funnet.utils.jit import is_key
+from funnet.utils.trees import serializable
 
 
 @serializable

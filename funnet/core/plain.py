@@ -8,7 +8,7 @@ from funnet.core.channels import PenaltyNote, notes_in
 from funnet.core.functions import Forward, Plain, checked_result
 from funnet.core.mode import Mode
 from funnet.core.state import Kept, find_next_values, is_state
-from funnet.core.types import Tree, Weights
+from funnet.utils.trees import Tree, Weights
 
 
 def plain_forward(forward: Forward, plain: Plain | None) -> Forward:

@@ -7,10 +7,8 @@ from typing import Any, Generic, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 
-from funnet.core.errors import LayerError, describe
-from funnet.core.exporting import serializable
-from funnet.core.paths import join, keys_of
-from funnet.core.types import Cache, Tree, Weights
+from funnet.utils.errors import LayerError, describe
+from funnet.utils.trees import Cache, Tree, Weights, join, keys_of, serializable
 
 T = TypeVar("T", bound=Hashable)
 R = TypeVar("R")

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from funnet.core.arguments import require_flag
 from funnet.datasets.binary import read_whole
 from funnet.datasets.layout import Layout, find_layout, records
 from funnet.datasets.numerals import MISSING, decimal_mark, is_number, is_word, marks_of, number, tidy
+from funnet.utils.arguments import require_flag
 
 _WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"ARROW1"
 # Any bytes decode as Windows-1252. Only these, beside plain letters, make no sense in another code page.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from funnet.core.foreign import as_arrays
 from funnet.datasets.tables import Table
+from funnet.utils.foreign import as_arrays
 
 
 @dataclass(frozen=True)

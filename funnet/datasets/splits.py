@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from funnet.core import Tree
-from funnet.core.arguments import real_number, require_flag, whole_number
-from funnet.core.foreign import as_arrays
+from funnet.utils.arguments import real_number, require_flag, whole_number
+from funnet.utils.foreign import as_arrays
 
 Split: TypeAlias = tuple[np.ndarray, np.ndarray]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from funnet.core.arguments import require_flag
 from funnet.datasets import columns, features
 from funnet.datasets.cells import Cells, read_cells
+from funnet.utils.arguments import require_flag
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import LayerError
-from funnet.display.table import counted
 from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator, unbroadcast
+from funnet.utils.display import counted
 
 Slopes = Callable[..., Sequence[Any]]
 """`(y, *operands)` to a slope for each operand, or `None` where it is always zero."""

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core import INFERENCE, Layer, LayerError, Tree
-from funnet.core.arguments import whole_number
-from funnet.core.gradients import is_float
-from funnet.core.paths import keys_of
-from funnet.core.tracers import is_traced
-from funnet.display.picture import Picture
-from funnet.graph import passes, showing
+from funnet.graph import passes, tables
 from funnet.graph.layer import as_layer
 from funnet.graph.node import Node, as_node, numbers
 from funnet.graph.passes import from_each_entry, result
 from funnet.graph.paths import PathTable
-from funnet.graph.showing import Listing, NodeTable
 from funnet.graph.steps import Step, Steps, backward_steps, steps_picture
+from funnet.graph.tables import Listing, NodeTable
+from funnet.utils.arguments import whole_number
+from funnet.utils.display import Picture
+from funnet.utils.gradients import is_float
+from funnet.utils.jit import is_traced
+from funnet.utils.trees import keys_of
 
 METHODS = ("backward", "forward", "paths")
 
@@ -53,7 +53,7 @@ class Graph:
     outputs: Tree
     inputs: Tree = None
     _given: Mapping[Node, Any] = field(default_factory=dict, kw_only=True)
-    _labels: showing.Labels = field(init=False)
+    _labels: tables.Labels = field(init=False)
     _is_ordered: bool = field(default=False, kw_only=True)
     _verify: Callable[[Mapping[Node, Any]], None] = field(default=lambda values: None, kw_only=True)
 
@@ -77,7 +77,7 @@ class Graph:
         if not self._given:  # Otherwise this is a copy that `at` made, whose order is as it was.
             vars(self).update(_is_ordered=self.inputs is not None or len(used) < 2)
         vars(self).update(outputs=outputs, inputs=inputs)
-        vars(self).update(_labels=showing.labels(self.nodes))  # This refuses two variables with one name.
+        vars(self).update(_labels=tables.labels(self.nodes))  # This refuses two variables with one name.
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes):,} nodes and {self.edges:,} edges>"
@@ -119,7 +119,7 @@ class Graph:
 
     def forward(self, source: Node | str) -> NodeTable:
         """Δ(source, w) for every node w, by forward propagation."""
-        node = showing.find(self._labels, source)
+        node = tables.find(self._labels, source)
         return self._table(node, lambda tape, change: tape.forward(node, change), is_sink=False)
 
     def backward(self, sink: Node | str | None = None) -> NodeTable:
@@ -168,7 +168,7 @@ class Graph:
         """Each node's type, value and Δ(node, sink), with its operands indented below it."""
         roots = jax.tree.leaves(self.outputs) if sink is None else [self._sink(sink)]
         return Listing(
-            "\n".join(line for root in roots for line in showing.indented(root, self.backward(root)))
+            "\n".join(line for root in roots for line in tables.indented(root, self.backward(root)))
         )
 
     def picture(self, table: NodeTable | Steps | None = None) -> Picture:
@@ -187,7 +187,7 @@ class Graph:
             raise TypeError(
                 "picture takes a table of this very graph, such as g.forward(source) or g.steps()"
             )
-        return steps_picture(table) if isinstance(table, Steps) else showing.picture(table)
+        return steps_picture(table) if isinstance(table, Steps) else tables.picture(table)
 
     def layer(self, name: str = "graph") -> Layer:
         """The layer that runs this graph. Its weights are the parameters, by name."""
@@ -244,7 +244,7 @@ class Graph:
                         f"{sink!r} is a key of the outputs, and not a node's label; "
                         f"pass g.outputs{jax.tree_util.keystr(at)}"
                     )
-        return first if sink is None else showing.find(self._labels, sink)
+        return first if sink is None else tables.find(self._labels, sink)
 
     def _table(self, fixed: Node, walk: Callable[[passes.Tape, jax.Array], Any], is_sink: bool) -> NodeTable:
         """Walk from `fixed` with a change of 1, or for an array with one in each entry, side by side."""

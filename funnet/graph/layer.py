@@ -9,11 +9,11 @@ import numpy as np
 
 from funnet.core import INFERENCE, Layer, LayerError, Mode, PartKey, Tree, Weights, describe
 from funnet.core.combinator import combinator, conforming
-from funnet.core.gradients import ShapeTree, float_dtype, is_float
-from funnet.core.paths import differences, shapes_by_path
 from funnet.core.state import Kept
 from funnet.graph.node import Node
 from funnet.graph.passes import Tape, evaluate
+from funnet.utils.gradients import ShapeTree, float_dtype, is_float
+from funnet.utils.trees import differences, shapes_by_path
 
 
 def as_layer(

@@ -14,8 +14,8 @@ from jax.export import is_symbolic_dim
 from jax.nn.initializers import Initializer
 
 from funnet.core import LayerError, describe
-from funnet.core.calls import output_like
-from funnet.graph import arrays, copies, elementwise, protocols, reductions
+from funnet.core.part import output_like
+from funnet.graph import arrays, elementwise, protocols, reductions
 from funnet.graph.operator import Operator, Symbolic
 
 _ADVICE = f"use funnet.graph's or NumPy's function, such as np.exp; {protocols.OTHER_FUNCTIONS}"
@@ -151,7 +151,7 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
         return arrays.squeeze(self, axis)
 
     def repeat(self, repeats: Any, axis: int | None = None) -> "Node":
-        return copies.repeat(self, repeats, axis)
+        return arrays.repeat(self, repeats, axis)
 
     def astype(self, dtype: Any) -> "Node":
         return elementwise.astype(self, dtype)

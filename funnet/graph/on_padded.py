@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from funnet.core import Cache, Layer, LayerError, Tree, Weights, describe
 from funnet.graph.node import Node
 from funnet.graph.operator import Operator, is_known_zero
-from funnet.guards.guarded import weightless
-from funnet.padding import rules
-from funnet.padding.padded import is_padded, values_of
+from funnet.utils.padded import is_padded, values_of
+from funnet.validation.guarded import weightless
+from funnet.validation.padding import merged
 
 TRUTH = Operator(
     *weightless(lambda w, x, mode: (x[0] != 0, ()), lambda w, cache, dy: ((None,), ()), ""), name="truth"
@@ -35,5 +35,5 @@ def on_padded(node: Node, operands: tuple[Any, ...]) -> Layer:
         return tuple(None if is_known_zero(change) else change for change in dx), ()
 
     # Elsewhere the padding is ones, since zeros would give a logarithm or a quotient an infinite slope.
-    rule = rules.merged(fill=0, keeps_steps=False) if sums_time else rules.merged(fill=1)
+    rule = merged(fill=0, keeps_steps=False) if sums_time else merged(fill=1)
     return rule(Layer(operator.init, operator.forward, backward, name=operator.name))

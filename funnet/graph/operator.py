@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core import Cache, Layer, Mode, Tree, Weights
-from funnet.core.gradients import is_float, wide
-from funnet.guards.guarded import checked_dy, weightless
+from funnet.utils.gradients import is_float, wide
+from funnet.validation.guarded import checked_dy, weightless
 
 Axis = int | tuple[int, ...] | None
 Arrays = Sequence[jax.Array]

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Cache, Layer, LayerError, Mode, describe
-from funnet.core.calls import call
-from funnet.core.gradients import add_gradients, has_floats
-from funnet.core.tracers import known
+from funnet.core.part import call
 from funnet.graph.elementwise import power
 from funnet.graph.node import Node
 from funnet.graph.operator import is_known_zero
+from funnet.utils.gradients import add_gradients, has_floats
+from funnet.utils.jit import known
 
 Deltas = dict[Node, jax.Array]
 Edges = tuple[()] | tuple[Node, int, "Edges"]

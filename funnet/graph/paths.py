@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.display.table import counted, render
 from funnet.graph.node import Node
 from funnet.graph.passes import Edges, Tape, from_each_entry, local_derivatives
-from funnet.graph.showing import NodeTable, compact
+from funnet.graph.tables import NodeTable, compact
+from funnet.utils.display import counted, render
 
 _MOST_VARIABLES, _MOST_PATHS, _MOST_NODES = 20, 10, 12  # What is printed. `.paths` has everything.
 

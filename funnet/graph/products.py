@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from funnet.display.table import counted
 from funnet.graph.operator import Arrays, Changes, operator, unbroadcast
+from funnet.utils.display import counted
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

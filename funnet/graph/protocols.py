@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.graph import arrays, copies, products, reductions
+from funnet.graph import arrays, products, reductions
 from funnet.graph import elementwise as each
 from funnet.graph.operator import Symbolic
 
@@ -99,9 +99,9 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.squeeze: arrays.squeeze,
     np.transpose: arrays.transpose,
     np.swapaxes: arrays.swapaxes,
-    np.broadcast_to: copies.broadcast_to,
-    np.repeat: copies.repeat,
-    np.pad: copies.pad,
+    np.broadcast_to: arrays.broadcast_to,
+    np.repeat: arrays.repeat,
+    np.pad: arrays.pad,
     np.astype: each.astype,
     np.einsum: products.einsum,
     np.split: arrays.split,

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from funnet.core.arguments import real_number
-from funnet.core.gradients import wide
 from funnet.graph.elementwise import sqrt
 from funnet.graph.operator import Arrays, Axis, Changes, Operator, along, linear, operator
+from funnet.utils.arguments import real_number
+from funnet.utils.gradients import wide
 
 
 def sum(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:

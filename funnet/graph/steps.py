@@ -7,11 +7,10 @@ from typing import Any, overload
 
 import jax
 
-from funnet.display.picture import Arrow, Box, Picture, draw
-from funnet.display.table import Printed, counted, printable, render
 from funnet.graph.node import Node
 from funnet.graph.passes import Deltas, Tape, from_each_entry, local_derivatives
-from funnet.graph.showing import COLOURS, Labels, compact, definition, number, title
+from funnet.graph.tables import COLOURS, Labels, compact, definition, number, title
+from funnet.utils.display import Arrow, Box, Picture, Printed, counted, draw, printable, render
 
 _DIGITS = 4  # In a picture, where three numbers share an arrow.
 

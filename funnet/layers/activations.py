@@ -6,14 +6,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.arguments import real_number, require_flag
-from funnet.core.builtin import builtin
-from funnet.core.gradients import zero_gradient
-from funnet.cpu.kernel import as_vector, kernel, runs_on_kernels
-from funnet.guards.guarded import guarded, no_weights, weightless
-from funnet.guards.inputs import floats
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.ops.native import as_vector, kernel, runs_on_kernels
 from funnet.ops.ordering import barrier
+from funnet.utils.arguments import real_number, require_flag
+from funnet.utils.gradients import zero_gradient
+from funnet.validation.guarded import guarded, weightless
+from funnet.validation.inputs import floats
+from funnet.validation.padding import stepwise
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
@@ -28,7 +28,7 @@ def identity() -> Layer:
     def backward(weights: Weights, cache: tuple[()], dy: Tree) -> tuple[Tree, Weights]:
         return dy, ()
 
-    return weightless(forward, backward, "identity")
+    return weightless(forward, backward, "identity", independent="steps", takes_padded=True)
 
 
 @builtin
@@ -41,7 +41,7 @@ def stop_gradient() -> Layer:
     def backward(weights: Weights, cache: tuple[()], dy: Tree) -> tuple[Tree, Weights]:
         return zero_gradient(dy), ()
 
-    return weightless(forward, backward, "stop_gradient")
+    return weightless(forward, backward, "stop_gradient", independent="steps", takes_padded=True)
 
 
 @builtin
@@ -56,7 +56,7 @@ def relu() -> Layer:
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return jnp.where(active > 0, dy, 0), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="relu"))
+    return guarded(Layer(no_weights, forward, backward, name="relu"), independent="steps")
 
 
 @builtin
@@ -70,7 +70,7 @@ def sigmoid() -> Layer:
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return dy * y * (1 - y), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="sigmoid"))
+    return guarded(Layer(no_weights, forward, backward, name="sigmoid"), independent="steps")
 
 
 @builtin
@@ -84,7 +84,7 @@ def tanh() -> Layer:
     def backward(weights: Weights, y: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return dy * (1 - y) * (1 + y), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="tanh"))
+    return guarded(Layer(no_weights, forward, backward, name="tanh"), independent="steps")
 
 
 @builtin
@@ -92,7 +92,7 @@ def leaky_relu(slope: float = 0.01) -> Layer:
     """`y = x` where `x > 0`, and `y = slope × x` elsewhere. At exactly zero, the gradient uses `slope`."""
     slope = real_number(slope, "leaky_relu's slope")
     bare = _of("leaky_relu", lambda x: jnp.where(x > 0, x, slope * x), lambda x: jnp.where(x > 0, 1, slope))
-    return guarded(bare, precision="wide")
+    return guarded(bare, precision="wide", independent="steps")
 
 
 @builtin
@@ -103,13 +103,13 @@ def elu(alpha: float = 1.0) -> Layer:
     """
     alpha = real_number(alpha, "elu's alpha")
     bare = _of("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
-    return guarded(bare, precision="wide")
+    return guarded(bare, precision="wide", independent="steps")
 
 
 @builtin
 def softplus() -> Layer:
     """A smooth ReLU, `y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is the sigmoid of `x`."""
-    return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide")
+    return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide", independent="steps")
 
 
 @builtin
@@ -123,7 +123,7 @@ def silu() -> Layer:
         sigma = jax.nn.sigmoid(x)
         return sigma * (1 + x * (1 - sigma))
 
-    return guarded(_of("silu", jax.nn.silu, slope), precision="wide")
+    return guarded(_of("silu", jax.nn.silu, slope), precision="wide", independent="steps")
 
 
 @builtin
@@ -146,7 +146,7 @@ def gelu(approximate: bool = True) -> Layer:
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return _approximate_gelu_back(x, dy) if approximate else dy * exact_slope(x), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="gelu"), precision="wide")
+    return guarded(Layer(no_weights, forward, backward, name="gelu"), precision="wide", independent="steps")
 
 
 @kernel("gelu", as_vector)
@@ -181,7 +181,7 @@ def softmax() -> Layer:
         return y * (dy - jnp.sum(dy * y, axis=-1, keepdims=True)), ()
 
     bare = Layer(no_weights, forward, backward, name="softmax")
-    return guarded(bare, takes=floats("...", "features"), precision="wide")
+    return guarded(bare, takes=floats("...", "features"), precision="wide", independent="steps")
 
 
 @builtin
@@ -200,7 +200,7 @@ def log_softmax() -> Layer:
         return dy - jax.nn.softmax(x) * jnp.sum(dy, axis=-1, keepdims=True), ()
 
     bare = Layer(no_weights, forward, backward, name="log_softmax")
-    return guarded(bare, takes=floats("...", "features"), precision="wide")
+    return guarded(bare, takes=floats("...", "features"), precision="wide", independent="steps")
 
 
 @builtin
@@ -232,7 +232,7 @@ def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> 
             raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
         return slope
 
-    return guarded(_of(name, checked_f, checked_df))
+    return guarded(_of(name, checked_f, checked_df), padding=stepwise)
 
 
 def _of(name: str, f: Elementwise, df: Elementwise) -> Layer:

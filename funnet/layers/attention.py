@@ -1,6 +1,5 @@
 """Multi-head attention, in three stages: projection, mixing and output. `ops/attention.py` mixes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,20 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import Initializer
 
-from funnet.core import INFERENCE, Backward, Cache, Layer, LayerError, Mode, Tree, Weights, describe
-from funnet.core.arguments import positive_number, require_flag, whole_number
-from funnet.core.builtin import builtin
-from funnet.core.gradients import wide
-from funnet.guards.guarded import Shapes, guarded
-from funnet.guards.inputs import floats, is_pair
+from funnet.core import (
+    INFERENCE,
+    Backward,
+    Cache,
+    Cursor,
+    Layer,
+    LayerError,
+    Mode,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+)
+from funnet.core.decoding import Appended
 from funnet.layers import dense
 from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
-from funnet.ops.attention import merge_heads, mix, mix_back, split_heads
+from funnet.ops.attention import attention_step, merge_heads, mix, mix_back, split_heads
 from funnet.ops.ordering import computed_once
-from funnet.ops.xla_attention import AttentionMask, DroppedScores, mix_at_once
-from funnet.padding import rules
-from funnet.padding.padded import Mask, masked, step_numbers
+from funnet.ops.origins import as_block
+from funnet.ops.xla_attention import AttentionMask, DroppedScores
+from funnet.utils.arguments import positive_number, require_flag, whole_number
+from funnet.utils.gradients import wide
+from funnet.utils.padded import Mask, masked, step_numbers
+from funnet.validation.guarded import Shapes, guarded
+from funnet.validation.inputs import floats, is_pair
+from funnet.validation.padding import attending
 
 
 class Turns(NamedTuple):
@@ -130,16 +142,12 @@ def attention(
         mode: Mode,
         mask: Mask = None,
         memory_mask: Mask = None,
-        mix: Callable[..., Any] = mix,
     ) -> tuple[jax.Array, Cache]:
-        def project(name: str, source: jax.Array) -> jax.Array:
-            return dense.forward(weights[name], source, INFERENCE)[0]
-
         x, memory = given if is_pair(given) else (given, None)
         source = x if memory is None else memory
         positions = _positions(x, mask), _positions(source, memory_mask)
-        q = split_heads(project("query", x), heads)
-        k, v = split_heads(project("key", source), kv_heads), split_heads(project("value", source), kv_heads)
+        q = split_heads(_project(weights["query"], x), heads)
+        k, v = (split_heads(_project(weights[name], source), kv_heads) for name in ("key", "value"))
         query_turns = turns_at(positions[0], q, rotary)
         key_turns = query_turns if memory is None else turns_at(positions[1], k, rotary)
         q, k = rotated(q, query_turns), rotated(k, key_turns)
@@ -147,10 +155,12 @@ def attention(
         dropped = DroppedScores.drawn(mode.key, q.shape, keep) if keep < 1 and mode.training else None
         mixed, mixing = mix(q, shared(k, heads), shared(v, heads), visible, dropped)
         mixed = merge_heads(mixed)
-        return project("out", mixed), _AttentionCache(x, memory, query_turns, key_turns, mixing, mixed)
+        return _project(weights["out"], mixed), _AttentionCache(
+            x, memory, query_turns, key_turns, mixing, mixed
+        )
 
     def plain(weights: Weights, given: Tree, mode: Mode, **masks: Any) -> jax.Array:
-        return forward(weights, given, mode, mix=mix_at_once, **masks)[0]
+        return _attention_plainly(weights, given, mode, heads, kv_heads, causal, rotary, keep, **masks)
 
     def backward(
         weights: Weights, cache: _AttentionCache, dy: jax.Array, dense_back: Backward = dense.backward
@@ -173,9 +183,41 @@ def attention(
             found[at]["kernel"] = replace(found[at]["kernel"], along_memory=True)
         return dx, found
 
-    bare = Layer(init, forward, backward, name="attention", plain=plain, products=products)
+    def decode(weights: Weights, x: Tree, kv_cache: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
+        """The KV cache has the keys and the values, each as `(batch, kv_heads, columns, width)`."""
+        if not causal:
+            raise LayerError("each step reads from later ones too; use causal=True")
+        if is_pair(x):
+            raise LayerError("it reads from a memory, and not from itself")
+        x = masked(x, at.mask)
+        q = split_heads(_project(weights["query"], x), heads)
+        k, v = (split_heads(_project(weights[name], x), kv_heads) for name in ("key", "value"))
+        turns = turns_at(at.positions, q, rotary)
+        q, k = rotated(q, turns), rotated(k, turns)
+        if kv_cache is None:
+            visible = AttentionMask(at.positions, masked(at.positions, at.mask, x.shape[1]), ordered=True)
+            mixed, _ = mix(q, shared(k, heads), shared(v, heads), visible, None)
+        else:
+            keys, values = (as_block(each.values) for each in kv_cache)
+            where = keys.number, jnp.int32(at.column - at.positions[:, 0]), jnp.int32(at.column)
+            mixed = attention_step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
+        new = Appended(k.swapaxes(1, 2)), Appended(v.swapaxes(1, 2))
+        return _project(weights["out"], merge_heads(mixed)), new
+
+    bare = Layer(init, forward, backward, name="attention", plain=plain, products=products, decode=decode)
     needs = partial(needs_a_key, keep) if keep < 1 else lambda weights, mode: None
-    return guarded(bare, takes=_sequence_and_memory, shapes=shapes, padding=rules.attending, needs=needs)
+    return guarded(
+        bare,
+        takes=_sequence_and_memory,
+        shapes=shapes,
+        padding=attending,
+        needs=needs,
+        independent="examples",
+    )
+
+
+def _project(weights: Weights, x: jax.Array) -> jax.Array:
+    return dense.forward(weights, x, INFERENCE)[0]
 
 
 def _positions(x: jax.Array, mask: Mask) -> jax.Array:
@@ -208,6 +250,57 @@ def _sequence_and_memory(x: Tree) -> None:
         raise LayerError(f"the input must be x, or the pair (x, memory), not {describe(x)}")
     for side in x if is_pair(x) else [x]:
         floats("batch", "time", "features")(side)
+
+
+def _attention_plainly(
+    weights: Weights,
+    given: Tree,
+    mode: Mode,
+    heads: int,
+    kv_heads: int,
+    causal: bool,
+    rotary: float | None,
+    keep: float,
+    mask: Mask = None,
+    memory_mask: Mask = None,
+) -> jax.Array:
+    """The definition, with the whole `(time, time)` array. Only the draw of the dropout is the forward's."""
+    x, memory = given if is_pair(given) else (given, given)
+    x_steps, memory_steps = (
+        jnp.arange(each.shape[1])[None] if real is None else real.cumsum(axis=1) - 1
+        for each, real in ((x, mask), (memory, memory_mask))
+    )
+    dtype = wide(x.dtype)
+
+    def heads_of(name: str, source: jax.Array, count: int) -> jax.Array:
+        y = source @ weights[name]["kernel"] + weights[name].get("bias", 0)
+        return (
+            y.reshape(*y.shape[:2], count, y.shape[-1] // count).astype(dtype).repeat(heads // count, axis=2)
+        )
+
+    def turned(each: jax.Array, steps: jax.Array) -> jax.Array:
+        if rotary is None:
+            return each
+        a, b = jnp.split(each, 2, axis=-1)
+        angles = steps[..., None, None] * jnp.asarray(
+            rotary ** -(np.arange(a.shape[-1]) / a.shape[-1]), dtype
+        )
+        z = jax.lax.complex(a, b) * jnp.exp(1j * angles)
+        return jnp.concatenate([z.real, z.imag], axis=-1)
+
+    q, k = (
+        turned(heads_of("query", x, heads), x_steps),
+        turned(heads_of("key", memory, kv_heads), memory_steps),
+    )
+    is_seen = jnp.ones((1, 1, 1), bool) if memory_mask is None else memory_mask[:, None]
+    if causal:
+        is_seen &= memory_steps[:, None] <= x_steps[:, :, None]
+    scores = jnp.einsum("nqhw,nkhw->nhqk", q, k) * q.shape[-1] ** -0.5
+    p = jax.nn.softmax(jnp.where(is_seen[:, None], scores, -1e30)) * is_seen[:, None].any(-1, keepdims=True)
+    if keep < 1 and mode.training:
+        p = DroppedScores.drawn(mode.key, q.shape, keep).applied(p)
+    mixed = jnp.einsum("nhqk,nkhw->nqhw", p, heads_of("value", memory, kv_heads)).astype(x.dtype)
+    return jax.lax.collapse(mixed, 2) @ weights["out"]["kernel"] + weights["out"].get("bias", 0)
 
 
 # What attention does to its heads before it mixes them. Arrays are `(batch, time, heads, width)`.

@@ -6,19 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Layer, LayerError, Mode, Weights
-from funnet.core.arguments import real_number
-from funnet.core.builtin import builtin
-from funnet.core.gradients import wide, zero_gradient
+from funnet.core import Layer, LayerError, Mode, Weights, builtin
 from funnet.core.mode import require_mode
 from funnet.core.state import Kept, State, is_state
-from funnet.cpu.kernel import as_rows, kernel
-from funnet.guards.guarded import guarded
-from funnet.guards.inputs import floats
 from funnet.layers.norms import checked_epsilon, init_of, learnt, per_channel, scale_and_bias
 from funnet.ops.dense import summed_rows
-from funnet.padding import rules
-from funnet.padding.padded import Mask, count_real, real_mean
+from funnet.ops.native import as_rows, kernel
+from funnet.utils.arguments import real_number
+from funnet.utils.gradients import wide, zero_gradient
+from funnet.utils.padded import Mask, count_real, real_mean
+from funnet.validation.guarded import guarded
+from funnet.validation.inputs import floats
+from funnet.validation.padding import with_mask
 
 
 class Channels(NamedTuple):
@@ -68,7 +67,7 @@ def batch_norm(
         bare_batch_norm(momentum, epsilon, names, relu=False),
         takes=floats("batch", "...", "features"),
         shapes=per_channel(*names, "mean", "var"),
-        padding=rules.with_mask,
+        padding=with_mask,
         precision="wide",
         needs=_state,
     )

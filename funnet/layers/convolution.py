@@ -1,17 +1,16 @@
 """Convolution, and its transpose."""
 
+from dataclasses import replace
+
 import jax
+import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
-from funnet.guards.guarded import Shapes, guarded
-from funnet.guards.sliding import Padding, Size, Sliding, sliding
+from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.convolution import Convolution
 from funnet.ops.dense import summed_rows
-from funnet.ops.per_example import convolution_products
+from funnet.ops.products import convolution_products
 from funnet.ops.window import Window
 from funnet.ops.xla_convolution import (
     convolve,
@@ -22,7 +21,11 @@ from funnet.ops.xla_convolution import (
     spread_and_convolve,
     spread_out,
 )
-from funnet.padding import rules
+from funnet.utils.arguments import whole_number
+from funnet.utils.padded import masked
+from funnet.validation.guarded import Shapes, guarded
+from funnet.validation.padding import windowed
+from funnet.validation.windows import Padding, Size, Sliding, sliding
 
 
 @builtin
@@ -123,8 +126,22 @@ def _convolution(
     def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
         return placed(x).input_gradient(weights, dy), convolution_products(placed(x), x, dy)
 
+    def decode(weights: Weights, x: jax.Array, earlier: Tree, at: Cursor) -> tuple[jax.Array, jax.Array]:
+        """Along time, the state is the inputs that the window can still reach."""
+        reach = (place.size[0] - 1) * place.dilation[0]
+        if place.stride != (1,) or (place.pads or ((0, reach),)) != ((reach, 0),):
+            raise LayerError(
+                f"it must have a stride of 1 and padding=({reach}, 0), so that no step sees a later one"
+            )
+        if earlier is None:
+            earlier = jnp.zeros((x.shape[0], reach, x.shape[2]), x.dtype)
+        both = jnp.concatenate([earlier, masked(x, at.mask)], axis=1)
+        unpadded = Convolution(replace(place, pads=((0, 0),))(both.shape), groups)
+        return unpadded.output(weights, both)[0], both[:, x.shape[1] :]
+
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
-    return guarded(bare, takes=place.takes, shapes=shapes, padding=rules.windowed(place))
+    bare = bare.replace(decode=decode) if len(place.size) == 1 else bare
+    return guarded(bare, takes=place.takes, shapes=shapes, padding=windowed(place), independent="examples")
 
 
 @builtin
@@ -196,4 +213,4 @@ def conv_transpose2d(
         return backward(weights, x, dy)[0], convolution_products(Convolution(window), spread_x, dy)
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
-    return guarded(bare, takes=place.takes, shapes=shapes)
+    return guarded(bare, takes=place.takes, shapes=shapes, independent="examples")

@@ -3,14 +3,13 @@
 import jax
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer, Mode, Tree, Weights
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
-from funnet.guards.guarded import Shapes, guarded
-from funnet.guards.inputs import floats
+from funnet.core import Layer, Mode, Tree, Weights, builtin
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.dense import affine, bias_of, times_transposed, weight_gradients
-from funnet.ops.per_example import Each, Outer
+from funnet.ops.products import Each, Outer
+from funnet.utils.arguments import whole_number
+from funnet.validation.guarded import Shapes, guarded
+from funnet.validation.inputs import floats
 
 
 @builtin
@@ -45,7 +44,7 @@ def dense(
         return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
     bare = Layer(init, forward, backward, name="dense", products=products)
-    return guarded(bare, takes=floats("batch", "...", "features"), shapes=shapes)
+    return guarded(bare, takes=floats("batch", "...", "features"), shapes=shapes, independent="steps")
 
 
 def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Weights
-from funnet.core.builtin import builtin
+from funnet.core import Layer, LayerError, Mode, Weights, builtin, no_weights
 from funnet.core.mode import require_mode
-from funnet.guards.guarded import guarded, no_weights
+from funnet.validation.guarded import guarded
 
 
 @builtin
@@ -32,7 +31,11 @@ def dropout(rate: float) -> Layer:
     def backward(weights: Weights, mask: jax.Array | None, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return dy if mask is None else jnp.where(mask, dy / keep, 0), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="dropout"), needs=partial(needs_a_key, keep))
+    return guarded(
+        Layer(no_weights, forward, backward, name="dropout"),
+        needs=partial(needs_a_key, keep),
+        independent="steps",
+    )
 
 
 def share_kept(rate: float, what: str) -> float:

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
-from funnet.guards.guarded import Shapes, guarded
-from funnet.guards.inputs import floats, ids
+from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin
 from funnet.layers.initializers import draw, require_options
 from funnet.ops.dense import summed_rows
-from funnet.ops.per_example import Each, Outer
+from funnet.ops.products import Each, Outer
 from funnet.ops.rows import add_to_rows, take_rows
-from funnet.padding import rules
+from funnet.utils.arguments import whole_number
+from funnet.validation.guarded import Shapes, guarded
+from funnet.validation.inputs import floats, ids
+from funnet.validation.padding import from_the_first_step
 
 # Normal, with rows of length near 1.
 _UNIT_ROWS = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
@@ -56,7 +55,13 @@ def embedding(
         return None, {"table": Outer.of(ids, dy, rows=shape[0])}
 
     bare = Layer(init, forward, backward, name="embedding", products=products)
-    return guarded(bare, takes=ids(vocabulary), shapes=lambda ids: {"table": shape}, precision="given")
+    return guarded(
+        bare,
+        takes=ids(vocabulary),
+        shapes=lambda ids: {"table": shape},
+        precision="given",
+        independent="steps",
+    )
 
 
 @builtin
@@ -95,6 +100,9 @@ def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> 
     def products(weights: Weights, cache: tuple[()], dy: jax.Array) -> tuple[jax.Array, Tree]:
         return dy, {"table": Each(jnp.pad(dy, ((0, 0), (0, length - dy.shape[1]), (0, 0))))}
 
-    bare = Layer(init, forward, backward, name="position_embedding", products=products)
+    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, tuple[()]]:
+        return x + take_rows(weights["table"], jnp.maximum(at.positions, 0)), ()
+
+    bare = Layer(init, forward, backward, name="position_embedding", products=products, decode=decode)
     takes = floats("batch", "time", "features")
-    return guarded(bare, takes=takes, shapes=shapes, padding=rules.from_the_first_step)
+    return guarded(bare, takes=takes, shapes=shapes, padding=from_the_first_step, independent="examples")

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core import Weights
-from funnet.core.arguments import require_flag
-from funnet.core.compiling import compiled
-from funnet.core.gradients import wide
-from funnet.guards.guarded import Shapes
+from funnet.utils.arguments import require_flag
+from funnet.utils.gradients import wide
+from funnet.utils.jit import compiled
+from funnet.validation.guarded import Shapes
 
 GLOROT_UNIFORM = jax.nn.initializers.glorot_uniform()
 ZEROS = jax.nn.initializers.zeros

@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from funnet.core import Cache, Layer, Mode, Tree, Weights
-from funnet.core.arguments import positive_number, real_number
-from funnet.core.builtin import builtin
-from funnet.core.gradients import is_float, wide
-from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.pairing import DISTRIBUTION, LOGITS
-from funnet.guards.targets import (
+from funnet.core import Cache, Layer, Mode, Tree, Weights, builtin, no_weights
+from funnet.ops.cross_entropy import MANY_CLASSES, loss_and_softmax
+from funnet.utils.arguments import positive_number, real_number
+from funnet.utils.gradients import is_float, wide
+from funnet.utils.padded import Mask, masked
+from funnet.validation.guarded import guarded
+from funnet.validation.padding import real_in_both
+from funnet.validation.pairing import DISTRIBUTION, LOGITS
+from funnet.validation.targets import (
     ROUNDING,
     Prediction,
     as_values,
@@ -29,9 +31,6 @@ from funnet.guards.targets import (
     holds_labels,
     prediction_and_target,
 )
-from funnet.ops.cross_entropy import MANY_CLASSES, loss_and_softmax
-from funnet.padding import rules
-from funnet.padding.padded import Mask, masked
 
 Formula = Callable[..., Any]
 """A function of the prediction and `t`, both in float32 or wider."""
@@ -230,4 +229,4 @@ def _loss(
 
     bare = Layer(no_weights, forward, backward, name=name)
     takes = prediction_and_target(kind, classes, ignore)
-    return guarded(bare, takes=takes, padding=rules.real_in_both, precision="given")
+    return guarded(bare, takes=takes, padding=real_in_both, precision="given", independent="examples")

@@ -17,16 +17,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Backward, Cache, Init, Layer, LayerError, Mode, Tree, Weights
-from funnet.core.arguments import real_number, require_flag, whole_number
-from funnet.core.builtin import builtin
-from funnet.cpu.kernel import as_rows, kernel
-from funnet.guards.guarded import Shapes, guarded
-from funnet.guards.inputs import floats
+from funnet.core import Backward, Cache, Init, Layer, LayerError, Mode, Tree, Weights, builtin
 from funnet.ops.dense import bias_of, summed_rows, weighted_mean
-from funnet.ops.per_example import Each
-from funnet.padding import rules
-from funnet.padding.padded import Mask, real_mean
+from funnet.ops.native import as_rows, kernel
+from funnet.ops.products import Each
+from funnet.utils.arguments import real_number, require_flag, whole_number
+from funnet.utils.padded import Mask, real_mean
+from funnet.validation.guarded import Shapes, guarded
+from funnet.validation.inputs import floats
+from funnet.validation.padding import with_mask
 
 _FEATURES = floats("batch", "...", "features")
 
@@ -85,7 +84,7 @@ def _row_norm(name: str, epsilon: float, names: list[str], centered: bool) -> La
 
     products = _products_of(backward, lambda cache: (cache.x - cache.mean) * cache.inverse)
     bare = Layer(init_of(names), forward, backward, name=name, products=products)
-    return guarded(bare, takes=_FEATURES, shapes=per_channel(*names), precision="wide")
+    return guarded(bare, takes=_FEATURES, shapes=per_channel(*names), precision="wide", independent="steps")
 
 
 @kernel("layer_norm", as_rows)
@@ -147,7 +146,9 @@ def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: 
 
     products = _products_of(backward, x_hat_of)
     bare = Layer(init_of(names), forward, backward, name="group_norm", products=products)
-    return guarded(bare, takes=_FEATURES, shapes=shapes, padding=rules.with_mask, precision="wide")
+    return guarded(
+        bare, takes=_FEATURES, shapes=shapes, padding=with_mask, precision="wide", independent="examples"
+    )
 
 
 def _products_of(backward: Backward, x_hat_of: Callable[[_NormCache], Array]) -> Backward:

@@ -1,19 +1,20 @@
-"""Pooling over a window that slides."""
+"""Pooling: over a window that slides, or over a whole sequence or image. An empty sequence gives zeros."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Cache, Layer, Mode, Weights
-from funnet.core.builtin import builtin
+from funnet.core import Cache, Cursor, Layer, Mode, Tree, Weights, builtin, no_weights
 from funnet.core.state import Static
-from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.sliding import Padding, Size, sliding
 from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
 from funnet.ops.window import Window
-from funnet.padding import rules
-from funnet.padding.padded import Mask
+from funnet.utils.padded import Mask, count_real
+from funnet.validation.guarded import guarded
+from funnet.validation.inputs import arrays, floats
+from funnet.validation.padding import averaged, maximized, to_the_last_step, windowed
+from funnet.validation.windows import Padding, Size, sliding
 
 
 class _MaxCache(NamedTuple):
@@ -82,8 +83,8 @@ def _max_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
         return route_to_winner(cache.winner, dy, window=cache.window.value), ()
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
-    rule = rules.windowed(place, fill=-jnp.inf)
-    return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule)
+    rule = windowed(place, fill=-jnp.inf)
+    return guarded(bare, takes=place.takes, padding=rule, independent="examples")
 
 
 def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: Padding) -> Layer:
@@ -101,8 +102,14 @@ def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
         return share_out(dy / _counts(window, cache.mask), window=window), ()
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
-    rule = rules.windowed(place, takes_mask=True)
-    return guarded(bare, takes=place.takes, shapes=place.no_weights, padding=rule, precision="wide")
+    rule = windowed(place, takes_mask=True)
+    return guarded(
+        bare,
+        takes=place.takes,
+        padding=rule,
+        precision="wide",
+        independent="examples",
+    )
 
 
 def _counts(window: Window, mask: Mask) -> jax.Array | int:
@@ -111,3 +118,83 @@ def _counts(window: Window, mask: Mask) -> jax.Array | int:
         return window.area
     real = jnp.ones((1, *window.space, 1), jnp.int32) if mask is None else mask[..., None].astype(jnp.int32)
     return jnp.maximum(add_up(real, window=window), 1)
+
+
+_PLACES = floats("batch", "time", "...", "features")
+
+
+class _GlobalMeanCache(NamedTuple):
+    places: jax.Array
+    x_shape: Static[Any]
+
+
+class _GlobalMaxCache(NamedTuple):
+    winner: jax.Array
+    x_shape: Static[Any]
+
+
+@builtin
+def global_avg_pool() -> Layer:
+    """Take the mean over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
+
+    Padding is left out. Each step or pixel that was counted gets the gradient `dy / count`.
+    """
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Cache]:
+        count = jnp.maximum(count_real(x.shape, range(1, x.ndim - 1), mask), 1)
+        return _as_places(x).sum(axis=1) / count.reshape(-1, 1), _GlobalMeanCache(count, Static(x.shape))
+
+    def backward(weights: Weights, cache: _GlobalMeanCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        share = jnp.expand_dims(dy, range(1, cache.places.ndim - 1)) / cache.places
+        return jnp.broadcast_to(share, cache.x_shape.value), ()
+
+    bare = Layer(no_weights, forward, backward, name="global_avg_pool")
+    return guarded(bare, takes=_PLACES, padding=averaged, precision="wide", independent="examples")
+
+
+@builtin
+def global_max_pool() -> Layer:
+    """Take the maximum over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
+
+    Each output is a copy of one input, which gets its `dy`. If several inputs tie, the first is taken.
+    """
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        winner = jnp.argmax(_as_places(x), axis=1, keepdims=True)
+        return jnp.take_along_axis(_as_places(x), winner, axis=1)[:, 0], _GlobalMaxCache(
+            winner, Static(x.shape)
+        )
+
+    def backward(weights: Weights, cache: _GlobalMaxCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        places = jnp.arange(math.prod(cache.x_shape.value[1:-1]))[:, None]
+        return jnp.where(places == cache.winner, dy[:, None], 0).reshape(cache.x_shape.value), ()
+
+    bare = Layer(no_weights, forward, backward, name="global_max_pool")
+    return guarded(bare, takes=_PLACES, padding=maximized, independent="examples")
+
+
+@builtin
+def last_step() -> Layer:
+    """Take the last step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
+
+    In a `Padded` sequence, that is the last real step. It gets `dy`, and the other steps get zero.
+    """
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Static[int]]:
+        return x[:, -1], Static(x.shape[1])
+
+    def backward(weights: Weights, steps: Static[int], dy: jax.Array) -> tuple[jax.Array, Weights]:
+        earlier = jnp.zeros((dy.shape[0], steps.value - 1, *dy.shape[1:]), dy.dtype)
+        return jnp.concatenate([earlier, dy[:, None]], axis=1), ()
+
+    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, tuple[()]]:
+        return x[:, -1], ()
+
+    bare = Layer(no_weights, forward, backward, name="last_step", decode=decode)
+    takes = arrays("batch", "time", "...")
+    return guarded(bare, takes=takes, padding=to_the_last_step, precision="given", independent="examples")
+
+
+def _as_places(x: jax.Array) -> jax.Array:
+    """`x` as `(batch, places, features)`."""
+    return x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])

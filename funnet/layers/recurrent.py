@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer
-from funnet.core.builtin import builtin
+from funnet.core import Layer, builtin
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS
 from funnet.layers.through_time import Arrays, Cell, StepGradients, recurrent_layer
 

@@ -1,17 +1,20 @@
-"""Layers that rearrange each example. Their backward puts `dy` back in the input's shape."""
+"""Layers that only rearrange or merge their inputs. Merged `Padded` ones are as long as the shortest."""
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Weights
-from funnet.core.arguments import whole_number
-from funnet.core.builtin import builtin
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
 from funnet.core.state import Static
-from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.inputs import whole_examples
+from funnet.utils.arguments import whole_number
+from funnet.utils.padded import values_of
+from funnet.validation.guarded import guarded
+from funnet.validation.inputs import floats, tuple_of, whole_examples
+from funnet.validation.padding import merged, stepwise
 
 
 @builtin
@@ -41,7 +44,7 @@ def reshape(shape: int | Sequence[int]) -> Layer:
         return dy.reshape(x_shape.value), ()
 
     bare = Layer(no_weights, forward, backward, name="reshape")
-    return guarded(bare, takes=whole_examples, precision="given")
+    return guarded(bare, takes=whole_examples, precision="given", padding=stepwise, independent="examples")
 
 
 def _example_shape(shape: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -54,3 +57,43 @@ def _example_shape(shape: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int,
             f"shape {sizes}; give the shape of one example, without the batch axis"
         )
     return example
+
+
+@builtin
+def add() -> Layer:
+    """Add a tuple of arrays that have the same shape. The gradient of each array is `dy`."""
+
+    def forward(weights: Weights, terms: Tree, mode: Mode) -> tuple[jax.Array, Static[int]]:
+        return reduce(jnp.add, terms), Static(len(terms))
+
+    def backward(weights: Weights, count: Static[int], dy: jax.Array) -> tuple[Tree, Weights]:
+        return [dy] * count.value, ()
+
+    bare = Layer(no_weights, forward, backward, name="add")
+    return guarded(bare, takes=_equal_shapes, padding=merged(), precision="given", independent="steps")
+
+
+@builtin
+def concat() -> Layer:
+    """Concatenate a tuple of arrays along the last axis. The gradient of each is its own slice of `dy`."""
+
+    def forward(weights: Weights, pieces: Tree, mode: Mode) -> tuple[jax.Array, Static[Any]]:
+        return jnp.concatenate(pieces, axis=-1), Static(tuple(piece.shape[-1] for piece in pieces))
+
+    def backward(weights: Weights, widths: Static[Any], dy: jax.Array) -> tuple[Tree, Weights]:
+        return jax.lax.split(dy, widths.value, axis=dy.ndim - 1), ()
+
+    bare = Layer(no_weights, forward, backward, name="concat")
+    return guarded(bare, takes=_equal_but_for_width, padding=merged(), precision="given", independent="steps")
+
+
+def _equal_shapes(x: Tree) -> None:
+    tuple_of(floats("..."))(x)
+    if len({values_of(term).shape for term in x}) > 1:
+        raise LayerError(f"the terms must have one shape, since nothing is broadcast, but are {describe(x)}")
+
+
+def _equal_but_for_width(x: Tree) -> None:
+    tuple_of(floats("batch", "...", "features"))(x)
+    if len({values_of(piece).shape[:-1] for piece in x}) > 1:
+        raise LayerError(f"the pieces must agree on every axis but the last, but are {describe(x)}")

@@ -18,18 +18,18 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Cache, Layer, Mode, Tree, Weights
-from funnet.core.arguments import require_flag, whole_number
-from funnet.core.gradients import wide
-from funnet.core.tracers import scan
-from funnet.cpu.kernel import kernel, runs_on_kernels
-from funnet.guards.guarded import Shapes, cast_floats, guarded
-from funnet.guards.inputs import floats, sequence_and_state, starting_state
+from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Tree, Weights
 from funnet.layers.initializers import draw_each, require_options
 from funnet.ops.dense import affine, product, times_transposed, weight_gradients
-from funnet.ops.per_example import Each, Outer
-from funnet.padding import rules
-from funnet.padding.padded import Mask, masked, where_real
+from funnet.ops.native import kernel, runs_on_kernels
+from funnet.ops.products import Each, Outer
+from funnet.utils.arguments import require_flag, whole_number
+from funnet.utils.gradients import wide
+from funnet.utils.jit import scan
+from funnet.utils.padded import Mask, masked, where_real
+from funnet.validation.guarded import Shapes, cast_floats, guarded
+from funnet.validation.inputs import floats, sequence_and_state, starting_state
+from funnet.validation.padding import with_mask
 
 Arrays = tuple[jax.Array, ...]
 
@@ -220,10 +220,26 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
         dx, dfirst, terms = _back_in_time(cell, weights, cache, swap_time(dy), start(dlast, dy))
         return (swap_time(dx), dfirst) if carry else swap_time(dx), finish(terms)
 
+    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, Arrays]:
+        require_no_carry(carry)
+        mask, state = (at.mask, start(None, x)) if state is None else (None, state)
+        hs, state, _ = _forward_in_time(cell, weights, swap_time(masked(x, mask)), state, swap_time(mask))
+        return swap_time(hs).astype(x.dtype), tuple(state)
+
     products = partial(backward, finish=_by_example)
-    bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
+    bare = Layer(init, forward, backward, name=name, plain=plain, products=products, decode=decode)
     takes = sequence_and_state(floats("batch", "time", "features"), carry)
-    return guarded(bare, takes=takes, shapes=shapes, padding=rules.with_mask, precision="given")
+    return guarded(
+        bare, takes=takes, shapes=shapes, padding=with_mask, precision="given", independent="examples"
+    )
+
+
+def require_no_carry(carry: bool) -> None:
+    """Refuse to decode by a layer whose state is the caller's to pass."""
+    if carry:
+        raise LayerError(
+            "generate carries the state itself; the layer with carry=False takes the same weights"
+        )
 
 
 def swap_time(tree: Tree) -> Tree:

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core import Layer, Mode, Weights
-from funnet.core.builtin import builtin
-from funnet.guards.guarded import guarded, no_weights
-from funnet.guards.sliding import Size, sizes, sliding
-from funnet.padding import rules
-from funnet.padding.padded import Mask, masked, where_real
+from funnet.core import Layer, Mode, Weights, builtin, no_weights
+from funnet.utils.padded import Mask, masked, where_real
+from funnet.validation.guarded import guarded
+from funnet.validation.padding import stretched
+from funnet.validation.windows import Size, sizes, sliding
 
 
 @builtin
@@ -59,7 +58,7 @@ def _upsampling(name: str, rank: int, factor: Size, method: str, linear: str) ->
         return dy, ()
 
     bare, takes = Layer(no_weights, forward, backward, name=name), sliding(name, rank, 1, 1, 0).takes
-    return guarded(bare, takes=takes, padding=rules.stretched(factors[0]), precision="wide")
+    return guarded(bare, takes=takes, padding=stretched(factors[0]), precision="wide", independent="examples")
 
 
 def _interpolated(x: jax.Array, times: int, mask: Mask) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Attention's mixing: on the kernels of `native/attention*.cc` where they suit, or else blockwise on XLA.
+"""Attention's mixing: on the kernels of `csrc/attention*.cc` where they suit, or else blockwise on XLA.
 
 Arrays are `(batch, time, heads, width)`, but the kernels' are `(batch, time, heads × width)`.
 """
@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core.state import Static
-from funnet.cpu.kernel import kernel, runs_on_kernels
 from funnet.ops import xla_attention
-from funnet.ops.per_example import product_of
+from funnet.ops.native import kernel, runs_on_kernels
+from funnet.ops.products import product_of
 from funnet.ops.xla_attention import Attended, AttentionMask, DroppedScores, Heads, threshold_of
 
 

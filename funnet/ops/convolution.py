@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Weights
-from funnet.cpu.kernel import as_images, kernel
 from funnet.ops import xla_convolution
 from funnet.ops.dense import bias_of, summed_rows
+from funnet.ops.native import as_images, kernel
 from funnet.ops.pooling import max_and_winner, route_to_winner
 from funnet.ops.window import Sizes, Window
 

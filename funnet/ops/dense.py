@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from funnet.core import Weights
-from funnet.core.gradients import wide
-from funnet.cpu.kernel import as_rows, kernel, runs_on_kernels
 from funnet.ops.backend import expected_size
+from funnet.ops.native import as_rows, kernel, runs_on_kernels
 from funnet.ops.origins import Block, LowRank, as_block, origin_of
+from funnet.utils.gradients import wide
 
 
 def bias_of(weights: Weights, features: int, like: jax.Array) -> jax.Array:

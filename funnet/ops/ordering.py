@@ -2,14 +2,14 @@
 
 On the CPU, XLA computes a cheap value again wherever it is used, and so keeps that value's inputs in place of
 it. And it starts work as early as it can. `lax.optimization_barrier` stops neither. The kernel of
-`native/barrier.cc` prevents both, and moves no data.
+`csrc/barrier.cc` prevents both, and moves no data.
 """
 
 import jax
 import jax.numpy as jnp
 
 from funnet.core import Tree, Weights
-from funnet.cpu.kernel import kernel, runs_on_kernels, using_kernels
+from funnet.ops.native import kernel, runs_on_kernels, using_kernels
 
 
 @kernel("barrier", in_place=True)

@@ -6,8 +6,10 @@ its origin. A kernel that asks for the origin reads the parts, and XLA drops the
 other code takes the weight as it is, and the results differ only by rounding.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -29,19 +31,19 @@ class LowRank(NamedTuple):
     up: jax.Array
 
 
-_ORIGINS: dict[int, Block | LowRank] = {}  # By the id of the weight.
+# By the id of the weight. Each thread has its own, which is empty outside `noting`.
+_ORIGINS = ContextVar[Mapping[int, Block | LowRank]]("origins", default=MappingProxyType({}))
 
 
 @contextmanager
 def noting(origins: Iterable[tuple[jax.Array, Block | LowRank]]) -> Iterator[None]:
     """Note each of these arrays with its origin, for the length of a `with`."""
     alive = list(origins)  # While it lives, no other array can have its id.
-    _ORIGINS.update({id(array): origin for array, origin in alive})
+    token = _ORIGINS.set({**_ORIGINS.get(), **{id(array): origin for array, origin in alive}})
     try:
         yield
     finally:
-        for array, _ in alive:
-            _ORIGINS.pop(id(array), None)
+        _ORIGINS.reset(token)
 
 
 def noting_blocks(blocks: Any, stacks: Any, number: jax.Array) -> AbstractContextManager[None]:
@@ -52,7 +54,7 @@ def noting_blocks(blocks: Any, stacks: Any, number: jax.Array) -> AbstractContex
 
 def origin_of(array: jax.Array) -> Block | LowRank | None:
     """What this very array was made of, if that was noted."""
-    return _ORIGINS.get(id(array))
+    return _ORIGINS.get().get(id(array))
 
 
 def as_block(array: jax.Array) -> Block:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funnet.core.gradients import is_float, wide
-from funnet.cpu.kernel import as_images, kernel
 from funnet.ops.backend import choose
+from funnet.ops.native import as_images, kernel
 from funnet.ops.window import Window, pad_space
+from funnet.utils.gradients import is_float, wide
 
 
 def window_max(x: jax.Array, window: Window) -> jax.Array:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from funnet.core.gradients import wide
+from funnet.utils.gradients import wide
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:

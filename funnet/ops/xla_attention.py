@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funnet.core.gradients import wide
 from funnet.ops.backend import choose
+from funnet.utils.gradients import wide
 
 _BLOCK = 256  # Queries at a time, at most.
 _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
@@ -29,7 +29,7 @@ class DroppedScores:
     """The `seeds (batch, heads, queries, 1)`, and the share of the probabilities to `keep`.
 
     Dropout needs no mask of `(time, time)`. Whether a query keeps key j is a hash of its seed and j, so any
-    block of the mask can be made again, going back or in `native/attention.cc`, and comes out the same.
+    block of the mask can be made again, going back or in `csrc/attention.cc`, and comes out the same.
     """
 
     seeds: jax.Array
@@ -40,6 +40,10 @@ class DroppedScores:
         """For queries of the shape `(batch, time, heads, width)`."""
         batch, time, heads, _ = shape
         return cls(jax.random.bits(key, (batch, heads, time, 1), jnp.uint32), keep)
+
+    def applied(self, p: jax.Array) -> jax.Array:
+        """Dropout of all the probabilities `p (batch, heads, queries, keys)` at once."""
+        return _undropped(p, self) / self.keep
 
 
 def threshold_of(keep: float) -> int:
@@ -101,14 +105,8 @@ class _MixCache(NamedTuple):
     total: jax.Array
 
 
-def mix_at_once(*given: Any) -> tuple[jax.Array, None]:
-    """Each query's mean of the values, weighted by the softmax of its scores: the plain definition."""
-    q, k, v, mask, dropped = Heads.of(*given)
-    return _every_head(_attend, (q, dropped), k, v, mask).out.swapaxes(1, 2), None
-
-
 def mix(*given: Any) -> tuple[jax.Array, _MixCache]:
-    """`mix_at_once` of `q, k, v, mask, dropped`, in blocks."""
+    """Of `q, k, v, mask, dropped`: each query's mean of the values, weighted by its scores' softmax."""
     heads = Heads.of(*given)
     out, top, total = _attend_in_blocks(heads)
     return out.swapaxes(1, 2), _MixCache(heads, top, total)

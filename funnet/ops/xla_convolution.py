@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from funnet.core.gradients import wide
-from funnet.ops import patches
+from funnet.ops import im2col
 from funnet.ops.backend import choose, expected_size
 from funnet.ops.window import Window, pad_space
+from funnet.utils.gradients import wide
 
 # Under this many multiplications, the plain convolution is as fast as any, and quicker to compile.
 _SMALL = 2**20
@@ -56,7 +56,7 @@ def input_gradient(dy: jax.Array, kernel: jax.Array, window: Window, groups: int
 def kernel_gradient(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
     """`dkernel[t, i, o] = Σ x[n, p * stride + t * dilation, i] * dy[n, p, o]`, in float32 or wider."""
     is_depthwise = groups == x.shape[-1] > 1
-    on_cpu = _by_taps if is_depthwise else patches.kernel_gradient
+    on_cpu = _by_taps if is_depthwise else im2col.kernel_gradient
     return _by_backend(on_cpu, by_convolution, x, dy, window, groups, is_small=False)
 
 
@@ -81,7 +81,7 @@ def _convolve_on_cpu(x: jax.Array, kernel: jax.Array, window: Window, groups: in
         return jnp.matmul(window.taps(window.pad(x, 0))[0], kernel.reshape(inputs, outputs))
     # With one axis, or few outputs for each element of a patch, building patches costs more than it saves.
     if groups == 1 and x.ndim > 3 and (outputs > 16 or outputs > inputs):
-        return patches.convolve(x, kernel, window)
+        return im2col.convolve(x, kernel, window)
     return convolve_plainly(x, kernel, window, groups)
 
 

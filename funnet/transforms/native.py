@@ -1,13 +1,40 @@
-"""`native`: a network whose operations run on the C++ kernels."""
+"""`native`: a network whose operations run on the C++ kernels, where neighbours may be fused into one.
+
+A batch norm's output is cheap to make again from its cache, so the layer after it need not keep it.
+
+The backward pass goes by the cache, and not by the parts. So a copy whose parts are wrapped, as when an
+error is being located, can still go back from a fused forward pass.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from funnet.core import Layer
-from funnet.core.builtin import marked, unedited
-from funnet.core.layer import Inside, require_layer, with_inside
-from funnet.cpu import library
-from funnet.transforms.fusion import fused, on_kernels
+import jax
+
+from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, chain
+from funnet.core.building import as_made_by, wrap
+from funnet.core.chain import chained_decode, chained_init
+from funnet.core.combinator import Parts
+from funnet.core.layer import Opened, Wrapping, require_layer, rewrite_as, set_fields
+from funnet.core.part import PartCache, output_like
+from funnet.core.state import Static, Wrapped, record
+from funnet.layers import activations
+from funnet.layers.batch_norm import BatchCache, bare_batch_norm, batch_norm, normalize
+from funnet.layers.convolution import conv1d, conv2d
+from funnet.layers.pooling import max_pool1d, max_pool2d
+from funnet.ops.convolution import Convolution
+from funnet.ops.native import choice, suit_the_kernels, using_kernels, with_kernels
+from funnet.ops.ordering import barrier
+from funnet.ops.products import convolution_products, is_showing, showing
+from funnet.ops.window import Sizes
+from funnet.utils.gradients import ShapeTree
+from funnet.utils.trees import join
+from funnet.validation.guarded import casting, checked_dy
+from funnet.validation.inputs import is_array
+from funnet.validation.windows import sliding
 
 
 def native(net: Layer) -> Layer:
@@ -26,22 +53,234 @@ def native(net: Layer) -> Layer:
         connect(conv2d, relu, max_pool2d)
     """
     require_layer(net, "the network")
-    return net if library.choice().instruction_set is None else _rewritten(net)
+    return net if choice().instruction_set is None else rewrite_as(_opened, net, _on_kernels_or_fused)
 
 
-def _rewritten(layer: Layer) -> Layer:
-    if (inside := layer._inside) is not None:
-        return _wrapped_again(inside, _rewritten(inside.layer))
-    kind, rebuild = unedited(layer), layer.rebuild
-    parts = {key: _rewritten(part) for key, part in layer.parts.items()}
-    if kind and rebuild:
-        return fused(rebuild(parts))
+def _opened(layer: Layer) -> Layer | Opened:
+    if (wrapping := layer.wrapping) is not None and wrapping.by != "automatic":
+        return Opened({"": wrapping.layer}, lambda parts: _wrapped_again(wrapping, parts[""]))
+    if layer.made_by is not None:
+        return layer
     # A user's combinator runs as it was made, so that no result depends on its `rebuild` being right.
-    changed = dataclasses.replace(on_kernels(layer), parts=parts)
-    return marked(changed, kind, layer.settings) if kind else changed
+    return Opened(layer.parts, lambda parts: dataclasses.replace(on_kernels(layer), parts=parts))
 
 
-def _wrapped_again(inside: Inside, layer: Layer) -> Layer:
+def _on_kernels_or_fused(path: str, layer: Layer) -> Layer:
+    if layer.parts or (layer.wrapping is not None and layer.wrapping.by != "automatic"):
+        return fused(layer)
+    return set_fields(on_kernels(layer), made_by=layer.made_by, wrapping=layer.wrapping)
+
+
+def _wrapped_again(wrapping: Wrapping, layer: Layer) -> Layer:
     """`layer` under its rule or tap, whose own code is on the kernels too."""
-    again = functools.partial(_wrapped_again, inside)
-    return with_inside(on_kernels(inside.again(layer)), Inside(layer, again, inside.by))
+    again = wrapping._replace(layer=layer, again=functools.partial(_wrapped_again, wrapping))
+    return set_fields(on_kernels(wrapping.again(layer)), wrapping=again)
+
+
+_LARGEST_POOL = 11
+
+
+@record
+class _Fused(Wrapped):
+    """The cache of a fused run, at its first part."""
+
+    layer: Static[Layer]
+
+
+@record
+class _Absorbed:
+    """The cache of the run's other parts."""
+
+    y: ShapeTree
+
+
+def on_kernels(layer: Layer) -> Layer:
+    """`layer`, whose operations run on the kernels whenever its weights and its `x` or `dy` suit them."""
+
+    def around_forward(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        return with_kernels(lambda: forward(weights, x, mode), weights, x)
+
+    def around_backward(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        return with_kernels(lambda: backward(weights, cache, dy), weights, dy)
+
+    return wrap(
+        layer, around_forward, around_backward, plain=layer.plain if layer.parts else layer.plain or layer
+    )
+
+
+def fused(layer: Layer) -> Layer:
+    """`layer` or, if it is a chain with neighbours that can run as one kernel, a chain in which they do."""
+    ordered = list(layer.parts.values())
+    if layer.made_by is not chain.connect or not any(
+        _fusion_of(ordered[at : at + 3]) for at in range(len(ordered))
+    ):
+        return layer
+    named = {key: part for key, part in layer.parts.items() if isinstance(key, str)}
+    new = connect(**named) if named else connect(*ordered)
+    is_as_made = (layer.name, layer.exact) == (new.name, new.exact)
+    return new if is_as_made else new.replace(name=layer.name, exact=layer.exact)
+
+
+def connect(*layers: Layer, **named: Layer) -> Layer:
+    """`fn.connect`, with fusion, and with batch norms' outputs left out of the cache."""
+    parts = Parts(connect, layers, named, conform=False)
+    keys, ordered = list(parts), list(parts.layers.values())
+    fusions = {at: _fusion_of(ordered[number : number + 3]) for number, at in enumerate(keys)}
+
+    def run_from(number: int, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, dict[PartKey, PartCache]]:
+        """Run this part, and any that are fused with it."""
+        first = keys[number]
+        if (fusion := fusions[first]) is None or not (is_array(x) and suit_the_kernels(weights[first], x)):
+            y, cache = parts[first].forward(weights[first], x, mode)
+            return y, {first: cache}
+        run, like = keys[number : number + fusion.length], x
+        for at in run:  # Each part refuses here what it would refuse alone.
+            like = output_like(parts[at].layer, weights[at], like, mode)
+        y, cache = Part(fusion.layer).forward(weights[first], x, mode)
+        caches = dict.fromkeys(run, replace(cache, inner=_Absorbed(ShapeTree.of(y))))
+        return y, caches | {first: replace(cache, inner=_Fused(cache.inner, Static(fusion.layer)))}
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        modes, cache, of_a_norm = mode.split(len(keys)), dict[PartKey, PartCache](), None
+        while (number := len(cache)) < len(keys):
+            at, (y, caches) = keys[number], run_from(number, weights, x, modes[number])
+            cache |= caches
+            if of_a_norm is not None:
+                cache[at] = replace(cache[at], inner=_without_input(cache[at].inner, x, of_a_norm.inner))
+            is_a_norm = ordered[number].made_by is batch_norm and suit_the_kernels(weights[at], x)
+            x, of_a_norm = y, caches[at] if is_a_norm else None
+        return x, cache
+
+    def backward(weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
+        grads = {}
+        for at in reversed(keys):
+            own = _with_input(cache[at].inner, dy)
+            if isinstance(own, _Absorbed):
+                dy, grads[at] = _checked(dy, own.y.tree, parts[at]), ()
+            elif isinstance(own, _Fused):
+                dy, grads[at] = own.layer.value.backward(weights[at], own.inner, dy)
+            else:
+                dy, grads[at] = parts[at].backward(weights[at], replace(cache[at], inner=own), dy)
+        return dy, grads
+
+    return as_made_by(
+        connect, parts.combine(chained_init(parts), forward, backward, decode=chained_decode(parts)), {}
+    )
+
+
+def _checked(dy: Tree, y: jax.ShapeDtypeStruct, part: Part) -> Tree:
+    try:
+        return checked_dy(dy, y)
+    except LayerError as error:
+        raise LayerError(error.reason, join(part.key), part.layer.name) from None
+
+
+class _Fusion(NamedTuple):
+    """A layer with the weights of the first of `length` neighbours, and the output of the last."""
+
+    layer: Layer
+    length: int
+
+
+def _fusion_of(layers: Sequence[Layer]) -> _Fusion | None:
+    """The longest run at the start of `layers` that has a kernel. Only the first of a run has weights."""
+    first, kinds = layers[0], [layer.made_by for layer in layers]
+    if kinds[:2] == [batch_norm, activations.relu]:
+        momentum, epsilon = (float(first.settings[name]) for name in ("momentum", "epsilon"))
+        return _Fusion(on_kernels(casting(bare_batch_norm(momentum, epsilon, [], relu=True), "wide")), 2)
+    if kinds[0] not in (conv1d, conv2d) or first.settings["groups"] != 1:
+        return None
+    # ReLU keeps the order of values, so it gives the same before a max pool as after it.
+    pool, relu, count = None, False, 1
+    for layer, kind in zip(layers[1:], kinds[1:], strict=True):
+        if kind is activations.relu and not relu:
+            relu = True
+        elif kind is (max_pool1d if kinds[0] is conv1d else max_pool2d) and not pool and _tile(layer):
+            pool = _tile(layer)
+        else:
+            break
+        count += 1
+    if count == 1:
+        return None
+    layer = on_kernels(casting(_fused_convolution(first, pool, relu), "input"))
+    return _Fusion((is_showing(first) and showing(layer)) or layer, count)
+
+
+def _tile(pool: Layer) -> Sizes | None:
+    """The size of a pool's windows, if they lie side by side with no padding."""
+    size, stride, padding = (pool.settings[name] for name in ("window", "stride", "padding"))
+    rank = 1 if pool.made_by is max_pool1d else 2
+    place = sliding(pool.name, rank, size, size if stride is None else stride, padding)
+    is_unpadded = place.pads is not None and not any(map(any, place.pads))
+    fits = is_unpadded and place.size == place.stride and 1 < max(place.size) <= _LARGEST_POOL
+    return place.size if fits else None
+
+
+def _fused_convolution(convolution: Layer, pool: Sizes | None, relu: bool) -> Layer:
+    """The bare formula. Its cache is its input and its winners."""
+    arguments = [convolution.settings[name] for name in ("window", "stride", "padding", "dilation")]
+
+    def placed(x: jax.Array) -> Convolution:
+        return Convolution(sliding(convolution.name, x.ndim - 2, *arguments)(x.shape), 1, pool, relu)
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Cache]:
+        y, winners = placed(x).output(weights, x)
+        return y, (x, winners)
+
+    def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        x, winners = cache
+        return placed(x).input_gradient(weights, dy, winners), placed(x).weight_gradients(x, dy, winners)
+
+    def products(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[jax.Array, Tree]:
+        x, winners = cache
+        return placed(x).input_gradient(weights, dy, winners), convolution_products(placed(x), x, dy, winners)
+
+    return Layer(convolution.init, forward, backward, name=convolution.name, products=products)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Input:
+    """Stands in a cache for the layer's input. The number tells it from the marks of chains inside."""
+
+    number: int
+
+
+@record
+class _WithoutInput(Wrapped):
+    norm: BatchCache
+    relu: Static[bool]
+    mark: _Input
+
+
+def _without_input(cache: Cache, x: jax.Array, of_a_norm: Cache) -> Cache:
+    """`cache`, with a mark wherever it holds the very array `x`, which a norm's cache can make again."""
+    if not any(leaf is x for leaf in jax.tree.leaves(cache)):
+        return cache
+    mark, relu = (
+        _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark)))),
+        isinstance(of_a_norm, _Fused),
+    )
+    while isinstance(of_a_norm, Wrapped):
+        of_a_norm = of_a_norm.inner
+    marked_cache = jax.tree.map(lambda leaf: mark if leaf is x else leaf, cache)
+    return _WithoutInput(marked_cache, of_a_norm.rest, Static(relu), mark)
+
+
+def _with_input(cache: Cache, dy: Tree) -> Cache:
+    """Undo `_without_input`.
+
+    The input is made once `dy` exists. Otherwise XLA would see the same work twice, and keep the first.
+    """
+    if not isinstance(cache, _WithoutInput):
+        return cache
+    with using_kernels():
+        channels = cache.norm.channels._replace(scale=barrier(cache.norm.channels.scale, dy))
+        x = normalize(cache.norm.x, channels, relu=cache.relu.value)
+    return jax.tree.map(
+        lambda leaf: x if _is_mark(leaf) and leaf == cache.mark else leaf, cache.inner, is_leaf=_is_mark
+    )
+
+
+def _is_mark(node: object) -> bool:
+    return isinstance(node, _Input)

@@ -1,1 +1,0 @@
-"""Low-rank adapters (LoRA): which kernels get one, its backward, and the network around them."""

@@ -1,1 +1,0 @@
-"""What is built on `rewrite`: reports, new backward rules, and the only uses of autodiff."""

@@ -1,0 +1,161 @@
+"""Taking a sequence one step at a time, as `generate` does.
+
+The prompts are padded in front, so that they all end in one column. The first pass takes them whole, and each
+later pass takes one step. Between the passes a layer has a *decode state*, such as attention's KV cache.
+"""
+
+from collections.abc import Callable
+from dataclasses import field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from funnet.core.functions import checked_result
+from funnet.core.layer import Layer
+from funnet.core.mode import Mode
+from funnet.core.state import record
+from funnet.utils.errors import MISMATCHES, Found, LayerError, quote
+from funnet.utils.padded import has_padded
+from funnet.utils.trees import Cache, PartKey, Tree, Weights, join
+
+CANNOT = "generate cannot take it one step at a time"
+_STATIC = {"static": True}
+
+Examiner = Callable[[str, Layer, Callable[[Tree], tuple[Tree, Tree]], Tree], tuple[Tree, Tree]]
+"""`(path, layer, run, x)` to `run(x)`. It is called for each layer, in a pass that is only traced."""
+
+
+@record
+class Cursor:
+    """Tells a layer's `decode` where its input lies in the sequences.
+
+    Attributes:
+        positions: The number of each step in its own sequence, as `(batch, time)`. It is negative on the
+            padding in front of a short prompt, where the input may hold anything.
+        column: How many steps came before this input, with the padding counted.
+    """
+
+    positions: jax.Array
+    column: jax.Array | int = 0
+    _only_last: bool = field(default=False, metadata=_STATIC)
+    _path: str = field(default="", metadata=_STATIC)
+    _examiner: Examiner | None = field(default=None, metadata=_STATIC)
+
+    @property
+    def mask(self) -> jax.Array:
+        """Which steps are real."""
+        return self.positions >= 0
+
+
+@record
+class Appended:
+    """Marks an array in a decode state that gains a row for each step, as a KV cache does.
+
+    The steps are on the last axis but one. `decode` returns only the new ones. It gets back all the earlier
+    ones, followed by zeros from the row `at.column` on, so that no step has to copy them.
+    """
+
+    values: Any
+
+
+def decode_pass(net: Layer, weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
+    """`decode_layer` for a whole network, whose errors name the layer at fault."""
+    try:
+        return decode_layer(net, weights, x, state, at)
+    except Found as found:
+        raise found.args[0] from found.__cause__
+
+
+def decode_layer(
+    layer: Layer, weights: Weights, x: Tree, state: Tree, at: Cursor, key: PartKey = "", is_last: bool = True
+) -> tuple[Tree, Tree]:
+    """Decode by the layer's own `decode`, or else by its forward, with each part decoding in its place."""
+    at = replace(at, _path=join(at._path, key), _only_last=at._only_last and is_last)
+
+    def run(x: Tree) -> tuple[Tree, Tree]:
+        if layer.independent == "steps":
+            return layer(weights, needed(x, at)), ()
+        if layer.decode is None:
+            return _by_forward(layer, weights, x, state, at)
+        y, new = checked_result("decode", layer.decode(weights, x, state, at))
+        return y, () if new is None else new
+
+    try:
+        if has_padded(x):
+            raise LayerError(
+                "it is given Padded, but generate does the padding itself, and passes plain arrays"
+            )
+        return run(x) if at._examiner is None else at._examiner(at._path, layer, run, x)
+    except LayerError as error:
+        path, name = join(at._path, error.path or ""), error.name or layer.name
+        raise Found(LayerError(f"{CANNOT}: {error.reason}", path, name)) from error.__cause__
+    except (*MISMATCHES, AssertionError, AttributeError) as error:
+        raise Found(LayerError(f"{CANNOT}: it fails with {quote(error)}", at._path, layer.name)) from error
+
+
+def _by_forward(layer: Layer, weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
+    """The state has a list for each part, with an entry for each of its calls."""
+    is_stepwise = all(part.independent == "steps" for part in layer.parts.values())
+    if layer.rebuild is None or (is_stepwise and at._examiner is None):
+        return layer(weights, x), ()
+    new, trace = dict[str, list[Tree]](), get_opaque_trace_state()
+
+    def forward(key: str, part: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        calls = new.setdefault(key, [])
+        own = None if state is None else state[key][min(len(calls), len(state[key]) - 1)]
+        y, own = decode_layer(part, weights, x, own, at, key, is_last=False)
+        if jax.tree.leaves(own) and trace != get_opaque_trace_state():
+            raise LayerError(f"it calls {part.name} inside a scan, jit or vmap, so it needs its own decode")
+        if jax.tree.leaves(own) or not calls:  # A scan may trace a part twice, but then the state is empty.
+            calls.append(own)
+        return y, ()
+
+    parts = {key: part.replace(forward=partial(forward, str(key), part)) for key, part in layer.parts.items()}
+    return layer.rebuild(parts)(weights, x), new
+
+
+def needed(x: Tree, at: Cursor) -> Tree:
+    """`x`, or its last step if nothing reads the others' outputs. That spares most of a prompt's logits."""
+    return x[:, -1:] if at._only_last and getattr(x, "ndim", 0) == 3 else x
+
+
+def examined(layer: Layer, at: Cursor) -> Layer:
+    """`layer`, for a `decode` that only runs it forward. It is still examined, as any other part is."""
+    if (examiner := at._examiner) is None:
+        return layer
+    opaque = layer.replace(forward=layer.forward)
+
+    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        return examiner(at._path, opaque, lambda x: (layer(weights, x, mode), ()), x)
+
+    return layer.replace(forward=forward)
+
+
+def with_room(state: Tree, columns: int) -> Tree:
+    """The state after the first pass, with room for this many columns in all."""
+
+    def widened(entry: Any) -> Any:
+        if not _is_appended(entry):
+            return entry
+        *others, used, _ = entry.values.shape
+        return Appended(jnp.pad(entry.values, [(0, 0)] * len(others) + [(0, columns - used), (0, 0)]))
+
+    return jax.tree.map(widened, state, is_leaf=_is_appended)
+
+
+def after_step(state: Tree, new: Tree, column: jax.Array | int) -> Tree:
+    """The state after a later pass, which returned `new`. XLA writes the one new column in place."""
+
+    def update(old: Any, new: Any) -> Any:
+        if not _is_appended(old):
+            return new
+        return Appended(jax.lax.dynamic_update_slice_in_dim(old.values, new.values, column, axis=-2))
+
+    return jax.tree.map(update, state, new, is_leaf=_is_appended)
+
+
+def _is_appended(node: object) -> bool:
+    return isinstance(node, Appended)

@@ -1,1 +1,0 @@
-"""Tables and pictures. They know nothing of what they show."""

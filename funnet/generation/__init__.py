@@ -1,1 +1,0 @@
-"""`generate`: a trained network, rewritten to take one token at a time."""

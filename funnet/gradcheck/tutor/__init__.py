@@ -1,0 +1,1 @@
+"""Why a gradient is wrong. The folder above decides whether it is."""

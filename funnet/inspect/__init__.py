@@ -1,0 +1,1 @@
+"""Reports on a network: `summary`, `probe`, `compare`, `diagram` and `step_through`."""

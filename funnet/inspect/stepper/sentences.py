@@ -1,0 +1,118 @@
+"""What each step says is happening. Where a value came from is told only if the values bear it out."""
+
+import jax
+
+from funnet.core.layer import made_under
+from funnet.core.state import State, is_state
+from funnet.inspect.probe import Call
+from funnet.inspect.recording import fingerprints
+from funnet.inspect.stepper.arrays import Named
+from funnet.layers.dropout import dropout
+from funnet.utils.display import label, printable
+from funnet.utils.trees import join, keys_of
+
+# What a built-in combinator does itself, going back. An edited one may do anything.
+_BACKWARD_RULES = {
+    "residual": "Its y is x plus the y of the layer inside, so dx is dy plus the dx of the layer inside.",
+    "branch": "Every branch got the same x, so dx is the sum of the dx of its branches.",
+}
+
+
+def is_chain(call: Call) -> bool:
+    """Whether it only hands values from part to part, and so has no step of its own."""
+    return call.reading.name == "connect" and bool(call.parts)
+
+
+def title(call: Call) -> str:
+    """The layer, as a sentence names it. A wrapper at the root shares its empty path with its part."""
+    if call.reading.path:
+        return label(call.reading.path, call.reading.name)
+    return f"{'the inner layer' if call.parent else 'the whole network'} ({printable(call.reading.name)})"
+
+
+def going_forward(call: Call) -> str:
+    """The sentences of a layer's forward step."""
+    if call.parts:
+        action = "Its parts have run, and it gives y as the output of the whole."
+    elif jax.tree.leaves(call.weights):
+        action = "The layer computes y from x and its weights."
+    elif made_under(call.place.layer) is dropout:
+        in_training = "In training, the layer sets a random share of x to zero, and scales up the rest."
+        action = in_training if call.is_training else "In inference, the layer drops nothing, so y is x."
+    else:  # Any layer may also draw random numbers, so y need not come from x alone.
+        action = "The layer has no weights, and computes y from x."
+    skipped = " Its backward will not run, since no gradient reaches it." if call.reading.dy is None else ""
+    return f"{_source_of_x(call)} {action}{skipped}"
+
+
+def going_back(call: Call, has_loss: bool) -> str:
+    """The sentences of a layer's backward step."""
+    subject = "Its parts have gone back, and it" if call.parts else "The layer"
+    if jax.tree.leaves(call.reading.dx):
+        action = f"{subject} turns dy into dx, the gradient with respect to its input x."
+        if rule := _BACKWARD_RULES.get(getattr(call.place.layer.made_by, "__name__", "")):
+            action += f" {rule}"
+    else:
+        action = f"{subject} gives no dx, since only an input of floats has a gradient."
+    if jax.tree.leaves(call.reading.grads) and not call.parts:
+        action += " It computes grads, the gradient with respect to its weights."
+    return f"{_source_of_dy(call, has_loss)} {action}"
+
+
+def on_state(call: Call, shown: list[Named]) -> str:
+    """A sentence to add on those of the `shown` weights or gradients that belong to state, if any do."""
+    leaves = jax.tree.leaves_with_path(call.weights, is_leaf=is_state)
+    paths = {join(*keys_of(keys)) for keys, leaf in leaves if type(leaf) is State}
+    state = [each for each in shown if each.path in paths]
+    names = " and ".join(each.name for each in state)
+    if not state:
+        return ""
+    if state[0].value == "weights":
+        return f" It keeps state in {names}. The forward pass updates state, and no gradient trains it."
+    if any(each.array.any() for each in state):
+        return ""
+    return f" It gives zeros for {names}, because no gradient trains state. The forward pass updates it."
+
+
+def _source_of_x(call: Call) -> str:
+    outer, before = _neighbour(call, 0)
+    if before and fingerprints(before.reading.y) == fingerprints(call.reading.x):
+        return f"This x is the y of {title(before)}, the layer before."
+    if around := _combinator_around(outer):
+        is_same = fingerprints(around.reading.x) == fingerprints(call.reading.x)
+        return f"This x {'is the x of' if is_same else 'comes from'} {title(around)}, which runs this layer."
+    return "This x is the network's input."
+
+
+def _source_of_dy(call: Call, has_loss: bool) -> str:
+    outer, after = _neighbour(call, -1)
+    if after and fingerprints(after.reading.dx) == fingerprints(call.reading.dy):
+        return f"This dy is the dx of {title(after)}, the layer after."
+    if around := _combinator_around(outer):
+        is_same = fingerprints(around.reading.dy) == fingerprints(call.reading.dy)
+        return (
+            f"This dy {'is the dy of' if is_same else 'comes from'} {title(around)}, which runs this layer."
+        )
+    if after:
+        return f"This dy comes from {title(after)}, the layer after."
+    return "This dy is the gradient that the loss gave." if has_loss else "This dy is the one that you gave."
+
+
+def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
+    """The outermost chain with `call` at its `end` (0 or -1), or else `call`, and the layer beyond it."""
+    while call.parent and is_chain(call.parent):
+        parts = call.parent.parts
+        if call is not parts[end]:
+            neighbour = parts[parts.index(call) + (-1 if end == 0 else 1)]
+            while is_chain(neighbour):
+                neighbour = neighbour.parts[-1 - end]
+            return call, neighbour
+        call = call.parent
+    return call, None
+
+
+def _combinator_around(call: Call) -> Call | None:
+    around = call.parent
+    while around and is_chain(around):
+        around = around.parent
+    return around

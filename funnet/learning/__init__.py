@@ -1,1 +1,0 @@
-"""Backpropagation, the training loop, evaluation and saved weights."""

@@ -1,1 +1,0 @@
-"""Predictions, their scores and the mean loss, on any amount of data."""

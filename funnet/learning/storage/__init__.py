@@ -1,1 +1,0 @@
-"""Weights and checkpoints, as safetensors files."""

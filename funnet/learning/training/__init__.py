@@ -1,1 +1,0 @@
-"""`train`: its loop over epochs, its compiled steps, and what feeds them."""

@@ -1,0 +1,220 @@
+"""How a C++ kernel of `csrc/` is found, and how it stands in for a JAX function.
+
+An operation is an ordinary JAX function. Inside `using_kernels`, one that is marked with `@kernel` calls C++
+in its place. Anywhere else it is just that function, so it can be exported, sharded and differentiated.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import math
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core import Tree
+
+F = TypeVar("F", bound=Callable[..., Any])
+Shape = tuple[int, ...]
+
+# JAX keeps this value in its cache keys, so a program that was traced for one choice never serves another.
+_INSTRUCTION_SET = jax.make_user_context(default_value=None)
+
+
+def using_kernels(*arrays: Tree) -> AbstractContextManager[Any]:
+    """A context in which operations run on the kernels, if these arrays suit them."""
+    if _INSTRUCTION_SET.value == "":
+        return using_xla()
+    return _INSTRUCTION_SET(choice().instruction_set if suit_the_kernels(*arrays) else None)
+
+
+def with_kernels(run: Callable[[], Tree], *arrays: Tree) -> Tree:
+    """`run()` inside `using_kernels` or, if it fails there, on XLA.
+
+    A user's code may do something to an operation that JAX cannot do to a kernel, such as transposing it.
+    """
+    if _INSTRUCTION_SET.value != "":
+        with suppress(Exception), using_kernels(*arrays):
+            return run()
+    with using_xla():
+        return run()
+
+
+def using_xla() -> AbstractContextManager[Any]:
+    """A context in which no operation runs on a kernel, even inside `using_kernels`."""
+    return _INSTRUCTION_SET("")
+
+
+def runs_on_kernels(*arrays: Tree) -> bool:
+    """Whether an operation on these arrays may call its kernel here."""
+    return bool(_INSTRUCTION_SET.value) and suit_the_kernels(*arrays)
+
+
+def suit_the_kernels(*arrays: Tree) -> bool:
+    """Whether all are arrays of known sizes on one device, and all the floats are float32."""
+
+    def suits(leaf: Any) -> bool:
+        if not isinstance(getattr(leaf, "dtype", None), np.dtype):
+            return False
+        is_another_float = jnp.issubdtype(leaf.dtype, jnp.inexact) and jnp.result_type(leaf) != jnp.float32
+        return not is_another_float and all(isinstance(size, int) for size in leaf.shape)
+
+    return all(map(suits, jax.tree.leaves(arrays))) and on_one_device(arrays)
+
+
+def on_one_device(tree: Tree) -> bool:
+    """Whether no mesh is in force, and no array of `tree` is on one. XLA cannot divide a kernel."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)
+    return all(mesh.empty for mesh in meshes)
+
+
+def as_vector(shape: Shape) -> Shape:
+    """A kernel's view of any array as one long row."""
+    return (math.prod(shape),)
+
+
+def as_rows(shape: Shape) -> Shape:
+    """A kernel's view of `(..., features)` as `(rows, features)`."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
+
+
+def as_images(shape: Shape) -> Shape:
+    """A kernel's view of sequences as images of width 1."""
+    return (*shape[:2], 1, shape[2]) if len(shape) == 3 else shape
+
+
+def kernel(
+    name: str,
+    view: Callable[[Shape], Shape] = lambda shape: shape,
+    gains: Callable[..., bool] = lambda *arrays, **settings: True,
+    in_place: bool = False,
+) -> Callable[[F], F]:
+    """Say that the C++ kernel with this name computes the same as the decorated function.
+
+    Arrays go by position, and static settings by name. The function gives the shapes of the kernel's results,
+    and is what JAX differentiates or maps with `vmap`. The kernel alone stays at hand as `.compiled`.
+
+    Args:
+        view: The shape in which the kernel sees a result, or an array that is an argument by itself.
+        gains: Whether the kernel serves these arguments, and is faster than XLA on them.
+        in_place: Whether it writes its first result over its first array.
+    """
+
+    def viewed(argument: Tree) -> Tree:
+        return argument.reshape(view(argument.shape)) if isinstance(argument, jax.Array) else argument
+
+    def decorate(definition: F) -> F:
+        @functools.partial(jax.jit, static_argnums=0, inline=True)
+        def run(settings: tuple[tuple[str, Any], ...], *arrays: Tree) -> Tree:
+            def on_xla(*arrays: Tree) -> Tree:
+                with using_xla(), jax.numpy_rank_promotion("allow"):
+                    return definition(*arrays, **dict(settings))
+
+            likes, structure = jax.tree.flatten(jax.eval_shape(on_xla, *arrays))
+            call = jax.ffi.ffi_call(
+                target(_INSTRUCTION_SET.value),
+                [jax.ShapeDtypeStruct(view(like.shape), like.dtype) for like in likes],
+                input_output_aliases={0: 0} if in_place else {},
+            )
+
+            @jax.custom_batching.custom_vmap
+            def in_cpp(*arrays: Tree) -> Tree:
+                given = jax.tree.leaves(list(map(viewed, arrays)))
+                results = zip(call(*given, kernel=name, **_as_numbers(settings)), likes, strict=True)
+                return jax.tree.unflatten(structure, [result.reshape(like.shape) for result, like in results])
+
+            @in_cpp.def_vmap
+            def batched(size: int, are_batched: list[Tree], *arrays: Tree) -> tuple[Tree, Tree]:
+                axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(are_batched))
+                return jax.vmap(on_xla, axes)(*arrays), jax.tree.unflatten(structure, [True] * len(likes))
+
+            differentiable = jax.custom_jvp(lambda *arrays: in_cpp(*arrays))
+            differentiable.defjvp(functools.partial(jax.jvp, on_xla))
+            return differentiable(*arrays)
+
+        def compiled(*arrays: Tree, **settings: Any) -> Tree:
+            return run(tuple(settings.items()), *arrays)
+
+        @functools.wraps(definition)
+        def operation(*arrays: Tree, **settings: Any) -> Tree:
+            if runs_on_kernels(arrays) and gains(*arrays, **settings):
+                return compiled(*arrays, **settings)
+            with using_xla() if _INSTRUCTION_SET.value else nullcontext():
+                return definition(*arrays, **settings)
+
+        compiled.__name__ = name
+        vars(operation)["compiled"] = compiled
+        return cast(F, operation)
+
+    return decorate
+
+
+def _as_numbers(settings: tuple[tuple[str, Any], ...]) -> dict[str, np.ndarray]:
+    """A kernel reads each setting as a list of whole numbers. A record gives its own as `kernel_settings`."""
+    numbers: dict[str, Any] = {}
+    for name, value in settings:
+        numbers |= getattr(value, "kernel_settings", {name: value})
+    return {name: np.array(value, np.int64).ravel() for name, value in numbers.items()}
+
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+
+class Choice(NamedTuple):
+    """The instruction set of the kernels to use, or `None` with the reason that there are none."""
+
+    instruction_set: str | None
+    reason: str = ""
+
+
+def choice() -> Choice:
+    """The best kernels that the machine has and `FUNNET_NATIVE` allows."""
+    return _choice(os.environ.get("FUNNET_NATIVE", ""))
+
+
+def target(instruction_set: str) -> str:
+    """The name by which XLA knows these kernels."""
+    return f"funnet_{instruction_set}"
+
+
+@functools.cache
+def _choice(variable: str) -> Choice:
+    allowed = variable.strip().lower() or "1"
+    if allowed not in ("0", "1", *INSTRUCTION_SETS):
+        raise ValueError(
+            f"FUNNET_NATIVE must be 0, 1 or one of {', '.join(INSTRUCTION_SETS)}, not {variable!r}"
+        )
+    if allowed == "0":
+        return Choice(None, "FUNNET_NATIVE is 0")
+    if jax.default_backend() != "cpu":
+        return Choice(None, f"they are for the CPU, and JAX runs on the {jax.default_backend().upper()}")
+    try:
+        supported = INSTRUCTION_SETS[: _library("portable").funnet_instruction_sets()]
+        best = allowed if allowed in supported else supported[-1]
+        _register(best)
+    except FileNotFoundError:
+        return Choice(None, "they were not built; install a C++ compiler, and then funnet again")
+    except (OSError, RuntimeError) as error:
+        return Choice(None, f"they do not suit this machine or JAX {jax.__version__} ({error})")
+    return Choice(best)
+
+
+@functools.cache
+def _register(instruction_set: str) -> None:
+    # Once the back end has started, JAX refuses an unfit library here. Before, it would break that start.
+    jax.devices("cpu")
+    handler = jax.ffi.pycapsule(_library(instruction_set).funnet_handler)
+    jax.ffi.register_ffi_target(target(instruction_set), handler, platform="cpu")
+
+
+def _library(instruction_set: str) -> ctypes.CDLL:
+    found = importlib.util.find_spec(f"funnet.ops.kernels_{instruction_set}")
+    if found is None:
+        raise FileNotFoundError(instruction_set)
+    return ctypes.CDLL(found.origin)

@@ -1,0 +1,1 @@
+"""Backpropagation through a network and its loss, the training loop, and evaluation."""

@@ -1,0 +1,170 @@
+"""One pass forward and one pass back, through a network and its loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from funnet.core import Cache, Layer, LayerError, Mode, Part, Tree, Weights
+from funnet.core.channels import Message
+from funnet.core.mode import require_mode, stacked
+from funnet.core.part import locating, output_like, weights_of
+from funnet.trainer.messages import heard_backward, taps_in, with_rule_state
+from funnet.transforms.objective import example_losses, objective
+from funnet.transforms.per_example.gradients import ExampleGradients
+from funnet.transforms.per_example.measures import Factors
+from funnet.transforms.per_example.network import batch_of, showing_products
+from funnet.transforms.per_example.separable import require_separable
+from funnet.utils.arguments import positive_number
+from funnet.utils.foreign import as_arrays
+from funnet.utils.trees import differences, nested_as, shapes_by_path
+from funnet.validation.pairing import require_suitable_output
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Backprop:
+    """The results of one forward and backward pass. Under `jit`, a field that is not used is not computed.
+
+    Attributes:
+        loss: The mean loss of the batch, including any penalties.
+        grads: The gradient of that loss with respect to the weights.
+        cache: The network's cache. Give it to `update_state`.
+        output: The network's output.
+        dx: The gradient of that loss with respect to the input.
+        taps: What each `tap` returned, by its layer's path. Each array has a new first axis, with an entry
+            for each call of the layer.
+        penalties: The mean of each `penalty` over the batch, by name.
+    """
+
+    loss: jax.Array
+    grads: Weights
+    cache: Cache
+    output: Tree
+    dx: Tree
+    taps: dict[str, Tree] = field(default_factory=dict)
+    penalties: dict[str, jax.Array] = field(default_factory=dict)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Statistics(Backprop):
+    """The fields of a `Backprop`, and statistics of the gradients of the individual examples.
+
+    Attributes:
+        norms: The norm of each example's gradient, taken over all the weights that are trained.
+        squares: The mean of the examples' squared gradients, entry by entry. It is nested like the weights.
+        factors: The two matrices that the K-FAC optimiser needs for each kernel, by the kernel's path.
+    """
+
+    norms: jax.Array
+    squares: Weights
+    factors: dict[str, Factors]
+
+
+def backprop(
+    net: Layer, loss: Layer, *, per_example: bool = False, clip_examples: float | None = None
+) -> Callable[[Weights, Tree, Tree, Mode], Backprop]:
+    """Return a function that computes the loss and the gradients of one batch, for a loop of your own.
+
+    The function takes `(weights, x, target, mode)`, and returns a `Backprop` with the fields `loss`, `grads`
+    and others. It is pure, so you can use it under `jit` and `vmap`.
+
+    Args:
+        per_example: If true, each example runs on its own, with its own key from `mode.split`. Every field of
+            the result then has the examples on its first axis, and each gradient is that of one example's
+            loss.
+        clip_examples: A limit on the norm of each example's gradient. A larger gradient is scaled down to
+            this norm, and `grads` is the mean of the results. It cannot be combined with `per_example`.
+    """
+    if clip_examples is not None:
+        if per_example:
+            raise ValueError(
+                "clip_examples gives the mean of the gradients, so it cannot go with per_example"
+            )
+        length = positive_number(clip_examples, "clip_examples")
+        return _for_users(net, loss, by_example(net, loss, length, is_measured=False))
+    run = pass_through(net, loss)
+
+    def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, None]:
+        # Bad input is refused as in a batch.
+        example_losses(locating(loss), locating(net)(weights, x, mode), target, mode)
+        modes = stacked(mode, len(jax.tree.leaves(x)[0]))
+        x, target = jax.tree.map(lambda leaf: leaf[:, None], (x, target))
+        found, _ = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)
+        output, dx = jax.tree.map(lambda leaf: leaf[:, 0], (found.output, found.dx))
+        return replace(found, output=output, dx=dx), None
+
+    return _for_users(net, loss, run_each if per_example else run)
+
+
+def statistics(net: Layer, loss: Layer) -> Callable[[Weights, Tree, Tree, Mode], Statistics]:
+    """Like `backprop`, but also measure each example's gradient, in the same forward and backward pass.
+
+    The result is a pure function of `(weights, x, target, mode)` that returns a `Statistics`. Call it under
+    `jit` and return only the fields that you need, so that the others are not computed.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import funnet as fn
+        >>> run = statistics(fn.dense(1, bias=False), fn.sum_of_squares())
+        >>> x = jnp.array([[3.0, 4.0], [0.0, 2.0]])
+        >>> run({"kernel": jnp.zeros((2, 1))}, x, jnp.ones((2, 1)), fn.INFERENCE).norms
+        Array([5., 2.], dtype=float32)
+    """
+    return _for_users(net, loss, by_example(net, loss, None, is_measured=True))
+
+
+def by_example(net: Layer, loss: Layer, most_length: float | None, is_measured: bool) -> Callable[..., Any]:
+    """A pass that gives a `Backprop` or `Statistics`, and the examples' gradients. It may clip those."""
+    located = locating(net)
+    one_pass = pass_through(net, loss, showing_products(net))
+
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, ExampleGradients]:
+        output = output_like(located, weights, x, mode)  # This names the path of any mismatch.
+        require_separable(net, weights, x, mode)
+        found, messages = one_pass(weights, x, target, mode)
+        require_separable(loss, weights_of(loss, output, target), (output, target), mode)
+        each = ExampleGradients(found.grads, messages, batch_of(output))
+        if most_length is not None:
+            found = replace(found, grads=each.clipped_mean(most_length))
+        if is_measured:
+            found = Statistics(
+                **vars(found), norms=each.norms, squares=each.squares(), factors=each.factors()
+            )
+        return found, each
+
+    return run
+
+
+def pass_through(
+    net: Layer, loss: Layer, rewritten: Layer | None = None
+) -> Callable[[Weights, Tree, Tree, Mode], tuple[Backprop, list[Message]]]:
+    """Backpropagation itself. `rewritten` runs in place of `net`, and may send more messages than it."""
+    part = Part(locating(net if rewritten is None else rewritten), conform=False)
+    loss = locating(loss, "the loss")
+
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, list[Message]]:
+        output, cache = part.forward(weights, x, mode)
+        end = objective(net, loss, output, cache, target, mode)
+        dx, grads, messages = heard_backward(net, part, weights, end.cache, end.doutput)
+        if faults := differences(shapes_by_path(grads), shapes_by_path(weights)):
+            raise LayerError(f"backward must return gradients shaped like the weights, but {faults}")
+        own_cache, taps = with_rule_state(weights, cache.inner, messages), taps_in(net, messages)
+        found = Backprop(end.loss, nested_as(weights, grads), own_cache, output, dx, taps, end.penalties)
+        return found, messages
+
+    return run
+
+
+def _for_users(net: Layer, loss: Layer, one_pass: Callable[..., Any]) -> Callable[..., Any]:
+    """`one_pass`, which checks its arguments and returns only its first result."""
+
+    def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> Any:
+        require_mode(mode)
+        weights, (x, target) = as_arrays(weights), as_arrays((x, target))
+        require_suitable_output(net, loss, weights, x, target, mode)
+        return one_pass(weights, x, target, mode)[0]
+
+    return run

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of layers: pytrees, errors, users' arrays, `Padded`, `jit` and jaxprs."""
