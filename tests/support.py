@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+from pathlib import Path
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import pytest
 
 import funnet as fn
 
+ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 MODES = {"inference": fn.INFERENCE, "training": fn.training(jax.random.key(7))}
 

@@ -19,6 +19,7 @@ SHOWS = {
     "find_a_bug": r"FAULT in layer body/2 .* 8 times too small, which is the batch size.*With sum:\nNo fault",
     "formula_regression": r"SciPy.*Test accuracy",
     "formula_scaling": r"64 inputs, 1 output: forward 3,328, backward 115.*forward 115, backward 3,328",
+    "own_layers": r"No fault.*\[\[4 5 6 7 8\]\n \[8 0 2 4 6\]\n \[4 7 0 3 6\]\]",
     "saliency": r"gradient: [1-5]\d%.*guided: [6-9]\d%",
     "shakespeare": r"Held-out loss: 2\.\d\d nats a character\n.{301}",
     "unet": r"by the best threshold: 4\d\..*by the U-Net: [78]\d\..*Pixels right: 9[5-9]",

@@ -29,7 +29,6 @@ class _ReversibleCache(NamedTuple):
     first: list[jax.Array]
     last: list[jax.Array]
     fingerprints: list[jax.Array]
-    mask: Mask
     mode: Mode
     notes: dict[str, list[Note]]
 
@@ -60,9 +59,7 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
     parts = Parts(reversible, (), {"f": f, "g": g})
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        values = values_of(x)
-        half = jax.ShapeDtypeStruct((*values.shape[:-1], values.shape[-1] // 2), values.dtype)
-        half = with_padding(half, x.mask) if is_padded(x) else half
+        half = jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
         each = zip(parts, jax.random.split(key), strict=True)
         return {at: stacked_init(parts[at], times, part_key, half, _HALVES) for at, part_key in each}
 
@@ -74,8 +71,8 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         by_g, g_cache = g.forward(weights["g"], a, g_mode)
         return [a, b + by_g], {"f": f_cache, "g": g_cache}
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode, mask: Mask = None) -> tuple[jax.Array, Kept]:
-        f, g = (_Half(parts[at], mask, x.dtype) for at in "fg")
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Kept]:
+        f, g = (_Half(parts[at], x.dtype) for at in "fg")
 
         def block(halves: Tree, each: Tree) -> tuple[Tree, Tree]:
             weights, mode = each
@@ -86,11 +83,11 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         first = list(jnp.split(x.astype(wide(x.dtype)), 2, axis=-1))
         last, (next_values, notes, fingerprints) = scan(block, first, (weights, stacked(mode, times)), times)
         y = jnp.concatenate(last, axis=-1).astype(x.dtype)
-        return y, Kept(next_values, _ReversibleCache(first, last, fingerprints, mask, mode, notes))
+        return y, Kept(next_values, _ReversibleCache(first, last, fingerprints, mode, notes))
 
     def backward(weights: Weights, kept: Kept, dy: jax.Array) -> tuple[jax.Array, Weights]:
         cache = kept.rest
-        f, g = (_Half(parts[at], cache.mask, dy.dtype) for at in "fg")
+        f, g = (_Half(parts[at], dy.dtype) for at in "fg")
         blocks, numbers = (weights, stacked(cache.mode, times)), jnp.arange(times)
 
         @jax.checkpoint  # A second derivative would otherwise keep every block of every such run.
@@ -138,33 +135,22 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         stack_of(times, weights)
 
     rebuild = Rebuild(partial(reversible, times=times), by_name=True)
-    fields: dict[str, Any] = ONLY_ROUTES | {"routing": "stacked", "decode": decode}
-    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild, **fields)
-    return combinator(guarded(bare, takes=_even_features, padding=with_mask, needs=needs))
-
-
-@record
-class _HalfCache(Wrapped):
-    y_mask: Mask
+    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild, decode=decode, independent="steps", routing="stacked")
+    return combinator(guarded(bare, takes=_even_features, needs=needs))
 
 
 class _Half(NamedTuple):
-    """A part as a function of one half. The part itself gets the input's dtype, and its padding."""
+    """A part as a function of one half. The part itself gets the input's dtype."""
 
     part: Part
-    mask: Mask
     dtype: Any
 
-    def forward(self, weights: Weights, half: jax.Array, mode: Mode) -> tuple[jax.Array, _HalfCache]:
-        x = with_padding(masked(half.astype(self.dtype), self.mask), self.mask)
-        y, cache = self.part.forward(weights, x, mode)
-        values, y_mask = values_of(same_as_input(x, y, _HALVES)), mask_of(y)
-        return moved(masked(values, y_mask), y_mask, self.mask).astype(half.dtype), _HalfCache(cache, y_mask)
+    def forward(self, weights: Weights, half: jax.Array, mode: Mode) -> tuple[jax.Array, PartCache]:
+        y, cache = self.part.forward(weights, x := half.astype(self.dtype), mode)
+        return same_as_input(x, y, _HALVES).astype(half.dtype), cache
 
-    def backward(self, weights: Weights, cache: _HalfCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dy = cache.inner.x.gradient([moved(dy, self.mask, cache.y_mask)])
-        dx, grads = self.part.backward(weights, cache.inner, dy)
-        return masked(jax.tree.leaves(dx)[0], self.mask), grads
+    def backward(self, weights: Weights, cache: PartCache, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return self.part.backward(weights, cache, dy.astype(self.dtype))
 
 
 def _fingerprint(half: jax.Array) -> jax.Array:

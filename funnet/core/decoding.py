@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from funnet.core.functions import checked_result
 from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import record
-from funnet.utils.errors import MISMATCHES, Found, LayerError, quote
+from funnet.utils.errors import MISMATCHES, Found, LayerError, describe, quote
 from funnet.utils.padded import has_padded
 from funnet.utils.trees import Cache, PartKey, Tree, Weights, join
 
@@ -80,8 +79,10 @@ def decode_layer(
             return layer(weights, needed(x, at)), ()
         if layer.decode is None:
             return _by_forward(layer, weights, x, state, at)
-        y, new = checked_result("decode", layer.decode(weights, x, state, at))
-        return y, () if new is None else new
+        result = layer.decode(weights, x, state, at)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"decode must return the pair (y, state), but returned {describe(result)}")
+        return result[0], () if result[1] is None else result[1]
 
     try:
         if has_padded(x):

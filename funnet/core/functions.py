@@ -13,7 +13,7 @@ ARGUMENTS = {
     "forward": ("weights", "x", "mode"),
     "backward": ("weights", "cache", "dy"),
 }
-_RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)", "decode": "(y, state)"}
+_RESULTS = {"forward": "(y, cache)", "backward": "(dx, grads)"}
 
 
 class Init(Protocol):

@@ -129,7 +129,11 @@ def _decoding(subject: Subject, rng: np.random.Generator) -> str | None:
             outputs, state = [*outputs, output], after_step(state, new, step + 2)
 
         def joined(like: jax.Array, *pieces: jax.Array) -> jax.Array:
-            return pieces[-1] if pieces[0].shape == like.shape else jnp.concatenate(pieces, axis=1)[:, 2:]
+            return (
+                pieces[-1]
+                if pieces[0].shape == pieces[-1].shape == like.shape
+                else jnp.concatenate(pieces, axis=1)[:, 2:]
+            )
 
         return y, jax.tree.map(joined, y, *outputs)
 

@@ -24,7 +24,7 @@ IN_ORDER, LAST_STEP = "funnet.in_order", "funnet.last_step"
 """Names for `checkpoint_name`: an array of the shape `(batch, time, ...)`, and one made of the last step."""
 
 _SCOPE = "funnet_layer_"
-_RESHAPING = "reshape", "broadcast_in_dim", "squeeze", "transpose", "iota", "optimization_barrier"
+_RESHAPING = "reshape", "broadcast_in_dim", "squeeze", "transpose", "iota"
 
 
 def layer_scope(number: int, is_trusted: bool) -> AbstractContextManager[Any]:
@@ -125,6 +125,8 @@ class Reader:
         )
         if name == "name" and operation.params["name"] in (IN_ORDER, LAST_STEP):
             return [self._named(operation, operands[0], constant)]
+        if name in ("optimization_barrier", "device_put"):
+            return operands
         if bodies:
             return self._called(operation, bodies, operands, scopes, across)
         if is_trusted:
@@ -137,7 +139,8 @@ class Reader:
             is_given = any(map(self._axes, operation.invars))
             return [across if is_given else _merged(operands, across)] * len(operation.outvars)
         if self._picks_its_own(operation, operands):
-            return [_merged([operands[0], *operands[2:]], across)]
+            fact = _merged([operands[0], *operands[2:]], across)
+            return [1 if fact is None else fact]
         counted = constant if self.is_strict else None
         operands = [counted if isinstance(each, _Counting) or each == ("", 0) else each for each in operands]
         return [
@@ -240,8 +243,10 @@ class Reader:
                 if columns and is_sound and result.aval.shape[-1] == len(operands)
                 else None
             )
-        if name == "select_n" and first == _Counting(is_negative=True) and operands[1] == _Counting():
-            return _Counting()
+        if name == "select_n" and operands[1] == _Counting():
+            test = self._value(operation.invars[0])  # NumPy has already tested an index of its own.
+            is_false = first == _Counting(is_negative=True) or (test is not None and not test.any())
+            return _Counting() if is_false else None
         if first != _Counting() or not jnp.issubdtype(operation.invars[0].aval.dtype, jnp.integer):
             return None
         if name == "lt" and np.array_equal(self._value(operation.invars[1]), 0):

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Part, Tree, Weights, describe
 from funnet.core.building import wrap
 from funnet.core.channels import PenaltyNote, map_notes, notes_in, opened
-from funnet.core.layer import own_independence, under_rules
+from funnet.core.layer import own_independence, under_rules, unwrapping
 from funnet.core.part import call
 from funnet.core.places import Place, intercepted, places, rewrite_places
 from funnet.core.state import is_state, state_of, without_state
@@ -27,6 +27,7 @@ from funnet.utils.trees import by_path, join
 from funnet.validation.independence import IN_ORDER, Crossing, Reader, layer_scope, prime_apart_from
 
 _NO_OWN_GRADIENT = "so an example has no gradient of its own"
+_INSIDE = unwrapping("rule", "tap")
 
 
 def require_separable(net: Layer, weights: Weights, x: Tree, mode: Mode) -> None:
@@ -80,7 +81,7 @@ def _require_apart(layer: Layer, weights: Weights, x: Tree, is_training: bool) -
             f"batch, {_NO_OWN_GRADIENT}; put it inside one wire, with the layers that bring the batch back"
         )
     here, there = (Reader("examples", 0, batch, is_strict=False).read(each) for each in (given, program))
-    every = places(layer, under_rules)
+    every = places(layer, _INSIDE)
     only_here = {use[:2] for use in here.uses} - {use[:2] for use in there.uses}
     branches = [Crossing("what it does depends on the number of examples", number) for number, _ in only_here]
     for reason, number in there.crossings + sorted(branches):
@@ -118,9 +119,9 @@ def _traced(layer: Layer, weights: Weights, x: Tree, is_training: bool) -> Any:
     def run(weights: Weights, x: Tree, dy: Tree) -> Tree:
         x, dy = checkpoint_name((x, dy), IN_ORDER)
         by_example, _, _ = _there_and_back(
-            rewrite_places(layer, scoped, under_rules), weights, x, dy, is_training
+            rewrite_places(layer, scoped, _INSIDE), weights, x, dy, is_training
         )
-        with layer_scope(len(places(layer, under_rules)) - 1, is_trusted=False):
+        with layer_scope(len(places(layer, _INSIDE)) - 1, is_trusted=False):
             return checkpoint_name(by_example, IN_ORDER)
 
     with using_xla(), backend("gpu"):  # The operations' plainest forms.
