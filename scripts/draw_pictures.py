@@ -4,7 +4,6 @@ It needs Graphviz, and for the screenshot Chromium and Playwright.
 """
 
 import contextlib
-import graphlib
 import io
 import re
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from funnet.utils.display import Arrow, Box, Picture, draw
+from funnet.utils.display import Picture
 
 ROOT = Path(__file__).resolve().parent.parent
 PICTURES = ROOT / "docs" / "pictures"
@@ -48,29 +47,7 @@ def screenshot(page, step):
         tab.screenshot(path=page.with_suffix(".png"))
 
 
-def packages():
-    """The imports between funnet's packages, without those that a longer path implies."""
-    imports = {}
-    for path in *sorted(ROOT.glob("funnet/[a-z]*/**/*.py")), ROOT / "funnet" / "models.py":
-        own = path.relative_to(ROOT / "funnet").parts[0].removesuffix(".py")
-        found = re.findall(r"^ *from funnet\.(\w+)", path.read_text("utf-8"), re.MULTILINE)
-        imports.setdefault(own, set()).update(set(found) - {own})
-    below = {}
-    for name in graphlib.TopologicalSorter(imports).static_order():
-        below[name] = imports[name].union(*(below[other] for other in imports[name]))
-    numbers = {name: number for number, name in enumerate(imports)}
-    arrows = [
-        Arrow(numbers[name], numbers[other])
-        for name, others in imports.items()
-        for other in sorted(others.difference(*(below[other] for other in others)))
-    ]
-    return draw(
-        [Box(numbers[name], [name], "plain" if imports[name] else "source") for name in imports], arrows
-    )
-
-
 if __name__ == "__main__":
-    packages().save(PICTURES / "packages.png")
     with running("graphs.md"):
         render("graph.dot", "graph.png")
     with running("inspecting.md"):

@@ -10,8 +10,14 @@ from funnet.datasets import download
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 
-# Compiling is most of the suite's time, and JAX 0.10 still has a code generator that takes half as long.
-if jax.__version_info__ < (0, 11):
+# The processes that a test starts import this folder's helpers too.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)])
+)
+
+# Compiling is most of the suite's time, so XLA is told to hurry, except in `make test-default-flags`.
+HAS_DEFAULT_FLAGS = bool(os.environ.get("FUNNET_TEST_DEFAULT_FLAGS"))
+if jax.__version_info__ < (0, 11) and not HAS_DEFAULT_FLAGS:  # Its older code generator takes half as long.
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
 
@@ -37,7 +43,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     """Most tests compile much and run little, so their machine code is left unoptimised."""
-    is_quick = not item.get_closest_marker("long")
+    is_quick = not (item.get_closest_marker("long") or HAS_DEFAULT_FLAGS)
     if is_quick != jax.config.read("jax_disable_most_optimizations"):
         jax.clear_caches()  # The other kind of code rounds differently.
     configure("jax_disable_most_optimizations", is_quick)

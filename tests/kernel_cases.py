@@ -13,7 +13,7 @@ import numpy as np
 import funnet as fn
 import oracles
 from funnet.layers import activations, batch_norm, norms, through_time
-from funnet.ops import attention, convolution, dense, ordering, pooling
+from funnet.ops import attention, backend, convolution, dense, pooling
 from funnet.ops import products as per_example
 from funnet.ops.origins import Block
 from funnet.ops.window import Window
@@ -382,7 +382,7 @@ def block_case(draw):
     shape = [max(draw.size(limit), 1) for limit in (9, 300, 200)][: draw.rng.integers(2, 4)]
     stack, block, number = draw.values(*shape), draw.values(1, *shape[1:]), draw.rng.integers(shape[0])
     expected = np.concatenate([stack[:number], block, stack[number + 1 :]])
-    yield ordering.put_block, (stack, block, np.array(number)), {}, expected
+    yield backend.put_block, (stack, block, np.array(number)), {}, expected
 
 
 CASES = {name.removesuffix("_case"): case for name, case in list(globals().items()) if name.endswith("_case")}

@@ -121,7 +121,7 @@ def slips(xp):
             lambda x: x[0] / x[1],
             lambda x, y, dy: (dy / x[1], -dy / x[1] ** 2),
             "chain",
-            "x[0] is missing; the slope by x[1] depends on x[0] too",
+            "x[0] is missing; the derivative by x[1] depends on x[0] too",
             (ROWS, OTHER + 5),
         ),
         "no brackets": rule(sigmoid, lambda x, y, dy: dy * y * 1 - y, "offset", "not multiplied by dy"),

@@ -1,6 +1,7 @@
 """What several test modules need: the comparison with autodiff, a user's own layers, and IDX files."""
 
 import gzip
+import re
 import struct
 from pathlib import Path
 
@@ -224,3 +225,19 @@ def write_digits(folder, train=12, test=5, size=(28, 28), zipped=True):
 def flax_nnx():
     """NNX uses JAX's internals, so it can lag the newest JAX. Its tests then run only with the oldest."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def by_jax(formula, args):
+    def floats(*args):
+        return jax.tree.map(lambda y: y.astype(float), formula(jnp, *args))
+
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        both = jax.jit(lambda *args: (floats(*args), jax.jacrev(floats, range(len(args)))(*args)))
+        return jax.device_get(both(*args))
+
+
+def arrows(picture):
+    """Each arrow as (the first line of one box, that of the other, its label)."""
+    names = dict(re.findall(r'(n\d+) \[label="(.*?)(?:\\n|", fill)', re.sub(r".*->.*", "", picture.dot)))
+    found = re.findall(r'(n\d+) -> (n\d+)(?: \[label=" (.*?)  ")?', picture.dot)
+    return sorted((names[start], names[end], label) for start, end, label in found)

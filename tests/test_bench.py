@@ -3,15 +3,16 @@
 import dataclasses
 import importlib
 import itertools
-from pathlib import Path
 
 import jax
 import pytest
 
+from support import ROOT
+
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "bench")
+    monkeypatch.syspath_prepend(ROOT / "bench")
     with jax.numpy_rank_promotion("allow"):
         yield importlib.import_module
 

@@ -4,7 +4,6 @@ import inspect
 import re
 import shlex
 import tomllib
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,9 @@ import pytest
 
 import funnet as fn
 from funnet.cli import command_line
-from support import flax_nnx
+from support import ROOT, flax_nnx
 from test_public import RECORDS
 
-ROOT = Path(__file__).parent.parent
 MANUAL = {path.relative_to(ROOT / "docs").as_posix(): path for path in sorted(ROOT.glob("docs/**/*.md"))}
 PAGES = {"README.md": ROOT / "README.md", **MANUAL}
 

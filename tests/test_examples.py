@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT
+
 SHOWS = {
     "binary_network": r"true gradient\. Test accuracy: 8.*straight-through\. Test accuracy: 9[4-9]",
     "feedback_alignment": r"(alignment: cosine from -?0\.0\d to 0\.[5-9].*){2}",

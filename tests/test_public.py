@@ -9,7 +9,6 @@ import dataclasses
 import inspect
 import io
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -32,8 +31,9 @@ from funnet.trainer.backprop import Backprop, Statistics
 from funnet.transforms import seen
 from funnet.transforms.per_example.measures import Factors
 from funnet.utils.display import Picture
+from support import ROOT
 
-PINNED = Path(__file__).parent / "fixtures" / "public.txt"
+PINNED = ROOT / "tests" / "fixtures" / "public.txt"
 MODULES = fn, fn.graph, fn.datasets, fn.models
 
 # Users read these, but never make or import them. So their members are public, and their homes are not.

@@ -15,7 +15,7 @@ WRONG_ANSWERS = {
     ],
     "1.2": [
         ("jnp.sin(x) + x * jnp.cos(x)", "x * jnp.cos(x)", "one of two paths is missing"),
-        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "it multiplies the slopes of two factors"),
+        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "it multiplies the derivatives of two factors"),
     ],
     "1.3": [
         ("-a / b**2", "a / b**2", "sign is flipped"),
@@ -53,7 +53,7 @@ WRONG_ANSWERS = {
         ("jnp.where(x > 0, dy, 0)", "dy", "passed on unchanged"),
         ("x > 0", "dy > 0", "mask is made from dy"),
         ("x > 0", "x < 0", "mask is inverted"),
-        ("jnp.where(x > 0, dy, 0)", "dy * jnp.maximum(x, 0)", "value y in place of its slope"),
+        ("jnp.where(x > 0, dy, 0)", "dy * jnp.maximum(x, 0)", "value y in place of its derivative"),
         ("jnp.where(x > 0, dy, 0)", "dy if x > 0 else 0 * dy", "jnp.where in place of if"),
         ("jnp.where(x > 0, dy, 0)", "jnp.where(x > 0, 1, 0)", "was it multiplied by dy?"),
     ],
@@ -101,7 +101,7 @@ WRONG_ANSWERS = {
     ],
     "6.1": [
         ("1 / (1 + jnp.exp(-x))", "jnp.exp(x) / (1 + jnp.exp(x))", "NaN"),
-        ("1 / (1 + jnp.exp(-x))", "1 / (1 + jnp.exp(x))", "the slope of this function is"),
+        ("1 / (1 + jnp.exp(-x))", "1 / (1 + jnp.exp(x))", "the derivative of this function is"),
     ],
     "6.2": [
         ("(dy - mean(dy) - y * mean(dy * y)) / s", "dy / s", "leaves out the cross terms"),

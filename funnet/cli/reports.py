@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import funnet as fn
-from funnet.cli import networks
-from funnet.cli.options import shape, whole
+from funnet.cli.options import find, is_built_in, shape, whole
 from funnet.core import Tree
 from funnet.gradcheck.report import Report
 from funnet.utils.errors import quote
@@ -76,10 +75,10 @@ def run(command: Command, options: argparse.Namespace) -> int:
         stack.enter_context(redirect_stdout(sys.stderr))  # The user's code may print.
         if options.dtype == "float64":
             stack.enter_context(jax.enable_x64(True))
-        net = networks.find(options.model)
+        net = find(options.model)
         if options.input_shape:
             x: Tree = jax.ShapeDtypeStruct(options.input_shape, jnp.dtype(options.dtype))
-        elif networks.is_built_in(options.model):
+        elif is_built_in(options.model):
             x = fn.datasets.mnist_sample()[0][0][: command.batch_size].astype(options.dtype)
         else:
             raise ValueError(f"{options.model} needs --input-shape, the batch first, such as 8,28,28,1")

@@ -145,7 +145,7 @@ def _of_all_steps(message: Message, rule_state: Tree) -> Message:
 def _a_real_input(x: jax.Array, first: Tree, mask: Mask) -> Tree:
     """What the cell gets in rows whose step is padding: some sequence's first step and state.
 
-    Zeros could be outside its domain, and a gradient of zero times an infinite slope is NaN.
+    Zeros could be outside its domain, and a gradient of zero times an infinite derivative is NaN.
     """
     if mask is None:
         return None

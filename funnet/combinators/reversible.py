@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from funnet.combinators.stacks import decode_blocks, same_as_input, stack_of, stacked_init
 from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin
 from funnet.core.channels import Note, notes_in, with_notes
-from funnet.core.combinator import ONLY_ROUTES, Parts, Rebuild, combinator
+from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.mode import stacked
-from funnet.core.state import Kept, Wrapped, find_next_values, record
+from funnet.core.part import PartCache
+from funnet.core.state import Kept, find_next_values
 from funnet.utils.arguments import whole_number
 from funnet.utils.gradients import wide
 from funnet.utils.jit import scan
-from funnet.utils.padded import Mask, is_padded, mask_of, masked, moved, values_of, with_padding
+from funnet.utils.padded import values_of
 from funnet.validation.guarded import guarded
 from funnet.validation.inputs import floats
-from funnet.validation.padding import with_mask
 
 _HALVES = "f and g each read and write half of the features"
 
@@ -135,7 +135,17 @@ def reversible(f: Layer, g: Layer, times: int) -> Layer:
         stack_of(times, weights)
 
     rebuild = Rebuild(partial(reversible, times=times), by_name=True)
-    bare = Layer(init, forward, backward, name="reversible", parts=parts.layers, rebuild=rebuild, decode=decode, independent="steps", routing="stacked")
+    bare = Layer(
+        init,
+        forward,
+        backward,
+        name="reversible",
+        parts=parts.layers,
+        rebuild=rebuild,
+        decode=decode,
+        independent="steps",
+        routing="stacked",
+    )
     return combinator(guarded(bare, takes=_even_features, needs=needs))
 
 

@@ -318,7 +318,7 @@ def run_plain(net: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, 
 
 
 def require_layer(value: object, what: str) -> None:
-    """Refuse anything but a `Layer`. The usual slip is `relu` for `relu()`."""
+    """Refuse anything but a `Layer`. The usual mistake is `relu` for `relu()`."""
     if not isinstance(value, Layer):
         name = getattr(value, "__name__", None)
         given = f"the function {name}" if name else f"a {type(value).__name__}"

@@ -60,6 +60,6 @@ def require_key(key: object) -> None:
 
 
 def require_mode(mode: object) -> None:
-    """Refuse anything but a `Mode`. The usual slip is a key or a bool."""
+    """Refuse anything but a `Mode`. The usual mistake is a key or a bool."""
     if not isinstance(mode, Mode):
         raise LayerError(f"the mode must be fn.INFERENCE or fn.training(key), not {describe(mode)}")

@@ -118,7 +118,7 @@ def output_like(layer: Layer, weights: Weights, x: Tree, mode: Mode = INFERENCE)
 
 
 def input_like(x: Tree) -> Tree:
-    """The shapes and dtypes of an example input. The usual slip is to give a bare shape."""
+    """The shapes and dtypes of an example input. The usual mistake is to give a bare shape."""
     if not all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(x)):
         raise LayerError(f"x must be arrays, or jax.ShapeDtypeStruct(shape, dtype), not {describe(x)}")
     return abstract(with_known_dtypes(x))

@@ -73,7 +73,7 @@ def _arff_as_csv(text: str, path: Path) -> str:
     return "\n".join(rows)
 
 
-_GAPS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
+_MISSING_CELLS = sorted({"NaN", *MISSING, *map(str.upper, MISSING), *map(str.title, MISSING)})
 
 
 class Cells:
@@ -127,7 +127,7 @@ class Cells:
         return np.array(list(map(function, texts.categories)))[texts.codes]
 
     def words(self, column: int) -> np.ndarray:
-        """Which of a column's cells are neither a number nor a gap."""
+        """Which of a column's cells are neither a number nor a missing value."""
         is_given = column in self.spelled and self.each(column, lambda text: text.casefold() not in MISSING)
         return np.isnan(self.values[:, column]) & is_given
 
@@ -151,7 +151,7 @@ class Cells:
         options: dict[str, Any] = dict(names=range(self._width), index_col=False, skip_blank_lines=False)
         options |= dict(sep=r"\s+" if self._separator == " " else self._separator, skipinitialspace=True)
         options |= dict(converters=dict.fromkeys(as_text, str), decimal=self.mark, keep_default_na=False)
-        options["na_values"] = dict.fromkeys(set(range(self._width)) - as_text, _GAPS)
+        options["na_values"] = dict.fromkeys(set(range(self._width)) - as_text, _MISSING_CELLS)
         # Before 3.1, pandas' fast parser keeps 17 digits, and it counts a number's leading zeros among them.
         if pandas.__version__.split(".")[:2] < ["3", "1"] and b"00000000" in self.text:
             options["float_precision"] = "round_trip"

@@ -1,4 +1,4 @@
-"""From a table's features, with their texts and gaps, to a network's inputs."""
+"""From a table's features, with their texts and missing values, to a network's inputs."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -10,14 +10,14 @@ import numpy as np
 
 from funnet.datasets.cells import Cells
 from funnet.datasets.columns import either_way
-from funnet.datasets.numerals import is_gap, is_number, is_word, number, tidy
+from funnet.datasets.numerals import is_missing, is_number, is_word, number, tidy
 
 _FEW, _MOST = 10, 1000
 _SUMMARY = re.compile(r"(?i).*total.*|(sum|mean|average):?")
 
 
 def numbers(cells: Cells, columns: list[int], codes: Mapping[int, np.ndarray], rule: str = "") -> np.ndarray:
-    """These columns as float32, with NaN for a gap. Those of text are given as their `codes`."""
+    """These columns as float32, with NaN for a missing value. Those of text are given as their `codes`."""
     x = np.empty((len(cells.lines), len(columns)), np.float32, order="F")
     for at, own in zip(columns, x.T, strict=True):
         with np.errstate(over="ignore"):
@@ -61,8 +61,8 @@ def categories_of(cells: Cells, column: int) -> tuple[str, ...]:
     if not (words := cells.words(column).sum()):
         return ()
     found, rows = (
-        tuple(itertools.filterfalse(is_gap, cells.distinct(column))),
-        (~cells.each(column, is_gap)).sum(),
+        tuple(itertools.filterfalse(is_missing, cells.distinct(column))),
+        (~cells.each(column, is_missing)).sum(),
     )
     if len(found) > min(_MOST, max(_FEW, rows / 2)) and words > rows / 10:
         raise ValueError(
@@ -75,20 +75,20 @@ def categories_of(cells: Cells, column: int) -> tuple[str, ...]:
 
 
 def coded(cells: Cells, column: int, categories: Sequence[str]) -> np.ndarray:
-    """Each row's index into `categories`. A gap is NaN, and a text that looks like none of them -1."""
+    """Each row's index into `categories`. A missing value is NaN, and a text like none of them -1."""
     index = {key(text): at for key in (_spelling, tidy) for at, text in enumerate(categories)}
     return cells.each(
-        column, lambda text: np.nan if is_gap(text) else index.get(text, index.get(_spelling(text), -1))
+        column, lambda text: np.nan if is_missing(text) else index.get(text, index.get(_spelling(text), -1))
     )
 
 
 def read_classes(cells: Cells, at: int, has_gaps: bool) -> tuple[list[str], np.ndarray]:
-    """The classes, and each row's index into them or -1 for a gap. Labels are text, but `1.0` is `1`."""
+    """The classes, and each row's index into them or -1 if it has none. Labels are text, but `1.0` is `1`."""
     texts = cells.distinct(at)
     values = {text: number(text, cells.mark) for text in texts}
     are_numbers = not cells.words(at).any() and not all(map(math.isnan, values.values()))
     gaps = {
-        text for text in texts if has_gaps and (math.isnan(values[text]) if are_numbers else is_gap(text))
+        text for text in texts if has_gaps and (math.isnan(values[text]) if are_numbers else is_missing(text))
     }
     given = [text for text in texts if text and text not in gaps]
     if are_numbers and (fractions := [t for t in given if values[t] % 1 > 0 and not re.search("[%$€£]", t)]):

@@ -58,7 +58,7 @@ def find_layout(
             f"{path}, line {line}, could be a header or a row of data; "
             "say which (header=True or header=False, --header or --no-header)"
         )
-    if not header:  # With no header to follow it, a row of the full length is data with gaps.
+    if not header:  # With no header to follow it, a row of the full length is data with missing values.
         titles = list(itertools.takewhile(lambda line: len(sample[line]) != len(top), titles))
         return Layout(separator, [""] * len(top), dict(list(sample.items())[len(titles) :]), titles)
     if not below:

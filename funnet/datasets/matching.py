@@ -13,7 +13,7 @@ from funnet.datasets.cells import Cells, read_cells
 from funnet.datasets.columns import are_ids, filled_columns, id_columns
 from funnet.datasets.encoding import encode
 from funnet.datasets.features import coded, numbers, require_no_totals
-from funnet.datasets.numerals import is_gap, is_word, tidy
+from funnet.datasets.numerals import is_missing, is_word, tidy
 from funnet.datasets.tables import left_out, listed
 
 
@@ -118,7 +118,7 @@ def _label_column(cells: Cells, used: list[int], usual: int, model: Mapping[str,
     classes, own = {str(name).removesuffix(".0") for name in model.get("classes", ())}, cells.values[:, usual]
 
     def has_classes(at: int) -> bool:
-        texts = {text.removesuffix(".0") for text in cells.distinct(at) if not is_gap(text)}
+        texts = {text.removesuffix(".0") for text in cells.distinct(at) if not is_missing(text)}
         return texts <= classes and bool(texts - {"0"})  # An image's corners are 0, as a label may be.
 
     found = [at for at in (usual, used[0], used[-1]) if classes and has_classes(at)]

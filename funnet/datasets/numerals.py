@@ -1,4 +1,4 @@
-"""What a cell holds: a number as people and spreadsheets write it, a gap, or a word."""
+"""What a cell holds: a number as people and spreadsheets write it, a missing value, or a word."""
 
 import functools
 import math
@@ -53,10 +53,10 @@ def is_number(text: str) -> bool:
 
 
 def is_word(text: str) -> bool:
-    """Whether `text` is neither a number nor a gap."""
+    """Whether `text` is neither a number nor a missing value."""
     return not (text.casefold() in MISSING or is_number(text))
 
 
-def is_gap(text: str) -> bool:
+def is_missing(text: str) -> bool:
     """Whether there is no value in a column of text, in which `none` and `-` are values."""
     return text.casefold() in MISSING and text.casefold() not in ("none", "-")

@@ -154,11 +154,11 @@ def _complete_rows(
     cells: Cells, x: np.ndarray, used: list[int], has_label: np.ndarray, at: int, gaps: str
 ) -> np.ndarray:
     """Which rows have enough to be kept."""
-    is_gap = np.isnan(x)
-    kept = has_label & ~(is_gap.all(axis=1) if gaps == "keep" else is_gap.any(axis=1))
+    is_missing = np.isnan(x)
+    kept = has_label & ~(is_missing.all(axis=1) if gaps == "keep" else is_missing.any(axis=1))
     if not kept.all() and (gaps == "refuse" or not kept.any()):
         row = int(kept.argmin())
-        fault = f"{cells.place(row, used[is_gap[row].argmax()])}, so the row has a gap"
+        fault = f"{cells.place(row, used[is_missing[row].argmax()])}, so the row has a gap"
         if not has_label[row]:
             fault = f"{cells.place(row, at)}, so the row has no label"
             if cells.texts(at).iloc[row] and cells.is_text(at):

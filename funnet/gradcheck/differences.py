@@ -84,14 +84,14 @@ _LARGEST_JACOBIAN = 2**22
 
 
 @dataclass(frozen=True)
-class Slope:
+class Derivative:
     """A directional derivative, and a bound on its error. Neither is a number outside the domain."""
 
     value: float
     doubt: float
 
     def refutes(self, claim: float) -> bool:
-        """Whether `claim` is beyond all doubt not this slope."""
+        """Whether `claim` is beyond all doubt not this derivative."""
         return abs(claim - self.value) > 10 * self.doubt + 1e-4 * abs(self.value)
 
 
@@ -136,25 +136,25 @@ class Differences:
         values = np.where(np.isfinite(doubt) & (abs(values) >= rounding), values, 0)
         return values.reshape(array.shape), np.where(np.isnan(doubt), np.inf, doubt).reshape(array.shape)
 
-    def slope(self, dy: Arrays, step: Arrays) -> Slope:
+    def derivative(self, dy: Arrays, step: Arrays) -> Derivative:
         """The derivative along `step`. The doubt adds up bends, rounding, and the effect of a longer step."""
         lengths, weights = (1e-7, 1e-6), joined(dy)
         changes, bends = self._along(step, *lengths)
         value, with_longer_step = (changes @ weights).real / lengths
         rounding = 2e-16 * abs(self._centre) * (changes[0] != 0)
         doubt = (abs(bends[0]) + rounding) @ abs(weights) / lengths[0]
-        return Slope(float(value), float(doubt + abs(value - with_longer_step) + 1e-8))
+        return Derivative(float(value), float(doubt + abs(value - with_longer_step) + 1e-8))
 
-    def partial_derivative(self, dy: Arrays, name: str, index: tuple[int, ...]) -> Slope:
+    def partial_derivative(self, dy: Arrays, name: str, index: tuple[int, ...]) -> Derivative:
         """The derivative by one entry."""
         length = float(abs(self.point[name][index])) or 1.0
-        along = self.slope(dy, self._one_entry(name, index, length))
-        return Slope(along.value / length, along.doubt / length)
+        along = self.derivative(dy, self._one_entry(name, index, length))
+        return Derivative(along.value / length, along.doubt / length)
 
     def refutes(self, dy: Arrays, claimed: Arrays, step: Arrays) -> bool:
-        """Whether the `claimed` gradients give the wrong slope along `step`."""
+        """Whether the `claimed` gradients give the wrong derivative along `step`."""
         claim = sum(float(np.sum(claimed[name] * values).real) for name, values in step.items())
-        return self.slope(dy, step).refutes(claim)
+        return self.derivative(dy, step).refutes(claim)
 
     def refuted_entry(
         self, dy: Arrays, claimed: Arrays, rng: np.random.Generator

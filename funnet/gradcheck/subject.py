@@ -98,7 +98,7 @@ class Subject:
         """The right output and gradients, and the doubt of those that are estimates.
 
         Differences leave out an array that is too large. They also leave out all of a JAX layer's, which may
-        be a whole network, or a loop whose slope is less exact than its value.
+        be a whole network, or a loop whose derivative is less exact than its value.
         """
         if self.has_autodiff:
             return self.by_autodiff(point, dy), {}

@@ -125,8 +125,8 @@ def _disagreements(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
             yield wrong_array(trial, name, *verdict)
             continue
         finding = wrong_array(trial, name, *diagnose(trial, name))
-        has_slopes = is_by_autodiff and trial.subject.is_precise(trial.noise)
-        yield _with_differences(finding, trial, rng) if has_slopes else finding
+        has_derivatives = is_by_autodiff and trial.subject.is_precise(trial.noise)
+        yield _with_differences(finding, trial, rng) if has_derivatives else finding
 
 
 def _along_directions(trial: Trial, rng: np.random.Generator) -> Iterator[Finding]:
@@ -171,7 +171,7 @@ def _refuted(
     name, index, numeric = refuted
     length = size_of(point[name]) or 1
     steps = np.random.default_rng(0).choice([-length, length], (16, *point[name].shape))
-    true = [differences.slope(dy, {name: step}).value for step in steps]
+    true = [differences.derivative(dy, {name: step}).value for step in steps]
     error = relative_error(np.array([np.sum(claimed[name] * step).real for step in steps]), np.array(true))
     finding = entry(name, "numeric", "it differs from central differences near this input", index, claimed)
     return replace(finding, numeric=numeric, relative_error=error)
@@ -181,11 +181,11 @@ def _with_differences(finding: Finding, trial: Trial, rng: np.random.Generator) 
     """Add the second opinion on the worst entry, which may take the layer's side against autodiff."""
     assert finding.index is not None and finding.found is not None and finding.expected is not None
     differences, name = trial.subject.differences(trial.point), finding.where
-    slope = differences.partial_derivative(trial.dy, name, finding.index)
-    against_hand, against_autodiff = slope.refutes(finding.found), slope.refutes(finding.expected)
-    if not (against_hand or against_autodiff or slope.doubt < 1e-4 * abs(slope.value)):
+    derivative = differences.partial_derivative(trial.dy, name, finding.index)
+    against_hand, against_autodiff = derivative.refutes(finding.found), derivative.refutes(finding.expected)
+    if not (against_hand or against_autodiff or derivative.doubt < 1e-4 * abs(derivative.value)):
         return finding
-    finding = replace(finding, numeric=slope.value)
+    finding = replace(finding, numeric=derivative.value)
     if against_hand or not against_autodiff or finding.kind in ("nan", "nonzero"):
         return finding
     if differences.refuted_entry(trial.dy, {name: trial.found[name]}, rng):
@@ -205,7 +205,9 @@ def _second_opinion(
     [own_rng] = rng.spawn(1)  # The notes below must not change the values that other layers get.
     if refuted := _refuted(subject, near, dy, claimed, rng):
         if _has_a_surrogate(subject, near, dy, own_rng):
-            cause = "it follows the slope of its plain definition, which is not the slope of its output"
+            cause = (
+                "it follows the derivative of its plain definition, which is not the derivative of its output"
+            )
             yield Finding(refuted.where, "surrogate", cause)
             return
         cause = (
@@ -224,10 +226,10 @@ def _second_opinion(
 
 
 def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random.Generator) -> bool:
-    """Whether `plain` alone has another slope than its values, as a straight-through estimator's has.
+    """Whether `plain` alone has another derivative than its values, as a straight-through estimator's has.
 
     Autodiff of the layer's own forward then agrees with central differences. A lifted function has only one
-    definition, so nothing says that its slope is meant.
+    definition, so nothing says that its derivative is meant.
     """
     layer = subject.passes.layer
     if layer.plain is None or any(each.made_by in (lift, automatic) for _, each in walk(layer)):
@@ -235,8 +237,8 @@ def _has_a_surrogate(subject: Subject, point: Arrays, dy: Arrays, rng: np.random
     own = Subject(Passes(layer.replace(plain=None), jit_quickly), subject.call, subject.wide)
     if not own.has_autodiff:
         return False
-    slopes = own.by_autodiff(point, dy)
-    claimed = {name: slopes[name] for name in point if name not in own.constants}
+    derivatives = own.by_autodiff(point, dy)
+    claimed = {name: derivatives[name] for name in point if name not in own.constants}
     return not own.differences(point).refuted_entry(dy, claimed, rng)
 
 

@@ -1,7 +1,7 @@
-"""Elementwise operators. Each is its value and its slope in each operand, and the chain rule does the rest.
+"""Elementwise operators. Each is its value and its derivatives, and the chain rule does the rest.
 
-backward:  dxᵢ = dy × slopeᵢ, summed over the axes along which xᵢ was broadcast
-forward:   dy  = Σᵢ slopeᵢ × dxᵢ
+backward:  dxᵢ = dy × derivativeᵢ, summed over the axes along which xᵢ was broadcast
+forward:   dy  = Σᵢ derivativeᵢ × dxᵢ
 """
 
 import functools
@@ -17,15 +17,15 @@ from funnet.core import LayerError
 from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator, unbroadcast
 from funnet.utils.display import counted
 
-Slopes = Callable[..., Sequence[Any]]
-"""`(y, *operands)` to a slope for each operand, or `None` where it is always zero."""
+Derivatives = Callable[..., Sequence[Any]]
+"""`(y, *operands)` to a derivative for each operand, or `None` where it is always zero."""
 
 
 def elementwise(
     name: str,
     count: int | None,
     value: Callable[..., Any],
-    slopes: Slopes,
+    derivatives: Derivatives,
     symbol: str = "",
     integers: OnIntegers = "floats",
 ) -> Operator:
@@ -44,7 +44,7 @@ def elementwise(
 
     def products(operands: Arrays, y: jax.Array, factors: Changes) -> Changes:
         shape = (operands := broadcast(operands))[0].shape
-        pairs = zip(slopes(y, *operands), factors, strict=True)
+        pairs = zip(derivatives(y, *operands), factors, strict=True)
         return [None if s is None or f is None else _spread(s, shape) * _spread(f, shape) for s, f in pairs]
 
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
@@ -79,13 +79,13 @@ def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[...
     if not derivatives or not all(derivative is None or callable(derivative) for derivative in derivatives):
         raise TypeError("primitive takes a derivative for each operand, as in @graph.primitive(jnp.cos)")
 
-    def slopes(y: jax.Array, *operands: jax.Array) -> list[Any]:
+    def evaluated(y: jax.Array, *operands: jax.Array) -> list[Any]:
         return [None if derivative is None else derivative(*operands) for derivative in derivatives]
 
     def decorate(function: Callable[..., Any]) -> Operator:
         if not callable(function):
             raise TypeError("primitive needs its derivatives in brackets, as in @graph.primitive(jnp.cos)")
-        made = elementwise(getattr(function, "__name__", "primitive"), len(derivatives), function, slopes)
+        made = elementwise(getattr(function, "__name__", "primitive"), len(derivatives), function, evaluated)
         facts: dict[str, Any] = {
             name: getattr(function, name) for name in functools.WRAPPER_ASSIGNMENTS if hasattr(function, name)
         }
@@ -96,7 +96,7 @@ def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[...
 
 
 def astype(x: Any, dtype: Any) -> Any:
-    """`x` in another dtype. To a float its slope is 1. To integers or booleans it is a step, of slope 0."""
+    """`x` in another dtype. To a float its derivative is 1, and to integers or booleans 0."""
     named = jnp.dtype(dtype)
     if not any(jnp.issubdtype(named, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"a graph node holds floats, integers or booleans, so it cannot become {named}")
@@ -127,14 +127,14 @@ def _other_factors(y: jax.Array, *operands: jax.Array) -> list[Any]:
 
 def _first_equal(y: jax.Array, *operands: jax.Array) -> list[Any]:
     """1 for the operand that was chosen. Of equal ones, the first takes the whole gradient."""
-    taken, slopes = jnp.zeros(y.shape, bool), []
+    taken, derivatives = jnp.zeros(y.shape, bool), []
     for x in operands:
-        slopes.append(((x == y) | jnp.isnan(x)) & ~taken)
-        taken |= slopes[-1]
-    return slopes
+        derivatives.append(((x == y) | jnp.isnan(x)) & ~taken)
+        taken |= derivatives[-1]
+    return derivatives
 
 
-def _power_slopes(y: jax.Array, base: jax.Array, exponent: jax.Array) -> list[Any]:
+def _power_derivatives(y: jax.Array, base: jax.Array, exponent: jax.Array) -> list[Any]:
     """`n xⁿ⁻¹` takes no logarithm, so a negative base is fine. `x⁰` and `0ⁿ` are flat."""
     by_base = exponent * base ** jnp.where(exponent == 0, 1, exponent - 1)
     return [by_base, y * jnp.log(jnp.where(base == 0, 1, base))]
@@ -155,7 +155,7 @@ maximum = arithmetic("maximum", None, _folded(jnp.maximum), _first_equal, "max")
 minimum = arithmetic("minimum", None, _folded(jnp.minimum), _first_equal, "min")
 subtract = arithmetic("subtract", 2, jnp.subtract, lambda y, a, b: [1, -1], "-")
 divide = elementwise("divide", 2, jnp.divide, lambda y, a, b: [1 / b, -y / b], "/")
-power = elementwise("power", 2, jnp.power, _power_slopes, "**")
+power = elementwise("power", 2, jnp.power, _power_derivatives, "**")
 remainder = arithmetic("remainder", 2, jnp.remainder, lambda y, a, b: [1, -(a // b)], "%")
 logaddexp = elementwise("logaddexp", 2, jnp.logaddexp, lambda y, a, b: [jnp.exp(a - y), jnp.exp(b - y)])
 where = arithmetic("where", 3, jnp.where, lambda y, test, a, b: [None, test != 0, test == 0])

@@ -34,6 +34,6 @@ def on_padded(node: Node, operands: tuple[Any, ...]) -> Layer:
         dx, _ = operator.backward(weights, cache, dy)
         return tuple(None if is_known_zero(change) else change for change in dx), ()
 
-    # Elsewhere the padding is ones, since zeros would give a logarithm or a quotient an infinite slope.
+    # Elsewhere the padding is ones, since zeros would give a logarithm or a quotient an infinite derivative.
     rule = merged(fill=0, keeps_steps=False) if sums_time else merged(fill=1)
     return rule(Layer(operator.init, operator.forward, backward, name=operator.name))

@@ -185,7 +185,7 @@ def _promoted(x: Tree, at_least: Any) -> Arrays:
 def is_known_zero(change: Any) -> bool:
     """Whether an operator says that a gradient is zero on any input. It says so with NumPy's zeros.
 
-    Passing such a zero on would be wrong as well as wasteful: times an infinite slope, it is NaN.
+    Passing such a zero on would be wrong as well as wasteful: times an infinite derivative, it is NaN.
     """
     return isinstance(change, np.ndarray) and not change.any()
 

@@ -118,7 +118,7 @@ class Tape:
     def pull(self, node: Node, dy: jax.Array) -> Iterator[tuple[int, Node, jax.Array]]:
         """For each edge into `node`: its position, its operand, and `dy` times its local derivative.
 
-        An edge is left out if its operand is a constant, or if its slope is always zero.
+        An edge is left out if its operand is a constant, or if its derivative is always zero.
         """
         layer = self.layers[node]
         dx = call(layer, "backward", (), self.caches[node], dy)[0]
@@ -176,7 +176,7 @@ def _add(deltas: Deltas, node: Node, change: jax.Array) -> None:
 
 
 class Local(NamedTuple):
-    """The derivative of a node by one operand: a slope for each entry, a Jacobian, or a Jacobian's shape."""
+    """The derivative of a node by one operand: a number for each entry, a Jacobian, or a Jacobian's shape."""
 
     derivative: Any
     elementwise: bool
@@ -192,9 +192,13 @@ def local_derivatives(tape: Tape, node: Node) -> dict[int, Local]:
     def is_elementwise(x: jax.Array) -> bool:
         return x.shape == y.shape and (not y.ndim or getattr(tape.layers[node], "is_elementwise", False))
 
-    slopes = pulled(jnp.ones_like(y))
-    found = {at: Local(result(slope), True) for at, slope in slopes.items() if is_elementwise(operands[at])}
-    if others := [at for at in slopes if at not in found]:
+    derivatives = pulled(jnp.ones_like(y))
+    found = {
+        at: Local(result(derivative), True)
+        for at, derivative in derivatives.items()
+        if is_elementwise(operands[at])
+    }
+    if others := [at for at in derivatives if at not in found]:
         if y.size * (y.size + sum(x.size for x in operands)) <= _LARGEST_JACOBIAN or not y.ndim:
             jacobians = from_each_entry(y, pulled)
         else:

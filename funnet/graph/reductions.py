@@ -45,7 +45,7 @@ def smallest(x: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 def var(x: Any, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
     """`Σ (x − mean)² / (n − ddof)` over `axis`, by default all.
 
-    Its slope is `2 (x − mean) / (n − ddof)`. The mean moves too, but the deviations sum to zero, so
+    Its derivative is `2 (x − mean) / (n − ddof)`. The mean moves too, but the deviations sum to zero, so
     that adds nothing.
     """
     ddof = real_number(ddof, "ddof")
@@ -60,15 +60,15 @@ def var(x: Any, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -
     def divisor(x: jax.Array) -> jax.Array:
         return jnp.maximum(_count(x, axis) - ddof, 0)
 
-    def slopes(x: jax.Array) -> jax.Array:
+    def derivatives(x: jax.Array) -> jax.Array:
         return 2 * deviations(x) / divisor(x)
 
     def pull(operands: Arrays, y: jax.Array, dy: jax.Array) -> Changes:
         [x] = operands
-        return [slopes(x) * _restored(dy, x, axis)]
+        return [derivatives(x) * _restored(dy, x, axis)]
 
     def push(operands: Arrays, y: jax.Array, changes: Any) -> jax.Array:
-        return jnp.sum(slopes(operands[0]) * changes[0], axis, keepdims=keepdims).astype(y.dtype)
+        return jnp.sum(derivatives(operands[0]) * changes[0], axis, keepdims=keepdims).astype(y.dtype)
 
     return operator("var", value, pull, push, along(axis))(x)
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.ops.backend import barrier
 from funnet.ops.native import as_vector, kernel, runs_on_kernels
-from funnet.ops.ordering import barrier
 from funnet.utils.arguments import real_number, require_flag
 from funnet.utils.gradients import zero_gradient
 from funnet.validation.guarded import guarded, weightless
@@ -46,7 +46,7 @@ def stop_gradient() -> Layer:
 
 @builtin
 def relu() -> Layer:
-    """The rectified linear unit, `y = max(x, 0)`. The slope is 1 where `x > 0`, and 0 where `x ≤ 0`."""
+    """The rectified linear unit, `y = max(x, 0)`. The derivative is 1 where `x > 0`, and 0 where `x ≤ 0`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         y = barrier(jax.nn.relu(x))
@@ -61,7 +61,7 @@ def relu() -> Layer:
 
 @builtin
 def sigmoid() -> Layer:
-    """`y = 1 / (1 + e⁻ˣ)`. The slope is e⁻ˣ / (1 + e⁻ˣ)², so `dx = dy × y × (1 − y)`."""
+    """`y = 1 / (1 + e⁻ˣ)`. The derivative is e⁻ˣ / (1 + e⁻ˣ)², so `dx = dy × y × (1 − y)`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         y = jax.nn.sigmoid(x)
@@ -75,7 +75,7 @@ def sigmoid() -> Layer:
 
 @builtin
 def tanh() -> Layer:
-    """`y = tanh(x)`. The slope is 1 − tanh²(x), so `dx = dy × (1 − y) × (1 + y)`."""
+    """`y = tanh(x)`. The derivative is 1 − tanh²(x), so `dx = dy × (1 − y) × (1 + y)`."""
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         y = jnp.tanh(x)
@@ -99,7 +99,7 @@ def leaky_relu(slope: float = 0.01) -> Layer:
 def elu(alpha: float = 1.0) -> Layer:
     """The exponential linear unit: `y = x` where `x > 0`, and `y = alpha (eˣ − 1)` elsewhere.
 
-    The slope is 1 where `x > 0`, and `alpha eˣ` elsewhere.
+    The derivative is 1 where `x > 0`, and `alpha eˣ` elsewhere.
     """
     alpha = real_number(alpha, "elu's alpha")
     bare = _of("elu", lambda x: jax.nn.elu(x, alpha), lambda x: jnp.where(x > 0, 1, alpha * jnp.exp(x)))
@@ -108,7 +108,7 @@ def elu(alpha: float = 1.0) -> Layer:
 
 @builtin
 def softplus() -> Layer:
-    """A smooth ReLU, `y = ln(1 + eˣ)`. The slope is eˣ / (1 + eˣ), which is the sigmoid of `x`."""
+    """A smooth ReLU, `y = ln(1 + eˣ)`. The derivative is eˣ / (1 + eˣ), which is the sigmoid of `x`."""
     return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide", independent="steps")
 
 
@@ -116,35 +116,35 @@ def softplus() -> Layer:
 def silu() -> Layer:
     """The sigmoid linear unit, also called swish: `y = x σ(x)`, where σ is the sigmoid.
 
-    By the product rule, the slope is `σ(x) (1 + x (1 − σ(x)))`.
+    By the product rule, the derivative is `σ(x) (1 + x (1 − σ(x)))`.
     """
 
-    def slope(x: jax.Array) -> jax.Array:
+    def derivative(x: jax.Array) -> jax.Array:
         sigma = jax.nn.sigmoid(x)
         return sigma * (1 + x * (1 - sigma))
 
-    return guarded(_of("silu", jax.nn.silu, slope), precision="wide", independent="steps")
+    return guarded(_of("silu", jax.nn.silu, derivative), precision="wide", independent="steps")
 
 
 @builtin
 def gelu(approximate: bool = True) -> Layer:
     """The Gaussian error linear unit: `y = x Φ(x)`, where Φ is the standard normal distribution function.
 
-    By the product rule, the slope is `Φ(x) + x Φ'(x)`.
+    By the product rule, the derivative is `Φ(x) + x Φ'(x)`.
 
     Args:
         approximate: If true, Φ(x) is ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³), as in GPT-2.
     """
     require_flag(approximate, "gelu's approximate")
 
-    def exact_slope(x: jax.Array) -> jax.Array:
+    def exact_derivative(x: jax.Array) -> jax.Array:
         return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         return _approximate_gelu(x) if approximate else jax.nn.gelu(x, approximate=False), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return _approximate_gelu_back(x, dy) if approximate else dy * exact_slope(x), ()
+        return _approximate_gelu_back(x, dy) if approximate else dy * exact_derivative(x), ()
 
     return guarded(Layer(no_weights, forward, backward, name="gelu"), precision="wide", independent="steps")
 
@@ -159,7 +159,7 @@ def _approximate_gelu_back(x: jax.Array, dy: jax.Array) -> jax.Array:
     """`dy` times the derivative of `x (1 + tanh u) / 2`."""
     root, cubic = math.sqrt(2 / math.pi), 0.044715
     t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
-    x = jnp.clip(x, -20, 20)  # The slope is flat by then, and x² would overflow further out.
+    x = jnp.clip(x, -20, 20)  # The derivative is flat by then, and x² would overflow further out.
     return dy * ((1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2)))
 
 
@@ -188,7 +188,7 @@ def softmax() -> Layer:
 def log_softmax() -> Layer:
     """The logarithm of the softmax along the last axis: `yᵢ = xᵢ − ln Σⱼ exp(xⱼ)`.
 
-    The second term is subtracted from every output, and its slope in xⱼ is softmax(x)ⱼ. So
+    The second term is subtracted from every output, and its derivative by xⱼ is softmax(x)ⱼ. So
 
         dx = dy − softmax(x) × Σᵢ dyᵢ
     """
@@ -226,11 +226,11 @@ def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> 
         return y
 
     def checked_df(x: jax.Array) -> jax.Array:
-        if (slope := df(x)) is None:
+        if (derivative := df(x)) is None:
             raise LayerError("the derivative df returned None; is its return statement missing?")
-        if (slope := jnp.asarray(slope, x.dtype)).shape not in (x.shape, ()):
-            raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {slope.shape}")
-        return slope
+        if (derivative := jnp.asarray(derivative, x.dtype)).shape not in (x.shape, ()):
+            raise LayerError(f"df must be elementwise, but turned shape {x.shape} into {derivative.shape}")
+        return derivative
 
     return guarded(_of(name, checked_f, checked_df), padding=stepwise)
 

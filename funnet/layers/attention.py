@@ -27,7 +27,7 @@ from funnet.layers import dense
 from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.attention import attention_step, merge_heads, mix, mix_back, split_heads
-from funnet.ops.ordering import computed_once
+from funnet.ops.backend import computed_once
 from funnet.ops.origins import as_block
 from funnet.ops.xla_attention import AttentionMask, DroppedScores
 from funnet.utils.arguments import positive_number, require_flag, whole_number

@@ -1,7 +1,7 @@
 """Losses: layers without weights, from `(prediction, target)` to one value an example.
 
 Each loss is a sum of terms over an example's elements, so each is defined by its terms and their
-slopes. Below, `t` is the target with the prediction's shape: a label is a one-hot row. If the
+derivatives. Below, `t` is the target with the prediction's shape: a label is a one-hot row. If the
 prediction or the target is `Padded`, only the steps that are real in both count.
 """
 
@@ -53,8 +53,8 @@ def softmax_cross_entropy(
     The classes are on the last axis. The target is integer labels, or one-hot or soft rows. This loss applies
     the softmax itself, so it refuses a network that ends with one.
 
-    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the slope in `z` is `softmax(z) Σt − t`. For a target that sums
-    to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
+    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the derivative by `z` is `softmax(z) Σt − t`. For a target that
+    sums to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
 
     Args:
         smoothing: Label smoothing, from 0 to 1. This share of each target is spread evenly over the classes.
@@ -77,7 +77,7 @@ def softmax_cross_entropy(
         t, log_p = adjusted(t), jax.nn.log_softmax(z)
         return -t * jnp.where((t == 0) & jnp.isneginf(log_p), 0, log_p)  # A masked class costs nothing.
 
-    def slopes(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> tuple[jax.Array, Any]:
+    def derivatives(z: jax.Array, t: jax.Array, labels: jax.Array | None = None) -> tuple[jax.Array, Any]:
         if labels is not None:
             return loss_and_softmax(z, labels)[1] - t, None
         t, log_p = adjusted(t), jax.nn.log_softmax(z)
@@ -87,7 +87,7 @@ def softmax_cross_entropy(
     return _loss(
         "softmax_cross_entropy",
         terms,
-        slopes,
+        derivatives,
         "classes",
         takes_labels=not smoothing and factors is None,
         classes=None if factors is None else len(factors),
@@ -102,23 +102,23 @@ def sigmoid_cross_entropy() -> Layer:
     Each logit answers a yes-or-no question of its own. This loss applies the sigmoid σ itself, so it refuses
     a network that ends with one.
 
-    The slope of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's slope in `z` is `σ(z) − t`.
+    The derivative of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's derivative by `z` is `σ(z) − t`.
     """
 
     def terms(z: jax.Array, t: jax.Array) -> jax.Array:
         return -t * jax.nn.log_sigmoid(z) - (1 - t) * jax.nn.log_sigmoid(-z)
 
-    def slopes(z: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def derivatives(z: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jax.nn.sigmoid(z) - t, -z
 
-    return _loss("sigmoid_cross_entropy", terms, slopes, "yes or no")
+    return _loss("sigmoid_cross_entropy", terms, derivatives, "yes or no")
 
 
 @builtin
 def categorical_cross_entropy() -> Layer:
     """Cross-entropy for a network that outputs probabilities `p`: `−Σ t ln p`, for the target `t`.
 
-    The classes are on the last axis. The slope in `p` is `−t / p`.
+    The classes are on the last axis. The derivative by `p` is `−t / p`.
 
     To keep the loss finite, a probability below 1e-30 counts as 1e-30 and gets no gradient.
     `softmax_cross_entropy` needs no such floor, so prefer it. A `p` outside 0 to 1 raises an error or, under
@@ -132,39 +132,39 @@ def categorical_cross_entropy() -> Layer:
     def terms(p: jax.Array, t: jax.Array) -> jax.Array:
         return -t * jnp.log(floored(p))
 
-    def slopes(p: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def derivatives(p: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -t * jnp.where(p < floor, 0.0, 1.0) / floored(p), -jnp.log(floored(p))
 
-    return _loss("categorical_cross_entropy", terms, slopes, "probabilities")
+    return _loss("categorical_cross_entropy", terms, derivatives, "probabilities")
 
 
 @builtin
 def sum_of_squares() -> Layer:
-    """The squared error, `½ Σ (y − t)²`, for the prediction `y` and the target `t`. The slope is `y − t`."""
+    """Squared error, `½ Σ (y − t)²`, of the prediction `y` and the target `t`. Its derivative is `y − t`."""
 
     def terms(y: jax.Array, t: jax.Array) -> jax.Array:
         return (y - t) ** 2 / 2
 
-    def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def derivatives(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return y - t, t - y
 
-    return _loss("sum_of_squares", terms, slopes, "values")
+    return _loss("sum_of_squares", terms, derivatives, "values")
 
 
 @builtin
 def absolute_error() -> Layer:
     """The absolute error, or L1 loss: `Σ |y − t|`, for the prediction `y` and the target `t`.
 
-    The slope in `y` is the sign of `y − t`, which is 0 where the two are equal.
+    The derivative by `y` is the sign of `y − t`, which is 0 where the two are equal.
     """
 
     def terms(y: jax.Array, t: jax.Array) -> jax.Array:
-        return jnp.sign(y - t) * (y - t)  # Unlike `abs`, this has the slope 0 at 0 under autodiff too.
+        return jnp.sign(y - t) * (y - t)  # Unlike `abs`, this has the derivative 0 at 0 under autodiff too.
 
-    def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def derivatives(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.sign(y - t), jnp.sign(t - y)
 
-    return _loss("absolute_error", terms, slopes, "values")
+    return _loss("absolute_error", terms, derivatives, "values")
 
 
 @builtin
@@ -172,7 +172,7 @@ def huber(delta: float = 1.0) -> Layer:
     """The Huber loss, which is quadratic for small errors and linear for large ones.
 
     An error `e = y − t` adds `½ e²` to the loss if `|e| ≤ delta`, and `delta (|e| − ½ delta)` otherwise. The
-    slope in `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
+    derivative by `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
     """
     delta = positive_number(delta, "huber's delta")
 
@@ -180,17 +180,17 @@ def huber(delta: float = 1.0) -> Layer:
         clipped = jnp.clip(y - t, -delta, delta)
         return clipped * (y - t - clipped / 2)
 
-    def slopes(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def derivatives(y: jax.Array, t: jax.Array) -> tuple[jax.Array, jax.Array]:
         clipped = jnp.clip(y - t, -delta, delta)
         return clipped, -clipped
 
-    return _loss("huber", terms, slopes, "values")
+    return _loss("huber", terms, derivatives, "values")
 
 
 def _loss(
     name: str,
     terms: Formula,
-    slopes: Formula,
+    derivatives: Formula,
     kind: Prediction,
     *,
     takes_labels: bool = False,
@@ -199,7 +199,7 @@ def _loss(
 ) -> Layer:
     """The layer that sums `terms` over each example.
 
-    `slopes` gives that sum's derivatives by the prediction and by the target. The backward pass
+    `derivatives` gives that sum's derivatives by the prediction and by the target. The backward pass
     multiplies them by the example's `dy`. Formulas that take labels are given them where there are so
     many classes that memory counts. `classes` is how many the prediction must have, and a row whose
     label is `ignore` is treated as padding is.
@@ -222,7 +222,7 @@ def _loss(
 
     def backward(weights: Weights, cache: _LossCache, dy: jax.Array) -> tuple[Tree, Weights]:
         dy = jnp.expand_dims(dy, range(1, cache.prediction.ndim))
-        by_prediction, by_target = slopes(*operands(*cache))
+        by_prediction, by_target = derivatives(*operands(*cache))
         dtarget = (dy * by_target).reshape(cache.target.shape) if is_float(cache.target) else None
         counted = counted_labels(cache.target, cache.prediction.shape, ignore)
         return (masked(dy * by_prediction, counted), dtarget), ()

@@ -190,7 +190,7 @@ def per_channel(*names: str) -> Callable[[Array], Shapes]:
 
 
 def checked_epsilon(epsilon: float, name: str) -> float:
-    """A norm's `epsilon` as a float. The usual slip is to give the width in its place."""
+    """A norm's `epsilon` as a float. The usual mistake is to give the width in its place."""
     if real_number(epsilon, f"{name}'s epsilon") <= 0 or epsilon >= 1:
         raise ValueError(f"{name}'s epsilon must be between 0 and 1, not {epsilon!r}; the width is inferred")
     return float(epsilon)

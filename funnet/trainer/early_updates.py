@@ -19,8 +19,8 @@ from funnet.core import Cache, Layer, Part, Tree, Weights
 from funnet.core.channels import Message, message, of_kind, opened, sent
 from funnet.core.state import without_state
 from funnet.layers.convolution import conv1d, conv2d
+from funnet.ops.backend import barrier, put_block
 from funnet.ops.native import using_kernels
-from funnet.ops.ordering import barrier, put_block
 from funnet.trainer.shards import with_each_call
 from funnet.utils.gradients import abstract, zero_gradient
 from funnet.utils.jaxprs import follow, operations_in, programs_in

@@ -14,9 +14,8 @@ from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.channels import Message
 from funnet.core.mode import training
 from funnet.core.state import Kept, is_state, next_state, state_of, update_state
-from funnet.trainer.backprop import by_example, pass_through
+from funnet.trainer.backprop import by_example, joined_calls, pass_through
 from funnet.trainer.data import Batch, count, take
-from funnet.trainer.messages import joined_calls
 from funnet.trainer.shards import Shards, gathering_in_turn, ways
 from funnet.transforms.lora import with_bases
 from funnet.transforms.native import native

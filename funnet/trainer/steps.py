@@ -10,7 +10,7 @@ from jax import lax
 
 from funnet.core import Mode, Tree, Weights
 from funnet.core.state import Kept, is_state, update_state
-from funnet.ops.ordering import all_at_once
+from funnet.ops.backend import all_at_once
 from funnet.trainer.averaging import next_average
 from funnet.trainer.chunks import Rows, is_rows
 from funnet.trainer.data import Batch, count

@@ -25,9 +25,9 @@ from funnet.layers import activations
 from funnet.layers.batch_norm import BatchCache, bare_batch_norm, batch_norm, normalize
 from funnet.layers.convolution import conv1d, conv2d
 from funnet.layers.pooling import max_pool1d, max_pool2d
+from funnet.ops.backend import barrier
 from funnet.ops.convolution import Convolution
 from funnet.ops.native import choice, suit_the_kernels, using_kernels, with_kernels
-from funnet.ops.ordering import barrier
 from funnet.ops.products import convolution_products, is_showing, showing
 from funnet.ops.window import Sizes
 from funnet.utils.gradients import ShapeTree

@@ -28,7 +28,7 @@ def positive_number(value: Any, what: str) -> float:
 
 
 def require_flag(value: Any, what: str) -> None:
-    """Refuse anything but a bool. The usual slip is one size too many, as other libraries take."""
+    """Refuse anything but a bool. The usual mistake is one size too many, as other libraries take."""
     if not isinstance(value, bool):
         hint = "; the input's width is inferred" if isinstance(value, int) else ""
         raise ValueError(f"{what} must be True or False, not {value!r}{hint}")
@@ -42,7 +42,7 @@ def whole_number(value: Any, what: str, least: int = 1) -> int:
 
 
 def require_arrays(weights: Weights) -> None:
-    """Refuse weights that are not a pytree of numbers. The usual slip is a run for its `.weights`."""
+    """Refuse weights that are not a pytree of numbers. The usual mistake is a run for its `.weights`."""
     for leaf in jax.tree.leaves(weights):
         if not (hasattr(leaf, "shape") or isinstance(leaf, numbers.Number)):
             hint = "; pass its .weights" if hasattr(leaf, "weights") else ""

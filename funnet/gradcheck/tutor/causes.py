@@ -171,7 +171,7 @@ def _of_another(trial: Trial, name: str, case: Evidence | None) -> Iterator[Caus
 
 
 def _misused(trial: Trial, name: str) -> Iterator[Cause]:
-    """Run the oracle with a slip of its own, and see whether it then agrees."""
+    """Run the oracle with a mistake of its own, and see whether it then agrees."""
     subject, point, dy = trial.subject, trial.point, trial.dy
 
     def same(array: np.ndarray) -> bool:
@@ -217,7 +217,7 @@ def _misused(trial: Trial, name: str) -> Iterator[Cause]:
 
 
 def _rearrangements(array: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """The slips that keep an array's shape."""
+    """The mistakes that keep an array's shape."""
     for first, second in itertools.combinations(range(array.ndim), 2):
         if array.shape[first] == array.shape[second] > 1:
             axes = f", in axes {first} and {second}" if array.ndim > 2 else ""

@@ -72,12 +72,12 @@ class Evidence:
         return self.subject.gradient(self.point | (changes or {}), self.all_dy(dy), self.name)
 
     @cached_property
-    def slope(self) -> np.ndarray | None:
+    def derivative(self) -> np.ndarray | None:
         """The derivative at each entry if `y` is an elementwise function of `x`, and otherwise `None`."""
         if self.x.shape != self.y.shape:
             return None
-        slope = self.true(np.ones_like(self.dy))
-        return slope if same(self.dy * slope, self.expected) else None
+        derivative = self.true(np.ones_like(self.dy))
+        return derivative if same(self.dy * derivative, self.expected) else None
 
     @property
     def inputs(self) -> Arrays:

@@ -1,7 +1,8 @@
-"""Slips at a fork: a value that the forward uses several times gets the sum of its uses' gradients.
+"""Mistakes at a fork: a value that the forward uses several times gets the sum of its uses' gradients.
 
 The plain definition is traced, and run again with a gain on the gradient of each such use. A gain of 0 cuts
-that path, and one of -1 gives it the wrong sign. The gains that reproduce the layer's gradient name its slip.
+that path, and one of -1 gives it the wrong sign. The gains that reproduce the layer's gradient name its
+mistake.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Slips in a formula: the wrong slope, a factor or a term left out, a loss without its target."""
+"""Mistakes in a formula: the wrong derivative, a factor or a term left out, a loss without its target."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,7 +10,7 @@ from funnet.gradcheck.tutor.evidence import Cause, Evidence, fits, multiple, sam
 Formulas = dict[str, Callable[[np.ndarray], np.ndarray]]
 """Functions of one array, by their text. `{0}` stands for the array's name."""
 
-# The slopes of sigmoid, tanh, exp, sqrt, 1/x, tan, softplus, log and ELU, written with their outputs.
+# The derivatives of sigmoid, tanh, exp, sqrt, 1/x, tan, softplus, log and ELU, written with their outputs.
 _OF_THE_OUTPUT: Formulas = {
     "{0} * (1 - {0})": lambda v: v * (1 - v),
     "1 - {0}**2": lambda v: 1 - v**2,
@@ -48,7 +48,7 @@ def exchanged_operands(case: Evidence) -> Iterator[Cause]:
         if is_a_partner and same(case.expected, _summed_to(case.dy * other, case.x.shape)):
             yield (
                 "product",
-                f"it multiplies dy by {own} itself; in a product, the slope by one factor is the other "
+                f"it multiplies dy by {own} itself; in a product, the derivative by one factor is the other "
                 f"factor, so multiply by {spoken(name)}",
             )
 
@@ -57,23 +57,23 @@ def wrong_formula(case: Evidence) -> Iterator[Cause]:
     """The more specific explanations come first, since several may fit."""
     yield from _wrong_target(case)
     yield from _wrong_softmax(case)
-    if case.slope is not None:
-        yield from _wrong_mask(case, case.slope)
-        yield from _wrong_argument(case, case.slope)
+    if case.derivative is not None:
+        yield from _wrong_mask(case, case.derivative)
+        yield from _wrong_argument(case, case.derivative)
     yield from _output_for_input(case)
-    if case.slope is not None:
-        yield from _wrong_slope(case, case.slope)
-        yield from _missing_term(case, case.slope)
+    if case.derivative is not None:
+        yield from _wrong_derivative(case, case.derivative)
+        yield from _missing_term(case, case.derivative)
     else:
-        yield from _missing_outer_slope(case)
-        yield from _missing_inner_slope(case)
+        yield from _missing_outer_derivative(case)
+        yield from _missing_inner_derivative(case)
 
 
-def _wrong_mask(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
-    """A slope with two values, such as ReLU's, is a mask."""
-    low, high = slope.min(), slope.max()
-    is_high = slope > (low + high) / 2
-    if not same(np.where(is_high, high, low), slope):
+def _wrong_mask(case: Evidence, derivative: np.ndarray) -> Iterator[Cause]:
+    """A derivative with two values, such as ReLU's, is a mask."""
+    low, high = derivative.min(), derivative.max()
+    is_high = derivative > (low + high) / 2
+    if not same(np.where(is_high, high, low), derivative):
         return
     if same(case.found, case.dy * np.where(is_high, low, high)):
         yield (
@@ -89,16 +89,16 @@ def _wrong_mask(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
         )
 
 
-def _wrong_argument(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
+def _wrong_argument(case: Evidence, derivative: np.ndarray) -> Iterator[Cause]:
     x = spoken(case.name)
     for text, formula in _OF_THE_OUTPUT.items():
-        factor = multiple(slope, formula(case.y)) if text == "{0}" else 1
-        is_the_slope = factor and same(slope, factor * formula(case.y))
-        if factor and is_the_slope and same(case.found, case.dy * factor * formula(case.x)):
+        factor = multiple(derivative, formula(case.y)) if text == "{0}" else 1
+        is_the_derivative = factor and same(derivative, factor * formula(case.y))
+        if factor and is_the_derivative and same(case.found, case.dy * factor * formula(case.x)):
             used, right = (times(factor, text.format(name)) for name in (x, "y"))
             yield (
                 "input",
-                f"the slope is taken from the input in place of the output: it uses {used}, where "
+                f"the derivative is taken from the input in place of the output: it uses {used}, where "
                 f"{right} belongs; keep y in the cache, or compute it again",
             )
 
@@ -128,34 +128,34 @@ def _output_for_input(case: Evidence) -> Iterator[Cause]:
         if x.shape == case.y.shape and same(case.found, case.true(case.dy, {name: case.y})):
             yield (
                 "output",
-                f"the slope is taken at the output in place of the input: the formula is right for "
+                f"the derivative is taken at the output in place of the input: the formula is right for "
                 f"{spoken(name)}, but it is given y; look at what forward puts in the cache",
             )
 
 
-def _wrong_slope(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
+def _wrong_derivative(case: Evidence, derivative: np.ndarray) -> Iterator[Cause]:
     x, rule = spoken(case.name), "the chain rule multiplies dy by the derivative"
     if same(case.found, case.dy * case.x):
-        yield "slope", f"it multiplies dy by the input {x} in place of the slope; {rule} at {x}"
-    yield from _missing_inner_slope(case)
+        yield "slope", f"it multiplies dy by the input {x} in place of the derivative; {rule} at {x}"
+    yield from _missing_inner_derivative(case)
     if same(case.found, case.dy * case.y):
-        yield "slope", f"it multiplies dy by the function's value y in place of its slope; {rule} at {x}"
+        yield "slope", f"it multiplies dy by the function's value y in place of its derivative; {rule} at {x}"
     if same(case.found, case.expected * case.x):
         yield (
             "slope",
             f"it has one factor of {x} too many; the derivative of a power lowers its exponent by one",
         )
     known = _evaluated(_OF_THE_OUTPUT, "y", case.y)
-    right = next((text for text, values in known.items() if same(values, slope)), None)
+    right = next((text for text, values in known.items() if same(values, derivative)), None)
     for used, values in (known | _evaluated(_MISREMEMBERED, "y", case.y)).items():
         if right and same(case.found, case.dy * values):
-            yield "slope", f"it multiplies dy by {used}, but the slope of this function is {right}"
+            yield "slope", f"it multiplies dy by {used}, but the derivative of this function is {right}"
     at_dy = case.true(np.ones_like(case.dy), {case.name: case.dy})
     if any(same(case.found, at_dy * other) for other in (1, case.dy, case.x)):
-        yield "slope", f"the slope is taken at dy; take it at {x}, and then multiply it by dy"
+        yield "slope", f"the derivative is taken at dy; take it at {x}, and then multiply it by dy"
 
 
-def _missing_inner_slope(case: Evidence) -> Iterator[Cause]:
+def _missing_inner_derivative(case: Evidence) -> Iterator[Cause]:
     own = spoken(case.name)
     factors = [(spoken(name), spoken(name), array) for name, array in case.point.items()]
     for name, array in case.inputs.items():
@@ -170,38 +170,38 @@ def _missing_inner_slope(case: Evidence) -> Iterator[Cause]:
         # A factor that is the same everywhere is just a constant, unless it is exactly what is missing.
         if (factor := multiple(case.expected, mended)) and (np.ptp(values) or times(factor, text) == text):
             why = (
-                "the chain rule also multiplies by the slope of the inner function"
+                "the chain rule also multiplies by the derivative of the inner function"
                 if source == own
-                else f"the slope by {own} depends on {source} too"
+                else f"the derivative by {own} depends on {source} too"
             )
             yield "chain", f"a factor of {times(factor, text)} is missing; {why}"
 
 
-def _missing_outer_slope(case: Evidence) -> Iterator[Cause]:
+def _missing_outer_derivative(case: Evidence) -> Iterator[Cause]:
     """A layer that ends in an activation, and goes back as if it did not."""
-    slopes = _evaluated(_OF_THE_OUTPUT, "y", case.y) | {"(y > 0)": case.y > 0}
-    for text, values in slopes.items():
+    derivatives = _evaluated(_OF_THE_OUTPUT, "y", case.y) | {"(y > 0)": case.y > 0}
+    for text, values in derivatives.items():
         if same(case.by_hand(case.dy * values), case.expected):
             yield (
                 "chain",
-                f"the slope of the forward's last step is missing; multiply dy by {text} first, and go back "
-                "from there",
+                f"the derivative of the forward's last step is missing; multiply dy by {text} first, and "
+                "go back from there",
             )
 
 
-def _missing_term(case: Evidence, slope: np.ndarray) -> Iterator[Cause]:
+def _missing_term(case: Evidence, derivative: np.ndarray) -> Iterator[Cause]:
     x, other_factor = spoken(case.name), case.y / case.x
-    if any(same(case.found, case.dy * term) for term in (other_factor, slope - other_factor)):
+    if any(same(case.found, case.dy * term) for term in (other_factor, derivative - other_factor)):
         yield (
             "path",
             f"one of two paths is missing: y is {x} times a function of {x}, so the product rule gives two "
             "terms, and it has only one; add the two",
         )
-    if same(case.found, case.dy * (slope - other_factor) / case.x):
+    if same(case.found, case.dy * (derivative - other_factor) / case.x):
         yield (
             "path",
-            f"it multiplies the slopes of two factors: y is {x} times a function of {x}, so the product rule "
-            "gives two terms, each one factor's slope times the other factor; add the two",
+            f"it multiplies the derivatives of two factors: y is {x} times a function of {x}, so the "
+            "product rule gives two terms, each one factor's derivative times the other factor; add the two",
         )
     terms = {"1": np.ones(())} | {spoken(name): array for name, array in case.point.items()}
     for text, values in terms.items():
@@ -228,7 +228,7 @@ def _wrong_target(case: Evidence) -> Iterator[Cause]:
         one_hot = np.arange(p.shape[-1]) == target.argmax(-1)[..., None]
         if not any(same(target, known) for known in (one_hot.astype(float), *case.inputs.values())):
             continue
-        slips = {
+        mistakes = {
             "it is the softmax alone; subtract the one-hot target, which is 1 at the label's class": p,
             "it is the one-hot target alone; every class also gets its probability from the softmax": -target,
             "it adds the one-hot target to the softmax; subtract it": p + target,
@@ -241,7 +241,9 @@ def _wrong_target(case: Evidence) -> Iterator[Cause]:
                 p - target.reshape(-1, p.shape[-1]).sum(0)
             ),
         }
-        yield from (("target", text) for text, slope in slips.items() if same(case.found, scale * slope))
+        yield from (
+            ("target", text) for text, derivative in mistakes.items() if same(case.found, scale * derivative)
+        )
 
 
 def _evaluated(formulas: Formulas, name: str, array: np.ndarray) -> Arrays:

@@ -33,7 +33,7 @@ def at_a_kink(trial: Trial, name: str, rng: np.random.Generator) -> Cause | None
         if name in names and _total_differs(trial, names, nearby, float(gaps.sum())):
             return _TIES
     if _beyond_both_sides(trial, name, rng):
-        return "special", "at a kink, it is not between the slopes on the two sides"
+        return "special", "at a kink, it is not between the derivatives on the two sides"
     return "kink", "at a kink or tie, it takes another side than autodiff does, which is as good"
 
 
@@ -72,9 +72,9 @@ def _total_differs(trial: Trial, names: list[str], nearby: list[Arrays], gap: fl
 
 
 def _beyond_both_sides(trial: Trial, name: str, rng: np.random.Generator) -> bool:
-    """Whether an entry with a single kink lies outside its two slopes.
+    """Whether an entry with a single kink lies outside its two derivatives.
 
-    Such an entry shows the same two slopes in every direction. One with several kinks soon shows
+    Such an entry shows the same two derivatives in every direction. One with several kinks soon shows
     others, and is let off.
     """
     suspects, found, first = trial.wrong(name), trial.found[name].real, None

@@ -1,4 +1,4 @@
-"""Slips in where the gradient goes: which entry of `dy` reaches which entry of the gradient.
+"""Mistakes in where the gradient goes: which entry of `dy` reaches which entry of the gradient.
 
 A `dy` with a single 1 gives one row of the Jacobian. The layer's rows are compared with the true ones.
 """

@@ -36,10 +36,10 @@ def showing_products(net: Layer) -> Layer:
 
 
 def _opened(layer: Layer) -> Layer | Opened:
-    """A tap, and a combinator that only routes, need nothing but parts that show their products."""
+    """A tap or a built-in combinator needs only its parts' products. Any other may have weights of its own."""
     if tap_around(layer) is not None:
         return unwrapping("tap")(layer)
-    return layer if layer.routing and layer.products is None and own_independence(layer) else Opened()
+    return layer if layer.made_by not in (None, lora) and own_independence(layer) else Opened()
 
 
 def _shown(layer: Layer) -> Layer:

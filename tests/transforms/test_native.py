@@ -94,12 +94,11 @@ def everything(net, mode):
 
 
 def assert_close(found, expected):
-    """To float32's rounding, which goes by the largest entry of any result."""
-    largest = max(float(jnp.nanmax(abs(leaf), initial=1)) for leaf in jax.tree.leaves(expected))
+    """To float32's rounding, which goes by the largest entry of each array, or by 1."""
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        np.testing.assert_allclose(a, e, rtol=0, atol=2e-5 * largest)
+        np.testing.assert_allclose(a, e, rtol=0, atol=2e-5 * np.nanmax(np.abs(e), initial=1))
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import export
 
 import funnet as fn
 from funnet.ops.backend import backend
-from support import KEY, MODES, arguments, assert_same, by_hand
+from support import KEY, MODES, ROOT, arguments, assert_same, by_hand
 from table import CASES, CODE_PATHS, WINDOWED
 
 X = jax.random.normal(KEY, (5, 3, 4))
@@ -145,7 +144,7 @@ def test_a_rule_s_state_serialises():
 def test_the_manual_s_exports_run_where_funnet_cannot_be_imported(tmp_path, monkeypatch):
     """The page's `python` blocks export, and its `py` blocks are the program that serves."""
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parent.parent / "docs" / "export.md").read_text("utf-8")
+    page = (ROOT / "docs" / "export.md").read_text("utf-8")
     blocks, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     for block in blocks:
         exec(block, names)

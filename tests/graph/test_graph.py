@@ -16,6 +16,7 @@ import pytest
 import funnet as fn
 from formulas import ARRAY_FORMULAS, FORMULAS, random_formula
 from funnet import graph
+from support import by_jax
 
 METHODS = ["backward", "forward", "paths"]
 each_method = pytest.mark.parametrize("method", METHODS)
@@ -26,15 +27,6 @@ def assert_close(actual, expected, tolerance=1e-10):
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(e)
         np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-
-def by_jax(formula, args):
-    def floats(*args):
-        return jax.tree.map(lambda y: y.astype(float), formula(jnp, *args))
-
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-        both = jax.jit(lambda *args: (floats(*args), jax.jacrev(floats, range(len(args)))(*args)))
-        return jax.device_get(both(*args))
 
 
 def shared(a):

@@ -55,6 +55,32 @@ def test_a_stepwise_combinator_hands_the_mask_to_its_parts(float64):
         fn.lift(lambda x: x.sum(axis=1), independent="steps")((), x)
 
 
+def test_a_combinator_that_routes_may_have_weights_of_its_own(float64):
+    def gated(part):
+        def forward(weights, x, mode):
+            y, cache = part.forward(weights["part"], x, mode)
+            return weights["gain"] * y, {"part": cache, "y": y}
+
+        def backward(weights, cache, dy):
+            dx, grads = part.backward(weights["part"], cache["part"], weights["gain"] * dy)
+            return dx, {"part": grads, "gain": jnp.vdot(dy, cache["y"])}
+
+        def init(key, x):
+            return {"part": part.init(key, x), "gain": jnp.ones((), x.dtype)}
+
+        fields = dict(parts={"part": part}, independent="steps", routing="once")
+        return fn.Layer(init, forward, backward, rebuild=lambda parts: gated(**parts), **fields)
+
+    def loss(weights, x):
+        return jnp.sum((weights["gain"] * (x @ weights["part"]["kernel"])) ** 2) / 2
+
+    net = gated(fn.dense(2, bias=False))
+    weights, x, dy = arguments(net, lambda rng: np.float64(X))
+    each = jax.vmap(jax.grad(loss), (None, 0))(weights, x)
+    found = jax.jit(fn.statistics(net, fn.sum_of_squares()))(weights, x, 0 * dy, TRAINING)
+    assert_same(found.squares, jax.tree.map(lambda grads: (grads**2).mean(0), each))
+
+
 def running_sum(weights, x, total, at):
     y = jnp.where(at.mask[..., None], x, 0).cumsum(axis=1) + (0 if total is None else total)
     return y * weights[None, None], y[:, -1:]

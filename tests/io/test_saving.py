@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import funnet as fn
-from support import KEY, assert_identical, counter
+from support import KEY, ROOT, assert_identical, counter
 
 X = jnp.ones((1, 3))
 NET = fn.connect(encoder=fn.dense(4) >> fn.relu() >> counter(), encoder2=fn.dense(2))
@@ -139,7 +138,7 @@ def test_a_failed_save_keeps_the_old_file(file, monkeypatch):
 
 
 def test_format_1_always_opens():
-    path = Path(__file__).parent / "fixtures" / "format-1.safetensors"
+    path = ROOT / "tests" / "fixtures" / "format-1.safetensors"
     layer = {"kernel": jnp.array([[1.0, 2], [3, 4]]), "bias": jnp.array([0.5, -1], jnp.bfloat16)}
     expected = {"body": (layer, (), {"mean": fn.State(jnp.array([7.0]))})}
     assert_identical(fn.load(path, jax.tree.map(jnp.zeros_like, expected)), expected)

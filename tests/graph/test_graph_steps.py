@@ -11,8 +11,7 @@ import pytest
 import funnet as fn
 from funnet import graph
 from funnet.graph.passes import Tape
-from test_graph import by_jax
-from test_pictures import arrows
+from support import arrows, by_jax
 
 
 def named(a):

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import re
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,9 @@ import funnet as fn
 import released_runs
 from funnet.trainer import experiment
 from runs import assert_same_run
-from support import KEY, assert_identical, assert_same
+from support import KEY, ROOT, assert_identical, assert_same
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 X = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
 LABELS = (X[:, 0] > 0).astype(np.int32)
 BATCHES = [(X[at : at + 5], LABELS[at : at + 5]) for at in range(0, 20, 5)]

@@ -17,9 +17,10 @@ from funnet.ops.convolution import Convolution
 from funnet.ops.native import using_kernels
 from funnet.ops.window import Window
 from kernel_cases import CASES, Draw
+from support import ROOT
 
 SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
-SOURCES = Path(__file__).parent.parent / "csrc"
+SOURCES = ROOT / "csrc"
 
 
 @pytest.fixture(autouse=True)

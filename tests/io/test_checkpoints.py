@@ -18,7 +18,7 @@ import pytest
 
 import funnet as fn
 import runs
-from funnet.io import checkpoint_files, checkpoints
+from funnet.io import checkpoints
 from funnet.trainer import stepper
 from runs import LABELS, X, assert_same_run, steps_in, train
 from support import assert_identical
@@ -207,7 +207,7 @@ def test_a_bad_folder_or_a_later_format_is_refused(tmp_path, monkeypatch):
     with pytest.raises(NotADirectoryError, match="is a file"):
         train(checkpoints=tmp_path / "file")
     with monkeypatch.context() as later:
-        later.setattr(checkpoint_files, "_VERSION", "3")
+        later.setattr(checkpoints, "_VERSION", "3")
         train(epochs=1, checkpoints=tmp_path)
     with pytest.raises(ValueError, match=r"format 3.*upgrade funnet"):
         train(checkpoints=tmp_path)

@@ -11,18 +11,11 @@ import pytest
 
 import funnet as fn
 from funnet import graph
-from support import fan, rows, skip, stack
+from support import arrows, fan, rows, skip, stack
 
 X = jax.ShapeDtypeStruct((8, 3), jnp.float32)
 HOSTILE = 'a"] b -> c \\N &lt; <b>|{é}\\'
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
-
-
-def arrows(picture):
-    """Each arrow as (the first line of one box, that of the other, its label)."""
-    names = dict(re.findall(r'(n\d+) \[label="(.*?)(?:\\n|", fill)', re.sub(r".*->.*", "", picture.dot)))
-    found = re.findall(r'(n\d+) -> (n\d+)(?: \[label=" (.*?)  ")?', picture.dot)
-    return sorted((names[start], names[end], label) for start, end, label in found)
 
 
 def test_the_listing():

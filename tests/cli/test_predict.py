@@ -16,8 +16,9 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 import funnet as fn
 from funnet.cli import main
 from funnet.datasets.pictures import read_digit
+from support import ROOT
 
-OLD = Path(__file__).parent / "fixtures" / "table-models"
+OLD = ROOT / "tests" / "fixtures" / "table-models"
 RNG = np.random.default_rng(0)
 KINDS = ["$\\bad$", "=1+1", "007"] * 40
 # The columns' scales are far apart, and one is constant.
