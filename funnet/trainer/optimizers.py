@@ -81,8 +81,8 @@ def _call(
     if not isinstance(failure, TypeError):
         raise failure
     raise TypeError(
-        f"{failure}; train can give the optimizer only {', '.join(sorted(offered))}, and factors, squares "
-        "and taps with statistics=True. For anything else, use fn.backprop in a loop of your own"
+        f"{failure}; train can give the optimizer only {', '.join(sorted(offered))}. It gives factors, "
+        "squares and taps only with statistics=True. For anything else, use fn.backprop in a loop of your own"
     ) from failure
 
 

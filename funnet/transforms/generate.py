@@ -17,7 +17,7 @@ from funnet.core.part import locating, output_like
 from funnet.core.state import Static, record
 from funnet.ops.native import choice, with_kernels
 from funnet.transforms.decodable import require_decodable
-from funnet.transforms.lora import with_merged_adapters
+from funnet.transforms.lora import without_adapters
 from funnet.utils.arguments import positive_number, real_number, require_arrays, whole_number
 from funnet.utils.errors import MISMATCHES
 from funnet.utils.foreign import as_arrays
@@ -151,7 +151,7 @@ def _decode(
 
     `rank` is that of the network's output. `kernels` is here so that a change compiles anew.
     """
-    weights, (batch, columns) = with_merged_adapters(net, weights), ids.shape
+    (net, weights), (batch, columns) = without_adapters(net, weights), ids.shape
     require_decodable(net, abstract(weights), batch, columns + room)
 
     def read(ids: jax.Array, column: jax.Array | int, state: Tree) -> tuple[jax.Array, Tree]:

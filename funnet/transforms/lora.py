@@ -13,9 +13,10 @@ from funnet.combinators.tied import tied
 from funnet.combinators.wrappers import frozen
 from funnet.core import Cursor, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, describe
 from funnet.core.building import as_made_by
+from funnet.core.chain import connect
 from funnet.core.channels import of_kind, opened, sent, under
 from funnet.core.combinator import ONLY_ROUTES, combinator
-from funnet.core.layer import require_layer, rewrite_as, under_rules, walk
+from funnet.core.layer import require_layer, rewrite_as, under_rules, unwrapping, walk
 from funnet.core.mode import require_key
 from funnet.core.state import Kept, RuleState, is_state, state_of, without_state
 from funnet.ops.products import showing
@@ -98,10 +99,15 @@ def merge_lora(net: Layer, weights: Weights) -> Weights:
     return with_wide_tables(replaced(weights, merged_bases(net, weights)))
 
 
-def with_merged_adapters(net: Layer, weights: Weights) -> Weights:
-    """The weights with which `generate` decodes: each `lora` has only a base, with the adapters added."""
+def without_adapters(net: Layer, weights: Weights) -> tuple[Layer, Weights]:
+    """A network with the same paths and outputs, in which each `lora` is only its base, merged once."""
+
+    def change(path: str, layer: Layer) -> Layer:
+        return connect(base=layer["base"]) if layer.made_by is lora else layer
+
     merged = {path: {"base": base} for path, base in merged_bases(net, weights).items()}
-    return with_wide_tables(replaced(weights, merged)) if merged else weights
+    weights = with_wide_tables(replaced(weights, merged)) if merged else weights
+    return rewrite_as(unwrapping("rule", "tap", "automatic"), net, change), weights
 
 
 def with_wide_tables(weights: Weights, dtype: Any = jnp.float32) -> Weights:
@@ -162,8 +168,7 @@ class _Plan:
             return dx, sent({"base": zero_gradient(weights["base"]), "adapters": adapters}, heard)
 
         def decode(weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
-            merged = self.merged(weights) if "adapters" in weights else weights["base"]
-            return Part(base, "base").decode(merged, x, state, at, is_last=True)
+            return Part(base, "base").decode(self.merged(weights), x, state, at, is_last=True)
 
         fields: dict[str, Any] = ONLY_ROUTES | {"routing": None, "decode": decode}
         bare = Layer(init, forward, backward, name="lora", parts=parts, rebuild=self, **fields)

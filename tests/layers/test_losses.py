@@ -199,7 +199,7 @@ def test_the_layer_in_a_loss_keeps_its_own_backward_and_takes_the_blame():
 @pytest.mark.slow
 def test_statistics_refuse_a_formula_that_mixes_examples():
     loss = fn.loss(lambda y, t: (y - y.mean(0, keepdims=True) - t) ** 2)
-    with pytest.raises(fn.LayerError, match="depend on the others in the batch"):
+    with pytest.raises(fn.LayerError, match="across the examples"):
         fn.statistics(fn.dense(3), loss)(fn.dense(3).init(KEY, THIRDS), THIRDS, THIRDS, fn.INFERENCE)
 
 

@@ -36,7 +36,7 @@ def showing_products(net: Layer) -> Layer:
 
 
 def _opened(layer: Layer) -> Layer | Opened:
-    """A tap or a built-in combinator needs only its parts' products. Any other may have weights of its own."""
+    """A tap or a built-in combinator needs only its parts' products. Another may have its own weights."""
     if tap_around(layer) is not None:
         return unwrapping("tap")(layer)
     return layer if layer.made_by not in (None, lora) and own_independence(layer) else Opened()

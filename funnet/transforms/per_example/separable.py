@@ -65,7 +65,7 @@ def _require_apart(layer: Layer, weights: Weights, x: Tree, is_training: bool) -
     advice = 'if it does keep them apart, say so with independent="examples"'
     if jax.tree.leaves(state_of(weights)) and not layer.parts:
         advice = "in place of batch statistics use layer_norm or group_norm, or freeze it"
-    given = _traced(layer, weights, x, is_training)
+    given = _traced(layer, weights, x, is_training, is_telling=False)
     batch = prime_apart_from(given.jaxpr, batch_of(x) + 1)
     try:
         program = _traced(layer, weights, with_batch(x, batch), is_training)
@@ -88,8 +88,11 @@ def _require_apart(layer: Layer, weights: Weights, x: Tree, is_training: bool) -
         raise LayerError(f"{reason}, {_NO_OWN_GRADIENT}; {advice}", every[number].path, every[number].name)
 
 
-def _traced(layer: Layer, weights: Weights, x: Tree, is_training: bool) -> Any:
-    """The program of the results that belong to the examples: the output, `dx` and any penalties."""
+def _traced(layer: Layer, weights: Weights, x: Tree, is_training: bool, is_telling: bool = True) -> Any:
+    """The program of the results that belong to the examples: the output, `dx` and any penalties.
+
+    Unless the batch size `is_telling`, other axes may be as long, so a layer's input is taken to be in order.
+    """
     batch = batch_of(x)
 
     def scoped(place: Place, layer: Layer) -> Layer:
@@ -102,7 +105,7 @@ def _traced(layer: Layer, weights: Weights, x: Tree, is_training: bool) -> Any:
                 and batch not in leaf.shape[1:]
                 for leaf in jax.tree.leaves(given)
             )
-            return layer_scope(place.number, is_declared and is_in_order)
+            return layer_scope(place.number, is_declared and (is_in_order or not is_telling))
 
         def around_forward(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
             with inside(x):
