@@ -96,7 +96,7 @@ def backprop(
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, None]:
         # Bad input is refused as in a batch.
-        example_losses(locating(loss), locating(net)(weights, x, mode), target, mode)
+        example_losses(loss, locating(net)(weights, x, mode), target, mode)
         modes = stacked(mode, len(jax.tree.leaves(x)[0]))
         x, target = jax.tree.map(lambda leaf: leaf[:, None], (x, target))
         found, _ = jax.vmap(run, in_axes=(None, 0, 0, 0))(weights, x, target, modes)

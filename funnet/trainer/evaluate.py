@@ -143,7 +143,7 @@ def require_fit(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
 
     def trace(output: Tree, traced: Tree) -> jax.Array:
         target = jax.tree.map(lambda known, leaf: leaf if is_float(leaf) else known, batch[1], traced)
-        return example_losses(locating(loss), output, target, INFERENCE)[0]
+        return example_losses(loss, output, target, INFERENCE)[0]
 
     jax.eval_shape(trace, _outputs.eval_shape(net, None, weights, batch[0]), batch[1])
     require_suitable_output(net, loss, weights, *batch, training(jax.random.key(0)))
@@ -153,7 +153,7 @@ def explain_nan(net: Layer, loss: Layer, weights: Weights, batch: Batch) -> None
     """Let the layers see the values that compiled code hid from them, so that they can refuse them."""
     require_fit(net, loss, weights, batch)
     for x, target in slices(batch, 256):
-        example_losses(locating(loss), _outputs_on_host(net, weights, x), target, INFERENCE)
+        example_losses(loss, _outputs_on_host(net, weights, x), target, INFERENCE)
 
 
 @compiled(fixed=1, static_argnames="kernels")
@@ -168,7 +168,7 @@ def _losses(
 ) -> jax.Array:
     y, cache = locating(net if kernels is None else native(net)).forward(weights, x, INFERENCE)
     require_suitable_output(net, loss, weights, x, target, INFERENCE)
-    losses = example_losses(locating(loss), y, target, INFERENCE)[0]
+    losses = example_losses(loss, y, target, INFERENCE)[0]
     return sum(example_penalties(net, cache, len(losses)).values(), losses)
 
 

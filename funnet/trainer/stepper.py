@@ -158,7 +158,7 @@ class Stepper:
         data = placed.stacked, 0, 1, self._placed_key
         traced = loop.trace(self._recipe, self._carry, self._bases, *data, False, self._is_in_place, True)
         if self._looped is None:
-            self._looped = suits_a_loop(traced)
+            self._looped = traced.jaxpr in _SECONDS_A_STEP or suits_a_loop(traced)  # It has looped before.
         return traced.jaxpr if self._looped and placed.chunk.steps > 1 else None
 
     def _steps_a_call(self, program: Any) -> int:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Tree, describe
 from funnet.core.channels import PenaltyNote, map_notes, notes_in, numbered
 from funnet.core.layer import walk
-from funnet.core.part import weights_of
+from funnet.core.part import locating, weights_of
 from funnet.core.state import Static
 from funnet.transforms.loss import penalty
 from funnet.utils.gradients import abstract, require_dx
@@ -53,7 +53,8 @@ def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree,
 
 def example_losses(loss: Layer, output: Tree, target: Tree, mode: Mode) -> tuple[jax.Array, Cache]:
     """Run `loss` forward, and refuse a result that is not one value an example."""
-    losses, cache = loss.forward(weights_of(loss, output, target), (output, target), mode)
+    located = locating(loss)
+    losses, cache = located.forward(weights_of(located, output, target), (output, target), mode)
     if _broadcasts.eval_shape(loss, abstract((output, target))).value:
         raise LayerError(
             f"it broadcasts the prediction, {describe(output)}, against the target, {describe(target)}, so "
