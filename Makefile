@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train course test test-slow test-long test-all test-sanitized lint docs pictures wheel bench gpu pretrained
+.PHONY: train course test test-slow test-long test-all test-default-flags test-sanitized lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -26,6 +26,11 @@ test-long: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(PYTEST) $(ARGS)
+
+# The layers against their definitions and the kernels against XLA, compiled as a user's programs are.
+test-default-flags: $(VENV)/.test
+	FUNNET_TEST_DEFAULT_FLAGS=1 $(PYTEST) tests/layers/test_table.py::test_backward_is_the_vjp \
+		tests/transforms/test_native.py::test_results_and_state_are_those_of_the_network $(ARGS)
 
 # The kernels' tests, on a build with AddressSanitizer in which a warning is an error.
 test-sanitized: $(VENV)/.test $(VENV)/.sanitized

@@ -19,9 +19,9 @@ from funnet.core.state import Wrapped, record
 from funnet.utils.errors import LayerError, describe
 from funnet.utils.gradients import ShapeTree, is_float, require_dx
 from funnet.utils.padded import (
+    Layout,
     Mask,
     Padded,
-    Steps,
     expand,
     has_padded,
     is_padded,
@@ -37,7 +37,7 @@ from funnet.utils.trees import Cache, Tree, Weights
 
 @record
 class _StepwiseCache(Wrapped):
-    inputs: Sequence[Steps]
+    inputs: Sequence[Layout]
     mask: Mask
     x: ShapeTree
 
@@ -90,7 +90,7 @@ def stepwise_fields(layer: Any) -> dict[str, Any]:
         dy = jax.tree.map(lambda each: masked(each.values, cache.mask), dy, is_leaf=is_padded)
         dx, grads = checked_result("backward", function(role, cache.mask)(weights, cache.inner, dy))
         require_dx(dx, cache.x.tree, "", layer.name)
-        dx = _each(partial(Steps.outward, is_gradient=True), cache.inputs, cache.x, dx)
+        dx = _each(partial(Layout.outward, is_gradient=True), cache.inputs, cache.x, dx)
         return dx, OnRealSteps(grads, cache.mask, cache.mask) if role == "products" else grads
 
     return dict(
@@ -103,7 +103,7 @@ def stepwise_fields(layer: Any) -> dict[str, Any]:
     )
 
 
-def _unpadded(x: Tree) -> tuple[Tree, list[Steps], Mask]:
+def _unpadded(x: Tree) -> tuple[Tree, list[Layout], Mask]:
     """The plain arrays, where the steps of each were, and the steps that are real in all."""
     leaves, nesting = jax.tree.flatten(x, is_leaf=is_padded)
     for leaf in leaves:
@@ -130,7 +130,7 @@ def _padded(y: Tree, mask: Any) -> Tree:
         raise LayerError(
             f'with independent="steps", its output must keep the axes {mask.shape}, but is {describe(y)}'
         )
-    return jax.tree.map(Steps(mask).outward, y)
+    return jax.tree.map(Layout(mask).outward, y)
 
 
 def _each(f: Callable[[Any, Any], Any], items: Sequence[Any], like: ShapeTree, gradient: Tree) -> Tree:
@@ -146,7 +146,7 @@ def _with_mask(part: Any, mask: Any) -> Any:
         return jnp.shape(leaf)[: mask.ndim] == mask.shape
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        given = jax.tree.map(lambda leaf: Steps(mask).outward(leaf) if has_steps(leaf) else leaf, x)
+        given = jax.tree.map(lambda leaf: Layout(mask).outward(leaf) if has_steps(leaf) else leaf, x)
         y, cache = part.forward(weights, given, mode)
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         if not all(is_padded(each) and each.mask.shape == mask.shape for each in outputs):

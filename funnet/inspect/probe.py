@@ -45,7 +45,7 @@ def probe(
 
 
 @dataclass(eq=False)
-class Call:
+class ProbedCall:
     """One call of one layer. `parts` are the calls that it made, in order.
 
     Only `step_through` fills in `parent`, since the cycle would keep a probe's arrays alive for longer.
@@ -55,10 +55,10 @@ class Call:
     reading: Reading
     weights: Weights
     is_training: bool
-    parent: "Call | None" = None
-    parts: list["Call"] = field(default_factory=list)
+    parent: "ProbedCall | None" = None
+    parts: list["ProbedCall"] = field(default_factory=list)
 
-    def inside(self) -> list["Call"]:
+    def inside(self) -> list["ProbedCall"]:
         """The calls under this one, at any depth, in the order that they began."""
         return [call for part in self.parts for call in (part, *part.inside())]
 
@@ -74,16 +74,16 @@ class Log:
     def __init__(self, keeps_weights: bool) -> None:
         self.keeps_weights = keeps_weights
         self.loss: LossReading | None = None
-        self.ended: list[tuple[str, Call]] = []
-        self._outermost: list[Call] = []  # The calls whose combinator has not ended yet.
-        self._waiting: dict[int, list[Call]] = {}
+        self.ended: list[tuple[str, ProbedCall]] = []
+        self._outermost: list[ProbedCall] = []  # The calls whose combinator has not ended yet.
+        self._waiting: dict[int, list[ProbedCall]] = {}
 
     def finish_forward(self, loss: LossReading) -> None:
         self.loss = loss
 
     def forward(self, place: Place, is_training: bool, values: Tree) -> None:
         x, y, weights = values
-        new = Call(place, Reading(place.path, place.name, x, y), weights, is_training)
+        new = ProbedCall(place, Reading(place.path, place.name, x, y), weights, is_training)
         while self._outermost and self._outermost[-1].place.number in place.inside:
             new.parts.insert(0, self._outermost.pop())
         self._outermost.append(new)
@@ -100,7 +100,7 @@ class Log:
             found.reading = replace(found.reading, dy=dy, dx=dx, grads=grads)
             self.ended.append(("backward", found))
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ProbedCall]:
         """Every call, in the order that they began. The whole network's is first."""
         return [call for outer in self._outermost for call in (outer, *outer.inside())]
 

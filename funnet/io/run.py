@@ -42,7 +42,7 @@ class Order(NamedTuple):
     seed: list[int] | None
 
 
-class Place(NamedTuple):
+class DataPosition(NamedTuple):
     """Where a run is in its data: the finished epochs, and the batches and examples read of the next."""
 
     epochs: int = 0
@@ -63,7 +63,7 @@ class Position(NamedTuple):
     summed_loss: float = 0.0
     summed_penalties: Mapping[str, float] = {}
     skipped: int = 0
-    place: Place = Place()
+    place: DataPosition = DataPosition()
 
 
 class Step(NamedTuple):
@@ -124,19 +124,19 @@ def after_steps(run: Run, steps: Sequence[Step], batch_size: int) -> Run:
         summed_loss=summed_loss,
         summed_penalties=summed_penalties,
         skipped=old.skipped + len(steps) - len(learnt),
-        place=Place(epochs, batches + len(steps), examples + len(steps) * batch_size, order),
+        place=DataPosition(epochs, batches + len(steps), examples + len(steps) * batch_size, order),
     )
     return replace(run, position=position)
 
 
-def at_place(run: Run, place: Place) -> Run:
+def at_place(run: Run, place: DataPosition) -> Run:
     """`run`, at this place in its data."""
     return replace(run, position=run.position._replace(place=place))
 
 
 def after_epoch(run: Run) -> Run:
     """`run`, at the start of its next pass over the data."""
-    return at_place(run, Place(run.position.place.epochs + 1))
+    return at_place(run, DataPosition(run.position.place.epochs + 1))
 
 
 def after_entry(run: Run, validation_loss: float | None, metrics: Mapping[str, float]) -> Run:
@@ -204,7 +204,7 @@ def progress_of(run: Run) -> dict[str, Any]:
 
 def rejoined(arrays: Mapping[str, Tree], progress: Mapping[str, Any]) -> Run:
     """The run that `arrays_of` and `progress_of` took apart."""
-    place = Place(*progress["position"]["place"])
+    place = DataPosition(*progress["position"]["place"])
     place = place._replace(order=place.order and Order(*place.order))
     run = Run(
         weights=None,

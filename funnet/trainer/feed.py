@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from funnet.core import Tree
-from funnet.io.run import Order, Place
+from funnet.io.run import DataPosition, Order
 from funnet.trainer.chunks import Chunk, chunks_of_batches, chunks_of_rows, growing_lengths
 from funnet.trainer.data import Batch, Data, batches, count, is_pair, take
 from funnet.trainer.devices import Devices
@@ -67,14 +67,14 @@ class Feed:
         self._begun = None  # A loader may not allow two passes at once.
         return batches(self._data)
 
-    def resumed(self, place: Place) -> Place:
+    def resumed(self, place: DataPosition) -> DataPosition:
         """Where to carry on. An epoch that has begun keeps its order, or starts again if that cannot fit."""
         order = place.order or self._order
         if place.batches and (order[:2] == self._order[:2] or place.examples == order.examples):
             return place._replace(order=order)
-        return Place(place.epochs, order=self._order)
+        return DataPosition(place.epochs, order=self._order)
 
-    def chunks(self, after: Place, most: float, room: float = 0) -> Iterator[Chunk]:
+    def chunks(self, after: DataPosition, most: float, room: float = 0) -> Iterator[Chunk]:
         """What is left of an epoch. An iterable is asked for at `most` that many more batches.
 
         Up to `room` bytes of a pair may be read where they are, as `Rows`.

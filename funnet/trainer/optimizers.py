@@ -26,10 +26,10 @@ _LOOKAHEAD = (
 
 
 class CannotServe(ValueError):
-    """The optimiser called a function of its `Objective` that this way of training does not have."""
+    """The optimiser called a function of its `Offer` that this way of training does not have."""
 
 
-class Objective(NamedTuple):
+class Offer(NamedTuple):
     """What an optimiser may ask about a batch, under optax's names.
 
     Attributes:
@@ -46,7 +46,7 @@ class Objective(NamedTuple):
 
 
 def updated(
-    optimizer: Any, grads: Weights, state: Tree, weights: Weights, objective: Objective, **statistics: Tree
+    optimizer: Any, grads: Weights, state: Tree, weights: Weights, objective: Offer, **statistics: Tree
 ) -> tuple[Weights, Tree]:
     """The weights and the optimiser's state after one update."""
     offered = {**objective._asdict(), "grad": grads}
@@ -138,7 +138,7 @@ def trial_update(optimizer: Any, weights: Weights, state: Tree, **statistics: Tr
     def grads(weights: Weights, number: int) -> Weights:
         return jax.tree.map(lambda zero: zero + loss(weights).astype(zero.dtype), zero_gradient(weights))
 
-    objective = Objective(jnp.zeros((), dtype).real, loss, loss, grads)
+    objective = Offer(jnp.zeros((), dtype).real, loss, loss, grads)
     return updated(optimizer, zero_gradient(weights), state, weights, objective, **statistics)
 
 

@@ -15,7 +15,7 @@ from funnet.trainer.averaging import next_average
 from funnet.trainer.chunks import Rows, is_rows
 from funnet.trainer.data import Batch, count
 from funnet.trainer.early_updates import EarlyUpdates
-from funnet.trainer.optimizers import CannotServe, Objective, updated
+from funnet.trainer.optimizers import CannotServe, Offer, updated
 from funnet.trainer.passes import Pass, Recipe, accumulated, mode_of, one_pass
 from funnet.transforms.lora import with_bases, without_bases
 from funnet.transforms.objective import penalties_in
@@ -65,7 +65,7 @@ def _update_after_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mod
         statistics = statistics | {"squares": trained(statistics["squares"]), "taps": found.taps}
     grads = grads if recipe.kernels is None else all_at_once(grads)
     on_xla = recipe._replace(kernels=None)
-    objective = Objective(
+    objective = Offer(
         value=found.means.loss,
         value_fn=lambda weights: accumulated(recipe, whole(weights), batch, mode).means.loss,
         obj_fn=lambda weights: accumulated(on_xla, whole(weights), batch, mode).means.loss,
@@ -82,7 +82,7 @@ def _update_after_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mod
 
 def _update_in_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Pass, Update]:
     def update(grads: Weights, state: Tree, weights: Weights, loss: jax.Array) -> tuple[Weights, Tree]:
-        return updated(recipe.optimizer, grads, state, weights, Objective(loss, *[_no_search] * 3))
+        return updated(recipe.optimizer, grads, state, weights, Offer(loss, *[_no_search] * 3))
 
     early = EarlyUpdates(update, carry.weights, carry.optimizer_state)
     found, messages = one_pass(recipe, carry.weights, batch, mode, early.inside)

@@ -205,7 +205,7 @@ def without_masks(tree: Tree) -> Tree:
     return jax.tree.map(values_of, tree, is_leaf=is_padded) if has_padded(tree) else tree
 
 
-class Steps(NamedTuple):
+class Layout(NamedTuple):
     """Where one array's real steps are `outside` the formula, and `inside` it if that differs."""
 
     outside: Mask = None
@@ -227,7 +227,7 @@ class Steps(NamedTuple):
         return Padded(placed, None if is_gradient else mask)
 
 
-def paired(masks: Sequence[Mask]) -> tuple[list[Steps], Mask]:
+def paired(masks: Sequence[Mask]) -> tuple[list[Layout], Mask]:
     """How several inputs move so that their steps are paired in order, and which are then real in all.
 
     They are laid out as the first is, wherever their own padding was.
@@ -236,7 +236,7 @@ def paired(masks: Sequence[Mask]) -> tuple[list[Steps], Mask]:
     inputs, aligned = [], []
     for mask in masks:
         stays = mask is None or mask is first or mask.shape != first.shape or mask.ndim == 1
-        inputs.append(Steps(mask) if stays else Steps(mask, first))
+        inputs.append(Layout(mask) if stays else Layout(mask, first))
         aligned.append(mask if stays else moved(mask, mask, first))
     return inputs, common_mask(aligned)
 

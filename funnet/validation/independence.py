@@ -34,7 +34,9 @@ def layer_scope(number: int, is_trusted: bool) -> AbstractContextManager[Any]:
 
 def _innermost(scopes: str) -> tuple[int, bool]:
     """The arguments of the innermost `layer_scope`."""
-    number, is_trusted, _ = scopes.rpartition(_SCOPE)[2].split("_", 2) if _SCOPE in scopes else "000"
+    if _SCOPE not in scopes:
+        return 0, False
+    number, is_trusted, _ = scopes.rpartition(_SCOPE)[2].split("_", 2)
     return int(number), is_trusted == "1"
 
 
@@ -55,6 +57,10 @@ class Crossing(NamedTuple):
 
     reason: str
     layer: int
+
+
+_A_CONSTANT = Crossing("", 0)
+"""A constant with a value for each step. It gets its reason from the first operation that reads it."""
 
 
 class _Counting(NamedTuple):
@@ -111,7 +117,7 @@ class Reader:
             is_an_index = values is not None and values.dtype.kind in "iu" and values.size in values.shape
             if is_an_index and np.array_equal(values.ravel(), np.arange(values.size)):
                 return _Counting()
-            return Crossing("", 0) if self.is_strict else None
+            return _A_CONSTANT if self.is_strict else None
 
         return follow(program, given, partial(self._results, scopes), constant)
 
@@ -120,14 +126,12 @@ class Reader:
         layer, is_trusted = _innermost(scopes)
         across = Crossing(f"its operation {name} works across the {self.what}", layer)
         constant = Crossing(f"it has a constant for each of the {self.what}", layer)
-        bodies = (
-            [] if name.startswith(("reduce", "scatter")) else list(programs_in(operation.params.values()))
-        )
+        bodies = list(programs_in(operation.params.values()))
         if name == "name" and operation.params["name"] in (IN_ORDER, LAST_STEP):
             return [self._named(operation, operands[0], constant)]
         if name in ("optimization_barrier", "device_put"):
             return operands
-        if bodies:
+        if bodies and not name.startswith(("reduce", "scatter")):  # Their bodies only combine two numbers.
             return self._called(operation, bodies, operands, scopes, across)
         if is_trusted:
             return [self._trusted(result, operands, across) for result in operation.outvars]
@@ -142,7 +146,9 @@ class Reader:
             fact = _merged([operands[0], *operands[2:]], across)
             return [1 if fact is None else fact]
         counted = constant if self.is_strict else None
-        operands = [counted if isinstance(each, _Counting) or each == ("", 0) else each for each in operands]
+        operands = [
+            counted if isinstance(each, _Counting) or each == _A_CONSTANT else each for each in operands
+        ]
         return [
             self._result(operation, each, _merged(operands, across), across) for each in operation.outvars
         ]
@@ -238,11 +244,8 @@ class Reader:
         if name == "concatenate" and all(each.aval.shape[-1] == 1 for each in operation.invars):
             columns = tuple(at for at, each in enumerate(operands) if each == _Counting())
             is_sound = not any(isinstance(each, Crossing) or each == 0 for each in operands)
-            return (
-                _Counting(columns)
-                if columns and is_sound and result.aval.shape[-1] == len(operands)
-                else None
-            )
+            is_by_columns = operation.params["dimension"] == result.aval.ndim - 1
+            return _Counting(columns) if columns and is_sound and is_by_columns else None
         if name == "select_n" and operands[1] == _Counting():
             test = self._value(operation.invars[0])  # NumPy has already tested an index of its own.
             is_false = first == _Counting(is_negative=True) or (test is not None and not test.any())
@@ -256,9 +259,8 @@ class Reader:
 
     def _picks_its_own(self, operation: Any, operands: list[Fact]) -> bool:
         """Whether it is a gather or a scatter in which each step reads or writes only its own entries."""
-        if not (
-            operation.primitive.name.startswith(("gather", "scatter")) and isinstance(operands[1], _Counting)
-        ):
+        is_indexing = operation.primitive.name.startswith(("gather", "scatter"))
+        if not (is_indexing and isinstance(operands[1], _Counting)):
             return False
         along = [_worked_along(operation)[column] for column in operands[1].columns]
         sizes = [[each.aval.shape[axis] for axis in self._axes(each)] for each in operation.invars[:2]]

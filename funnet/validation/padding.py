@@ -18,8 +18,8 @@ from funnet.core.state import Wrapped, record
 from funnet.core.stepwise import OnRealSteps, stepwise_fields
 from funnet.ops.window import Window
 from funnet.utils.padded import (
+    Layout,
     Mask,
-    Steps,
     at_the_front,
     common_mask,
     is_padded,
@@ -40,8 +40,8 @@ class Plan(NamedTuple):
         fill: What the formula finds in the padding.
     """
 
-    inputs: Sequence[Steps]
-    output: Steps = Steps()
+    inputs: Sequence[Layout]
+    output: Layout = Layout()
     nonempty: Mask = None
     masks: Mapping[str, Mask] = MappingProxyType({})
     fill: Any = 0
@@ -49,8 +49,8 @@ class Plan(NamedTuple):
 
 @record
 class _Unpadded(Wrapped):
-    inputs: Sequence[Steps]
-    output: Steps
+    inputs: Sequence[Layout]
+    output: Layout
     nonempty: Mask
 
 
@@ -93,7 +93,7 @@ def rule(plan_for: Callable[..., Plan]) -> Rule:
     return unpadding
 
 
-def _as_inside(steps: Steps) -> Mask:
+def _as_inside(steps: Layout) -> Mask:
     return steps.outside if steps.inside is None else steps.inside
 
 
@@ -101,7 +101,7 @@ def _listed(x: Tree) -> Sequence[Tree]:
     return x if isinstance(x, tuple | list) else [x]
 
 
-def _each(f: Callable[[Steps, Tree], Tree], steps: Sequence[Steps], x: Tree) -> Tree:
+def _each(f: Callable[[Layout, Tree], Tree], steps: Sequence[Layout], x: Tree) -> Tree:
     results = tuple(f(own, item) for own, item in zip(steps, _listed(x), strict=True))
     return results if isinstance(x, tuple | list) else results[0]
 
@@ -118,32 +118,32 @@ def stepwise(layer: Layer) -> Layer:
 @rule
 def with_mask(mask: Mask, *state: Mask) -> Plan:
     """For a formula that leaves out or steps over the padding by itself. Its forward takes `mask=`."""
-    return Plan([Steps(mask), *(Steps() for _ in state)], Steps(mask), masks={"mask": mask})
+    return Plan([Layout(mask), *(Layout() for _ in state)], Layout(mask), masks={"mask": mask})
 
 
 @rule
 def from_the_first_step(mask: jax.Array) -> Plan:
     """For a formula that counts from the first step. It finds the real steps at the front."""
-    steps = Steps(mask, at_the_front(mask))
+    steps = Layout(mask, at_the_front(mask))
     return Plan([steps], steps)
 
 
 @rule
 def to_the_last_step(mask: jax.Array) -> Plan:
     """For a formula that reads the last step alone. It finds the real steps at the back."""
-    return Plan([Steps(mask, at_the_front(mask)[:, ::-1])])
+    return Plan([Layout(mask, at_the_front(mask)[:, ::-1])])
 
 
 @rule
 def averaged(mask: jax.Array) -> Plan:
     """For a mean over all steps. Its forward takes `mask=`, to count them."""
-    return Plan([Steps(mask)], masks={"mask": mask})
+    return Plan([Layout(mask)], masks={"mask": mask})
 
 
 @rule
 def maximized(mask: jax.Array) -> Plan:
     """For a maximum over all steps, which the padding must not win."""
-    return Plan([Steps(mask)], nonempty=mask.any(axis=1), fill=-jnp.inf)
+    return Plan([Layout(mask)], nonempty=mask.any(axis=1), fill=-jnp.inf)
 
 
 @rule
@@ -152,14 +152,14 @@ def attending(mask: Mask, *memory: Mask) -> Plan:
     memory_mask = memory[0] if memory else mask
     nonempty = None if memory_mask is None else memory_mask.any(axis=1)
     masks = {"mask": mask, "memory_mask": memory_mask}
-    return Plan([Steps(mask), *map(Steps, memory)], Steps(mask), nonempty, masks)
+    return Plan([Layout(mask), *map(Layout, memory)], Layout(mask), nonempty, masks)
 
 
 @rule
 def real_in_both(prediction: Mask, target: Mask) -> Plan:
     """For a loss, which counts the steps that are real on both sides. Its forward takes `mask=`."""
     mask = common_mask([prediction, target])
-    return Plan([Steps(mask), Steps(mask)], masks={"mask": mask})
+    return Plan([Layout(mask), Layout(mask)], masks={"mask": mask})
 
 
 def merged(fill: Any = 0, keeps_steps: bool = True) -> Rule:
@@ -170,7 +170,7 @@ def merged(fill: Any = 0, keeps_steps: bool = True) -> Rule:
 
     def plan(*masks: Mask) -> Plan:
         inputs, mask = paired(masks)
-        return Plan(inputs, Steps(mask if keeps_steps else None), fill=fill)
+        return Plan(inputs, Layout(mask if keeps_steps else None), fill=fill)
 
     return rule(plan)
 
@@ -179,8 +179,8 @@ def stretched(factor: int) -> Rule:
     """For a formula that makes `factor` steps of each. It finds the real steps at the front, with `mask=`."""
 
     def plan(mask: jax.Array) -> Plan:
-        steps = Steps(mask, at_the_front(mask))
-        output = steps if factor == 1 else Steps(jnp.repeat(at_the_front(mask), factor, axis=1))
+        steps = Layout(mask, at_the_front(mask))
+        output = steps if factor == 1 else Layout(jnp.repeat(at_the_front(mask), factor, axis=1))
         return Plan([steps], output, masks={"mask": steps.inside})
 
     return rule(plan)
@@ -194,13 +194,13 @@ def windowed(place: Callable[[tuple[int, ...]], Window], fill: Any = 0, takes_ma
     """
 
     def plan(mask: jax.Array) -> Plan:
-        window, steps = place((*mask.shape, 1)), Steps(mask, at_the_front(mask))
+        window, steps = place((*mask.shape, 1)), Layout(mask, at_the_front(mask))
         if window.stride == (1,) and window.output == window.space:
             output = steps
         else:
             lengths, starts = mask.sum(axis=1, keepdims=True), jnp.arange(window.output[0]) * window.stride[0]
             ends = starts[None] + window.span[0] - sum(window.padding[0])
-            output = Steps((ends <= lengths) & (lengths > 0))
+            output = Layout((ends <= lengths) & (lengths > 0))
         return Plan([steps], output, masks={"mask": steps.inside} if takes_mask else {}, fill=fill)
 
     return rule(plan)

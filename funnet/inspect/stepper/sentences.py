@@ -4,7 +4,7 @@ import jax
 
 from funnet.core.layer import made_under
 from funnet.core.state import State, is_state
-from funnet.inspect.probe import Call
+from funnet.inspect.probe import ProbedCall
 from funnet.inspect.recording import fingerprints
 from funnet.inspect.stepper.arrays import Named
 from funnet.layers.dropout import dropout
@@ -18,19 +18,19 @@ _BACKWARD_RULES = {
 }
 
 
-def is_chain(call: Call) -> bool:
+def is_chain(call: ProbedCall) -> bool:
     """Whether it only hands values from part to part, and so has no step of its own."""
     return call.reading.name == "connect" and bool(call.parts)
 
 
-def title(call: Call) -> str:
+def title(call: ProbedCall) -> str:
     """The layer, as a sentence names it. A wrapper at the root shares its empty path with its part."""
     if call.reading.path:
         return label(call.reading.path, call.reading.name)
     return f"{'the inner layer' if call.parent else 'the whole network'} ({printable(call.reading.name)})"
 
 
-def going_forward(call: Call) -> str:
+def going_forward(call: ProbedCall) -> str:
     """The sentences of a layer's forward step."""
     if call.parts:
         action = "Its parts have run, and it gives y as the output of the whole."
@@ -45,7 +45,7 @@ def going_forward(call: Call) -> str:
     return f"{_source_of_x(call)} {action}{skipped}"
 
 
-def going_back(call: Call, has_loss: bool) -> str:
+def going_back(call: ProbedCall, has_loss: bool) -> str:
     """The sentences of a layer's backward step."""
     subject = "Its parts have gone back, and it" if call.parts else "The layer"
     if jax.tree.leaves(call.reading.dx):
@@ -59,7 +59,7 @@ def going_back(call: Call, has_loss: bool) -> str:
     return f"{_source_of_dy(call, has_loss)} {action}"
 
 
-def on_state(call: Call, shown: list[Named]) -> str:
+def on_state(call: ProbedCall, shown: list[Named]) -> str:
     """A sentence to add on those of the `shown` weights or gradients that belong to state, if any do."""
     leaves = jax.tree.leaves_with_path(call.weights, is_leaf=is_state)
     paths = {join(*keys_of(keys)) for keys, leaf in leaves if type(leaf) is State}
@@ -74,7 +74,7 @@ def on_state(call: Call, shown: list[Named]) -> str:
     return f" It gives zeros for {names}, because no gradient trains state. The forward pass updates it."
 
 
-def _source_of_x(call: Call) -> str:
+def _source_of_x(call: ProbedCall) -> str:
     outer, before = _neighbour(call, 0)
     if before and fingerprints(before.reading.y) == fingerprints(call.reading.x):
         return f"This x is the y of {title(before)}, the layer before."
@@ -84,7 +84,7 @@ def _source_of_x(call: Call) -> str:
     return "This x is the network's input."
 
 
-def _source_of_dy(call: Call, has_loss: bool) -> str:
+def _source_of_dy(call: ProbedCall, has_loss: bool) -> str:
     outer, after = _neighbour(call, -1)
     if after and fingerprints(after.reading.dx) == fingerprints(call.reading.dy):
         return f"This dy is the dx of {title(after)}, the layer after."
@@ -98,7 +98,7 @@ def _source_of_dy(call: Call, has_loss: bool) -> str:
     return "This dy is the gradient that the loss gave." if has_loss else "This dy is the one that you gave."
 
 
-def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
+def _neighbour(call: ProbedCall, end: int) -> tuple[ProbedCall, ProbedCall | None]:
     """The outermost chain with `call` at its `end` (0 or -1), or else `call`, and the layer beyond it."""
     while call.parent and is_chain(call.parent):
         parts = call.parent.parts
@@ -111,7 +111,7 @@ def _neighbour(call: Call, end: int) -> tuple[Call, Call | None]:
     return call, None
 
 
-def _combinator_around(call: Call) -> Call | None:
+def _combinator_around(call: ProbedCall) -> ProbedCall | None:
     around = call.parent
     while around and is_chain(around):
         around = around.parent

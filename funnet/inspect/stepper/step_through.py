@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
-from funnet.inspect.probe import Call, Log, logged_pass
+from funnet.inspect.probe import Log, ProbedCall, logged_pass
 from funnet.inspect.recording import fingerprints
 from funnet.inspect.stepper import sentences
 from funnet.inspect.stepper.arrays import Named, named_arrays, packed
@@ -32,7 +32,7 @@ _HEADINGS = {
 class _Step:
     """`call` is `None` for the loss. `groups` has the arrays to show, by their role in `_HEADINGS`."""
 
-    call: Call | None
+    call: ProbedCall | None
     direction: str
     sentence: str
     groups: dict[str, list[Named]]
@@ -63,7 +63,7 @@ class Story:
     def data(self) -> dict[str, Any]:
         """What `page.js` reads. An array that several steps show is stored once."""
         listed = [call for call in self._shown if call.parent or not sentences.is_chain(call)]
-        rows: dict[Call | None, int] = {call: at for at, call in enumerate(listed)} | {None: len(listed)}
+        rows: dict[ProbedCall | None, int] = {call: at for at, call in enumerate([*listed, None])}
         layers = [
             {"path": call.reading.path, "name": call.reading.name, "depth": _depth(call) - _depth(listed[0])}
             for call in listed
@@ -120,7 +120,7 @@ class Story:
         advice = 'To see the values, show this in a notebook, or call .save("steps.html") and open the file.'
         return "\n".join([table, *self._notes, advice])
 
-    def _forward(self, call: Call) -> _Step:
+    def _forward(self, call: ProbedCall) -> _Step:
         groups = {
             "gets": named_arrays("x", call.reading.x),
             "gives": named_arrays("y", call.reading.y),
@@ -129,7 +129,7 @@ class Story:
         sentence = sentences.going_forward(call) + sentences.on_state(call, groups["weights"])
         return _Step(call, "forward", sentence, groups)
 
-    def _backward(self, call: Call) -> _Step:
+    def _backward(self, call: ProbedCall) -> _Step:
         reading, (weights, grads) = call.reading, _own_weights(call)
         groups = {
             "gets": named_arrays("dy", reading.dy),
@@ -163,11 +163,11 @@ class Story:
         )
 
 
-def _depth(call: Call) -> int:
+def _depth(call: ProbedCall) -> int:
     return 1 + _depth(call.parent) if call.parent else 0
 
 
-def _first_and_last(calls: list[Call]) -> dict[Call, None]:
+def _first_and_last(calls: list[ProbedCall]) -> dict[ProbedCall, None]:
     """The calls to show, in order: those near either end, and the combinators around them."""
     half = _MOST_CALLS // 2
     kept = {*calls[:half], *calls[-half:]}
@@ -177,7 +177,7 @@ def _first_and_last(calls: list[Call]) -> dict[Call, None]:
     return dict.fromkeys(call for call in calls if call in kept)
 
 
-def _own_weights(call: Call) -> tuple[list[Named], list[Named]]:
+def _own_weights(call: ProbedCall) -> tuple[list[Named], list[Named]]:
     """A call's weights and their gradients, without those that the steps of its parts show already."""
     weights, grads = named_arrays("weights", call.weights), named_arrays("grads", call.reading.grads)
     if not call.parts:

@@ -24,7 +24,14 @@ from funnet.utils.errors import quote
 from funnet.utils.gradients import ShapeTree, as_gradient, is_float
 from funnet.utils.jit import compiled, jit_quickly
 from funnet.utils.trees import by_path, join
-from funnet.validation.independence import IN_ORDER, Crossing, Reader, layer_scope, prime_apart_from
+from funnet.validation.independence import (
+    IN_ORDER,
+    Crossing,
+    Reader,
+    axes_along,
+    layer_scope,
+    prime_apart_from,
+)
 
 _NO_OWN_GRADIENT = "so an example has no gradient of its own"
 _INSIDE = unwrapping("rule", "tap")
@@ -102,7 +109,7 @@ def _traced(layer: Layer, weights: Weights, x: Tree, is_training: bool, is_telli
             is_in_order = all(
                 leaf.shape[:1] == (batch,)
                 and (leaf.ndim > 1 or not is_float(leaf))
-                and batch not in leaf.shape[1:]
+                and axes_along(leaf, batch) == [0]
                 for leaf in jax.tree.leaves(given)
             )
             return layer_scope(place.number, is_declared and (is_in_order or not is_telling))
