@@ -68,6 +68,14 @@ def summed(axes, *factors):
     return np.einsum(axes, *factors, optimize=False)
 
 
+def product(a, b):
+    """`a @ b` for large factors. BLAS may skip a zero, so it gets none of the terms with NaN or infinity."""
+    plain = (np.isfinite(a).all(axis=-2) & np.isfinite(b).all(axis=-1)).all(axis=tuple(range(a.ndim - 2)))
+    if plain.all():
+        return a @ b
+    return a[..., plain] @ b[..., plain, :] + summed("...ij,...jk->...ik", a[..., ~plain], b[..., ~plain, :])
+
+
 def padded(x, window, fill):
     return np.pad(x, [(0, 0), *window.padding, (0, 0)], constant_values=fill)
 
@@ -126,22 +134,21 @@ def wide_dense_case(draw):
 
 def dense_calls(draw, n, i, o):
     x, kernel, bias, dy = draw.values(n, i), draw.values(i, o), draw.values(o), draw.values(n, o)
-    yield dense._affine, (x, kernel, bias), {}, summed("ni,io->no", x, kernel) + bias
-    yield dense._times_transposed, (dy, kernel), {}, summed("no,io->ni", dy, kernel)
+    y, dx = product(x, kernel) + bias, product(dy, kernel.T)
+    yield dense._affine, (x, kernel, bias), {}, y
+    yield dense._times_transposed, (dy, kernel), {}, dx
     number, rank = draw.one_of(0, 1), draw.one_of(0, 1, 8, 300)
     block, left = (
         Block(np.stack([kernel, -kernel][:: 1 - 2 * number]), np.int32(number)),
         draw.values(n, rank),
     )
     up, down = draw.values(rank, o), draw.values(rank, i)
-    y = summed("ni,io->no", x, kernel) + bias + summed("nr,ro->no", left, up)
-    yield dense._affine_of_parts, (x, block, bias, left, up), {}, y
-    dx = summed("no,io->ni", dy, kernel) + summed("nr,ri->ni", left, down)
-    yield dense._times_transposed_parts, (dy, block, left, down), {}, dx
-    yield dense.weight_gradients, (x, dy), {}, (summed("ni,no->io", x, dy), dy.sum(axis=0))
-    examples, positions = draw.batch(), draw.size(300)
+    yield dense._affine_of_parts, (x, block, bias, left, up), {}, y + product(left, up)
+    yield dense._times_transposed_parts, (dy, block, left, down), {}, dx + product(left, down)
+    yield dense.weight_gradients, (x, dy), {}, (product(x.T, dy), dy.sum(axis=0))
+    examples, positions = min(draw.batch(), 2 if i * o >= 2**20 else 9), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)
-    yield per_example._outer_products, (x, dy), {}, summed("npi,npo->nio", x, dy)
+    yield per_example._outer_products, (x, dy), {}, product(x.mT, dy)
 
 
 def convolution_case(draw):

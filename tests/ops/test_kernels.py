@@ -64,9 +64,11 @@ def assert_agrees(found, expected, note):
     ends = np.cumsum([leaf.size for leaf in found])
     wanted = np.concatenate([np.ravel(leaf) for leaf in expected])
     assert len(wanted) == ends[-1], note
-    for got, want in zip(found, np.split(wanted, ends[:-1]), strict=True):
-        scale = abs(want[abs(want) < 1e30]).max(initial=1)
-        np.testing.assert_allclose(np.ravel(got), want, rtol=1e-6, atol=2e-5 * scale, err_msg=note)
+    for got, want in zip(map(np.ravel, found), np.split(wanted, ends[:-1]), strict=True):
+        most = 2e-5 * (sizes := abs(want)).max(initial=1, where=sizes < 1e30)
+        with np.errstate(invalid="ignore"):
+            doubted = ~(abs(got - want) <= most)  # NumPy's own comparison is slow, so it sees only these.
+        np.testing.assert_allclose(got[doubted], want[doubted], rtol=1e-6, atol=most, err_msg=note)
 
 
 def test_a_machine_with_a_compiler_has_the_kernels(monkeypatch):
