@@ -37,10 +37,12 @@ def arguments(layer, draw, seed=0, gain=1):
     """`(weights, x, dy)`, all random, so that no zero bias or constant `dy` can hide a fault."""
     rng = np.random.default_rng(seed)
     x = jax.tree.map(jnp.asarray, draw(rng))
-    weights = random_like(rng, jax.eval_shape(layer.init, KEY, x))
-    weights = jax.tree.map(  # A running variance is positive.
-        lambda w: type(w)(0.5 + abs(w.value)) if is_state(w) else gain * w, weights, is_leaf=is_state
+    weights = jax.tree.map(  # A running variance is positive. JAX would compile these sums for each shape.
+        lambda w: type(w)(0.5 + abs(w.value)) if is_state(w) else w.dtype.type(gain) * w,
+        jax.device_get(random_like(rng, jax.eval_shape(layer.init, KEY, x))),
+        is_leaf=is_state,
     )
+    weights = jax.device_put(weights)
     return weights, x, random_like(rng, jax.eval_shape(layer, weights, x))
 
 

@@ -194,7 +194,8 @@ def test_a_mask_may_be_made_in_the_function():
 def test_operators_on_padded_give_each_sequence_what_it_gets_alone(function):
     net, oracle = fn.wire(lambda x: function(x, np)), alone(lambda weights, x, mode: function(x, jnp))
     args = arguments(net, SEQUENCES)
-    assert_same(by_hand(net, MODES["training"])(*args), jax.jit(by_autodiff(oracle, fn.INFERENCE))(*args))
+    found = jax.jit(by_hand(net, MODES["training"]))(*args)
+    assert_same(found, jax.jit(by_autodiff(oracle, fn.INFERENCE))(*args))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,12 @@ OPTIMIZERS = {
 }
 
 
+@jax.jit
+@jax.value_and_grad
+def loss_and_grads(weights, x, target):
+    return ((fn.automatic(NET).plain(weights, x, fn.INFERENCE) - target) ** 2).sum() / 8
+
+
 def trained(net, weights, data, optimizer, **options):
     recipe = dict(
         loss=SQUARES, optimizer=optimizer, batch_size=len(data[0]), epochs=4, key=KEY, shuffle=False
@@ -60,16 +66,13 @@ def test_the_weights_are_those_of_ordinary_steps(name, float64):
     weights, x, target = arguments(NET, normal(4, 3), gain=0.5)
 
     @jax.jit
-    def step(weights, state):
-        loss, grads = jax.value_and_grad(
-            lambda w: ((fn.automatic(NET).plain(w, x, fn.INFERENCE) - target) ** 2).sum() / 8
-        )(weights)
+    def step(weights, state, loss, grads):
         updates, state = optimizer.update(grads, state, weights, value=loss)
         return optax.apply_updates(weights, updates), state
 
     expected = weights, optimizer.init(weights)
     for _ in range(4):
-        expected = step(*expected)
+        expected = step(*expected, *loss_and_grads(expected[0], x, target))
     assert_same(trained(NET, weights, (x, target), optimizer, update_in_backward=True)[0], expected[0], 1e-9)
 
 

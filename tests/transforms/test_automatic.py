@@ -55,7 +55,7 @@ def test_the_twin_is_a_lawful_layer(float64, name):
     layer, oracle, draw, _ = CASES[name]
     twin, mode = fn.automatic(layer), MODES["training"]
     weights, x, dy = arguments(layer, draw)
-    expected = by_autodiff(oracle, mode)(weights, x, dy)
+    expected = jax.jit(by_autodiff(oracle, mode))(weights, x, dy)
     assert_identical(twin.init(KEY, x), layer.init(KEY, x))
     assert_same(by_hand(twin, mode)(weights, x, dy), expected)
     y, cache = jax.jit(twin.forward)(weights, x, mode)
@@ -142,9 +142,8 @@ def test_a_module_in_a_network(module, tmp_path):
     net = fn.dense(4) >> fn.lift(function, init) >> fn.dense(2)
     weights, x, dy = arguments(net, normal(8, 4))
     plain = oracles.chain({0: oracles.dense, 1: function, 2: oracles.dense})
-    assert_same(
-        by_hand(net, fn.INFERENCE)(weights, x, dy), by_autodiff(plain, fn.INFERENCE)(weights, x, dy), 1e-5
-    )
+    expected = jax.jit(by_autodiff(plain, fn.INFERENCE))(weights, x, dy)
+    assert_same(by_hand(net, fn.INFERENCE)(weights, x, dy), expected, 1e-5)
     fn.check(net, X).assert_ok()
     recipe = {"loss": fn.sum_of_squares(), "optimizer": optax.adam(0.03), "batch_size": 8, "key": KEY}
     run = fn.train(net, net.init(KEY, X), (X, X[:, :2]), epochs=40, **recipe)

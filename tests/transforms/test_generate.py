@@ -43,6 +43,12 @@ def rerun(net, weights, prompts, steps):
     return np.array(rows)
 
 
+def in_one_pass(run, weights, prompt, tokens):
+    """What a causal network would choose at each step, with no padding and no cache, after these tokens."""
+    logits = np.asarray(run(weights, np.array([[*prompt, *tokens[:-1]]])))
+    return logits[0, -len(tokens) :].argmax(-1).tolist()
+
+
 def cell(x, mix):
     h = np.tanh(mix(np.concatenate(x, axis=-1)))
     return h, h
@@ -115,11 +121,16 @@ NETS = QUICK | OTHERS
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_the_tokens_are_those_of_rerunning_each_prompt_alone(name):
-    net, seen = NETS[name], set()
+    """Each length is a compilation, so the slow rows take one pass a prompt, which shows every choice."""
+    net, run, seen = NETS[name], jax.jit(NETS[name]), set()
     for weights in (weights_of(net, seed) for seed in range(4)):
-        expected = rerun(net, weights, PROMPTS, 6)
-        assert fn.generate(net, weights, PROMPTS, steps=6).tolist() == expected.tolist()
-        seen |= set(map(tuple, expected))
+        found = fn.generate(net, weights, PROMPTS, steps=6).tolist()
+        assert np.shape(found) == (3, 6)
+        if name in QUICK:
+            assert found == rerun(net, weights, PROMPTS, 6).tolist()
+        else:
+            assert found == [in_one_pass(run, weights, *pair) for pair in zip(PROMPTS, found, strict=True)]
+        seen |= set(map(tuple, found))
     assert len(seen) > 8, "a network that ignores its prompt would show little"
 
 
@@ -136,9 +147,9 @@ def test_other_ways_give_the_same_tokens(way, monkeypatch):
     with jax.enable_x64(way == "in float64"):
         weights = jax.tree.map(lambda w: w.astype(float), weights)
         found = np.asarray((jax.jit(run) if way == "under jit" else run)(weights, ids))
-    for prompt, row in zip(PROMPTS, found, strict=True):  # The network is causal, so one pass shows them all.
-        logits = net(weights_of(net), np.array([[*prompt, *row[:-1]]]))
-        assert logits[0, -steps:].argmax(-1).tolist() == row.tolist()
+    assert found.shape == (3, steps)
+    for prompt, row in zip(PROMPTS, found.tolist(), strict=True):
+        assert in_one_pass(jax.jit(net), weights_of(net), prompt, row) == row
 
 
 def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once(monkeypatch):
@@ -213,7 +224,7 @@ REFUSED = {
     "or of the examples": fn.lift(lambda x: x if len(x) == 1 else -x),
     "the number of the steps or": fn.lift(lambda x: -x if 1 < x.shape[1] < 6 else x),
     "number of the steps or of": fn.lift(lambda x: -x if x.shape[1] > 70 else x),
-    "AssertionError.* traced on": fn.lift(at_most_64_steps),
+    r"AssertionError.* \(traced on": fn.lift(at_most_64_steps),
     "uses the number": fn.lift(lambda x: x * np.full((1, 1, WIDTH), len(x), "float32")),
     "cumsum works across": fn.lift(lambda x: jnp.cumsum(x, axis=1).at[..., 0].set(-1e9)),
     "cumsum works across the steps": fn.lift(lambda x: x + jnp.cumsum(x > 100, axis=1)),
@@ -246,7 +257,7 @@ REFUSED = {
 def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
     net = language(fn.tanh(), fn.connect(culprit=REFUSED[reason]))
     ids = fn.Padded.stack(PROMPTS) if "AttributeError" in reason else np.zeros((1, 4), int)
-    weights = net.init(KEY, ids)
+    weights = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(net.init, KEY, ids))
     with pytest.raises(fn.LayerError, match=reason) as caught:
         fn.generate(net, weights, PROMPTS, steps=3)
     assert caught.value.path.removesuffix("/1") == "body/1/culprit"
@@ -255,10 +266,8 @@ def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
 @pytest.mark.parametrize("width", [37, 41, 37 * 41, 1009])
 def test_no_width_is_taken_for_the_steps(width):
     net = language(fn.dense(width), fn.lift(lambda x: x - x.mean(-1, keepdims=True)))
-    assert (
-        fn.generate(net, weights_of(net), PROMPTS, steps=3).tolist()
-        == rerun(net, weights_of(net), PROMPTS, 3).tolist()
-    )
+    found = fn.generate(net, weights := weights_of(net), PROMPTS, steps=3).tolist()
+    assert found == [in_one_pass(jax.jit(net), weights, *pair) for pair in zip(PROMPTS, found, strict=True)]
 
 
 def test_a_layer_that_puts_time_last_is_refused():

@@ -10,7 +10,6 @@ import pytest
 
 import funnet as fn
 from cases import both, labels, normal, small
-from funnet.utils.trees import by_path
 from support import KEY, MODES, arguments, assert_identical, assert_same, by_autodiff, by_hand, fan, stack
 from table_padded import padded
 
@@ -63,15 +62,16 @@ def tuned(name):
 
 def added(weights):
     def kernel(path, base):
-        if (adapter := weights["adapters"].get(path)) is None:
+        if (
+            adapter := weights["adapters"].get(jax.tree_util.keystr(path, simple=True, separator="/"))
+        ) is None:
             return base
         blocks = "xy"[: adapter["up"].ndim - 2]
         return base + 1.5 * jnp.einsum(
             f"{blocks}...r,{blocks}ro->{blocks}...o", adapter["down"], adapter["up"]
         )
 
-    base = jax.lax.stop_gradient(weights["base"])
-    return jax.tree.unflatten(jax.tree.structure(base), [kernel(*each) for each in by_path(base).items()])
+    return jax.tree.map_with_path(kernel, jax.lax.stop_gradient(weights["base"]))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -79,7 +79,7 @@ def test_the_backward_and_the_merge_are_those_of_the_added_kernels(name, float64
     net, adapted, *args = tuned(name)
     oracle = by_autodiff(lambda weights, x, mode: net(added(weights), x, mode), MODES["training"])
     assert_same(jax.jit(by_hand(adapted, MODES["training"]))(*args), jax.jit(oracle)(*args))
-    assert_same(fn.merge_lora(adapted, args[0]), added(args[0]))
+    assert_same(fn.merge_lora(adapted, args[0]), jax.jit(added)(args[0]))
 
 
 @pytest.mark.slow
@@ -92,8 +92,8 @@ def test_the_native_kernels_and_statistics_serve_adapters(name):
         x, target = jax.tree.map(lambda leaf: leaf[None], example)
         return LOSS((), (net(added(weights), x), target))[0]
 
-    each = jax.jit(jax.vmap(jax.grad(alone), (None, 0)))(weights, (x, target))
-    norms = jnp.sqrt(sum((g**2).reshape(len(g), -1).sum(1) for g in jax.tree.leaves(each)))
+    each = jax.device_get(jax.jit(jax.vmap(jax.grad(alone), (None, 0)))(weights, (x, target)))
+    norms = np.sqrt(sum((g**2).reshape(len(g), -1).sum(1) for g in jax.tree.leaves(each)))
     expected = norms, *(jax.tree.map(lambda g, n=n: (g**n).mean(0), each) for n in (1, 2))
     found = jax.jit(fn.statistics(fn.native(adapted), LOSS))(weights, x, target, fn.INFERENCE)
     for ours, theirs in zip(

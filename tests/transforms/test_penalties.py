@@ -68,10 +68,14 @@ def agree(net, plain, weights, x, target):
         y, cost = plain(weights, x)
         return ((y - target) ** 2).reshape(len(y), -1).sum(axis=1) / 2 + cost, cost.mean()
 
-    values, cost = losses(weights, x)
-    each, dx = jax.jit(jax.jacrev(lambda *args: losses(*args)[0], (0, 1)))(weights, x)
-    mean = jax.tree.map(lambda grad: grad.mean(axis=0), (each, dx))
-    return values.mean(), {"cubes": cost}, *mean, jax.vmap(optax.tree.norm)(each)
+    @jax.jit
+    def expected(weights, x):
+        values, cost = losses(weights, x)
+        each, dx = jax.jacrev(lambda *args: losses(*args)[0], (0, 1))(weights, x)
+        mean = jax.tree.map(lambda grad: grad.mean(axis=0), (each, dx))
+        return values.mean(), {"cubes": cost}, *mean, jax.vmap(optax.tree.norm)(each)
+
+    return expected(weights, x)
 
 
 @pytest.mark.slow

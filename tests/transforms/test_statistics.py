@@ -1,5 +1,6 @@
 """`statistics` and `clip_examples`, against each example's gradient by autodiff."""
 
+import functools
 import os
 
 import jax
@@ -44,10 +45,11 @@ def by_jacobian(plain, weights, x, target, mode):
 
 def measured(each, share=0.9):
     """The norms, the mean squares, a length that cuts some examples, and the mean after cutting."""
-    norms = jax.vmap(optax.tree.norm)(each)
+    each = jax.device_get(each)
+    norms = np.sqrt(sum((grad**2).reshape(len(grad), -1).sum(1) for grad in jax.tree.leaves(each)))
     length = max(share * float(np.median(norms)), 1e-3)
-    scales = length / jnp.maximum(norms, length)
-    clipped = jax.tree.map(lambda grad: jnp.tensordot(scales, grad, 1) / len(scales), each)
+    scales = length / np.maximum(norms, length)
+    clipped = jax.tree.map(lambda grad: np.tensordot(scales, grad, 1) / len(scales), each)
     return norms, jax.tree.map(lambda grad: (grad**2).mean(axis=0), each), length, clipped
 
 
@@ -58,7 +60,7 @@ def agree(net, draw, plain=None, mode=TRAINING, oracle=by_jacobian, tolerance=1e
     if not jax.tree.leaves(weights):
         assert not fn.statistics(net, SQUARES)(weights, x, target, mode).norms.any()
         return None
-    each = jax.jit(lambda *args: oracle(plain, *args))(weights, x, target, mode)
+    each = jax.device_get(jax.jit(lambda *args: oracle(plain, *args))(weights, x, target, mode))
     norms, squares, length, clipped = measured(each)
 
     def run(*args):
@@ -372,12 +374,22 @@ EXTREMES = {
 }
 
 
+@functools.cache
+def jitted_by_vmap(net):
+    return jax.jit(lambda *args: by_vmap(net, *args, TRAINING))
+
+
+@functools.cache
+def jitted_norms_and_clipped(net, limit):
+    measure, clip = fn.statistics(net, SQUARES), fn.backprop(net, SQUARES, clip_examples=limit)
+    return jax.jit(lambda *args: (measure(*args).norms, clip(*args).grads))
+
+
 def in_float64(net, weights, x, target, limit):
     """Each example's norm and the clipped mean, from gradients whose squares are all in range."""
     with jax.enable_x64():
         weights, x, target = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (weights, x, target))
-        each = jax.jit(lambda *args: by_vmap(net, *args, TRAINING))(weights, x, target)
-        each = jax.tree.map(np.asarray, each)
+        each = jax.device_get(jitted_by_vmap(net)(weights, x, target))
     norms = np.sqrt(sum((grad**2).reshape(len(x), -1).sum(1) for grad in jax.tree.leaves(each)))
     scales = limit / np.maximum(norms, limit)
     return norms, jax.tree.map(lambda grad: np.tensordot(scales, grad, 1) / len(x), each)
@@ -385,13 +397,7 @@ def in_float64(net, weights, x, target, limit):
 
 def assert_extreme(net, weights, x, target, limit, tolerance=1e-4):
     norms, clipped = in_float64(net, weights, x, target, limit)
-
-    def run(*args):
-        return fn.statistics(net, SQUARES)(*args).norms, fn.backprop(net, SQUARES, clip_examples=limit)(
-            *args
-        ).grads
-
-    found, cut = jax.jit(run)(weights, x, target, TRAINING)
+    found, cut = jitted_norms_and_clipped(net, limit)(weights, x, target, TRAINING)
     np.testing.assert_allclose(found, norms, tolerance)
     for ours, theirs in zip(jax.tree.leaves(cut), jax.tree.leaves(clipped), strict=True):
         np.testing.assert_allclose(np.float64(ours), theirs, 0, tolerance * min(limit, norms.max()))
@@ -407,14 +413,12 @@ def test_an_example_whose_square_overflows_is_clipped_to_the_limit(size, feature
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXTREMES)
-@pytest.mark.parametrize(
-    ("sizes", "limit"), [([1e18, 1e12, 1], 1), ([1e-12, 1e-14, 0], 1e-27), ([1e6, 1, 1], 1e-28)]
-)
-def test_huge_and_tiny_examples_have_their_norms_and_are_clipped(name, sizes, limit):
+def test_huge_and_tiny_examples_have_their_norms_and_are_clipped(name):
     net, draw = EXTREMES[name]
     weights, x, dy = arguments(net, draw)
     weights = jax.tree.map(lambda weight: weight * (weight.ndim > 1), weights)
-    assert_extreme(net, weights, (np.asarray(x).T * np.float32(sizes)).T, 0 * dy, limit)
+    for sizes, limit in ([1e18, 1e12, 1], 1), ([1e-12, 1e-14, 0], 1e-27), ([1e6, 1, 1], 1e-28):
+        assert_extreme(net, weights, (np.asarray(x).T * np.float32(sizes)).T, 0 * dy, limit)
 
 
 @pytest.mark.slow
@@ -476,7 +480,8 @@ def test_train_clips_each_example(options):
     net = fn.conv1d(4, 2) >> fn.tanh() >> fn.flatten() >> fn.dense(9) >> scale()
     weights, x, target = arguments(net, normal(8, 5, 3), gain=0.5)
     options = {"mesh": jax.make_mesh((4,), ("data",))} if "mesh" in options else options
-    *_, length, clipped = measured(by_vmap(fn.automatic(net).plain, weights, x, target, TRAINING))
+    each = jax.jit(by_vmap, static_argnums=0)(fn.automatic(net).plain, weights, x, target, TRAINING)
+    *_, length, clipped = measured(each)
     recipe = dict(loss=SQUARES, optimizer=optax.sgd(1.0), batch_size=8, epochs=1, key=KEY)
     run = fn.train(net, weights, (x, target), **recipe, clip_examples=length, **options)
     assert_same(run.weights, optax.tree.sub(weights, clipped), 1e-5)

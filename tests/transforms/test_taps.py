@@ -79,7 +79,8 @@ def test_seen_has_the_products_of_attention_and_of_a_recurrent_layer(float64):
     )
     weights, x, target = arguments(net, labels(5, 3, 6))
     found = jax.jit(fn.backprop(net, SQUARES))(weights, x, target, TRAINING)
-    true = jax.grad(lambda w: ((fn.automatic(net).plain(w, x, TRAINING) - target) ** 2).sum() / 6)(weights)
+    plain = fn.automatic(net).plain
+    true = jax.jit(jax.grad(lambda w: ((plain(w, x, TRAINING) - target) ** 2).sum() / 6))(weights)
     assert_same(jnp.einsum("cnpi,cnpo->io", *found.taps["1"]["key/kernel"]), true[1]["key"]["kernel"])
     assert_same(jnp.einsum("cnpi,cnpo->io", *found.taps["2"]["hidden_kernel"]), true[2]["hidden_kernel"])
     assert_same(found.taps["2"]["bias"].sum(axis=(0, 1)), true[2]["bias"])
