@@ -18,7 +18,6 @@ import funnet as fn
 from funnet.io.checkpoints import Checkpoints
 from funnet.io.processes import Processes
 from funnet.io.run import Position, Run
-from funnet.utils.jit import unwrap_key
 
 ALONE = Processes(are_several=False)
 SPECS = {"rows": jax.P("a"), "columns": jax.P(None, "b"), "both": jax.P("b", "a"), "whole": jax.P()}
@@ -81,7 +80,7 @@ def assert_holds_values(arrays, like):
         array = arrays[name]
         assert (array.shape, array.dtype) == (like[name].shape, like[name].dtype)
         assert array.sharding.is_equivalent_to(like[name].sharding, array.ndim), name
-        for shard in unwrap_key(array).addressable_shards:
+        for shard in (jax.random.key_data(array) if name == "keys" else array).addressable_shards:
             assert np.asarray(shard.data).tobytes() == value[shard.index].tobytes(), name
 
 

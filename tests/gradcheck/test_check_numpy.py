@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from funnet.utils.jit import known, unwrap_key
 from slips import IMAGES, LABELS, ROWS, STEPS, layer_of, slips
 from support import rows, skip
 
@@ -264,7 +263,7 @@ def watched(seen, with_key=False):
 def test_a_layer_with_python_state_is_never_traced(run):
     report = run(seen := [])
     assert report.ok and [note.kind for note in report.notes] == ["numpy"], report
-    assert seen and all(known(unwrap_key(value)) is not None for value in seen)
+    assert seen and not any(isinstance(value, jax.core.Tracer) for value in seen)
 
 
 def test_a_layer_is_not_traced_to_explain_its_fault_or_its_error():
@@ -272,7 +271,7 @@ def test_a_layer_is_not_traced_to_explain_its_fault_or_its_error():
     assert not check(layer.replace(backward=lambda w, c, dy: (dy * np.sin(np.arange(dy.shape[1])), ())), ROWS)
     with pytest.raises(fn.LayerError, match="reshape"):
         check(layer.replace(forward=lambda w, x, mode: (layer(w, x, mode).reshape(7), ())), ROWS)
-    assert seen and all(known(unwrap_key(value)) is not None for value in seen)
+    assert seen and not any(isinstance(value, jax.core.Tracer) for value in seen)
 
 
 def test_a_jax_layer_keeps_its_usual_check():

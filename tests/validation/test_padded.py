@@ -8,7 +8,6 @@ import pytest
 
 import funnet as fn
 from cases import normal
-from funnet.validation.padding import stepwise
 from support import KEY, MODES, arguments, assert_identical, assert_same
 from table_padded import MASK, padded
 
@@ -173,7 +172,7 @@ def test_a_rule_for_padding_keeps_the_plain_definition_and_the_exact_flag():
         plain=lambda weights, x, mode: 2 * x + 1,
         exact=False,
     )
-    layer = stepwise(doubled)
+    layer = fn.validation.stepwise(doubled)
     assert not layer.exact
     expected = np.where(MASK[..., None], 2 * X.values + 1, 0)
     np.testing.assert_allclose(layer.plain((), X, fn.INFERENCE).values, expected, atol=1e-6)
