@@ -58,6 +58,16 @@ def calls(name, seed):
         return [(in_cpp(op), narrowed(arrays), *rest) for op, arrays, *rest in CASES[name](Draw(seed))]
 
 
+def results(made):
+    """One program compiles sooner than several. But its calls share scratch memory, which could hide an
+    overrun from the sanitizer, so there each call runs alone."""
+
+    def run(given):
+        return [kernel(*own, **settings) for own, (kernel, _, settings, _) in zip(given, made, strict=True)]
+
+    return (run if os.environ.get("FUNNET_TEST_BUILD") else jax.jit(run))([call[1] for call in made])
+
+
 def assert_agrees(found, expected, note):
     """NaN and infinity in the same places, and the rest within 2e-5 of the largest entry, or of 1."""
     found, expected = jax.tree.leaves(found), jax.tree.leaves(expected)
@@ -97,10 +107,11 @@ def test_a_kernel_gives_what_its_definition_does(name, instruction_set, kernels,
         pytest.skip(f"this processor has no {instruction_set}")
     start = SEEDS * library.INSTRUCTION_SETS.index(instruction_set)
     for seed in range(start, start + SEEDS):
-        for kernel, arrays, settings, expected in calls(name, seed):
+        made = calls(name, seed)
+        for found, (kernel, arrays, settings, expected) in zip(results(made), made, strict=True):
             shapes = jax.tree.map(np.shape, arrays)
             note = f"{kernel.__name__}, seed {seed}, on {shapes} with {settings}"
-            assert_agrees(kernel(*arrays, **settings), expected, note)
+            assert_agrees(found, expected, note)
 
 
 @pytest.mark.slow
