@@ -29,31 +29,34 @@ def through_bytes(function, *like):
     return export.deserialize(export.export(jax.jit(function))(*like).serialize())
 
 
-def assert_exports(function, weights, *batches, tolerance=1e-10):
-    """One export gives what `function` gives, on the batch as it is and on a longer one."""
+def assert_exports(function, weights, *batches, tolerance=1e-10, own_size=True):
+    """One export gives what `function` gives, on a longer batch and, with `own_size`, on this one."""
     exported = through_bytes(function, weights, *any_batch(batches))
     longer = jax.tree.map(lambda leaf: np.concatenate([leaf, leaf[-1:], leaf[:1]]), batches)
 
-    def at_both_sizes(run):
-        return jax.jit(lambda weights, *sizes: [run(weights, *size) for size in sizes])(
-            weights, batches, longer
-        )
+    def at_each_size(run):
+        sizes = [longer, batches] if own_size else [longer]
+        return jax.jit(lambda weights, sizes: [run(weights, *size) for size in sizes])(weights, sizes)
 
-    assert_same(at_both_sizes(exported.call), at_both_sizes(function), tolerance)
+    assert_same(at_each_size(exported.call), at_each_size(function), tolerance)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer_exports(name):
-    """Rows with code of their own go forward and back in training too."""
+    """Rows with code of their own go forward and back in training too.
+
+    An export knows no batch size, so one size tests it. A batch of one is run too, since it may broadcast.
+    """
     layer, _, draw, gain = CASES[name]
 
     def passes(weights, x, dy):
         trained = by_hand(layer, MODES["training"])(weights, x, dy) if name in CODE_PATHS else ()
         return layer(weights, x), trained
 
-    assert_exports(passes, *arguments(layer, draw, gain=gain))
+    weights, x, dy = arguments(layer, draw, gain=gain)
+    assert_exports(passes, weights, x, dy, own_size=len(jax.tree.leaves(x)[0]) == 1)
 
 
 @pytest.mark.slow

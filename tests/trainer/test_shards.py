@@ -21,6 +21,8 @@ NET = fn.connect(
     blocks=fn.dense(16) >> fn.repeat(fn.residual(fn.dense(16) >> fn.gelu()), 2),
     head=fn.dropout(0.2) >> fn.dense(3),
 )
+# For what concerns the data and not the layers. It still has state and dropout, and compiles sooner.
+SMALL = fn.flatten() >> fn.dense(16, False) >> fn.batch_norm() >> fn.dropout(0.2) >> fn.dense(3)
 ADAM = optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3, eps=1e-4))
 WATCH = dict(validation=(X, LABELS), metrics={"accuracy": fn.accuracy}, average=0.9, keep_best=True)
 LAYOUTS = {
@@ -220,10 +222,10 @@ def one_of_two(folder, port, process):
             print(f"{error.run.steps} steps: {error}")
 
     with pytest.raises(ValueError, match="pass local_data=True"):
-        train(own_batches(process), steps=1, mesh=options["mesh"])
+        train(own_batches(process), SMALL, steps=1, mesh=options["mesh"])
     with pytest.raises(ValueError, match="label 3 is out of range"):
         batches = [(X[:4], LABELS[:4]), (X[:4], np.full(4, 2 + process, np.int32))]
-        train(batches, local_data=True, mesh=options["mesh"])
+        train(batches, SMALL, local_data=True, mesh=options["mesh"])
 
     class Again:
         def __iter__(self):
@@ -232,9 +234,9 @@ def one_of_two(folder, port, process):
     run = train(Again(), **options | layout("a model axis"))
     fn.save(f"{folder}/streamed", arrays(run), {"losses": [entry.loss for entry in run.history]})
     rows = np.concatenate([np.split(batch, 2)[process] for batch in np.split(np.arange(40), 5)])
-    run = train((X[rows], LABELS[rows]), shuffle=False, local_data=True, mesh=options["mesh"])
+    run = train((X[rows], LABELS[rows]), SMALL, shuffle=False, local_data=True, mesh=options["mesh"])
     fn.save(f"{folder}/pair", run.weights)
-    run = train(**layout("only a model axis"))
+    run = train(net=SMALL, **layout("only a model axis"))
     fn.save(f"{folder}/whole data", run.weights)
     print(f"share {share_of_one_device(run.weights):.2f}")
 
@@ -249,7 +251,8 @@ def test_two_processes_with_their_own_data_reach_the_weights_of_one_device(tmp_p
     assert_same(fn.load(tmp_path / "streamed", arrays(alone)), arrays(alone), 1e-5)
     losses = fn.load_metadata(tmp_path / "streamed")["losses"]
     assert losses == pytest.approx([entry.loss for entry in alone.history], 1e-5)
-    for name, expected in ("pair", train((X[:40], LABELS[:40]), shuffle=False)), ("whole data", train()):
+    pair, whole = train((X[:40], LABELS[:40]), SMALL, shuffle=False), train(net=SMALL)
+    for name, expected in ("pair", pair), ("whole data", whole):
         assert_same(fn.load(tmp_path / name, expected.weights), expected.weights, 1e-5)
 
 
