@@ -17,6 +17,7 @@ from funnet.core.layer import Layer
 from funnet.core.mode import Mode
 from funnet.core.state import record
 from funnet.utils.errors import MISMATCHES, Found, LayerError, describe, quote
+from funnet.utils.gradients import ShapeTree
 from funnet.utils.padded import has_padded
 from funnet.utils.trees import Cache, PartKey, Tree, Weights, join
 
@@ -53,8 +54,9 @@ class Cursor:
 class Appended:
     """Marks an array in a decode state that gains a row for each step, as a KV cache does.
 
-    The steps are on the last axis but one. `decode` returns only the new ones. It gets back all the earlier
-    ones, followed by zeros from the row `at.column` on, so that no step has to copy them.
+    The steps are on the last axis but one. `decode` returns only the new ones, so that no step copies the
+    rest. It gets back an `Appended` whose `.values` have a row for every column. The earlier real steps are
+    the rows from `at.column - at.positions[:, 0]` up to `at.column`. The current step is not among them.
     """
 
     values: Any
@@ -82,7 +84,13 @@ def decode_layer(
         result = layer.decode(weights, x, state, at)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"decode must return the pair (y, state), but returned {describe(result)}")
-        return result[0], () if result[1] is None else result[1]
+        y, new = result[0], () if result[1] is None else result[1]
+        if state is not None and _fixed_shapes(new) != _fixed_shapes(state):
+            raise TypeError(
+                f"decode turns the state {describe(state)} into {describe(new)}; its shapes and dtypes must "
+                "stay the same, so wrap an array that grows in fn.Appended"
+            )
+        return y, new
 
     try:
         if has_padded(x):
@@ -156,6 +164,12 @@ def after_step(state: Tree, new: Tree, column: jax.Array | int) -> Tree:
         return Appended(jax.lax.dynamic_update_slice_in_dim(old.values, new.values, column, axis=-2))
 
     return jax.tree.map(update, state, new, is_leaf=_is_appended)
+
+
+def _fixed_shapes(state: Tree) -> ShapeTree:
+    return ShapeTree.of(
+        jax.tree.map(lambda leaf: None if _is_appended(leaf) else leaf, state, is_leaf=_is_appended)
+    )
 
 
 def _is_appended(node: object) -> bool:

@@ -128,6 +128,10 @@ class Layer:
             raise TypeError(f"settings must be a dict of values by name, not {self.settings!r}")
         for name in "parts", "settings":
             set_fields(self, **{name: MappingProxyType(dict(getattr(self, name)))})
+        if self.independent == "steps" and self.decode is not None and self.rebuild is None:
+            raise ValueError(
+                f'{self.name} has a decode, so its steps are not independent; say independent="examples"'
+            )
         if self.independent == "steps" and not self.takes_padded:
             set_fields(self, **stepwise_fields(self))
         stated = self.independent, *(part.independent for part in self.parts.values())
@@ -186,10 +190,13 @@ class Layer:
             if changes.keys() & ARGUMENTS:
                 plain = self.plain if "forward" in changes else plain_of(self)
                 implied = {"parts": {}, "rebuild": None, "routing": None, "plain": plain}
+                implied |= {"decode": None} if self.independent == "steps" else {}
             else:
                 implied = {"rebuild": lambda parts: rebuild(parts).replace(**changes)}
         if changes.keys() & {"forward", "backward"}:
             implied |= {"products": None, "independent": None}
+            if changes.get("independent") == "steps":  # The new function is for plain arrays too.
+                implied["takes_padded"] = False
         if "forward" in changes:
             implied |= {"decode": None, "takes_padded": False}
         copy = dataclasses.replace(self, **implied | changes)
@@ -298,7 +305,7 @@ def own_independence(layer: Layer) -> Independent:
     """What a layer states of its own code. For a combinator, that is what it has with ideal parts."""
     if layer.independent == "steps" or layer.rebuild is None:
         return layer.independent
-    ideal = dict[str, Any](parts={}, rebuild=None, independent="steps", takes_padded=True)
+    ideal = dict[str, Any](parts={}, rebuild=None, independent="steps", decode=None, takes_padded=True)
     parts = {key: dataclasses.replace(part, **ideal) for key, part in layer.parts.items()}
     return layer.rebuild(parts).independent
 

@@ -22,6 +22,7 @@ from funnet.core.state import Kept, Static, Wrapped, find_next_values, next_stat
 from funnet.utils.errors import MISMATCHES, Found, LayerError, describe
 from funnet.utils.foreign import as_arrays, with_known_dtypes
 from funnet.utils.gradients import ShapeTree, abstract, as_gradient, has_floats, require_dx, zero_gradient
+from funnet.utils.padded import has_padded
 from funnet.utils.trees import Cache, PartKey, Tree, Weights, join
 
 
@@ -153,6 +154,8 @@ class _Located:
                 f"{name} = {describe(arg)}" for name, arg in given if name not in ("key", "mode")
             )
             reason = f"{self.role} failed on {facts}: {type(error).__name__}: {error}"
+            if has_padded(args) and not self.layer.takes_padded:
+                reason += '; if it treats each step on its own, say independent="steps" to get plain arrays'
             raise Found(LayerError(reason, self.path, self.layer.name)) from error
 
 
@@ -162,7 +165,7 @@ def locating(net: Layer, what: str = "the network", errors: Errors = MISMATCHES)
     if any(isinstance(part.forward, _Located) for part in net.parts.values()):
         return net  # This is the located copy being built.
 
-    def locate(path: str, layer: Layer) -> Layer:
+    def locate(errors: Errors, path: str, layer: Layer) -> Layer:
         return layer.replace(**{role: _Located(path, layer, role, errors) for role in ARGUMENTS})
 
     def wrap(role: str) -> Any:
@@ -176,9 +179,12 @@ def locating(net: Layer, what: str = "the network", errors: Errors = MISMATCHES)
                 args = (*args[:at], read(args[at]), *args[at + 1 :])
             try:
                 return call(net, role, *args)
-            except errors:
+            except Exception as error:
+                # Code that was written for arrays finds no `.shape` on a `Padded`.
+                caught = (*errors, AttributeError) if has_padded(args) else errors
                 try:
-                    getattr(rewrite(net, locate), role)(*args)
+                    if isinstance(error, caught):
+                        getattr(rewrite(net, functools.partial(locate, caught)), role)(*args)
                 except Found as found:
                     raise found.args[0] from found.__cause__
                 raise

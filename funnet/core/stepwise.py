@@ -34,6 +34,8 @@ from funnet.utils.padded import (
 )
 from funnet.utils.trees import Cache, Tree, Weights
 
+_YOUR_OWN = "deal with Padded in the combinator, and say takes_padded=True"
+
 
 @record
 class _StepwiseCache(Wrapped):
@@ -74,6 +76,8 @@ def stepwise_fields(layer: Any) -> dict[str, Any]:
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         if not has_padded(x):
             return own["forward"](weights, x, mode)
+        if any(part.independent != "steps" for part in parts.values()) and not _is_one_array(x):
+            raise LayerError(f"only it knows which of {describe(x)} each part reads; {_YOUR_OWN}")
         values, inputs, mask = _unpadded(x)
         y, cache = checked_result("forward", function("forward", mask)(weights, values, mode))
         return _padded(y, mask), _StepwiseCache(cache, inputs, mask, ShapeTree.of(values))
@@ -101,6 +105,10 @@ def stepwise_fields(layer: Any) -> dict[str, Any]:
         products=own["products"] and partial(back, "products"),
         takes_padded=True,
     )
+
+
+def _is_one_array(x: Tree) -> bool:
+    return len(jax.tree.leaves(x, is_leaf=is_padded)) == 1
 
 
 def _unpadded(x: Tree) -> tuple[Tree, list[Layout], Mask]:
@@ -146,13 +154,20 @@ def _with_mask(part: Any, mask: Any) -> Any:
         return jnp.shape(leaf)[: mask.ndim] == mask.shape
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        if not (
+            any(map(has_steps, jax.tree.leaves(x))) and (part.independent == "steps" or _is_one_array(x))
+        ):
+            raise LayerError(
+                f'with independent="steps", it must give {part.name} one array with the axes {mask.shape}, '
+                f"and not {describe(x)}; otherwise {_YOUR_OWN}"
+            )
         given = jax.tree.map(lambda leaf: Layout(mask).outward(leaf) if has_steps(leaf) else leaf, x)
         y, cache = part.forward(weights, given, mode)
         outputs, nesting = jax.tree.flatten(y, is_leaf=is_padded)
         if not all(is_padded(each) and each.mask.shape == mask.shape for each in outputs):
             raise LayerError(
-                f'with independent="steps", its parts must keep the axes {mask.shape}, but {part.name} turns '
-                f"{describe(x)} into {describe(y)}; deal with Padded yourself, and say takes_padded=True"
+                f'with independent="steps", its parts must keep the axes {mask.shape}, but {part.name} '
+                f"turns {describe(x)} into {describe(y)}; otherwise {_YOUR_OWN}"
             )
         y = jax.tree.unflatten(nesting, [_filled(moved(o.values, o.mask, mask), mask) for o in outputs])
         return y, _PartCache(cache, ShapeTree.of(x), ShapeTree.of(y), [each.mask for each in outputs])

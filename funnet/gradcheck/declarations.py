@@ -1,13 +1,14 @@
-"""Whether what a layer states of itself is true: `independent`, `decode`, `products` and `routing`.
+"""Whether what a layer states of itself is true, which other features take on trust.
 
-Other features take these on trust. Each is tested against the layer's own forward and backward, which have
-been found right by then.
+Each declaration is tested against the layer's own forward and backward, which have been found right by then.
 """
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,9 @@ import numpy as np
 from funnet.core import Cache, Cursor, Layer, LayerError, Mode, PartKey, Tree, Weights
 from funnet.core.channels import opened
 from funnet.core.decoding import after_step, decode_pass, with_room
-from funnet.core.layer import own_independence, unwrapping
+from funnet.core.layer import own_independence, unwrapping, walk
 from funnet.core.part import round_trip
-from funnet.gradcheck.differences import flat
+from funnet.gradcheck.differences import flat, with_noise
 from funnet.gradcheck.report import Finding
 from funnet.gradcheck.subject import Subject
 from funnet.ops.products import showing
@@ -28,17 +29,23 @@ from funnet.transforms.per_example.separable import differ
 from funnet.utils.errors import quote
 from funnet.utils.gradients import is_float
 from funnet.utils.jit import jit_quickly
-from funnet.utils.padded import is_padded, without_masks
-from funnet.utils.trees import shapes_by_path, subtree
+from funnet.utils.padded import Padded, is_padded, without_masks
+from funnet.utils.trees import by_path, shapes_by_path, subtree
 from funnet.validation.inputs import is_array
 
 
 def declaration_findings(subject: Subject, rng: np.random.Generator) -> Iterator[Finding]:
     """A fault for each declaration that this call shows to be false."""
-    tests = {"independent": _independence, "decode": _decoding, "products": _products, "routing": _routing}
+    subject = copy.copy(subject)
+    subject.point = with_noise(subject.point, rng)  # A weight of zero could hide any of these faults.
+    tests = dict(
+        independent=_independence,
+        takes_padded=_padding,
+        decode=_decoding,
+        products=_products,
+        routing=_routing,
+    )
     for name, test in tests.items():
-        if getattr(subject.passes.layer, name) is None:
-            continue
         try:
             cause = test(subject, rng)
         except Exception as error:  # Whatever a user's function raises is a finding.
@@ -51,7 +58,11 @@ def _independence(subject: Subject, rng: np.random.Generator) -> str | None:
     """If some examples or steps change, the results of the others must stay. One alone must agree too."""
     stated, call = subject.passes.layer.independent, subject.call
     leaves = jax.tree.leaves(call.x)
-    if len({np.shape(leaf)[:1] for leaf in leaves}) != 1 or np.ndim(leaves[0]) < 1 + is_float(leaves[0]):
+    if (
+        stated is None
+        or len({np.shape(leaf)[:1] for leaf in leaves}) != 1
+        or np.ndim(leaves[0]) < 1 + is_float(leaves[0])
+    ):
         return None  # Nothing says which axis the examples are on.
     for axis, what in enumerate(
         ["example", "step"] if stated == "steps" and _has_steps(call.x) else ["example"]
@@ -102,6 +113,31 @@ def _is_same_alone(subject: Subject, axis: int) -> bool:
         return last(subject.passes.layer(weights, x, mode)), subject.passes.layer(weights, last(x), mode)
 
     return _agree(subject, *subject.run(jit_quickly(both), subject.point, {}))
+
+
+def _padding(subject: Subject, rng: np.random.Generator) -> str | None:
+    """A padded sequence must get what it gets alone."""
+    layer, x = subject.passes.layer, subject.call.x
+    is_stated = layer.independent and all(each.takes_padded for _, each in walk(layer))
+    if subject.call.mode.training or not (is_stated and is_padded(x) and np.ndim(x.mask) == 2):
+        return None
+
+    def both(number: int, weights: Weights, given: Padded, mode: Mode, dy: Tree) -> Tree:
+        alone = layer(weights, given.values[number, np.flatnonzero(x.mask[number])][None], mode)
+        return layer(weights, given, mode), alone
+
+    def own(number: int, y: Any) -> Any:
+        return np.asarray(y.values)[number, y.mask[number]] if is_padded(y) else np.asarray(y)[number]
+
+    for number in np.flatnonzero(x.mask.any(axis=1) & ~x.mask.all(axis=1))[:4].tolist():
+        try:
+            y, alone = subject.run(jit_quickly(partial(both, number)), subject.point, {})
+        except LayerError:  # The sequence alone may be shorter than a window.
+            continue
+        found = jax.tree.map(partial(own, number), jax.device_get(y), is_leaf=is_padded)
+        if not _agree(subject, jax.tree.map(partial(own, 0), alone), found):
+            return f"sequence {number} gets another output in the padded batch than on its own"
+    return None
 
 
 def _decoding(subject: Subject, rng: np.random.Generator) -> str | None:
@@ -183,22 +219,28 @@ def _products(subject: Subject, rng: np.random.Generator) -> str | None:
 
 
 def _routing(subject: Subject, rng: np.random.Generator) -> str | None:
-    """Each part must get the weights under its own key, or one block of them, and as often as is stated."""
+    """Each part must be called once, on the very weights under its own key, or on one block of them."""
     layer, call, counts = subject.passes.layer, subject.call, Counter[PartKey]()
-    if layer.rebuild is None or layer.routing == "shared":
+    if (rebuild := layer.rebuild) is None or layer.routing in (None, "shared"):
         return None
 
-    def forward(key: PartKey, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        own = shapes_by_path(subtree(call.weights, str(key)))
-        is_own = shapes_by_path(weights) == {
-            at: shape[layer.routing == "stacked" :] for at, shape in own.items()
-        }
+    def forward(whole: Weights, key: PartKey, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        own, given = by_path(subtree(whole, str(key))), by_path(weights)
+        is_own = own.keys() == given.keys() and all(
+            given[at] is own[at] if layer.routing == "once" else given[at].shape == own[at].shape[1:]
+            for at in own
+        )
         counts[key] += 1 if is_own else 2
         return layer[key].forward(weights, x, mode)
 
-    parts = {key: part.replace(forward=partial(forward, key)) for key, part in layer.parts.items()}
-    jax.eval_shape(layer.rebuild(parts), call.weights, call.x, call.mode)
-    if wrong := [key for key in parts if counts[key] != 1]:
+    def run(weights: Weights, x: Tree, mode: Mode) -> Tree:
+        parts = {
+            key: part.replace(forward=partial(forward, weights, key)) for key, part in layer.parts.items()
+        }
+        return rebuild(parts)(weights, x, mode)
+
+    jax.eval_shape(run, call.weights, call.x, call.mode)
+    if wrong := [key for key in layer.parts if counts[key] != 1]:
         return f'its part {wrong[0]!r} is not called as routing="{layer.routing}" says, on its own weights'
     return None
 

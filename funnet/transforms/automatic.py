@@ -39,7 +39,7 @@ def automatic(net: Layer) -> Layer:
     """
     located = locating(net)
     fields: dict[str, Any] = dict(independent=net.independent, takes_padded=True)
-    decode = partial(Part(net).decode, is_last=True)
+    decode = None if net.independent == "steps" else partial(Part(net).decode, is_last=True)
     twin = _differentiated(located.init, partial(run_plain, located), "automatic", decode=decode, **fields)
     return set_fields(twin, wrapping=Wrapping(net, automatic, "automatic"))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core import Cursor, Layer, LayerError, Tree, Weights, describe
-from funnet.core.decoding import after_step, decode_pass, with_room
+from funnet.core.decoding import CANNOT, after_step, decode_pass, with_room
 from funnet.core.layer import require_layer
 from funnet.core.mode import require_key
 from funnet.core.part import locating, output_like
@@ -158,6 +158,8 @@ def _decode(
         """The logits after these ids, and what the layers keep of them."""
         positions = column + jnp.arange(ids.shape[1], dtype=jnp.int32)[None] - first[:, None]
         y, new = decode_pass(net, weights, ids, state, Cursor(positions, column, _only_last=rank == 3))
+        if y.ndim != rank:
+            raise LayerError(f"{CANNOT}: some decode drops or adds an axis, so the logits are {describe(y)}")
         return y[:, -1] if rank == 3 else y, new
 
     def has_stopped(progress: _Progress) -> jax.Array:

@@ -90,6 +90,7 @@ def rule(plan_for: Callable[..., Plan]) -> Rule:
         changes: dict[str, Any] = dict(products=layer.products and products, takes_padded=True)
         return wrap(layer, around_forward, around_backward, **changes)
 
+    unpadding.__name__, unpadding.__doc__ = plan_for.__name__, plan_for.__doc__
     return unpadding
 
 
@@ -117,13 +118,16 @@ def stepwise(layer: Layer) -> Layer:
 
 @rule
 def with_mask(mask: Mask, *state: Mask) -> Plan:
-    """For a formula that leaves out or steps over the padding by itself. Its forward takes `mask=`."""
+    """For a formula that leaves out or steps over the padding by itself, wherever that is.
+
+    Its forward takes `mask=`, and finds zeros in the padding, which may lie between real steps.
+    """
     return Plan([Layout(mask), *(Layout() for _ in state)], Layout(mask), masks={"mask": mask})
 
 
 @rule
 def from_the_first_step(mask: jax.Array) -> Plan:
-    """For a formula that counts from the first step. It finds the real steps at the front."""
+    """For a causal formula, such as a recurrence. It finds the real steps at the front, and needs no mask."""
     steps = Layout(mask, at_the_front(mask))
     return Plan([steps], steps)
 

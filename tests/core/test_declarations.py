@@ -7,7 +7,7 @@ import pytest
 
 import funnet as fn
 from funnet.transforms.per_example.separable import _require_apart
-from support import KEY, arguments, assert_same, by_autodiff, by_hand, skip, stack
+from support import KEY, arguments, assert_same, by_autodiff, by_hand, scale, skip, stack
 from table import CASES
 
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
@@ -81,6 +81,39 @@ def test_a_combinator_that_routes_may_have_weights_of_its_own(float64):
     assert_same(found.squares, jax.tree.map(lambda grads: (grads**2).mean(0), each))
 
 
+def test_a_stepwise_combinator_never_guesses_which_mask_a_part_needs():
+    def crossing(part):
+        def forward(weights, x, mode):
+            y, cache = part.forward(weights, x, mode)
+            return x[0] + y, cache
+
+        fields = dict(parts={"": part}, rebuild=lambda parts: crossing(parts[""]), independent="steps")
+        return fn.Layer(part.init, forward, part.backward, **fields)
+
+    layer, x = crossing(fn.attention(2)), fn.Padded(X, MASK)
+    for memory in X, fn.Padded(X, MASK[::-1]):
+        with pytest.raises(fn.LayerError, match="takes_padded=True"):
+            layer(layer.init(KEY, (x, memory)), (x, memory))
+
+
+def test_mistakes_about_padding_and_steps_are_named():
+    with pytest.raises(fn.LayerError, match=r'layer 1 \(scale\): .*independent="steps"'):
+        (fn.dense(2) >> scale()).init(KEY, fn.Padded(X, MASK))
+    with pytest.raises(ValueError, match="has a decode, so its steps are not independent"):
+        own(jnp.sin, independent="steps", decode=running_sum)
+    growing = own(jnp.sin, decode=lambda w, x, old, at: (x, x if old is None else jnp.hstack([old, x])))
+    net = fn.embedding(11, 4) >> growing
+    with pytest.raises(fn.LayerError, match=r"layer 1 \(own\): .*fn.Appended"):
+        fn.generate(net, net.init(KEY, MASK.astype(int)), [[1]], steps=2)
+
+
+def test_a_new_backward_of_independent_steps_gets_plain_arrays_too():
+    bare = fn.Layer(lambda key, x: (), lambda w, x, mode: (x**2, x), print, independent="steps")
+    layer = bare.replace(backward=lambda w, x, dy: (2 * x * dy, ()), independent="steps")
+    _, dx, _ = by_hand(layer, TRAINING)((), fn.Padded(X, MASK), fn.Padded(X, None))
+    assert_same(dx.values, np.where(MASK[..., None], 2 * X * X, 0), 1e-6)
+
+
 def running_sum(weights, x, total, at):
     y = jnp.where(at.mask[..., None], x, 0).cumsum(axis=1) + (0 if total is None else total)
     return y * weights[None, None], y[:, -1:]
@@ -121,7 +154,29 @@ def twice(layer):
     )
 
 
+def plus_running_sum(layer):
+    def forward(weights, x, mode):
+        y, cache = layer.forward(weights, x, mode)
+        return y + cumulative(x), cache
+
+    def backward(weights, cache, dy):
+        dx, grads = layer.backward(weights, cache, dy)
+        return dx + jax.lax.cumsum(dy, axis=1, reverse=True), grads
+
+    fields = dict(parts={"": layer}, rebuild=lambda parts: plus_running_sum(parts[""]), independent="steps")
+    return fn.Layer(layer.init, forward, backward, **fields)
+
+
+def squashing_weights(layer):
+    lifted = fn.lift(lambda w, x, mode: layer(jax.tree.map(jnp.tanh, w), x, mode), layer.init)
+    return fn.Layer(*lifted, parts={"": layer}, rebuild=lambda p: squashing_weights(p[""]), routing="once")
+
+
+SHIFT = fn.lift(lambda w, x, mode: x + w * jnp.roll(x, 1, axis=1), lambda key, x: jnp.zeros(()))
 FALSE = {
+    "of one step depend": SHIFT.replace(independent="steps"),
+    "give other outputs": plus_running_sum(fn.gru(4)),
+    "on its own weights": squashing_weights(fn.dense(4)),
     "one example depend": own(lambda x: x - x.mean(axis=0, keepdims=True), independent="examples"),
     "one step depend": own(cumulative, independent="steps"),
     "last step gives another": own(lambda x: x / x.shape[1], independent="steps"),
@@ -141,6 +196,18 @@ FALSE = {
 def test_check_finds_a_false_declaration_and_blames_no_other_layer(cause):
     [fault] = fn.check(fn.connect(first=fn.tanh(), culprit=FALSE[cause]), X).faults
     assert (fault.path, fault.kind) == ("culprit", "declaration") and cause in fault.cause
+
+
+@pytest.mark.slow
+def test_check_finds_a_formula_that_counts_the_padding():
+    def decay(weights, x, mode, mask=None):
+        return lifted.forward(weights, x, mode)
+
+    lifted = fn.lift(lambda x: x + jnp.pad(x, [(0, 0), (1, 0), (0, 0)])[:, :-1])
+    bare, x = fn.Layer(lifted.init, decay, lifted.backward, independent="examples"), fn.Padded(X, MASK)
+    [fault] = fn.check(fn.guarded(bare, padding=fn.validation.with_mask), x).faults
+    assert fault.where == "takes_padded"
+    assert fn.check(fn.guarded(bare, padding=fn.validation.from_the_first_step), x).ok
 
 
 def by_expert(x):
