@@ -1,6 +1,5 @@
 """`statistics` and `clip_examples`, against each example's gradient by autodiff."""
 
-import functools
 import os
 
 import jax
@@ -374,22 +373,12 @@ EXTREMES = {
 }
 
 
-@functools.cache
-def jitted_by_vmap(net):
-    return jax.jit(lambda *args: by_vmap(net, *args, TRAINING))
-
-
-@functools.cache
-def jitted_norms_and_clipped(net, limit):
-    measure, clip = fn.statistics(net, SQUARES), fn.backprop(net, SQUARES, clip_examples=limit)
-    return jax.jit(lambda *args: (measure(*args).norms, clip(*args).grads))
-
-
 def in_float64(net, weights, x, target, limit):
     """Each example's norm and the clipped mean, from gradients whose squares are all in range."""
     with jax.enable_x64():
         weights, x, target = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (weights, x, target))
-        each = jax.device_get(jitted_by_vmap(net)(weights, x, target))
+        each = jax.jit(lambda *args: by_vmap(net, *args, TRAINING))(weights, x, target)
+        each = jax.tree.map(np.asarray, each)
     norms = np.sqrt(sum((grad**2).reshape(len(x), -1).sum(1) for grad in jax.tree.leaves(each)))
     scales = limit / np.maximum(norms, limit)
     return norms, jax.tree.map(lambda grad: np.tensordot(scales, grad, 1) / len(x), each)
@@ -397,7 +386,13 @@ def in_float64(net, weights, x, target, limit):
 
 def assert_extreme(net, weights, x, target, limit, tolerance=1e-4):
     norms, clipped = in_float64(net, weights, x, target, limit)
-    found, cut = jitted_norms_and_clipped(net, limit)(weights, x, target, TRAINING)
+
+    def run(*args):
+        return fn.statistics(net, SQUARES)(*args).norms, fn.backprop(net, SQUARES, clip_examples=limit)(
+            *args
+        ).grads
+
+    found, cut = jax.jit(run)(weights, x, target, TRAINING)
     np.testing.assert_allclose(found, norms, tolerance)
     for ours, theirs in zip(jax.tree.leaves(cut), jax.tree.leaves(clipped), strict=True):
         np.testing.assert_allclose(np.float64(ours), theirs, 0, tolerance * min(limit, norms.max()))
@@ -413,12 +408,14 @@ def test_an_example_whose_square_overflows_is_clipped_to_the_limit(size, feature
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXTREMES)
-def test_huge_and_tiny_examples_have_their_norms_and_are_clipped(name):
+@pytest.mark.parametrize(
+    ("sizes", "limit"), [([1e18, 1e12, 1], 1), ([1e-12, 1e-14, 0], 1e-27), ([1e6, 1, 1], 1e-28)]
+)
+def test_huge_and_tiny_examples_have_their_norms_and_are_clipped(name, sizes, limit):
     net, draw = EXTREMES[name]
     weights, x, dy = arguments(net, draw)
     weights = jax.tree.map(lambda weight: weight * (weight.ndim > 1), weights)
-    for sizes, limit in ([1e18, 1e12, 1], 1), ([1e-12, 1e-14, 0], 1e-27), ([1e6, 1, 1], 1e-28):
-        assert_extreme(net, weights, (np.asarray(x).T * np.float32(sizes)).T, 0 * dy, limit)
+    assert_extreme(net, weights, (np.asarray(x).T * np.float32(sizes)).T, 0 * dy, limit)
 
 
 @pytest.mark.slow
