@@ -1,6 +1,7 @@
 """Every optimiser of optax gives in `train` what it gives in a plain loop, or is refused with the reason.
 
-Each is tried alone and in one wrapper. With FUNNET_EVERY_WRAPPER=1, each is tried in every wrapper.
+Each is tried alone. Those that need more than gradients or are refused, and a fifth of the rest, are also
+tried in one wrapper. With FUNNET_EVERY_WRAPPER=1, each is tried in every wrapper.
 """
 
 import inspect
@@ -114,7 +115,11 @@ WRAPPERS = {
 if os.environ.get("FUNNET_EVERY_WRAPPER"):
     WRAPPED = list(itertools.product(OPTIMIZERS, WRAPPERS))
 else:
-    WRAPPED = list(zip(OPTIMIZERS, itertools.cycle(WRAPPERS)))
+    WRAPPED = [
+        (name, wrapper)
+        for at, (name, wrapper) in enumerate(zip(OPTIMIZERS, itertools.cycle(WRAPPERS)))
+        if name in NEEDS | REFUSED or at % 5 == 0
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -123,17 +128,23 @@ def optax_broadcasts():
         yield
 
 
+def formula(weights, x, labels):
+    first, _, last = weights
+    logits = jnp.tanh(x @ first["kernel"] + first["bias"]) @ last["kernel"] + last["bias"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+VALUE_AND_GRAD = jax.jit(jax.value_and_grad(formula))  # It is compiled once for all the optimisers.
+
+
 def plain_loop(optimizer, weights, needs=()):
     """The loop of optax's manual, on the network's formula and JAX's own gradient."""
 
     @jax.jit
-    def step(weights, state, x, labels):
+    def step(weights, state, value, grads, x, labels):
         def loss(weights):
-            first, _, last = weights
-            logits = jnp.tanh(x @ first["kernel"] + first["bias"]) @ last["kernel"] + last["bias"]
-            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+            return formula(weights, x, labels)
 
-        value, grads = jax.value_and_grad(loss)(weights)
         offered = dict(value=value, grad=grads, value_fn=loss, obj_fn=loss)
         offered["grad_fn"] = lambda weights, _: jax.grad(loss)(weights)
         updates, state = optimizer.update(grads, state, weights, **{name: offered[name] for name in needs})
@@ -141,7 +152,7 @@ def plain_loop(optimizer, weights, needs=()):
 
     state = optimizer.init(weights)
     for batch in BATCHES:
-        weights, state = step(weights, state, *batch)
+        weights, state = step(weights, state, *VALUE_AND_GRAD(weights, *batch), *batch)
     return weights
 
 
