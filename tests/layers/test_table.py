@@ -168,8 +168,10 @@ def test_plain_definition_is_the_oracle(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CODE_PATHS)
 def test_narrow_floats_keep_their_dtypes_and_stay_close(name):
-    for dtype, weight_dtype in ("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "float32"):
-        assert_close_in(CASES[name], dtype, weight_dtype)
+    assert_close_in(CASES[name], "float32", "float32")
+    assert_close_in(CASES[name], "bfloat16", "bfloat16")
+    if jax.tree.leaves(drawn(CASES[name])[0]):  # Without weights, it would be the same call again.
+        assert_close_in(CASES[name], "bfloat16", "float32")
 
 
 def assert_close_in(case, dtype, weight_dtype):
