@@ -28,12 +28,12 @@ SHOWS = {
 }
 BRIEFLY = {
     "ionosphere": "--epochs 20",
-    "sentiment": "--epochs 3",
+    "sentiment": "--epochs 2",
     "shakespeare": "--steps 60",
     "siamese": "--epochs 1",
     "unet": "--epochs 1",
     "vae": "--epochs 2",
-    "vit": "--epochs 4",
+    "vit": "--epochs 2",
 }
 DATA = {"ionosphere": "ionosphere", "sentiment": "sentiment", "shakespeare": "tinyshakespeare"}
 
