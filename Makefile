@@ -39,7 +39,7 @@ test-sanitized: $(VENV)/.test $(VENV)/.sanitized
 	$(BIN)/cmake --build $(VENV)/sanitized
 	FUNNET_TEST_BUILD=$(abspath $(VENV))/sanitized ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest --capture=sys -m 'not slow' tests/ops/test_kernels.py $(ARGS)
+		$(BIN)/pytest --capture=sys -k 'gives_what_its_definition or not slow' tests/ops/test_kernels.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/clang-format --dry-run --Werror csrc/*.cc csrc/*.h

@@ -107,6 +107,7 @@ def test_adapters_get_the_gradient_of_the_merged_kernels(weights):
     assert fn.generate(tuned, both, ROWS, steps=4).tolist() == [greedy(merged(adapters), r) for r in ROWS]
 
 
+@pytest.mark.slow
 def test_taps_come_out_of_the_combinator_and_off_it(weights):
     watched = fn.tap(NET, lambda w, seen, dy: dy.values.sum(axis=1), path="block")
     watched = fn.tap(watched, lambda w, seen, dy: seen.x.values[MASK], name="gated_recurrence")

@@ -59,6 +59,7 @@ STATEFUL = {
 
 
 @pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.slow
 def test_running_statistics_stay_right(name):
     net, expected = STATEFUL[name]
     for twin in net, fn.automatic(net):

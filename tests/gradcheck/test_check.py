@@ -197,6 +197,7 @@ def step(sign):
     return fn.activation(lambda x: (x > 0).astype(x.dtype), slope, name="step").replace(plain=plain)
 
 
+@pytest.mark.slow
 def test_a_surrogate_slope_is_held_to_the_plain_definition():
     def around(layer):
         return fn.dense(6) >> fn.wire(lambda x, f: x * f(x), f=layer) >> fn.dense(2)

@@ -32,6 +32,7 @@ SPOILT = {
 
 
 @pytest.mark.parametrize("name", SPOILT)
+@pytest.mark.slow
 def test_a_bug_in_one_dtype_is_a_fault_of_its_layer_alone(name):
     dtype, layer, spoil, kind = SPOILT[name]
     [fault] = fn.check(fn.connect(body=only_in(dtype, layer, spoil)), X.astype(jnp.dtype(dtype))).faults

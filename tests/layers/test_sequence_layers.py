@@ -175,6 +175,7 @@ def test_attention_drops_each_probability_on_its_own(rewrite):
         layer(weights, x, fn.Mode(training=True))
 
 
+@pytest.mark.slow
 def test_attention_memory_is_linear_in_length():
     def scratch(layer, time):
         x = jax.ShapeDtypeStruct((1, time, 16), jnp.float32)

@@ -91,7 +91,9 @@ class Watched:
         return True
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(at, marks=[pytest.mark.slow] * (at in VARIATIONS)) for at in CASES]
+)
 def test_backward_is_the_vjp(name):
     case, mode = CASES[name], fn.Mode(flag := Watched(), MODES["training"].key)
     assert_same(jitted_apart(case, mode), jax.jit(by_autodiff(case.oracle, mode))(*drawn(case)))

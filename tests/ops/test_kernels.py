@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from funnet.ops.window import Window
 from kernel_cases import CASES, Draw
 from support import ROOT
 
+USUAL = "avx2" if platform.machine() == "x86_64" else "portable"
 SEEDS = int(os.environ.get("FUNNET_SEEDS", 12))
 SOURCES = ROOT / "csrc"
 
@@ -99,7 +101,10 @@ def test_clang_takes_the_source_too():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("instruction_set", library.INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    "instruction_set",
+    [pytest.param(at, marks=[pytest.mark.slow] * (at != USUAL)) for at in library.INSTRUCTION_SETS],
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_gives_what_its_definition_does(name, instruction_set, kernels, monkeypatch):
     monkeypatch.setenv("FUNNET_NATIVE", instruction_set)

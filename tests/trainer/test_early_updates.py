@@ -118,6 +118,7 @@ def test_state_dropout_penalties_and_shared_or_frozen_stacks(options):
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.adamw(0.1)], ids=["sgd", "adamw"])
 @pytest.mark.parametrize("form", ["repeat on XLA", "repeat", "connect"])
+@pytest.mark.slow
 def test_the_gradients_are_never_all_there(form, optimizer):
     block, x = fn.dense(128) >> fn.tanh(), jnp.ones((1, 4, 128))
     net = fn.connect(*[block] * 24) if form == "connect" else fn.repeat(block, 24)

@@ -65,6 +65,7 @@ def own_handler():
     signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.slow
 def test_steps_in_place_give_the_same_run_and_use_up_nothing_of_the_user_s(monkeypatch):
     options = dict(every=5, average=0.9, keep_best=lambda entry: entry.steps == 10)
     copied, seen, weights = train(**options), [], NET.init(KEY, X)
@@ -128,6 +129,7 @@ def test_a_nan_finds_the_run_before_it(either_way, tmp_path, fault):
     assert steps_in(tmp_path) == [12]
 
 
+@pytest.mark.slow
 def test_the_optimiser_may_skip_a_nan(either_way, capsys):
     optimizer, lines = optax.apply_if_finite(ADAM, 2), []
     options = dict(optimizer=optimizer, steps=None, epochs=1)

@@ -264,6 +264,7 @@ def test_a_layer_that_cannot_go_step_by_step_is_refused_by_path(reason):
 
 
 @pytest.mark.parametrize("width", [37, 41, 37 * 41, 1009])
+@pytest.mark.slow
 def test_no_width_is_taken_for_the_steps(width):
     net = language(fn.dense(width), fn.lift(lambda x: x - x.mean(-1, keepdims=True)))
     found = fn.generate(net, weights := weights_of(net), PROMPTS, steps=3).tolist()
@@ -313,6 +314,7 @@ def test_bad_arguments_are_named(message, ids, options):
 
 @pytest.mark.parametrize("way", [{}, dict(top_k=3), dict(top_p=0.9)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_extreme_temperatures_and_logits_give_the_limit(way, dtype):
     def drawn(logits, temperature):
         weights, ids = {"table": jnp.tile(jnp.array(logits, dtype), (5, 1))}, np.zeros((50, 1), int)

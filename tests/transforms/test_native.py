@@ -43,7 +43,7 @@ NETWORKS = {
     ),
     "pool that overlaps": (fn.conv2d(3, 2) >> fn.relu() >> fn.max_pool2d(3, 2, 1), normal(2, 7, 8, 2)),
     "norm before a branch": (
-        fn.batch_norm() >> fn.relu() >> fn.residual(BLOCK) >> fn.batch_norm() >> fn.batch_norm(),
+        fn.batch_norm() >> fn.relu() >> fn.residual(BLOCK) >> fn.batch_norm(bias=False) >> fn.batch_norm(),
         normal(3, 4, 5, 9),
     ),
     "stacked and frozen": (

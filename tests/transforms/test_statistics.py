@@ -330,6 +330,7 @@ def test_the_batch_must_stay_first_outside_a_wire(steps):
         jax.eval_shape(fn.statistics(net, SQUARES), *arguments(net, normal(4, steps, 3)), TRAINING)
 
 
+@pytest.mark.slow
 def test_a_rule_with_terms_that_do_not_depend_on_dy(float64):
     def hebbian(weights, seen, dy):
         return seen.backward(weights, dy)[0], {"kernel": weights["kernel"] - seen.x.T @ seen.y / len(dy)}

@@ -144,6 +144,7 @@ def test_layers_that_are_all_kept_lose_the_least_recently_used_code(monkeypatch,
     assert ("".join(traced), programs()) == ("abcb", before + 2)
 
 
+@pytest.mark.slow
 def test_a_search_over_widths_keeps_code_for_only_the_latest(monkeypatch, programs):
     monkeypatch.setattr(compiling, "MOST_PROGRAMS", 2)
     counts = []
