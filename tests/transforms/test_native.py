@@ -169,6 +169,8 @@ def test_nan_reaches_the_same_places(name):
 @pytest.mark.parametrize("name", ["conv, relu, pool", "norm before a branch", "sequences"])
 def test_backward_uses_the_weights_that_it_is_given(name):
     net, draw = NETWORKS[name]
+    if "norm" in name:  # Just before a norm, a gradient is what is left of large terms that cancel.
+        net = net[0] >> net[1] >> net[2] >> fn.tanh() >> net[3] >> fn.tanh() >> net[4]
     (weights, x, dy), others = arguments(net, draw, gain=0.5), arguments(net, draw, seed=1, gain=0.5)[0]
 
     def run(net):
