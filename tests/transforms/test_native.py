@@ -43,7 +43,7 @@ NETWORKS = {
     ),
     "pool that overlaps": (fn.conv2d(3, 2) >> fn.relu() >> fn.max_pool2d(3, 2, 1), normal(2, 7, 8, 2)),
     "norm before a branch": (
-        fn.batch_norm() >> fn.relu() >> fn.residual(BLOCK) >> fn.batch_norm(bias=False) >> fn.batch_norm(),
+        fn.batch_norm() >> fn.relu() >> fn.residual(BLOCK) >> fn.batch_norm() >> fn.batch_norm(),
         normal(3, 4, 5, 9),
     ),
     "stacked and frozen": (
@@ -173,12 +173,14 @@ def test_backward_uses_the_weights_that_it_is_given(name):
         net = net[0] >> net[1] >> net[2] >> fn.tanh() >> net[3] >> fn.tanh() >> net[4]
     (weights, x, dy), others = arguments(net, draw, gain=0.5), arguments(net, draw, seed=1, gain=0.5)[0]
 
-    def run(net):
-        return jax.jit(lambda w, others: net.backward(others, net.forward(w, x, TRAINING)[1], dy))(
-            weights, others
+    def run(net, *args):
+        return jax.jit(lambda w, others, x, dy: net.backward(others, net.forward(w, x, TRAINING)[1], dy))(
+            *args
         )
 
-    assert_close(run(fn.native(net)), run(net))
+    with jax.enable_x64(True):  # In float32, XLA's long sums round more than the kernels' do.
+        exact = jax.tree.map(np.float32, run(net, *jax.tree.map(np.float64, (weights, others, x, dy))))
+    assert_close(run(fn.native(net), weights, others, x, dy), exact)
 
 
 def test_neighbours_are_fused_and_the_first_input_gradient_is_dropped():
