@@ -1,9 +1,9 @@
 """What a checkpoint records of each argument of `train`, by which to know it again in another process.
 
-Each has a digest, which any change alters, but so may other software or another machine. So each also has a
-rough description, which survives those.
+Each record has a digest, which any change alters, but so may other software or another machine. So each also
+has a rough description, which survives those.
 
-A part may have these entries:
+A record may have these entries:
 
 - `facts`: plain values by name, such as a batch size or the settings of each layer
 - `digest`, with `sketches` or `numbers`: the fingerprint of its arrays, or of the program that it traces to

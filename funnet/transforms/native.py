@@ -1,8 +1,10 @@
 """`native`: a network whose operations run on the C++ kernels, where neighbours may be fused into one.
 
+A fused chain has the parts, paths, weights and keys of `connect`.
+
 A batch norm's output is cheap to make again from its cache, so the layer after it need not keep it.
 
-The backward pass goes by the cache, and not by the parts. So a copy whose parts are wrapped, as when an
+Its backward pass goes by the cache, and not by the parts. So a copy whose parts are wrapped, as when an
 error is being located, can still go back from a fused forward pass.
 """
 

@@ -1,8 +1,7 @@
 """Whether a loss or a score suits a network's output, from the bounds that its traced values keep to.
 
-Nothing runs, and each answer is remembered. Code that cannot be traced is given the benefit of the doubt.
-
-They tell probabilities from logits, whichever layer, wrapper or lifted function has made them.
+The bounds tell probabilities from logits, whichever layer, wrapper or lifted function has made them. Nothing
+runs, and each answer is remembered. Code that cannot be traced is given the benefit of the doubt.
 """
 
 import itertools
