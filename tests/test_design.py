@@ -91,6 +91,7 @@ def test_only_the_public_api_of_jax_is_imported():
     assert [name for name in names if "._" in name or name.startswith("jax.interpreters")] == []
 
 
+@pytest.mark.slow
 def test_importing_funnet_loads_no_library_that_jax_and_optax_do_not():
     script = (
         "import sys, jax, optax; before = set(sys.modules); import funnet; "

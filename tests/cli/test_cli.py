@@ -92,6 +92,7 @@ def test_a_run_of_one_step(tmp_path, capsys):
         ("train --data letters", "test labels of letters, the label 25 is out of range"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_one_line_before_any_training(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FUNNET_DATA", raising=False)

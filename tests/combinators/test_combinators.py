@@ -152,6 +152,7 @@ def test_a_stack_s_program_does_not_grow_with_depth(stack):
     assert len({len(lowered(stack(n)).as_text().splitlines()) for n in (3, 300)}) == 1
 
 
+@pytest.mark.slow
 def test_a_reversible_stack_s_memory_is_flat_in_depth():
     shallow, deep = (scratch(fn.reversible(block(32), block(32), n)) for n in (4, 64))
     assert deep < 1.1 * shallow

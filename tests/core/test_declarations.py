@@ -44,6 +44,7 @@ def test_independent_steps_take_padding_that_is_outside_their_domain(float64):
     assert not y.values[~mask].any() and not dx.values[~mask].any()
 
 
+@pytest.mark.slow
 def test_a_stepwise_combinator_hands_the_mask_to_its_parts(float64):
     x = fn.Padded(np.float64(X), MASK)
     mine, built_in = skip(fn.gru(4)).replace(independent="steps"), fn.residual(fn.gru(4))

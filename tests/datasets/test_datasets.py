@@ -176,6 +176,7 @@ def test_torchvisions_and_kaggles_folders_are_read(tmp_path):
 
 
 @pytest.mark.parametrize("header", ["", ",".join(["label", *(f"pixel{i}" for i in range(784))])])
+@pytest.mark.slow
 def test_csv_files_are_read(tmp_path, header):
     def write(name, x, labels):
         rows = np.column_stack([labels, np.rint(x.reshape(-1, 784) * 255)])

@@ -50,6 +50,7 @@ def test_the_paper_cnn_passes():
     assert repr(report) == "No fault in 10 layers."
 
 
+@pytest.mark.slow
 def test_a_combinator_is_named_when_its_parts_are_right():
     [fault] = fn.check(fn.tanh() >> misrouted(skip(fn.dense(6)), lambda dx, dy: dx - dy), X).faults
     assert (fault.path, fault.name, fault.where, fault.kind) == ("1", "misrouted", "dx", "sum")
@@ -106,16 +107,19 @@ def test_a_nan_from_autodiff_alone_is_a_fault():
     assert (fault.kind, fault.found, np.isnan(fault.expected)) == ("nan", 0, True)
 
 
+@pytest.mark.slow
 def test_an_overflow_that_float64_would_hide():
     naive = fn.activation(lambda x: jnp.log1p(jnp.exp(x)), jax.nn.sigmoid, name="softplus")
     assert blamed(naive >> fn.dense(2), X + 100) == {("0", "softplus", "nan")}
 
 
+@pytest.mark.slow
 def test_a_mask_of_minus_infinity_is_no_fault():
     mask = fn.lift(lambda x: jnp.where(jnp.arange(6)[None] < 4, x, -jnp.inf))
     assert blamed(mask >> fn.softmax()) == set()
 
 
+@pytest.mark.slow
 def test_another_side_of_a_tie_is_noted_and_passes():
     report = fn.check(
         fn.connect(mutants.pool("last tie wins"), fn.flatten()), np.zeros((2, 4, 4, 1), np.float32)
@@ -208,6 +212,7 @@ def test_a_surrogate_slope_is_held_to_the_plain_definition():
     assert blamed(around(step(-1))) == {("1/f", "step", "sign")}
 
 
+@pytest.mark.slow
 def test_a_stopped_gradient_is_a_note_unless_the_layer_says_so():
     def notes(layer):
         report = fn.check(fn.dense(6) >> fn.residual(layer), X)
@@ -285,6 +290,7 @@ def test_jaxs_settings_and_the_callers_arrays_stay_as_they_were():
     np.testing.assert_array_equal(x, X)
 
 
+@pytest.mark.slow
 def test_with_float64_enabled_and_only_a_shape(float64):
     assert blamed(fn.dense(3) >> FLIPPED, jax.ShapeDtypeStruct((2, 4), jnp.float64)) == {
         ("1", "flipped", "sign")

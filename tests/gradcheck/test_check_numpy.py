@@ -351,6 +351,7 @@ def test_a_remembered_random_mask_is_outside_the_cache():
     assert [note.kind for note in check(layer, ROWS).notes] == ["outside", "numpy"]
 
 
+@pytest.mark.slow
 def test_a_remembered_shape_is_a_fault_if_the_uses_differ_in_shape():
     layer = remembering(lambda x: np.asarray(x).sum(-1), lambda x, dy: dy[..., None] * np.ones(x.shape))
     assert blamed(layer >> layer, STEPS) == [("0", "cache", "cache"), ("1", "cache", "cache")]

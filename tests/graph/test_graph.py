@@ -231,6 +231,7 @@ def softplus(x, scale):
     return scale * jax.nn.softplus(x)
 
 
+@pytest.mark.slow
 def test_a_primitive_is_a_function_an_operator_and_a_layer():
     assert (softplus.__name__, softplus.__doc__, softplus.name) == ("softplus", "A smooth ReLU.", "softplus")
     assert softplus(0, 2) == pytest.approx(2 * math.log(2))

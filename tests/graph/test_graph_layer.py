@@ -90,6 +90,7 @@ def test_a_mismatch_names_the_path():
         graph.trace(lambda x: x[0] * x[1], X[0]).layer().init(KEY, X)
 
 
+@pytest.mark.slow
 def test_whole_powers_of_negative_numbers_make_no_nan():
     layer = graph.trace(lambda x: x**2.0 + x ** np.arange(3), X).layer()
     fn.check(layer, X).assert_ok()

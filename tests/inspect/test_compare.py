@@ -37,6 +37,7 @@ def test_a_wrong_gradient_shows_in_its_row_and_the_whole():
     )
 
 
+@pytest.mark.slow
 def test_autodiff_gets_the_plain_definition_and_weights_are_not_counted():
     _, pool, _, dense = fn.compare(fn.max_pool2d(2) >> fn.flatten() >> fn.dense(5), IMAGES, rounds=1).rows
     # By hand a pool keeps one byte an output. Autodiff of reduce_window keeps the input.

@@ -82,6 +82,7 @@ def test_ctrl_c_keeps_the_work_done(tmp_path, interrupt, data, step):
     assert_same_run(train(data, checkpoints=tmp_path), whole)
 
 
+@pytest.mark.slow
 def test_an_error_in_a_callback_keeps_the_epoch(tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(checkpoints=tmp_path, callback=lambda run: 1 / 0)
@@ -161,6 +162,7 @@ def test_weights_that_a_callback_saves_in_the_folder_are_left_alone(tmp_path):
     assert steps_in(tmp_path) == [6, 12, 18, 18, 24]
 
 
+@pytest.mark.slow
 def test_short_epochs_write_no_more_than_in_proportion_to_their_number(tmp_path, monkeypatch):
     written, write = [], checkpoints.write_checkpoint
 
@@ -227,6 +229,7 @@ def test_a_full_disk_costs_neither_the_run_nor_the_earlier_checkpoints(tmp_path)
     assert_same_run(train(epochs=4, checkpoints=tmp_path), train(epochs=4))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_during_a_write_leaves_no_part_of_it(tmp_path):
     resource, net = pytest.importorskip("resource"), fn.flatten() >> fn.dense(2000) >> fn.dense(3)
     run = train(net=net, epochs=1, checkpoints=tmp_path, optimizer=(sgd := optax.sgd(0.01)))

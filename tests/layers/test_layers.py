@@ -106,6 +106,7 @@ def test_long_bfloat16_sums_do_not_stall(layer, either_path):
     assert passes(layer, x, layer.init(KEY, x))[2] == {"kernel": [4096], "bias": [4096]}
 
 
+@pytest.mark.slow
 def test_numpy_inputs_weights_and_gradients_are_taken():
     net, x = fn.conv2d(2, 2) >> fn.max_pool2d(2) >> fn.tanh() >> fn.dense(1), np.ones((1, 3, 3, 1))
     weights = net.init(KEY, x)

@@ -77,6 +77,7 @@ def test_the_two_gelus_differ():
     np.testing.assert_allclose(slopes, [-0.086099, -0.085232], atol=2e-6)
 
 
+@pytest.mark.slow
 def test_variance_does_not_cancel():
     x = jnp.array([10000, 10000.5, 10001, 10001.5])
     normal = np.array([-0.75, -0.25, 0.25, 0.75]) / np.sqrt(0.3125 + 1e-5)

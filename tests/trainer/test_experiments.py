@@ -185,6 +185,7 @@ def test_only_an_argument_s_name_allows_a_change():
             train(allow_changes=wrong)
 
 
+@pytest.mark.slow
 def test_a_call_that_is_made_anew_and_computes_the_same_carries_on(tmp_path):
     def talking(x):
         jax.debug.callback(lambda total: None, 7 * x.sum())
@@ -246,6 +247,7 @@ def test_a_run_goes_on_without_the_callback_that_stopped_it(tmp_path):
     assert_same_run(train(epochs=3, checkpoints=tmp_path), train(epochs=3))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_s_run_computes_what_its_record_says(tmp_path):
     rates = [0.1]
     optimizer = optax.sgd(lambda step: rates[-1])

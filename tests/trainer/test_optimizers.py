@@ -188,6 +188,7 @@ def test_train_gives_the_weights_of_a_plain_loop(float64, name, wrapper):
             train(optimizer, weights)
 
 
+@pytest.mark.slow
 def test_sam_gives_the_weights_of_a_plain_loop_on_the_kernels():
     weights = NET.init(KEY, X)
     assert_same(train(OPTIMIZERS["sam"](), weights).weights, plain_loop(OPTIMIZERS["sam"](), weights), 1e-5)

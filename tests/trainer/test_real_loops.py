@@ -158,6 +158,7 @@ def test_nan_stops_the_run_with_the_step_the_layer_and_the_last_good_weights(
     )
 
 
+@pytest.mark.slow
 def test_a_rate_that_is_too_high_and_a_target_that_is_nan():
     net = fn.dense(5) >> fn.dense(5)
     options = dict(net=net, weights=net.init(KEY, ROWS), loss=fn.sum_of_squares())

@@ -119,6 +119,7 @@ def test_a_costly_update_is_never_computed_twice(monkeypatch, optimizer, is_in_p
 
 
 @pytest.mark.parametrize("fault", ["input", "update"])
+@pytest.mark.slow
 def test_a_nan_finds_the_run_before_it(either_way, tmp_path, fault):
     optimizer = optax.adam(lambda count: jnp.where((count == 12) & (fault == "update"), jnp.inf, 0.01))
     data = [*BATCHES, *BATCHES, *BATCHES[:2], NAN if fault == "input" else BATCHES[2], *BATCHES]

@@ -37,6 +37,7 @@ def in_batches(*arrays, size=5):
     return [tuple(array[i : i + size] for array in arrays) for i in range(0, len(arrays[0]), size)]
 
 
+@pytest.mark.slow
 def test_backprop_equals_jax_grad(float64):
     x, net = X.astype(float), fn.dense(5) >> fn.tanh() >> fn.dense(3)
 
@@ -109,6 +110,7 @@ def test_the_key_alone_decides_the_result(monkeypatch):
     assert again.history == run.history
 
 
+@pytest.mark.slow
 def test_one_call_takes_many_steps(monkeypatch):
     spy = mock.Mock(wraps=stepper.steps)
     monkeypatch.setattr(stepper, "_SECONDS_A_CALL", 1e9)

@@ -189,6 +189,7 @@ def test_jax_grad_runs_the_hand_written_backward_under_jit_and_vmap():
     assert_same(jax.jit(jax.vmap(jax.grad(lambda x: f((), x).sum())))(X), 2 / jnp.cosh(X) ** 2, 1e-5)
 
 
+@pytest.mark.slow
 def test_as_function_with_integers_and_a_cache():
     f = fn.as_function(fn.identity() >> fn.softmax_cross_entropy())
     labels = jnp.arange(8) % 4

@@ -152,6 +152,7 @@ def test_other_ways_give_the_same_tokens(way, monkeypatch):
         assert in_one_pass(jax.jit(net), weights_of(net), prompt, row) == row
 
 
+@pytest.mark.slow
 def test_a_stop_token_ends_its_own_row_and_similar_calls_compile_once(monkeypatch):
     net, weights = NETS["llama"], weights_of(NETS["llama"])
     free = np.asarray(fn.generate(net, weights, PROMPTS, steps=9))

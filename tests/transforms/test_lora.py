@@ -75,6 +75,7 @@ def added(weights):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_backward_and_the_merge_are_those_of_the_added_kernels(name, float64):
     net, adapted, *args = tuned(name)
     oracle = by_autodiff(lambda weights, x, mode: net(added(weights), x, mode), MODES["training"])

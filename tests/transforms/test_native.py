@@ -352,6 +352,7 @@ def called(monkeypatch):
     return targets
 
 
+@pytest.mark.slow
 def test_train_and_evaluation_follow_the_variable(called, monkeypatch):
     (net, weights, data, recipe), results = problem(16), []
     uses = [

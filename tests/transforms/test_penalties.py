@@ -105,6 +105,7 @@ def test_a_penalty_in_a_cell_leaves_out_the_padding(float64):
     assert_same((long.loss, long.penalties, long.grads), (short.loss, short.penalties, short.grads))
 
 
+@pytest.mark.slow
 def test_outside_a_loss_a_penalty_is_the_identity():
     assert fn.check(skip(BLOCK), normal(3, 4)(np.random.default_rng(0))).ok
 
@@ -165,6 +166,7 @@ def test_a_penalty_that_is_not_finite_is_named_when_training_diverges():
         )
 
 
+@pytest.mark.slow
 def test_only_a_penalty_trains_the_layers_before_a_stop():
     net = BLOCK >> fn.stop_gradient() >> fn.dense(2)
     weights, x, target = arguments(net, normal(3, 4))

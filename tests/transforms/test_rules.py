@@ -111,6 +111,7 @@ def test_per_example_gradients_are_vmap_of_grad(float64):
     assert_same(((found.loss, found.output), (found.grads, found.dx)), expected)
 
 
+@pytest.mark.slow
 def test_per_example_gradients_refuse_what_a_batch_does():
     run = fn.backprop(fn.identity(), fn.softmax_cross_entropy(), per_example=True)
     assert run((), X, np.zeros(5, int), fn.INFERENCE).loss.shape == (5,)

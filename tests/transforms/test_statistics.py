@@ -214,6 +214,7 @@ def test_the_native_kernels_give_the_same(net, draw):
     assert_same(found.factors, on_xla.factors, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_factors_of_one_example_multiply_to_its_fisher_matrix(float64):
     net = fn.dense(3) >> fn.tanh() >> fn.dense(2)
     weights, x, target = arguments(net, normal(1, 4))
@@ -270,6 +271,7 @@ def low_rank(products):
     return fn.Layer(init, forward, backward, name="mine", products=offered)
 
 
+@pytest.mark.slow
 def test_a_user_s_layer_may_offer_its_products(float64):
     layer = low_rank(lambda x, dy: {"kernel": (2 * x, dy), "shift": dy})
     assert list(agree(fn.connect(layer), normal(4, 3)).factors) == ["0/kernel"]

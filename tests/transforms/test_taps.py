@@ -71,6 +71,7 @@ def test_a_stack_with_a_tap_and_a_rule_is_not_unrolled():
     assert str(program(2)).count("dot_general") == str(program(40)).count("dot_general")
 
 
+@pytest.mark.slow
 def test_seen_has_the_products_of_attention_and_of_a_recurrent_layer(float64):
     net = fn.tap(
         fn.embedding(5, 4, float) >> fn.attention(2) >> fn.lstm(3),
@@ -236,6 +237,7 @@ def test_train_and_its_checkpoints_carry_a_rule_s_state(options, passes, tmp_pat
     assert {float(n) for state in counts_in(whole.weights) for n in state.ravel()} == {2.0 ** (2 * passes)}
 
 
+@pytest.mark.slow
 def test_a_rule_with_state_passes_check_and_saves(tmp_path):
     net = fn.swap_backward(BLOCK, counting, init=no_count, name="dense", exact=True)
     weights = net.init(KEY, np.ones((2, 3), "float32"))
