@@ -58,15 +58,13 @@ def _independence(subject: Subject, rng: np.random.Generator) -> str | None:
     """If some examples or steps change, the results of the others must stay. One alone must agree too."""
     stated, call = subject.passes.layer.independent, subject.call
     leaves = jax.tree.leaves(call.x)
-    if (
-        stated is None
-        or len({np.shape(leaf)[:1] for leaf in leaves}) != 1
-        or np.ndim(leaves[0]) < 1 + is_float(leaves[0])
-    ):
-        return None  # Nothing says which axis the examples are on.
-    for axis, what in enumerate(
-        ["example", "step"] if stated == "steps" and _has_steps(call.x) else ["example"]
-    ):
+    is_batched = len({np.shape(leaf)[:1] for leaf in leaves}) == 1 and np.ndim(leaves[0]) > is_float(
+        leaves[0]
+    )
+    if stated is None or not is_batched:
+        return None
+    axes = ["example", "step"] if stated == "steps" and _has_steps(call.x) else ["example"]
+    for axis, what in enumerate(axes):
         if _is_mixed(subject, axis, rng):
             return f'it states independent="{stated}", but the results of one {what} depend on the others'
         if not call.mode.training and not _is_same_alone(subject, axis):
@@ -91,10 +89,9 @@ def _is_mixed(subject: Subject, axis: int, rng: np.random.Generator) -> bool:
         other = np.roll(array, 1) * rng.uniform(-3, 3, array.shape)
         return np.where(np.expand_dims(kept, tuple(range(1, array.ndim - axis))), array, other)
 
+    # For any two, one of these choices keeps the first and changes the second.
     for bit, value in itertools.product(range((size - 1).bit_length()), (0, 1)):
-        kept = (
-            np.arange(size) >> bit & 1 == value
-        )  # For any two, one of these has the first and not the second.
+        kept = np.arange(size) >> bit & 1 == value
         point, other_dy = (
             {at: changed(at, a, kept) for at, a in each.items()} for each in (subject.point, dy)
         )
@@ -122,20 +119,20 @@ def _padding(subject: Subject, rng: np.random.Generator) -> str | None:
     if subject.call.mode.training or not (is_stated and is_padded(x) and np.ndim(x.mask) == 2):
         return None
 
-    def both(number: int, weights: Weights, given: Padded, mode: Mode, dy: Tree) -> Tree:
-        alone = layer(weights, given.values[number, np.flatnonzero(x.mask[number])][None], mode)
-        return layer(weights, given, mode), alone
+    def alone(number: int, weights: Weights, given: Padded, mode: Mode, dy: Tree) -> Tree:
+        return layer(weights, given.values[number, np.flatnonzero(x.mask[number])][None], mode)
 
     def own(number: int, y: Any) -> Any:
         return np.asarray(y.values)[number, y.mask[number]] if is_padded(y) else np.asarray(y)[number]
 
+    together = jax.device_get(subject.run(subject.passes.by_hand, subject.point, subject.random_dy(rng))["y"])
     for number in np.flatnonzero(x.mask.any(axis=1) & ~x.mask.all(axis=1))[:4].tolist():
         try:
-            y, alone = subject.run(jit_quickly(partial(both, number)), subject.point, {})
+            expected = subject.run(jit_quickly(partial(alone, number)), subject.point, {})
         except LayerError:  # The sequence alone may be shorter than a window.
             continue
-        found = jax.tree.map(partial(own, number), jax.device_get(y), is_leaf=is_padded)
-        if not _agree(subject, jax.tree.map(partial(own, 0), alone), found):
+        found = jax.tree.map(partial(own, number), together, is_leaf=is_padded)
+        if not _agree(subject, jax.tree.map(partial(own, 0), expected), found):
             return f"sequence {number} gets another output in the padded batch than on its own"
     return None
 
@@ -165,11 +162,11 @@ def _decoding(subject: Subject, rng: np.random.Generator) -> str | None:
             outputs, state = [*outputs, output], after_step(state, new, step + 2)
 
         def joined(like: jax.Array, *pieces: jax.Array) -> jax.Array:
-            return (
-                pieces[-1]
-                if pieces[0].shape == pieces[-1].shape == like.shape
-                else jnp.concatenate(pieces, axis=1)[:, 2:]
-            )
+            if (
+                pieces[0].shape == pieces[-1].shape == like.shape
+            ):  # It has no time axis, as after `last_step`.
+                return pieces[-1]
+            return jnp.concatenate(pieces, axis=1)[:, 2:]
 
         return y, jax.tree.map(joined, y, *outputs)
 
@@ -177,11 +174,9 @@ def _decoding(subject: Subject, rng: np.random.Generator) -> str | None:
         found = subject.run(jit_quickly(both), subject.point, {})
     except LayerError as error:
         return None if error.__cause__ is None else error.reason  # A layer may refuse to decode.
-    return (
-        None
-        if _agree(subject, *found)
-        else "a prompt with padding in front, and then single steps, give other outputs than forward"
-    )
+    if _agree(subject, *found):
+        return None
+    return "a prompt with padding in front, and then single steps, give other outputs than forward"
 
 
 def _can_decode(layer: Layer) -> bool:
