@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from funnet.combinators.reversible import reversible
 from funnet.combinators.wrappers import recompute
-from funnet.core import Cache, Forward, Layer, LayerError, Mode, Tree, Weights
+from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Tree, Weights
 from funnet.core.channels import CallNote, Message, of_kind, opened
 from funnet.core.layer import rewrite_as, unwrapping
 from funnet.core.part import Ends, call
 from funnet.core.state import Wrapped, record
 from funnet.ops.products import Each, showing
 from funnet.utils.padded import masked
+from funnet.utils.trees import replaced, subtree
 
 
 @dataclass(frozen=True)
@@ -117,32 +118,46 @@ def keeping_forward_weights(net: Layer) -> Layer:
     """`net`, whose backward may be given other weights even where it runs a part forward again."""
 
     def change(path: str, layer: Layer) -> Layer:
-        return _rerunning_with_forward_weights(layer) if layer.made_by in (recompute, reversible) else layer
+        # No other built-in runs a part again. With no `routing`, nothing says which weights are a part's.
+        may_rerun = layer.made_by in (None, recompute, reversible) and layer.parts and not layer.wrapping
+        return _rerunning_with_forward_weights(layer) if may_rerun and layer.routing else layer
 
     return rewrite_as(unwrapping("tap"), net, change)
 
 
 def _rerunning_with_forward_weights(layer: Layer) -> Layer:
-    """Going back, each part gets a pair of weights: one for its forward, and one for its backward."""
-
-    def on_a_pair(part: Layer) -> Layer:
-        return part.replace(
-            forward=lambda pair, x, mode: part.forward(pair[0], x, mode),
-            backward=lambda pair, cache, dy: part.backward(pair[1], cache, dy),
-        )
-
-    assert layer.rebuild is not None
-    on_pairs = layer.rebuild({at: on_a_pair(part) for at, part in layer.parts.items()})
+    """`layer`, whose parts run forward on the weights of the forward pass, even when it is going back."""
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         y, cache = layer.forward(weights, x, mode)
         return y, _WithWeights(cache, weights)
 
     def backward(weights: Weights, cache: _WithWeights, dy: Tree) -> tuple[Tree, Weights]:
-        if "" in layer.parts:
-            return on_pairs.backward((cache.weights, weights), cache.inner, dy)
-        return on_pairs.backward(
-            {at: (cache.weights[at], weights[at]) for at in layer.parts}, cache.inner, dy
-        )
+        assert layer.rebuild is not None
+        before = {at: subtree(cache.weights, str(at)) for at in layer.parts}
+        if layer.routing == "stacked":  # The scan must take its block out of both.
+            weights = replaced(weights, {str(at): (before[at], subtree(weights, str(at))) for at in before})
+            parts = {at: _on_a_pair(part) for at, part in layer.parts.items()}
+        else:
+            parts = {at: _forward_on(before[at], part) for at, part in layer.parts.items()}
+        return layer.rebuild(parts).backward(weights, cache.inner, dy)
 
-    return layer.replace(forward=forward, backward=backward)
+    return _with_passes(layer, forward, backward)
+
+
+def _forward_on(weights: Weights, part: Layer) -> Layer:
+    return _with_passes(part, lambda _, x, mode: part.forward(weights, x, mode), part.backward)
+
+
+def _on_a_pair(part: Layer) -> Layer:
+    return _with_passes(
+        part,
+        lambda pair, x, mode: part.forward(pair[0], x, mode),
+        lambda pair, cache, dy: part.backward(pair[1], cache, dy),
+    )
+
+
+def _with_passes(layer: Layer, forward: Forward, backward: Backward) -> Layer:
+    """`layer` with passes that compute the same, so what it has declared still holds."""
+    declared: dict[str, Any] = dict(independent=layer.independent, takes_padded=layer.takes_padded)
+    return layer.replace(forward=forward, backward=backward, **declared)

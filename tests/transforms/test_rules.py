@@ -117,3 +117,37 @@ def test_per_example_gradients_refuse_what_a_batch_does():
     assert run((), X, np.zeros(5, int), fn.INFERENCE).loss.shape == (5,)
     with pytest.raises(ValueError, match="label 3 is out of range"):
         run((), X, np.arange(5) % 4, fn.INFERENCE)
+
+
+def checkpointed(layer, routing):
+    """A user's combinator that keeps only its input, and runs `layer` again when it goes back."""
+    inner = fn.repeat(layer, 2) if routing == "stacked" else layer
+
+    def backward(weights, cache, dy):
+        return inner.backward(weights, inner.forward(weights, *cache)[1], dy)
+
+    return fn.Layer(
+        inner.init,
+        lambda weights, x, mode: (inner(weights, x, mode), (x, mode)),
+        backward,
+        parts={"": layer},
+        rebuild=lambda parts: checkpointed(parts[""], routing),
+        routing=routing,
+    )
+
+
+@pytest.mark.parametrize("routing", ["once", "stacked", "shared"])
+def test_a_users_combinator_runs_its_part_again_on_the_forward_weights(routing):
+    def doubled(weights, seen, dy):
+        return seen.backward(jax.tree.map(lambda weight: 2 * weight, weights), dy)
+
+    net = fn.swap_backward(checkpointed(fn.dense(3, bias=False) >> fn.tanh(), routing), doubled, path="")
+    weights = net.init(KEY, X)
+    kernels, ys = np.asarray(weights[0]["kernel"]).reshape(-1, 3, 3), [np.asarray(X)]
+    for kernel in kernels:
+        ys.append(np.tanh(ys[-1] @ kernel))
+    dx = np.ones_like(X)
+    for kernel, y in zip(kernels[::-1], ys[:0:-1], strict=True):
+        dx = (dx * (1 - y**2)) @ (2 * kernel).T
+    found = jax.jit(by_hand(net, fn.INFERENCE))(weights, X, np.ones_like(X))
+    np.testing.assert_allclose(found[1], dx, atol=1e-5)
