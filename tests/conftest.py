@@ -7,6 +7,7 @@ import pytest
 
 from funnet.datasets import download
 
+gc.set_threshold(200_000, 20, 20)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -29,7 +30,7 @@ def configure(option, value):
 
 
 def pytest_configure(config):
-    """Compiled programs are shared by the workers and kept for the next run. `--cache-clear` drops them."""
+    """Compiled programs are shared by the workers, and kept in `.pytest_cache` for the next run."""
     configure("jax_compilation_cache_dir", str(config.cache.mkdir(f"jax-{jax.__version__}")))
     configure("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Under pytest, tracebacks are long.
@@ -38,7 +39,6 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """What has been imported lives for good, so the garbage collector need not walk it again."""
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

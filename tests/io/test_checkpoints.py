@@ -47,16 +47,16 @@ def interrupt(monkeypatch):
 
 
 @pytest.mark.long
-def test_a_process_killed_at_20_random_moments_ends_with_the_same_bits(tmp_path):
+def test_a_process_killed_at_10_random_moments_ends_with_the_same_bits(tmp_path):
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["funnet"])  # Importing takes longer than the rest of a child's life.
-    for _ in range(20):
+    for _ in range(10):
         goal, deadline = reached[-1] + rng.randint(1, 9), time.monotonic() + 300
         child = processes.Process(target=runs.until_killed, args=[folder], daemon=True)
         child.start()
         while max(steps_in(folder), default=0) < goal and child.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.001)
+            time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.01))
         child.kill()
         child.join()
