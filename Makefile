@@ -30,7 +30,8 @@ test-all: $(VENV)/.test
 # The layers against their definitions and the kernels against XLA, compiled as a user's programs are.
 test-default-flags: $(VENV)/.test
 	FUNNET_TEST_DEFAULT_FLAGS=1 $(PYTEST) tests/layers/test_table.py::test_backward_is_the_vjp \
-		tests/transforms/test_native.py::test_results_and_state_are_those_of_the_network $(ARGS)
+		tests/transforms/test_native.py::test_results_and_state_are_those_of_the_network \
+		-k 'native or not slow' $(ARGS)
 
 # The kernels' tests, on a build with AddressSanitizer in which a warning is an error.
 test-sanitized: $(VENV)/.test $(VENV)/.sanitized

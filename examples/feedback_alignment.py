@@ -7,6 +7,7 @@ Run it as it is for the built-in sample, or give it a folder with the full MNIST
 """
 
 import sys
+from functools import partial
 
 import jax
 import matplotlib.pyplot as plt
@@ -75,23 +76,24 @@ rules = {
 
 loss = fn.softmax_cross_entropy()
 recipe = dict(loss=loss, optimizer=optax.adam(1e-3), batch_size=128, key=jax.random.key(1))
+batch = train[0][:1000], train[1][:1000]
 
 
-def alignment(rule, weights):
+@partial(jax.jit, static_argnames="rule")
+def alignment(rule, weights, batch):
     """The cosine between a rule's update of the first kernel and its true gradient."""
-    batch = train[0][:1000], train[1][:1000]
     grads = (fn.backprop(n, loss)(weights, *batch, fn.INFERENCE).grads for n in (rule, fn.automatic(rule)))
-    return float(optax.cosine_similarity(*(g[0][1]["kernel"].ravel() for g in grads)))
+    return optax.cosine_similarity(*(g[0][1]["kernel"].ravel() for g in grads))
 
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
 for name, rule in rules.items():
     weights = rule.init(jax.random.key(0), train[0])
-    run, errors, cosines = None, [], [alignment(rule, weights)]
+    run, errors, cosines = None, [], [alignment(rule, weights, batch)]
     for epoch in range(1, EPOCHS + 1):
         run = fn.train(rule, weights, train, epochs=epoch, resume=run, **recipe)
         errors.append(100 * (1 - fn.accuracy(rule, run.weights, test)))
-        cosines.append(alignment(rule, run.weights))
+        cosines.append(alignment(rule, run.weights, batch))
     print(
         f"{name}: cosine from {cosines[0]:.2f} to {cosines[-1]:.2f}. Test accuracy: {100 - errors[-1]:.2f}%"
     )

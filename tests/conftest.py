@@ -36,6 +36,11 @@ def pytest_configure(config):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Under pytest, tracebacks are long.
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go together, since each change between the two kinds drops all compiled code."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_collection_finish():
     """What has been imported lives for good, so the garbage collector need not walk it again."""
     gc.freeze()
