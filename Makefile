@@ -27,7 +27,7 @@ test-long: $(VENV)/.test
 test-all: $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
-# The layers against their definitions and the kernels against XLA, compiled as a user's programs are.
+# The layers' code paths against their definitions, and the kernels against XLA, compiled as a user's programs are.
 test-default-flags: $(VENV)/.test
 	FUNNET_TEST_DEFAULT_FLAGS=1 $(PYTEST) tests/layers/test_table.py::test_backward_is_the_vjp \
 		tests/transforms/test_native.py::test_results_and_state_are_those_of_the_network \

@@ -50,9 +50,7 @@ def interrupt(monkeypatch):
 def test_a_process_killed_at_10_random_moments_ends_with_the_same_bits(tmp_path):
     folder, rng, reached = tmp_path / "run", random.Random(0), [0]
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["funnet", "chex"]
-    )  # Importing takes longer than the rest of a child's life.
+    processes.set_forkserver_preload(["funnet", "chex"])  # Importing would be most of a child's life.
     for _ in range(10):
         goal, deadline = reached[-1] + rng.randint(1, 9), time.monotonic() + 300
         child = processes.Process(target=runs.until_killed, args=[folder], daemon=True)
