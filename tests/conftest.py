@@ -7,7 +7,7 @@ import pytest
 
 from funnet.datasets import download
 
-gc.set_threshold(200_000, 20, 20)
+gc.set_threshold(200_000, 20, 20)  # Importing and tracing make many objects, and little garbage.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 
