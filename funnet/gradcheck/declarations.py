@@ -58,11 +58,9 @@ def _independence(subject: Subject, rng: np.random.Generator) -> str | None:
     """If some examples or steps change, the results of the others must stay. One alone must agree too."""
     stated, call = subject.passes.layer.independent, subject.call
     leaves = jax.tree.leaves(call.x)
-    is_batched = len({np.shape(leaf)[:1] for leaf in leaves}) == 1 and np.ndim(leaves[0]) > is_float(
-        leaves[0]
-    )
-    if stated is None or not is_batched:
-        return None
+    share_a_first_axis = len({np.shape(leaf)[:1] for leaf in leaves}) == 1
+    if stated is None or not share_a_first_axis or np.ndim(leaves[0]) < (2 if is_float(leaves[0]) else 1):
+        return None  # With no batch axis, there are no examples to tell apart.
     axes = ["example", "step"] if stated == "steps" and _has_steps(call.x) else ["example"]
     for axis, what in enumerate(axes):
         if _is_mixed(subject, axis, rng):
@@ -162,10 +160,8 @@ def _decoding(subject: Subject, rng: np.random.Generator) -> str | None:
             outputs, state = [*outputs, output], after_step(state, new, step + 2)
 
         def joined(like: jax.Array, *pieces: jax.Array) -> jax.Array:
-            if (
-                pieces[0].shape == pieces[-1].shape == like.shape
-            ):  # It has no time axis, as after `last_step`.
-                return pieces[-1]
+            if pieces[0].shape == pieces[-1].shape == like.shape:
+                return pieces[-1]  # It has no time axis, as after `last_step`.
             return jnp.concatenate(pieces, axis=1)[:, 2:]
 
         return y, jax.tree.map(joined, y, *outputs)
