@@ -16,6 +16,7 @@ from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.part import Part
 from funnet.core.state import Kept, State, Static, next_state, update_state
 from funnet.gradcheck.check import check
+from funnet.gradcheck.check_gradient import check_gradient
 from funnet.inspect.compare import compare
 from funnet.inspect.diagram import diagram
 from funnet.inspect.probe import probe
@@ -100,7 +101,8 @@ __all__ = [  # noqa: RUF022
     "connect", "branch", "parallel", "residual", "recompute", "frozen", "repeat", "reversible", "recurrence",
     "bidirectional", "tied", "wire",
     # Autodiff, rules and reports
-    "automatic", "lift", "as_function", "swap_backward", "tap", "check", "compare", "probe", "summary",
+    "automatic", "lift", "as_function", "swap_backward", "tap", "check", "check_gradient",
+    "compare", "probe", "summary",
     "diagram", "step_through",
     # Learning
     "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "rmse", "r_squared",

@@ -223,7 +223,7 @@ MUTANTS = {
         ("bias averaged", "grads/bias", "batch"),
     ),
     **family(
-        conv, (2, 5, 6, 2), ("stride ignored", "dx", "value"), ("remainder dropped", "dx", "shape"), stride=2
+        conv, (2, 5, 6, 2), ("stride ignored", "dx", "route"), ("remainder dropped", "dx", "shape"), stride=2
     ),
     **family(
         pool,
@@ -237,7 +237,7 @@ MUTANTS = {
         dropout,
         ROWS,
         ("not scaled", "dx", "factor"),
-        ("mask drawn again", "dx", "value"),
+        ("mask drawn again", "dx", "route"),
         ("scaled at inference", "dx", "factor"),
         ("bare flag", "cache", "cache"),
     ),
@@ -251,7 +251,7 @@ MUTANTS = {
     ),
     **family(cross_entropy, ROWS, ("dy ignored", "dx", "ignored"), ("mean taken twice", "dx", "batch")),
     **rules(
-        relu_masks_by_dy=(jax.nn.relu, lambda x, y, dy: dy * (dy > 0), "mask"),
+        relu_masks_by_dy=(jax.nn.relu, lambda x, y, dy: dy * (dy > 0), "nonlinear"),
         relu_tests_y_at_least_zero=(jax.nn.relu, lambda x, y, dy: dy * (y >= 0), "unchanged"),
         relu_divides_by_x=(jax.nn.relu, lambda x, y, dy: dy * y / x, "nan"),
         sigmoid_uses_x=(jax.nn.sigmoid, lambda x, y, dy: dy * x * (1 - x), "input"),
@@ -260,7 +260,7 @@ MUTANTS = {
         tanh_backwards=(jnp.tanh, lambda x, y, dy: dy * (y * y - 1), "sign"),
         softmax_diagonal_only=(jax.nn.softmax, lambda x, y, dy: dy * y * (1 - y), "diagonal"),
         softmax_sums_the_batch=(jax.nn.softmax, softmax_rule(0), "axis"),
-        gelu_of_the_other_form=(jax.nn.gelu, exact_gelu_rule, "value"),
+        gelu_of_the_other_form=(jax.nn.gelu, exact_gelu_rule, "slope"),
     ),
 }
 

@@ -52,8 +52,8 @@ def slips(xp):
     def one_hot(x):
         return (x[1][:, None] == xp.arange(5)[None]).astype(x[0].dtype)
 
-    def of_loss(slope):
-        return loss, lambda x, y, dy: (dy[:, None] * slope(x), None), (ROWS, LABELS), "target"
+    def of_loss(slope, kind="target"):
+        return loss, lambda x, y, dy: (dy[:, None] * slope(x), None), (ROWS, LABELS), kind
 
     def pool(x):
         return x.reshape(2, 2, 2, 2, 2, 2).max((2, 4))
@@ -90,85 +90,100 @@ def slips(xp):
 
     with_zeros = ROWS * (abs(ROWS) > 0.3)
     return {
-        "sigmoid of x": slope(sigmoid, lambda x, y: x * (1 - x), "input", "x * (1 - x), where y * (1 - y)"),
-        "tanh of x": slope(xp.tanh, lambda x, y: 1 - x * x, "input", "1 - x**2, where 1 - y**2"),
+        "sigmoid of x": slope(
+            sigmoid, lambda x, y: x * (1 - x), "input", "x * (1 - x), but the derivative is y * (1 - y)"
+        ),
+        "tanh of x": slope(
+            xp.tanh, lambda x, y: 1 - x * x, "input", "(1 - x**2), but the derivative is (1 - y**2)"
+        ),
         "tanh of a scalar": slope(xp.tanh, lambda x, y: 1 - x * x, "input", "1 - x**2", np.float32(0.5)),
         "sigmoid twice": slope(sigmoid, lambda x, y: sigmoid(y) * (1 - sigmoid(y)), "output", "given y"),
         "cos of y": slope(xp.sin, lambda x, y: xp.cos(y), "output", "given y"),
-        "value for slope": slope(sigmoid, lambda x, y: y, "slope", "the function's value"),
-        "relu's value": slope(relu, lambda x, y: y, "slope", "the function's value"),
-        "x for slope": slope(lambda x: x**3, lambda x, y: x, "slope", "by the input x"),
-        "exponent kept": slope(lambda x: x**3, lambda x, y: 3 * x**3, "slope", "lowers its exponent"),
-        "not squared": slope(xp.tanh, lambda x, y: 1 - y, "slope", "by 1 - y, but"),
-        "slope at dy": rule(xp.sin, lambda x, y, dy: xp.cos(dy), "slope", "taken at dy"),
+        "value for slope": slope(sigmoid, lambda x, y: y, "slope", "by y, but the derivative is y * (1 - y)"),
+        "relu's value": slope(relu, lambda x, y: y, "slope", "by y, but the derivative is (y > 0)"),
+        "x for slope": slope(lambda x: x**3, lambda x, y: x, "slope", "by x, but the derivative is 3 * x**2"),
+        "exponent kept": slope(
+            lambda x: x**3, lambda x, y: 3 * x**3, "slope", "but the derivative is 3 * x**2"
+        ),
+        "not squared": slope(xp.tanh, lambda x, y: 1 - y, "slope", "by (1 - y), but"),
+        "slope at dy": rule(xp.sin, lambda x, y, dy: xp.cos(dy), "nonlinear", "used for x"),
         "inner square": slope(lambda x: xp.sin(x * x), lambda x, y: xp.cos(x * x), "chain", "of 2 * x is"),
         "bell": slope(lambda x: xp.exp(-x * x / 2), lambda x, y: y, "chain", "of -x is"),
         "outer tanh": rule(
             lambda x: xp.tanh(x @ MATRIX), lambda x, y, dy: dy @ MATRIX.T, "chain", "1 - y**2", STEPS
         ),
-        "inverted mask": slope(relu, lambda x, y: x < 0, "mask", "inverted", with_zeros),
-        "mask of dy": rule(relu, lambda x, y, dy: dy * (dy > 0), "mask", "made from dy", with_zeros),
+        "inverted mask": slope(relu, lambda x, y: x < 0, "mask", "by (x < 0), but", with_zeros),
+        "mask of dy": rule(relu, lambda x, y, dy: dy * (dy > 0), "nonlinear", "used for x", with_zeros),
         "own operand": rule(
             lambda x: x[0] * x[1],
             lambda x, y, dy: (dy * x[0], dy * x[1]),
-            "product",
-            "by x[1]",
+            "order",
+            "the right value of dx/1",
             (ROWS, OTHER),
         ),
-        "half a product": slope(lambda x: x * sigmoid(x), lambda x, y: sigmoid(x), "path", "product rule"),
-        "slopes multiplied": slope(lambda x: x * xp.sin(x), lambda x, y: xp.cos(x), "path", "two factors"),
+        "half a product": slope(
+            lambda x: x * sigmoid(x), lambda x, y: sigmoid(x), "path", "y is x times a factor"
+        ),
+        "slopes multiplied": slope(
+            lambda x: x * xp.sin(x), lambda x, y: xp.cos(x), "slope", "by cos(x), which is not"
+        ),
         "numerator lost": rule(
             lambda x: x[0] / x[1],
             lambda x, y, dy: (dy / x[1], -dy / x[1] ** 2),
             "chain",
-            "x[0] is missing; the derivative by x[1] depends on x[0] too",
+            "a factor of x[0] is missing",
             (ROWS, OTHER + 5),
         ),
         "no brackets": rule(sigmoid, lambda x, y, dy: dy * y * 1 - y, "offset", "not multiplied by dy"),
         "branch without dy": rule(
             lambda x: xp.maximum(x, x / 10), lambda x, y, dy: xp.where(x > 0, dy, 0.1), "offset", "by dy"
         ),
-        "truncated": rule(relu, lambda x, y, dy: xp.trunc(dy) * (x > 0), "nonlinear", "integers"),
+        "truncated": rule(relu, lambda x, y, dy: xp.trunc(dy) * (x > 0), "nonlinear", "integer"),
         "a term": slope(lambda x: xp.sin(x) + 3 * x, lambda x, y: xp.cos(x), "path", "dy * 3 "),
-        "softmax diagonal": slope(softmax, lambda x, y: y * (1 - y), "diagonal", "only the Jacobian's"),
-        "softmax without sum": slope(softmax, lambda x, y: y, "diagonal", "as elementwise"),
-        "log_softmax diagonal": slope(log_softmax, lambda x, y: 1 - xp.exp(y), "diagonal", "only the"),
+        "softmax diagonal": slope(softmax, lambda x, y: y * (1 - y), "diagonal", "cross terms"),
+        "softmax without sum": slope(softmax, lambda x, y: y, "diagonal", "cross terms"),
+        "log_softmax diagonal": slope(log_softmax, lambda x, y: 1 - xp.exp(y), "diagonal", "cross terms"),
         "norm as a scale": slope(norm, lambda x, y: 1 / x.std(-1, keepdims=True), "diagonal", "cross terms"),
-        "softmax of x": rule(softmax, lambda x, y, dy: x * (dy - total(dy * x)), "input", "softmax's output"),
+        "softmax of x": rule(softmax, lambda x, y, dy: x * (dy - total(dy * x)), "term", "adds up to zero"),
         "softmax adds": rule(softmax, lambda x, y, dy: y * (dy + total(dy * y)), "cross", "wrong sign"),
-        "softmax unweighted": rule(softmax, lambda x, y, dy: y * (dy - total(dy)), "cross", "dy alone"),
-        "softmax brackets": rule(softmax, lambda x, y, dy: y * dy - total(dy * y), "cross", "brackets"),
-        "log_softmax without exp": rule(log_softmax, lambda x, y, dy: dy - y * total(dy), "cross", "exp(y)"),
+        "softmax unweighted": rule(softmax, lambda x, y, dy: y * (dy - total(dy)), "route", "never sends"),
+        "softmax brackets": rule(softmax, lambda x, y, dy: y * dy - total(dy * y), "route", "never sends"),
+        "log_softmax without exp": rule(
+            log_softmax, lambda x, y, dy: dy - y * total(dy), "term", "adds up to zero"
+        ),
         "softmax over examples": rule(softmax, lambda x, y, dy: y * (dy - total(dy * y, 0)), "axis", "leak"),
         "softmax over steps": rule(
             softmax,
             lambda x, y, dy: y * (dy - total(dy * y, 1)),
             "axis",
-            "axis 1 where one over axis 2",
+            "along axis 1",
             STEPS,
         ),
-        "no one-hot": (*of_loss(lambda x: softmax(x[0])), "softmax alone"),
-        "one-hot added": (*of_loss(lambda x: softmax(x[0]) + one_hot(x)), "adds the one-hot"),
-        "logits": (*of_loss(lambda x: x[0] - one_hot(x)), "from the logits"),
-        "label's number": (*of_loss(lambda x: softmax(x[0]) - x[1][:, None].astype(x[0].dtype)), "number"),
-        "all labels": (*of_loss(lambda x: softmax(x[0]) - total(one_hot(x), 0)), "every example's target"),
-        "whole window": rule(pool, lambda x, y, dy: spread(dy), "window", "every input", IMAGES),
-        "as an average": rule(pool, lambda x, y, dy: spread(dy) / 4, "window", "evenly", IMAGES),
+        "no one-hot": (*of_loss(lambda x: softmax(x[0])), "by softmax(x[0]), but"),
+        "one-hot added": (*of_loss(lambda x: softmax(x[0]) + one_hot(x)), "+ target), but"),
+        "logits": (*of_loss(lambda x: x[0] - one_hot(x)), "by (x[0] - target), but"),
+        "label's number": (
+            *of_loss(lambda x: softmax(x[0]) - x[1][:, None].astype(x[0].dtype), "term"),
+            "axis 1",
+        ),
+        "all labels": (*of_loss(lambda x: softmax(x[0]) - total(one_hot(x), 0), "term"), "axis 1"),
+        "whole window": rule(pool, lambda x, y, dy: spread(dy), "window", "not chosen", IMAGES),
+        "as an average": rule(pool, lambda x, y, dy: spread(dy) / 4, "window", "not chosen", IMAGES),
         "no time": slope(recur, lambda x, y: 1 - y * y, "time", "only its own dy", STEPS),
         "last step alone": rule(
             lambda x: recur(x)[:, -1],
             lambda x, y, dy: xp.pad((dy * (1 - y * y))[:, None], [(0, 0), (3, 0), (0, 0)]),
-            "time",
-            "only the last step",
+            "route",
+            "never sends",
             STEPS,
         ),
-        "shifted": rule(slide, lambda x, y, dy: xp.roll(unslide(dy), 1, 1), "shift", "end of axis 1", STEPS),
+        "shifted": rule(slide, lambda x, y, dy: xp.roll(unslide(dy), 1, 1), "shift", "along axis 1", STEPS),
         "overwritten": rule(slide, overwriting, "overwritten", "only one", STEPS),
         "loop stops short": rule(
             xp.sin,
             lambda x, y, dy: dy * xp.cos(x) * (xp.arange(4) < 3)[None, :, None],
-            "path",
-            "only in the last step, dy[:, -1]",
+            "route",
+            "never sends dy[1, 3, ",
             STEPS,
         ),
     }

@@ -81,6 +81,22 @@ def test_one_module_calls(name, owner):
     assert [module for module in MODULES if calls_it(module)] == [owner]
 
 
+@pytest.mark.parametrize("folder", ["engine", "tutor"])
+def test_the_checker_s_engine_and_tutor_see_only_arrays(folder):
+    names = {
+        name for module in MODULES if module.startswith(f"gradcheck/{folder}/") for name in imports(module)
+    }
+    own = (
+        "funnet.gradcheck.engine",
+        f"funnet.gradcheck.{folder}",
+        "funnet.gradcheck.report",
+        "funnet.utils.errors",
+    )
+    assert {name.split(".")[0] for name in names if not name.startswith(own)} - sys.stdlib_module_names == {
+        "numpy"
+    }
+
+
 def test_no_layer_s_file_knows_padded():
     known = {name.rpartition(".")[2] for m in MODULES if m.startswith("layers/") for name in imports(m)}
     assert "guarded" in known and known.isdisjoint({"Padded", "is_padded", "with_padding"})
@@ -101,15 +117,19 @@ def test_importing_funnet_loads_no_library_that_jax_and_optax_do_not():
     assert set(loaded.split()) - sys.stdlib_module_names <= {"funnet", "jax", "numpy"}
 
 
-def test_two_modules_name_autodiff():
-    """The second only tells JAX how to differentiate a kernel, should a user ask it to."""
+def test_three_modules_name_autodiff():
+    """The first asks PyTorch. The second only tells JAX how to differentiate a kernel, should a user ask it to."""
 
     def names_it(module):
         attributes = (node.attr for node in nodes(module) if isinstance(node, ast.Attribute))
         imported = (name.split(".")[-1] for name in imports(module) if name.startswith("jax"))
         return not AUTODIFF.isdisjoint([*attributes, *imported])
 
-    assert sorted(filter(names_it, MODULES)) == ["ops/native", "transforms/automatic"]
+    assert sorted(filter(names_it, MODULES)) == [
+        "gradcheck/subjects/pytorch",
+        "ops/native",
+        "transforms/automatic",
+    ]
 
 
 @pytest.mark.slow

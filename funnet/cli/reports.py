@@ -31,7 +31,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "check": Command(
-        "Check each layer's backward against autodiff, and exit with 1 if one is wrong.",
+        "Check each layer's backward against autodiff, and exit with 1 if one is wrong or not verified.",
         8,
         lambda net, x, key: fn.check(net, x, key=key),
     ),
@@ -88,7 +88,7 @@ def run(command: Command, options: argparse.Namespace) -> int:
             raise
         except Exception as error:  # Python would exit with 1, which here means a wrong gradient.
             raise ValueError(f"{options.model} could not be run: {quote(error)}") from error
-    verdict = {"ok": report.ok} if isinstance(report, Report) else {}
+    verdict = {"ok": report.ok, "verdict": report.verdict} if isinstance(report, Report) else {}
     print(json.dumps(verdict | _as_json(report), indent=2) if options.json else report, flush=True)
     return 0 if verdict.get("ok", True) else 1
 

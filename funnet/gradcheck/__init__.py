@@ -1,1 +1,1 @@
-"""`check`: each layer's backward against autodiff and finite differences."""
+"""The gradient checker. `check` and `check_gradient` make subjects, and hand them to one engine."""

@@ -1,8 +1,9 @@
-"""What `check` finds, and how it reads."""
+"""What the checker finds, and how it reads."""
 
 import traceback
-import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -17,17 +18,14 @@ NUMPY_HINT = (
 # What Python's `if` and `math` raise when they are given a whole array.
 _FOR_ONE_NUMBER = "truth value of an array", "Only scalar arrays can be converted"
 
-_TRACER_ERRORS = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
+_NOTES = "surrogate constant differences precision autodiff kink oracle numpy writes outside"
+_FIELDS = "faults", "unverified", "inexact", "notes"
+_GROUPS = {"unchecked": "unverified", "inexact": "inexact"} | dict.fromkeys(_NOTES.split(), "notes")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing about one layer. A field is `None` where it does not apply.
+    """One thing about one layer or function. A field is `None` where it does not apply.
 
     Attributes:
         where: The result concerned, such as `y`, `dx`, `dx/0`, `grads/kernel` or `cache`.
@@ -39,7 +37,7 @@ class Finding:
         numeric: That of central differences, if the function is smooth there.
         modes: Which of `"training"` and `"inference"` show it.
         path: Where the layer is.
-        name: Its kind.
+        name: Its kind, or the function's name.
         relative_error: The norm of the array's error, over the larger norm of the array and the right one.
         region: Where the wrong entries lie, if they have a pattern: "only where x < 0".
     """
@@ -68,75 +66,84 @@ class Finding:
             entry = str(list(self.index)) if self.index else ""
             lines.append(f"{printable(self.where)}{entry} is {self.found or 0:.7g}{given}")
         facts = [] if self.relative_error is None else [f"relative error {self.relative_error:.2g}"]
-        if self.region:
-            facts.append(f"it differs {printable(self.region)}")
-        if facts:
-            lines.append("; ".join(facts))
-        return "\n    ".join(lines)
+        facts += [f"it differs {printable(self.region)}"] if self.region else []
+        return "\n    ".join([*lines, "; ".join(facts)] if facts else lines)
+
+
+def has_fault(findings: Iterable[Finding]) -> bool:
+    """Whether any of them is a fault."""
+    return any(finding.kind not in _GROUPS for finding in findings)
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Printed):
-    """The result of `check`. It is true if it is `ok`.
+    """The result of `check` or `check_gradient`. It is true if it is `ok`.
 
     Attributes:
-        faults: Where a layer breaks the contract.
+        faults: What is wrong.
+        unverified: What no oracle could judge, and why.
         inexact: How far each rule that declares `exact=False` is from the true gradient.
-        notes: What was let pass, or could not be checked, and why.
-        layers: How many layers there are, combinators included.
+        notes: What was let pass, and why.
+        layers: How many layers `check` found, combinators included.
+        gradients: The names of the gradients that `check_gradient` looked at.
     """
 
     faults: tuple[Finding, ...]
+    unverified: tuple[Finding, ...]
     inexact: tuple[Finding, ...]
     notes: tuple[Finding, ...]
-    layers: int
+    layers: int = 0
+    gradients: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, findings: Iterable[Finding], also_faults: tuple[str, ...] = (), **whole: Any) -> "Report":
+        """The findings, each in its field. Some more kinds may count as faults."""
+        groups = [("faults" if f.kind in also_faults else _GROUPS.get(f.kind, "faults"), f) for f in findings]
+        return cls(*(tuple(f for group, f in groups if group == field) for field in _FIELDS), **whole)  # type: ignore[arg-type]
+
+    @property
+    def verdict(self) -> str:
+        """`"right"`, `"fault"` or `"not verified"`."""
+        return "fault" if self.faults else "not verified" if self.unverified else "right"
 
     @property
     def ok(self) -> bool:
-        """Whether there is no fault."""
-        return not self.faults
+        """Whether the verdict is `"right"`: an independent oracle has agreed with every gradient."""
+        return self.verdict == "right"
 
     def assert_ok(self) -> None:
-        """Raise an `AssertionError` with the whole report if there is a fault.
-
-        Otherwise, warn if some layer could not be checked.
-        """
+        """Raise an `AssertionError` with the whole report, unless it is `ok`."""
         __tracebackhide__ = True  # pytest shows the caller's line instead.
         if not self.ok:
             raise AssertionError(repr(self))
-        if any(note.kind == "unchecked" for note in self.notes):
-            warnings.warn(repr(self), stacklevel=2)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        groups = {"FAULT": self.faults, "inexact": self.inexact, "note": self.notes}
-        lines = [f"{title} in {finding}" for title, findings in groups.items() for finding in findings]
-        verdict = "No fault" if self.ok else counted(len(self.faults), "fault")
-        unchecked = {(note.path, note.name) for note in self.notes if note.kind == "unchecked"}
-        rest = f"; {len(unchecked)} not fully checked" if unchecked else ""
-        return "\n".join([*lines, f"{verdict} in {counted(self.layers, 'layer')}{rest}."])
+        groups = zip(["FAULT", "NOT VERIFIED", "inexact", "note"], map(vars(self).get, _FIELDS), strict=True)
+        lines = [f"{title} in {finding}" for title, findings in groups for finding in findings or ()]
+        verdict = counted(len(self.faults), "fault") if self.faults else "No fault"
+        whole = printable(", ".join(self.gradients)) or counted(self.layers, "layer")
+        verdict = "Not verified" if self.unverified and not self.faults else verdict
+        return "\n".join([*lines, f"{verdict} in {whole}."])
 
 
-def raised(error: BaseException, where: str = "backward") -> Finding:
-    """The fault of a function that raised `error`."""
+def raised(error: BaseException, where: str = "backward", under_jit: bool = False) -> Finding:
+    """The fault of a function that raised `error`, with advice if it is one that must run `under_jit`."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     if isinstance(error, NotImplementedError) and is_the_users(last):
         message = f" ({first_line(error)})" if first_line(error) else ""
         return Finding(where, "unwritten", f"it is not written yet{message}")
-    hint = ""
-    if any(words in str(error) for words in _FOR_ONE_NUMBER):
-        hint = f"; {_JNP_HINT}"
-    elif needs_values(error):
-        hint = f"; {NUMPY_HINT}"
-    return Finding(where, "error", f"it raised {quote(error)}{hint}")
+    is_for_one = any(words in str(error) for words in _FOR_ONE_NUMBER)
+    hint = f"; {_JNP_HINT}" if is_for_one else f"; {NUMPY_HINT}" if needs_values(error) else ""
+    return Finding(where, "error", f"it raised {quote(error)}{hint if under_jit else ''}")
 
 
 def needs_values(error: BaseException | None) -> bool:
     """Whether `error` comes from doing to a traced array what only a NumPy array allows."""
     while error is not None:
-        if isinstance(error, _TRACER_ERRORS) or "JAX arrays are immutable" in str(error):
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError) or "immutable" in str(error):
             return True
         error = error.__cause__ or error.__context__
     return False

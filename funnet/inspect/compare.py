@@ -15,7 +15,7 @@ from funnet.core import Layer, LayerError, Mode, Part, Tree, Weights
 from funnet.core.mode import require_mode
 from funnet.core.part import locating, output_like, round_trip
 from funnet.inspect.recording import Call, arguments, random_gradient, record
-from funnet.transforms.automatic import automatic
+from funnet.transforms.automatic import automatic, reference
 from funnet.transforms.native import native
 from funnet.utils.arguments import whole_number
 from funnet.utils.display import Printed, render
@@ -52,7 +52,7 @@ class ComparisonRow:
         name: The kind of layer.
         calls: How many times the network calls it on these shapes. The costs are those of one call.
         difference: The largest difference between the hand-written gradients and autodiff's, in any entry of
-            `dx` or `grads`.
+            `dx` or `grads`. It is NaN if autodiff fails on the function inside a `custom_vjp`.
         relative_difference: That difference, divided by the size of the largest entry in those gradients.
         hand: The cost with the hand-written backward.
         automatic: The cost with autodiff of the layer's plain definition.
@@ -111,6 +111,8 @@ class Comparison(Printed):
         )
         if any(row.native for row in self.rows):
             legend += "\nA third cost, and a second speed-up, is that of the native kernels."
+        if any(math.isnan(row.difference) for row in self.rows):
+            legend += "\nA difference of nan is unknown, as when autodiff cannot look inside a custom_vjp."
         return f"{table}\n{legend}"
 
 
@@ -125,8 +127,9 @@ def compare(
 ) -> Comparison:
     """Compare each layer's hand-written backward with autodiff, in its gradients, time and memory.
 
-    Autodiff is applied to the layer's plain definition. If the layer has native kernels, they are measured
-    too. The result has a row for the whole network and for each layer, and prints as a table.
+    Autodiff is applied to the layer's plain definition, and to the function inside any `custom_vjp` or
+    `custom_jvp` of yours. If the layer has native kernels, they are measured too. The result has a row for
+    the whole network and for each layer, and prints as a table.
 
     Args:
         x: A batch of the size that you train on, or `ShapeDtypeStruct`s to fill with random values.
@@ -150,10 +153,11 @@ def compare(
 
 def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> ComparisonRow:
     place, first = calls[0].place, (calls[0].weights, calls[0].x, calls[0].mode)
-    sides = [place.layer, automatic(place.layer)]
+    dy = random_gradient(output_like(place.layer, *first), rng)
+    has_reference = _can_go_back(twin := reference(place.layer), *first, dy)
+    sides = [place.layer, twin if has_reference else automatic(place.layer)]
     if _runs_on_kernels(rewritten := native(place.layer), *first):
         sides.append(rewritten)
-    dy = random_gradient(output_like(place.layer, *first), rng)
     args = jax.device_put((*first, dy))
     passes = [jax.jit(partial(round_trip, side)).lower(*args).compile() for side in sides]
     gaps = np.array(
@@ -175,12 +179,20 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Comparison
         "kept": auto.kept_bytes < hand.kept_bytes,
         "scratch": (auto.scratch_bytes or 0) < (hand.scratch_bytes or 0),
     }
-    largest, size = gaps.max(axis=0).tolist()
+    largest, size = gaps.max(axis=0).tolist() if has_reference else (math.nan, math.nan)
     relative = largest / size if size else 0.0
     won = tuple(what for what, wins_it in wins.items() if wins_it)
     measured = largest, relative, hand, auto, float(np.median(speedups)), won
     natively = (on_kernels[0], float(np.median(seconds[1] / seconds[2]))) if on_kernels else (None, None)
     return ComparisonRow(place.path, place.name, len(calls), *measured, *natively)
+
+
+def _can_go_back(layer: Layer, *args: Tree) -> bool:
+    try:
+        jax.eval_shape(partial(round_trip, layer), *args)
+    except Exception:  # A custom rule is often there because autodiff fails on the function inside.
+        return False
+    return True
 
 
 def _runs_on_kernels(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> bool:

@@ -16,6 +16,7 @@ from funnet.core.part import input_like, locating
 from funnet.core.plain import constant
 from funnet.core.state import Kept, is_state, state_of
 from funnet.ops.native import using_xla
+from funnet.transforms.custom_rules import without_custom_rules
 from funnet.utils.foreign import as_arrays
 from funnet.utils.gradients import ShapeTree, as_gradient, is_float
 from funnet.utils.trees import by_path, nested_as
@@ -37,11 +38,23 @@ def automatic(net: Layer) -> Layer:
     The backward is one `jax.vjp` of the whole network's plain definition. No hand-written backward runs, so
     you get the true gradient even where you have swapped in a rule.
     """
+    return set_fields(_twin(net, lambda function: function), wrapping=Wrapping(net, automatic, "automatic"))
+
+
+def reference(net: Layer) -> Layer:
+    """As `automatic`, but it also looks inside each `custom_vjp`, so it shares no backward with `net`."""
+    return _twin(net, without_custom_rules)
+
+
+def _twin(net: Layer, through: Callable[[Any], Any]) -> Layer:
     located = locating(net)
+
+    def definition(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
+        return through(lambda weights, x: run_plain(located, weights, x, mode))(weights, x)
+
     fields: dict[str, Any] = dict(independent=net.independent, takes_padded=True)
     decode = None if net.independent == "steps" else partial(Part(net).decode, is_last=True)
-    twin = _differentiated(located.init, partial(run_plain, located), "automatic", decode=decode, **fields)
-    return set_fields(twin, wrapping=Wrapping(net, automatic, "automatic"))
+    return _differentiated(located.init, definition, "automatic", decode=decode, **fields)
 
 
 @builtin
@@ -153,6 +166,12 @@ def _differentiated(
     return Layer(
         init, forward, backward, name=name, plain=lambda w, x, mode: definition(w, x, mode)[0], **fields
     )
+
+
+def pullback_of(function: Callable[[Tree], Tree], x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """As `jax.vjp`, but an integer has the gradient `None`, in `dy` and in the result."""
+    y, pull = jax.vjp(function, x)
+    return y, lambda dy: without_float0(pull(jax.tree.map(_cotangent, y, as_gradient(dy, y)))[0])
 
 
 def without_float0(gradient: Tree) -> Tree:

@@ -99,12 +99,13 @@ def test_the_layer_that_makes_a_nan_is_named_and_not_those_it_reaches():
     assert blamed(log >> fn.connect(fn.dense(2), fn.tanh())) == {("0", "log", "nan")}
 
 
-def test_a_nan_from_autodiff_alone_is_a_fault():
+@pytest.mark.parametrize(("factor", "faults"), [(0.5, []), (1, ["factor"])])
+def test_differences_take_over_where_autodiff_alone_gives_nan(factor, faults):
     root = fn.activation(
-        lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), lambda x: jnp.where(x > 0, 0.5 / jnp.sqrt(x), 0)
+        lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), lambda x: jnp.where(x > 0, factor / jnp.sqrt(x), 0)
     )
-    [fault] = fn.check(root, X).faults
-    assert (fault.kind, fault.found, np.isnan(fault.expected)) == ("nan", 0, True)
+    report = fn.check(root, X)
+    assert [fault.kind for fault in report.faults] == faults and report.notes[0].kind == "differences"
 
 
 @pytest.mark.slow
@@ -182,10 +183,9 @@ def test_a_backward_that_raises_or_smuggles():
     assert blamed(smuggler) == {("", "layer", "cache")}
 
 
-def test_differences_catch_a_custom_vjp_that_autodiff_trusts():
-    assert blamed(fn.tanh() >> fn.lift(lambda x: fn.as_function(FLIPPED)((), x))) == {
-        ("1", "lift", "numeric")
-    }
+def test_differences_catch_a_stopped_gradient_that_autodiff_trusts():
+    [fault] = fn.check(fn.lift(lambda x: x * jax.lax.stop_gradient(x)), X).faults
+    assert fault.kind == "numeric" and "0.5 times" in fault.cause and "stop_gradient" in fault.cause
 
 
 def step(sign):
@@ -362,7 +362,7 @@ def test_a_wrong_factor_shows_through_bfloat16(factor, faults):
     )
     report = fn.check(coarse, X)
     assert [fault.kind for fault in report.faults] == faults
-    assert [note.kind for note in report.notes] == ["precision"]
+    assert faults or "rounding may hide an error of 3.1%" in report.notes[0].cause
 
 
 @pytest.mark.slow
@@ -406,13 +406,15 @@ def test_a_rebuild_that_forgets_a_setting(layer):
     assert blamed(fn.connect(layer)) == {("0", layer.name, "rebuild")}
 
 
-def test_assert_ok_warns_of_a_layer_that_was_not_checked():
+def test_a_layer_that_was_not_checked_is_not_ok():
     def idle(parts):
         return fn.Layer(*fn.identity(), parts=parts, rebuild=idle)
 
     report = fn.check(idle({0: FLIPPED}), X)
-    with pytest.warns(UserWarning, match=r"layer 0 \(flipped\): y: it did not run"):
+    assert (report.verdict, report.ok, report.faults) == ("not verified", False, ())
+    with pytest.raises(AssertionError, match=r"NOT VERIFIED in layer 0 \(flipped\): y: it did not run"):
         report.assert_ok()
+    assert repr(report).endswith("Not verified in 2 layers.")
 
 
 def test_an_error_in_a_backward_has_its_line():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from slips import IMAGES, ROWS, STEPS, layer_of, slips
+from slips import IMAGES, MATRIX, OTHER, ROWS, STEPS, layer_of, slips, total
 
 SLIPS = slips(jnp)
 
@@ -23,12 +23,12 @@ def test_round_numbers_mislead_no_explanation():
     """At (2, 3), adding dy would also mend the first gradient. At ones, every error is a constant factor."""
     f, rule, *_ = SLIPS["own operand"]
     faults = fn.check(layer_of(f, rule), (np.float32(2), np.float32(3))).faults
-    assert [fault.kind for fault in faults] == ["product", "product"]
+    assert [fault.kind for fault in faults] == ["order", "order"]
     f, rule, *_ = SLIPS["tanh of x"]
     assert fn.check(layer_of(f, rule), np.full((4, 2), 2, np.float32)).faults[0].kind == "input"
 
 
-@pytest.mark.parametrize(("slope", "kind"), [(lambda x: jnp.cos(3 * x), "factor"), (jnp.tan, "value")])
+@pytest.mark.parametrize(("slope", "kind"), [(lambda x: jnp.cos(3 * x), "factor"), (jnp.tan, "slope")])
 def test_one_number_is_off_by_a_factor_only_if_it_is_so_elsewhere_too(slope, kind):
     [fault] = fn.check(fn.activation(lambda x: jnp.sin(3 * x), slope), np.float32(0.4)).faults
     assert fault.kind == kind
@@ -62,46 +62,72 @@ def norm_rule(of_mean, of_variance):
     return layer_of(normalised, rule)
 
 
-FORKS = {
-    "one of two like uses": (
-        layer_of(lambda x: jnp.sin(x) + jnp.cos(jnp.sin(x)), lambda x, y, dy: dy * jnp.cos(x)),
-        "path",
-        "its use in sin (number 2 of 2 such uses) is left out",
+GENERAL = {
+    "norm without the mean": (norm_rule(0, 1), "term", "a term that stays the same along axis 1"),
+    "norm without the variance": (norm_rule(1, 0), "value", "but the derivative by x["),
+    "norm that is not divided": (
+        layer_of(normalised, lambda x, y, dy: dy - dy.mean(-1, keepdims=True) - y * total(dy * y) / 5),
+        "dependence",
+        "halving x multiplies the true gradient by 2,",
     ),
-    "norm without the mean": (
-        norm_rule(0, 1),
-        "path",
-        "uses x more than once, and the gradient from its use in a sum",
-    ),
-    "norm without the variance": (norm_rule(1, 0), "path", "its use in var is left out"),
-    "norm with a term's sign": (norm_rule(1, -1), "cross", "is negated"),
     "assigned, not added": (
         fn.activation(lambda x: jnp.sin(x) + jnp.tanh(x), jnp.cos),
         "path",
-        "its use in tanh is left out",
+        "adding dy * (1 - tanh(x)**2) makes it right",
     ),
-    "beside a custom rule": (
-        fn.activation(lambda x: jnp.sin(x) + jax.nn.relu(x) + jnp.exp(x), jnp.exp),
-        "path",
-        "only the gradient from its use in exp is kept",
-    ),
-    "the quotient rule's sign": (
-        fn.activation(lambda x: jnp.sin(x) / jnp.exp(x), lambda x: (jnp.cos(x) + jnp.sin(x)) / jnp.exp(x)),
-        "cross",
-        "its use in exp is negated",
+    "a factor for each row": (
+        layer_of(jax.nn.softmax, lambda x, y, dy: y * (dy - total(dy * y)) * total(x * x)),
+        "scale",
+        "a factor that stays the same along axis 1",
     ),
 }
 
 
-@pytest.mark.parametrize("name", FORKS)
-def test_a_slip_at_a_fork_is_explained(name):
-    layer, kind, words = FORKS[name]
+@pytest.mark.parametrize("name", GENERAL)
+def test_a_mistake_that_has_no_rule_is_described(name):
+    layer, kind, words = GENERAL[name]
     [fault] = fn.check(layer, ROWS).faults
     assert fault.kind == kind and words in fault.cause, fault
 
 
-def test_a_path_with_a_wrong_factor_is_neither_missing_nor_negated():
-    assert [fault.kind for fault in fn.check(norm_rule(1, 0.5), ROWS).faults] == ["value"]
+def recurrent(xp, overwritten):
+    """A recurrence whose backward sets one of its two gradients with `=`, where `+=` belongs."""
+
+    def forward(weights, x, mode):
+        states = [0 * x[:, 0]]
+        for t in range(x.shape[1]):
+            states.append(xp.tanh(x[:, t] @ weights["wx"] + states[t] @ weights["wh"]))
+        return xp.stack(states[1:], 1), (x, states)
+
+    def backward(weights, cache, dy):
+        (x, states), dxs, grads, dh = cache, [], dict(wx=0, wh=0), 0
+        for t in reversed(range(x.shape[1])):
+            dz = (dy[:, t] + dh) * (1 - states[t + 1] ** 2)
+            for name, read in ("wx", x[:, t]), ("wh", states[t]):
+                grads[name] = read.T @ dz + (0 if name == overwritten else grads[name])
+            dh, dxs = dz @ weights["wh"].T, [dz @ weights["wx"].T, *dxs]
+        return xp.stack(dxs, 1), grads
+
+    return fn.Layer(lambda key, x: dict(wx=MATRIX, wh=MATRIX.T), forward, backward)
+
+
+@pytest.mark.parametrize("xp", [jnp, np])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("wx", "only one contribution is kept, that of x[:, 0]"), ("wh", "only the last contribution")],
+)
+def test_a_loop_that_assigns_where_it_should_add(xp, name, words):
+    [fault] = fn.check(recurrent(xp, name), STEPS, numpy=xp is np).faults
+    assert fault.where == f"grads/{name}" and words in fault.cause and "+=" in fault.cause, fault
+
+
+def test_paths_that_are_multiplied_in_place_of_added():
+    def rule(x, y, dy):
+        ds, dp = dy * x[0] * x[1], dy * (x[0] + x[1])
+        return ds * (dp * x[1]), ds + dp * x[0]
+
+    [fault] = fn.check(layer_of(lambda x: (x[0] + x[1]) * x[0] * x[1], rule), (ROWS, OTHER)).faults
+    assert (fault.where, fault.kind) == ("dx/0", "nonlinear")
 
 
 def test_an_error_just_over_the_tolerance_is_a_factor_only_if_it_is_one():
@@ -132,10 +158,14 @@ REGIONS = {
     "only in the last example, dx[-1]": (ROWS, at(ROWS, -1)),
     "only in feature 2, dx[:, 2]": (ROWS, at(ROWS, ALL, 2)),
     "only in the last channel, dx[:, :, :, -1]": (IMAGES, at(IMAGES, ..., 1)),
-    "only on the border": (IMAGES, ~at(IMAGES, ALL, INSIDE, INSIDE)),
-    "only inside the border": (IMAGES, at(IMAGES, ALL, INSIDE, INSIDE)),
+    "only on the border of axes 1 and 2": (IMAGES, ~at(IMAGES, ALL, INSIDE, INSIDE)),
+    "only inside the border of axes 1 and 2": (IMAGES, at(IMAGES, ALL, INSIDE, INSIDE)),
     "only where x < 0": (ROWS, ROWS < 0),
     "only where x > 0": (ROWS, ROWS > 0),
+    "only where |x| > 0.75": (
+        np.float32([0.1, -0.5, 1, -2, 0.3, 3, -1.5, 0.2]),
+        np.bool_([0, 0, 1, 1, 0, 1, 1, 0]),
+    ),
 }
 
 
@@ -143,7 +173,7 @@ REGIONS = {
 def test_the_wrong_entries_are_located(region):
     x, mask = REGIONS[region]
     [fault] = fn.check(spoilt_at(mask, x), x).faults
-    assert (fault.kind, fault.region) == ("value", region)
+    assert (fault.kind, fault.region) == ("slope", region)
     assert str(fault).endswith(f"; it differs {region}")
 
 
@@ -152,7 +182,7 @@ def test_scattered_entries_have_no_region(share):
     [fault] = fn.check(
         spoilt_at(np.random.default_rng(3).random(IMAGES.shape) < share, IMAGES), IMAGES
     ).faults
-    assert (fault.kind, fault.region) == ("value", None)
+    assert (fault.kind, fault.region) == ("slope", None)
 
 
 def test_a_batch_of_short_rows_has_no_border():
@@ -181,16 +211,17 @@ def test_a_slip_with_a_random_error_on_top_gets_no_formula(name):
         return dx * np.random.default_rng(5).uniform(0.95, 1.05, dx.shape).astype(dx.dtype)
 
     faults = fn.check(layer_of(f, lambda *args: jax.tree.map(noisy, rule(*args))), x).faults
-    still_true = "as elementwise", "leak", "mixes entries", "not linear", "not multiplied by dy"
-    assert faults and all(f.kind == "value" or any(words in f.cause for words in still_true) for f in faults)
+    exact = "multiplies dy by", "times the right value", "makes it right", "is missing", "formula is right"
+    assert faults and not any(words in fault.cause for fault in faults for words in exact)
 
 
-@pytest.mark.parametrize("f", [jax.nn.softmax, jax.nn.log_softmax, lambda x: x.cumsum(1)])
-def test_a_random_backward_gets_no_explanation(f):
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [(jax.nn.softmax, "does not change with x"), (lambda x: x.cumsum(1), "the derivative there is 0")],
+)
+def test_a_random_backward_gets_only_what_is_true_of_it(f, words):
     matrix = np.random.default_rng(6).normal(size=(5, 5)).astype(np.float32)
-    assert [fault.kind for fault in fn.check(layer_of(f, lambda x, y, dy: dy @ matrix), ROWS).faults] == [
-        "value"
-    ]
+    assert words in fn.check(layer_of(f, lambda x, y, dy: dy @ matrix), ROWS).faults[0].cause
 
 
 def test_a_weight_that_is_multiplied_by_itself():
@@ -201,7 +232,9 @@ def test_a_weight_that_is_multiplied_by_itself():
         lambda key, x: {"gain": jnp.ones((1, 5))}, lambda w, x, mode: (x * w["gain"], x), backward
     )
     [fault] = fn.check(layer, ROWS).faults
-    assert (fault.where, fault.kind) == ("grads/gain", "product") and fault.cause.endswith("multiply by x")
+    assert (fault.where, fault.kind) == ("grads/gain", "product") and fault.cause.endswith(
+        "the derivative is x"
+    )
 
 
 def test_repeated_indices_that_overwrite_each_other():

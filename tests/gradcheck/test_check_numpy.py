@@ -202,8 +202,8 @@ def test_the_callers_arrays_and_numpys_generator_are_unharmed():
 
 def test_a_forward_that_never_repeats_is_not_judged():
     report = check(dropout(np.random.default_rng(0).random), ROWS)
-    assert report.ok and [note.modes for note in report.notes if note.kind == "unchecked"] == [("training",)]
-    assert "np.random.rand, but not those of a Generator" in str(report)
+    assert report.verdict == "not verified" and [each.modes for each in report.unverified] == [("training",)]
+    assert "a Generator cannot" in str(report)
 
 
 def test_in_grading_a_layer_that_cannot_be_checked_does_not_pass():
@@ -360,16 +360,19 @@ def test_a_remembered_shape_is_a_fault_if_the_uses_differ_in_shape():
 def test_a_stack_of_inputs_serves_two_uses():
     layer = remembering(np.sin, lambda x, dy: dy * np.cos(x), take=list.pop)
     report = check(layer >> layer, ROWS)
-    assert report.ok and {note.kind for note in report.notes} == {"numpy"}
+    assert report.ok and "outside" not in {note.kind for note in report.notes}
 
 
 @pytest.mark.parametrize(
-    ("size", "is_advised"), [(6, False), pytest.param(300, True, marks=pytest.mark.slow)]
+    ("size", "is_advised"), [(6, False), pytest.param(3000, True, marks=pytest.mark.slow)]
 )
 def test_a_large_array_without_an_explanation_gets_advice(size, is_advised):
     x, noise = np.random.default_rng(0).normal(size=(2, 2, size))
     [fault] = check(layer_of(np.sin, lambda x, y, dy: dy * noise), x).faults
-    assert fault.kind == "value" and ("a smaller input may get one" in fault.cause) == is_advised
+    assert (fault.kind, "a smaller input" in fault.cause) == (
+        "value" if is_advised else "dependence",
+        is_advised,
+    )
 
 
 @pytest.mark.parametrize("back", [np.float32, np.float64])
@@ -379,7 +382,7 @@ def test_a_layer_that_rounds_to_float32(back, factor, faults):
         lambda x: np.tanh(np.float32(x)).astype(back), lambda x, y, dy: factor * dy * (1 - y * y)
     )
     report = check(layer, ROWS)
-    assert [fault.kind for fault in report.faults] == faults and report.notes[0].kind == "precision"
+    assert [fault.kind for fault in report.faults] == faults and not report.unverified
 
 
 @pytest.mark.slow
@@ -436,12 +439,12 @@ def test_a_combinator_around_a_numpy_layer(add, share, faults):
     assert blamed(residual(TANH), ROWS) == faults
 
 
-def test_a_complex_layer_is_checked_only_in_part():
+def test_a_complex_layer():
     def wave(sign):
         return layer_of(lambda x: np.exp(1j * x), lambda x, y, dy: sign * (1j * y * dy).real)
 
     report = check(wave(1), ROWS)
-    assert report.ok and [note.kind for note in report.notes] == ["unchecked", "numpy"]
+    assert report.ok and [note.kind for note in report.notes] == ["numpy"]
     assert blamed(wave(-1), ROWS) == [("", "dx", "sign")]
 
 

@@ -24,7 +24,7 @@ def only_in(dtype, layer, spoil):
 SPOILT = {
     "twice too large": ("float32", fn.dense(3), lambda dx, x: 2 * dx, "factor"),
     "a thousandth too large": ("float32", fn.tanh(), lambda dx, x: 1.001 * dx, "factor"),
-    "the last column left out": ("float32", fn.layer_norm(), lambda dx, x: dx.at[:, -1].set(0), "value"),
+    "the last column left out": ("float32", fn.layer_norm(), lambda dx, x: dx.at[:, -1].set(0), "route"),
     "one entry 1% off": ("float32", fn.dense(3), lambda dx, x: dx.at[2, 5].multiply(1.01), "value"),
     "twice too large in bfloat16": ("bfloat16", fn.dense(3), lambda dx, x: 2 * dx, "factor"),
     "a tenth too large in bfloat16": ("bfloat16", fn.tanh(), lambda dx, x: 1.1 * dx, "factor"),
@@ -133,7 +133,10 @@ ROUNDED = {
 def test_rounding_is_no_fault(name, dtype):
     layer, x = ROUNDED[name]
     report = fn.check(layer, x.astype(jnp.dtype(dtype)))
-    assert report.ok and {note.kind for note in report.notes} <= {"kink"}, report
+    assert report.ok and {note.kind for note in report.notes} <= {
+        "kink",
+        *["precision"] * ("random" in name),
+    }, report
 
 
 def test_a_formula_that_loses_digits_gets_a_note():

@@ -51,7 +51,7 @@ def test_a_bug_three_deep(name):
     report = fn.check(nested(layer, halves(shape)), halves(shape))
     assert {(fault.path, fault.name) for fault in report.faults} == {("body/left/0", "copy")}
     assert where in {fault.where for fault in report.faults}
-    assert [note for note in report.notes if note.kind == "unchecked"] == []
+    assert report.unverified == ()
 
 
 @pytest.mark.slow
@@ -67,4 +67,4 @@ def test_the_one_wrong_entry_is_named_with_all_three_values():
     assert fault.index == (37, 58)
     assert fault.found == pytest.approx(1.01 * fault.expected, rel=1e-12)
     assert fault.numeric == pytest.approx(fault.expected, rel=1e-6)
-    assert "1 of 10,000 entries differs" in str(fault)
+    assert "in 1 of 10,000 entries" in str(fault)

@@ -1,1 +1,1 @@
-"""Why a gradient is wrong. The folder above decides whether it is."""
+"""Why a gradient is wrong, once the engine has decided that it is."""

@@ -1,192 +1,75 @@
-"""Mistakes in where the gradient goes: which entry of `dy` reaches which entry of the gradient.
+"""Mistakes in a backward that is linear in `dy`, read from its Jacobian beside the true one."""
 
-A `dy` with a single 1 gives one row of the Jacobian. The layer's rows are compared with the true ones.
-"""
-
-import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from funnet.gradcheck.tutor.evidence import Cause, Evidence, position, same
+from funnet.gradcheck.tutor.behaviour import along_an_axis
+from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
-MOST_ROWS = 512
-_MOST_ENTRIES = 2**22
-
-
-class _Jacobians:
-    """The two Jacobians, with a row for each output entry. Of a large output, the first and last count.
-
-    Attributes:
-        outputs: Each row's index in `y`, as one column vector for each axis.
-        inputs: Each column's index in `x`, as one row vector for each axis.
-    """
-
-    def __init__(self, case: Evidence) -> None:
-        self.x_shape, self.y_shape, size = case.x.shape, case.y.shape or (1,), case.y.size
-        half = max(min(MOST_ROWS, _MOST_ENTRIES // case.x.size) // 2, 1)
-        rows = np.arange(size) if size <= 2 * half else np.r_[:half, size - half : size]
-        self.is_whole = len(rows) == size
-        found, true = [], []
-        for row in rows:
-            dy = (np.arange(size) == row).reshape(case.y.shape).astype(float)
-            found.append(case.by_hand(dy).ravel())
-            true.append(case.true(dy).ravel())
-        self.found, self.true = np.array(found), np.array(true)
-        self.sends, self.should_send = (abs(a) > 1e-8 * abs(a).max() for a in (self.found, self.true))
-        self.outputs = [index[:, None] for index in np.unravel_index(rows, self.y_shape)]
-        self.inputs = [index[None] for index in np.unravel_index(np.arange(case.x.size), self.x_shape)]
-        self.diagonal = rows[:, None] == np.arange(case.x.size)[None]
-
-    def has_only(self, kept: np.ndarray) -> bool:
-        """Whether the layer's Jacobian is the true one where `kept`, and lacks all the rest."""
-        return bool((self.should_send & ~kept).any()) and same(self.found, self.true * kept)
-
-    def shares(self, axis: int) -> bool:
-        """Whether input and output both have this axis, with the same length."""
-        return (
-            axis < min(len(self.x_shape), len(self.y_shape)) and self.x_shape[axis] == self.y_shape[axis] > 1
-        )
-
-
-def shifted(case: Evidence) -> Iterator[Cause]:
-    """An index that is off by one. What happens at the edge does not count."""
-    advice = "look for an index, a slice or a padding that is off by one"
-    for axes, by in _shifts(case.x.shape):
-        ahead, behind = _cut(case.x.ndim, axes, by), _cut(case.x.ndim, axes, -by)
-        if np.count_nonzero(case.found[ahead]) > 2 and same(case.found[ahead], case.expected[behind]):
-            yield "shift", f"it is shifted by one {_along(axes, by)}; {advice}"
-    for axes, by in _shifts(case.y.shape):
-        dy = np.zeros_like(case.dy)
-        dy[_cut(dy.ndim, axes, by)] = case.dy[_cut(dy.ndim, axes, -by)]
-        if any(same(case.found, case.true(each)) for each in (dy, np.roll(case.dy, by, axes))):
-            yield "shift", f"it uses dy shifted by one {_along(axes, by)}; {advice}"
+_WINDOW = "it sends dy to inputs that were not chosen; only the one that was, such as the largest, gets it"
+_DIAGONAL = "it leaves out the cross terms, by which an input also affects other outputs than its own"
+_OVERWRITTEN = "where several outputs use one entry, it keeps the gradient of only one; add them, with +="
 
 
 def misrouted(case: Evidence) -> Iterator[Cause]:
-    """For a backward that is linear in `dy`."""
-    if not case.x.ndim:
-        return
-    rows = _Jacobians(case)
-    if case.name in case.inputs:
-        for explain in _whole_window, _not_through_time, _cross_terms, _wrong_axis:
-            yield from explain(rows)
-    yield from _left_out(rows)
+    """A pattern in the entries that `dy` reaches and should not, or fails to reach."""
+    rows, found, true = case.jacobians
+    sends, should, outputs = found != 0, true != 0, np.unravel_index(rows, case.y.shape)
+    if (should.sum(1) == 1).all() and case.same(true, should * 1.0) and (sends >= should).all():
+        yield from [("window", _WINDOW)] * bool((sends > should).any())
+    for axis in range(case.x.ndim if case.x.ndim == case.y.ndim else 1):
+        lags = outputs[axis][:, None] - np.indices(case.x.shape)[axis].ravel()
+        if case.x.shape[axis] == case.y.shape[axis] and lags[sends].any() != lags[should].any():
+            if lags[sends].any():
+                advice = "look for a sum over the wrong axis, or one without keepdims=True"
+                yield "axis", f"entries leak into each other along axis {axis}; {advice}"
+            if lags[should].min() * lags[should].max() == 0:  # It looks one way only, as a recurrence does.
+                yield "time", f"nothing goes back along axis {axis}: each step gets only its own dy"
+    across = _across(case)
+    if (should & across).any() and not (sends & across).any():
+        yield "diagonal", _DIAGONAL
+    places = rows // (case.y.shape[-1] if case.y.ndim > 1 else 1)  # Features at one place go back together.
+    kept, needed = (np.sum([a[places == at].any(0) for at in np.unique(places)], 0) for a in (sends, should))
+    if case.same(found, true * sends) and np.array_equal(kept, np.sign(needed)) and needed.max() > 1:
+        yield "overwritten", _OVERWRITTEN
 
 
-def _whole_window(rows: _Jacobians) -> Iterator[Cause]:
-    """A maximum sends each `dy` to one input."""
-    counts = rows.sends.sum(1, keepdims=True)
-    selects = (rows.should_send.sum(1) == 1).all() and same(rows.true, rows.should_send.astype(float))
-    if not (selects and (counts > 1).all() and rows.sends[rows.should_send].all()):
-        return
-    advice = "only the input that was chosen, such as the largest, affects the output, so it alone gets dy"
-    if same(rows.found, rows.sends.astype(float)):
-        yield "window", f"it sends dy to every input in the window; {advice}"
-    if same(rows.found, rows.sends / counts):
-        yield "window", f"it shares dy evenly over the window, as an average pool does; {advice}"
+def misweighted(case: Evidence) -> Iterator[Cause]:
+    """Where the two Jacobians differ. The last of these is true of any such mistake."""
+    rows, found, true = case.jacobians
+    across, gaps = _across(case), abs(found - true)
+
+    def worst(among: Any) -> tuple[Any, ...]:
+        row, column = np.unravel_index(np.argmax(gaps * among), gaps.shape)
+        y, x = _index(rows[row], case.y.shape), _index(column, case.x.shape)
+        return f"dy{y}", f"{case.own}{x}", found[row, column], true[row, column], case.x.item(column)
+
+    numbers = "it multiplies {0} by {2:.5g}, but the derivative by {1} is {3:.5g}".format(*worst(1))
+    if case.same(found * across, -true * across):
+        yield "cross", "the cross terms, by which an input affects other outputs, have the wrong sign"
+    for how, absent in ("sends", true == 0), ("never sends", found == 0):
+        if (among := absent & (gaps > 5 * case.tolerance * abs(true).max())).any():
+            dy, x, _, derivative, _ = worst(among)
+            yield "route", f"it {how} {dy} to {x}, although the derivative there is {derivative:.3g}"
+    yield from along_an_axis(case)
+    for axis, (what, step) in enumerate([("entry", "last"), ("entry of dy", "first")]):
+        if case.is_scaled(found, true, axis):
+            yield "scale", f"each {what} has one wrong factor, so look at the {step} multiplication"
+    if (true * across).any() and case.same(found * across, true * across):
+        yield "diagonal", f"the cross terms are right, but the term with an entry's own dy is not: {numbers}"
+    if (true * across).any() and case.same(found * ~across, true * ~across):
+        yield "cross", f"the term with an entry's own dy is right, but the cross terms are not: {numbers}"
+    if (np.count_nonzero(abs(found) + abs(true), 0) <= 1).all():
+        yield "slope", f"the derivative's formula is wrong: where {case.own} is {worst(1)[4]:.5g}, {numbers}"
+    yield "value", f"it is linear in dy, but its derivatives are wrong: {numbers}"
 
 
-def _not_through_time(rows: _Jacobians) -> Iterator[Cause]:
-    """In a recurrence, an output depends on its own step and on earlier ones, or else on later ones."""
-    advice = "carry the gradient of the state from each step to the one before, and add it to that step's dy"
-    for axis in range(min(2, len(rows.x_shape))):
-        step, steps = rows.inputs[axis], rows.x_shape[axis]
-        if rows.shares(axis) and len(rows.x_shape) == len(rows.y_shape) <= 3:
-            lags = (rows.outputs[axis] - step)[rows.should_send]
-            is_one_way = lags.size and (lags.min() >= 0 or lags.max() <= 0)
-            reaches_far = is_one_way and abs(lags).max() >= min(2, steps - 1)
-            if reaches_far and rows.has_only(rows.outputs[axis] == step):
-                yield "time", f"nothing goes back through time: each step gets only its own dy; {advice}"
-        elif (
-            axis == 1
-            and (len(rows.x_shape), len(rows.y_shape)) == (3, 2)
-            and rows.has_only(step == steps - 1)
-        ):
-            yield (
-                "time",
-                "nothing goes back through time: only the last step gets a gradient, although the output "
-                "depends on earlier steps too; carry the gradient from each step to the one before",
-            )
+def _index(at: Any, shape: tuple[int, ...]) -> str:
+    return str([*map(int, np.unravel_index(at, shape))] or "")
 
 
-def _cross_terms(rows: _Jacobians) -> Iterator[Cause]:
-    """The cross terms are the Jacobian's entries off its diagonal."""
-    across = ~rows.diagonal
-    if rows.x_shape != rows.y_shape or not (rows.should_send & across).any():
-        return
-    why = "each input also affects other outputs than its own, so its gradient needs a sum over their dy"
-    if rows.has_only(rows.diagonal):
-        yield "diagonal", f"it has only the Jacobian's diagonal, and leaves out the cross terms; {why}"
-    if not (rows.sends & across).any():
-        yield "diagonal", f"it treats the layer as elementwise, and leaves out the cross terms; {why}"
-    if same(rows.found * across, -rows.true * across):
-        yield (
-            "cross",
-            "the cross terms, by which an input affects other outputs than its own, have the wrong sign; "
-            "look at the sign in front of the sum",
-        )
-
-
-def _wrong_axis(rows: _Jacobians) -> Iterator[Cause]:
-    """The backward mixes entries along an axis that the forward keeps apart."""
-    axes = range(len(rows.x_shape)) if rows.x_shape == rows.y_shape else [0]
-    moves = {axis: rows.outputs[axis] != rows.inputs[axis] for axis in axes if rows.shares(axis)}
-    mixed = [axis for axis, differs in moves.items() if (rows.should_send & differs).any()]
-    for axis, differs in moves.items():
-        if axis in mixed or not (rows.sends & differs).any():
-            continue
-        if axis == 0 and len(rows.x_shape) > 1:
-            yield (
-                "axis",
-                "the examples of the batch leak into each other: one example's dy changes another's "
-                "gradient; look for a sum over the wrong axis, or one without keepdims=True",
-            )
-        elif mixed:
-            yield (
-                "axis",
-                f"it mixes entries along axis {axis}, which the forward keeps apart; look for a sum over "
-                f"axis {axis} where one over axis {mixed[0]} belongs",
-            )
-
-
-def _left_out(rows: _Jacobians) -> Iterator[Cause]:
-    """Every contribution that the layer has is right, but it lacks some."""
-    if not rows.has_only(rows.sends):
-        return
-    # A place is an output's index without its last axis, since all the features there go back together.
-    places = np.hstack(rows.outputs[:-1] or rows.outputs)
-    groups = [(places == place).all(1) for place in np.unique(places, axis=0)]
-    kept, needed = (
-        sum(a[group].any(0).astype(int) for group in groups) for a in (rows.sends, rows.should_send)
-    )
-    if np.max(kept) == 1 and np.any((kept == 1) & (needed > 1)):
-        yield (
-            "overwritten",
-            "where several outputs use the same entry, as overlapping windows or repeated indices do, it "
-            "keeps the gradient of only one; add them all, with += in a loop, .at[...].add or np.add.at",
-        )
-    silent, live = ~rows.sends.any(1), rows.should_send.any(1)
-    if rows.is_whole and rows.has_only(~silent[:, None]):
-        ignored = (silent & live).reshape(rows.y_shape)
-        if where := position("dy", ignored, live.reshape(rows.y_shape)):
-            yield "path", f"a part of dy is never sent back ({where}); look at where a loop starts and stops"
-
-
-def _shifts(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
-    """One axis, or two neighbours as in an image, and a direction."""
-    long = [axis for axis, size in enumerate(shape) if size > 2]
-    choices = [(axis,) for axis in long] + [(axis, axis + 1) for axis in long if axis + 1 in long]
-    return itertools.product(choices, (1, -1))
-
-
-def _cut(rank: int, axes: tuple[int, ...], by: int) -> tuple[slice, ...]:
-    """The entries that a shift by `by` can fill."""
-    return tuple(
-        slice(None) if a not in axes else slice(1, None) if by > 0 else slice(-1) for a in range(rank)
-    )
-
-
-def _along(axes: tuple[int, ...], by: int) -> str:
-    names = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes[0]} and {axes[1]}"
-    return f"toward the {'end' if by > 0 else 'start'} of {names}"
+def _across(case: Evidence) -> np.ndarray:
+    """The entries off the diagonal, if the Jacobian has one."""
+    return (case.jacobians[0][:, None] != np.arange(case.x.size)[None]) & (case.x.shape == case.y.shape)

@@ -4,9 +4,8 @@ JAX labels each operation with the transformations that made it. An operation th
 not count, so a forward may itself take a derivative.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +13,8 @@ import numpy as np
 
 from funnet.core import Layer, Part
 from funnet.core.layer import walk
-from funnet.gradcheck.bridge import NumpyPasses, is_users
+from funnet.gradcheck.layers.bridge import is_users
+from funnet.gradcheck.layers.passes import NumpyPasses
 from funnet.gradcheck.report import Finding
 from funnet.inspect.recording import Call
 from funnet.transforms.automatic import automatic, lift
@@ -22,12 +22,7 @@ from funnet.transforms.loss import penalty
 from funnet.utils.gradients import zero_gradient
 from funnet.utils.jaxprs import programs_in
 
-CALLS_AUTODIFF = Finding(
-    "backward",
-    "autodiff",
-    "it gets its gradients from autodiff, such as jax.grad or jax.vjp, and is not written by hand",
-)
-
+_CAUSE = "it gets its gradients from autodiff, such as jax.grad or jax.vjp, and is not written by hand"
 _AUTOMATIC = lift, automatic
 _ON_PURPOSE = *_AUTOMATIC, penalty
 _PART = "funnet_part"
@@ -38,27 +33,25 @@ def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -
 
     Where autodiff is the layer's very purpose, that is said only if it was to be written `by_hand`.
     """
-    if layer.made_by in _AUTOMATIC:
-        return [CALLS_AUTODIFF] if by_hand else []
-    if not is_users(layer) and not (by_hand and layer.made_by is penalty):
-        return []
-    if not (by_hand or layer.parts) and any(each.made_by in _ON_PURPOSE for _, each in walk(layer)):
-        return []  # It is a rule or a tap around one of those.
-    if in_numpy and not layer.parts:
-        return [CALLS_AUTODIFF] if by_hand and _backward_is_labelled(layer, call) else []
-    return [CALLS_AUTODIFF] if _is_labelled(layer, call) else []
+    finding = Finding("backward", "autodiff", _CAUSE)
+    if layer.made_by in _AUTOMATIC or (in_numpy and not layer.parts):
+        return [finding] if by_hand and (not in_numpy or _backward_is_labelled(layer, call)) else []
+    # A rule or a tap around a layer that is automatic on purpose is not the user's doing.
+    is_meant = not (by_hand or layer.parts) and any(each.made_by in _ON_PURPOSE for _, each in walk(layer))
+    is_own = is_users(layer) or (by_hand and layer.made_by is penalty)
+    return [finding] if is_own and not is_meant and _is_labelled(layer, call) else []
 
 
 def _backward_is_labelled(layer: Layer, call: Call) -> bool:
     """A NumPy backward gets real values, and JAX records only what it is asked to do along the way."""
-    passes = NumpyPasses(layer, seed=0)
+    passes = NumpyPasses(layer)
 
     def backward() -> None:
         with suppress(Exception):  # It stops where NumPy first needs one of JAX's results.
-            passes.run(passes.layer.backward, call.weights, cache, jax.tree.map(np.ones_like, y))
+            passes.layer.backward(call.weights, cache, jax.tree.map(np.ones_like, y))
 
     with suppress(Exception):
-        y, cache = passes.run(passes.layer.forward, call.weights, call.x, call.mode)
+        y, cache = passes.shapes(passes.layer.forward, call.weights, call.x, call.mode)
         return any(_labelled(jax.make_jaxpr(backward)().jaxpr, None))
     return False
 
@@ -80,12 +73,7 @@ def _is_labelled(layer: Layer, call: Call) -> bool:
 
 def _marked(part: Layer) -> Layer:
     """`part`, with a label of its own on all that it does."""
-
-    def scoped(function: Callable[..., Any], *args: Any) -> Any:
-        with jax.named_scope(_PART):
-            return function(*args)
-
-    return part.replace(forward=partial(scoped, part.forward), backward=partial(scoped, part.backward))
+    return part.replace(**{at: jax.named_scope(_PART)(getattr(part, at)) for at in ("forward", "backward")})
 
 
 def _labelled(jaxpr: Any, is_needed: Sequence[bool] | None) -> Iterator[tuple[int, ...]]:

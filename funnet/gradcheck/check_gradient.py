@@ -1,0 +1,76 @@
+"""Check the gradient of a function in JAX, PyTorch or NumPy, which need not be a layer."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funnet.core import Layer, Tree
+from funnet.gradcheck.engine.subject import Subject
+from funnet.gradcheck.examination import examine
+from funnet.gradcheck.report import Report, needs_values
+from funnet.gradcheck.subjects.calls import FunctionCall
+from funnet.gradcheck.subjects.eager import converted, eager_subject, keeping_numpys_generator
+from funnet.gradcheck.subjects.traced import Programs
+from funnet.transforms.automatic import pullback_of
+from funnet.utils.jit import jit_quickly
+
+
+def check_gradient(f: Any, /, *args: Any, **constants: Any) -> Report:
+    """Test a hand-written gradient of `f(*args)`, and report which array is wrong, where, and why.
+
+    Args:
+        f: One of three things. A JAX function, with a `custom_vjp` or a `custom_jvp` inside. A function of
+            PyTorch's tensors, such as a `Function`'s `apply`. Or a pair `(forward, backward)`, where
+            `forward(*args)` returns `(y, cache)`, and `backward(dy, cache)` a gradient for each float
+            argument.
+        args: Small arrays, or tuples, lists and dicts of them. The gradient of each float array is checked.
+            If any tensor has `requires_grad`, only those are. Anything else is passed on as it is.
+        constants: Keyword arguments of `f`, which get no gradient.
+
+    Examples:
+        >>> forward, backward = lambda x: (np.sin(x), x), lambda dy, x: -dy * np.cos(x)
+        >>> check_gradient((forward, backward), np.array([0.5, 1, 2])).faults[0].cause
+        'the sign is flipped'
+    """
+    f = f.apply if isinstance(f, type) and hasattr(f, "apply") else f
+    is_pair = isinstance(f, tuple | list) and len(f) == 2 and all(map(callable, f))
+    if isinstance(f, Layer) or not (is_pair or callable(f)):
+        raise TypeError("check_gradient takes a function, or a pair (forward, backward); a layer needs check")
+    call = FunctionCall(f, args, constants)
+    with keeping_numpys_generator(), np.errstate(all="ignore"), ExitStack() as stack:
+        if call.device:
+            from funnet.gradcheck.subjects import pytorch
+
+            stack.enter_context(pytorch.keeping_generators(call.device))
+        if is_pair:
+            stack.enter_context(jax.enable_x64(True))  # It may be written with `jnp`.
+        if not (findings := call.first_run()):
+            in_numpy = partial(eager_subject, call.pullback, None, call.given, 0)
+            make = pytorch.subjects(call) if call.device else in_numpy if is_pair else _in_jax(call, stack)
+            findings = examine(make, lambda wide: (), np.random.default_rng(0), not is_pair, not is_pair)
+    return Report.of([replace(each, name=call.name) for each in findings], gradients=call.gradients)
+
+
+def _in_jax(call: FunctionCall, stack: ExitStack) -> Callable[[bool], Subject]:
+    given = {name: np.asarray(jnp.asarray(array)) for name, array in call.given.items()}
+    programs = Programs(lambda x, _: call.forward(x), None, jit_quickly)
+
+    def pullback(x: Tree) -> Any:
+        return pullback_of(call.forward, converted(jnp.asarray, x))
+
+    def subject_in(wide: bool) -> Subject:
+        try:
+            return programs.subject(given, None, wide)
+        except Exception as error:
+            if not needs_values(error):  # It may branch on values, as `jax.grad` allows outside `jit`.
+                raise
+        stack.enter_context(jax.enable_x64(True))
+        return eager_subject(pullback, lambda x: call.forward(converted(jnp.asarray, x)), given, 0, wide)
+
+    return subject_in

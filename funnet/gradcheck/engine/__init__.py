@@ -1,0 +1,1 @@
+"""Whether a gradient is right. Nothing here knows a layer or a framework: it sees functions of arrays."""

@@ -1,0 +1,1 @@
+"""What only a layer can get wrong, and how a layer becomes a subject."""

@@ -1,0 +1,90 @@
+"""A function of PyTorch's tensors, as a subject. This module is loaded only when there are tensors."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from funnet.core import Tree
+from funnet.gradcheck.engine.subject import Subject
+from funnet.gradcheck.subjects.calls import FunctionCall, as_array
+from funnet.gradcheck.subjects.eager import converted, eager_subject
+from funnet.gradcheck.subjects.trees import epsilon_of
+
+
+class _Widening(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
+    """Runs each operation in float64, and notes the `epsilon` of the coarsest floats that were asked for."""
+
+    epsilon = 0.0
+    _should_skip_dynamo = classmethod(lambda cls: False)  # Importing the compiler would take seconds.
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: self._wide(value) for name, value in (kwargs or {}).items()}
+        return self._wide(operation(*self._wide(args), **named))
+
+    def _wide(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._wide, value))
+        if (dtype := getattr(value, "dtype", value)) not in (torch.float32, torch.float16, torch.bfloat16):
+            return value
+        self.epsilon = max(self.epsilon, torch.finfo(dtype).eps)
+        return torch.float64 if value is dtype else value.double()
+
+
+def subjects(call: FunctionCall) -> Callable[[bool], Subject]:
+    """In float64, the code's casts and a module's weights are widened too, if there are any narrower."""
+    mode, make = _Widening(), partial(eager_subject, definition=None, given=call.given, seed=0)
+
+    def subject_in(wide: bool) -> Subject:
+        if not wide:
+            epsilon = max(mode.epsilon, epsilon_of(array.dtype for array in call.given.values()))
+            return replace(make(partial(_pullback, call, nullcontext()), wide=False), epsilon=epsilon)
+        with suppress(Exception):  # A compiled kernel may insist on its dtype.
+            widened = make(partial(_pullback, call, mode))
+            if widened.backward(widened.point, widened.random_dy(np.random.default_rng(0))) and mode.epsilon:
+                return widened
+        return make(partial(_pullback, call, nullcontext()))
+
+    return subject_in
+
+
+def keeping_generators(device: Any) -> Any:
+    """A context that puts PyTorch's random state back afterwards."""
+    return torch.random.fork_rng(devices=[] if device.type == "cpu" else [device])
+
+
+def _pullback(call: FunctionCall, mode: Any, arrays: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """Every run gets the same random draws. PyTorch's complex gradients are the conjugates of JAX's."""
+
+    def as_tensor(array: Any) -> Any:
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.astype(np.float32)).to(call.device, torch.bfloat16)
+        return torch.from_numpy(np.asarray(array)).to(call.device)  # It shares memory, so a write shows.
+
+    def by_autograd(dy: Tree) -> Tree:
+        pairs = zip(*(jax.tree.leaves(a, is_leaf=lambda leaf: leaf is None) for a in (y, dy)), strict=True)
+        live = [(own, d.to(own.dtype)) for own, d in pairs if getattr(own, "requires_grad", False)]
+        inputs, options = [given[name] for name in names], dict(retain_graph=True, materialize_grads=True)
+        found = torch.autograd.grad([a for a, _ in live], inputs, [d for _, d in live], **options)
+        return dict(zip(names, found, strict=True))
+
+    def pull_arrays(dy: Tree) -> Tree:
+        tensors = jax.tree.map(torch.conj, converted(as_tensor, dy))
+        with mode:
+            return {name: np.conj(as_array(gradient)) for name, gradient in pull(tensors).items()}
+
+    (torch.default_generator if call.device.type == "cpu" else torch).manual_seed(0)
+    given, names = converted(as_tensor, arrays), call.gradients
+    with mode, torch.enable_grad():
+        if call.backward:
+            y, pull = call.pullback(given)
+        else:  # A function may write into a copy, but not into a leaf.
+            copies = {name: given[name].requires_grad_().clone() for name in names}
+            y, pull = call.forward(given | copies), by_autograd
+    return jax.tree.map(as_array, y), pull_arrays
