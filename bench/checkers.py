@@ -1,4 +1,4 @@
-"""Three gradient checkers on the same mutants: funnet's, `jax.test_util.check_grads` and PyTorch's `gradcheck`.
+"""Three gradient checkers on the same mutants: funnet's, JAX's `check_grads` and PyTorch's `gradcheck`.
 
 Each mutant gets one of three precisions inside, by turns, and float64 outside. funnet checks it as JAX, as
 PyTorch and as NumPy code, and each peer checks it in its own library. A peer runs with its defaults, and
@@ -33,9 +33,11 @@ def least_change(precision):
 
 
 def sample(count, seed):
-    """Mutants that run and change the gradient, each with its precision, and with whether the change counts."""
+    """Mutants that run and change the gradient, from each family in turn, and whether each counts."""
     every = [mutant for code in unchanged() for mutant in mutants(code)]
     random.Random(seed).shuffle(every)
+    taken = collections.defaultdict(itertools.count)
+    every.sort(key=lambda code: next(taken[code.family]))
     changing = ((code, change) for code in every if (change := change_of(code) or 0) > 1e-4)
     for (code, change), precision in zip(itertools.islice(changing, count), itertools.cycle(PRECISIONS)):
         yield code, precision, change > least_change(precision)
@@ -70,7 +72,8 @@ def graded(code, precision, report):
         return "untrue"
     if not claims or not any(claims[0]):
         return "no cause"
-    return "specific" if claims[0][1] or not report.faults[0].cause.startswith(GENERAL) else "general"
+    general = [grade for grade, words in GENERAL.items() if report.faults[0].cause.startswith(words)]
+    return general[0] if general and not claims[0][1] else "specific"
 
 
 def timed(function, *args):

@@ -10,8 +10,11 @@ import numpy as np
 
 from mutation import own_gradients, random_dy, true_gradients
 
-# These two say only where the mistake is not, and quote both derivatives.
-GENERAL = "the derivative's formula is wrong", "it is linear in dy, but its derivatives are wrong"
+# These two quote both derivatives. The first rules out the use and routing of dy, the second its use.
+GENERAL = {
+    "formula": "the derivative's formula is wrong",
+    "linear": "it is linear in dy, but its derivatives",
+}
 TOLERANCES = {"float64": 1e-4, "float32": 3e-3, "bfloat16": 0.1}
 
 
@@ -43,6 +46,7 @@ class Facts:
     def value(self, text):
         """An expression in a report, such as `2 * x * (1 - y)`."""
         names = {**vars(np), **dict(zip(self.code.names, self.args, strict=False)), "y": self.y}
+        names["sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
         names["softmax"] = lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True)
         if self.code.function == "cross_entropy":
             names["target"] = np.eye(5)[self.args[1]]
@@ -136,13 +140,13 @@ def _without(c, name, index):
 
 TESTS = {
     r"it holds (?:NaN|infinity)": lambda c: any(not np.isfinite(c.both(k * c.dy)[0]).all() for k in (1, -1)),
-    r"it is all zeros": lambda c: not c.f.any(),
+    r"it is all zeros": lambda c: c.same(c.t - c.f, c.t),
     r"it is dy, passed on": lambda c: c.same(c.f, c.dy),
     r"a sum is missing: adding dy": lambda c: c.same(c.f + c.dy, c.t),
     r"the sign is flipped": lambda c: c.same(-c.f, c.t),
     r"off by a constant factor: it is (\S+) times": lambda c, k: c.same(float(k) * c.t, c.f),
-    r"(\d+) times .* too (small|large)": lambda c, n, how: c.same(
-        c.f * int(n) ** (1 if how == "small" else -1), c.t
+    r"off by a factor of (\d+), .*: a (mean|sum) where": lambda c, n, how: c.same(
+        c.f * int(n) ** (1 if how == "mean" else -1), c.t
     ),
     r"off by a constant: .* plus (\S+)": lambda c, k: c.same(c.f - float(k), c.t),
     r"it does not depend on dy": lambda c: c.same(c.both(0 * c.dy)[0], c.f),
@@ -177,6 +181,7 @@ TESTS = {
     ),
     r"it has a factor of (.*) too many": lambda c, a: c.same(c.t * c.value(a), c.f),
     r"a term is missing: adding dy \* (.*) makes": lambda c, a: c.same(c.term(a), c.t - c.f),
+    r"a term is missing: y is (\w+) times": lambda c, x: c.same(c.dy * c.y / c.value(x), c.f),
     r"entries leak .* axis (\d)": lambda c, axis: c.crosses(int(axis)) == [True, False],
     r"nothing goes back along axis (\d)": lambda c, axis: c.crosses(int(axis)) == [False, True],
     r"it leaves out the cross terms": lambda c: [each.any() for each in c.parts(0)] == [False, True],
@@ -206,8 +211,8 @@ TESTS = {
     r"each entry( of dy)? has one wrong factor": lambda c, of_dy: c.is_scaled(
         *c.matrices(), 1 if of_dy else 0
     ),
-    GENERAL[0]: _is_formula,
-    GENERAL[1]: Facts.is_linear,
+    GENERAL["formula"]: _is_formula,
+    GENERAL["linear"]: Facts.is_linear,
 }
 
 

@@ -120,7 +120,14 @@ def true_gradients(function):
 def own_gradients(code):
     """What the backward gives, in NumPy and float64."""
     forward, backward = code.pair(np)
-    return lambda args, dy: backward(copy.deepcopy(dy), forward(*copy.deepcopy(args))[1])
+
+    def gradients(args, dy):
+        dy, cache = copy.deepcopy((dy, forward(*args)[1]))
+        for array in jax.tree.leaves((dy, cache)):
+            array.setflags(write=False)  # A write into one would mean something else in JAX, so it raises.
+        return backward(dy, cache)
+
+    return gradients
 
 
 def random_dy(code, args, rng):

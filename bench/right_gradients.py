@@ -7,15 +7,16 @@ each float argument.
 import numpy as np
 
 xp = np
-ROWS, ROW, STEPS = (4, 5), (5,), (2, 4, 3)
+ROWS, SQUARE, ROW, STEPS = (4, 5), (5, 5), (5,), (2, 4, 3)
 LABELS = np.array([2, 0, 4, 2])
 
-# The arguments of each function. A shape stands for normal floats.
+# The arguments of each function. A shape stands for normal floats. In a square, a wrong axis raises no error.
 ARGUMENTS = {
-    **dict.fromkeys(["sigmoid", "silu", "gelu", "elu", "softmax", "log_softmax", "normalize"], (ROWS,)),
-    **dict.fromkeys(["layer_norm", "batch_norm"], (ROWS, ROW, ROW)),
+    **dict.fromkeys(["sigmoid", "silu", "gelu", "elu", "softmax"], (ROWS,)),
+    **dict.fromkeys(["log_softmax", "normalize"], (SQUARE,)),
+    **dict.fromkeys(["layer_norm", "batch_norm"], (SQUARE, ROW, ROW)),
     **dict.fromkeys(["huber", "gate", "polar", "cosine"], (ROWS, ROWS)),
-    "rms_norm": (ROWS, ROW),
+    "rms_norm": (SQUARE, ROW),
     "dense_tanh": ((5, 4), (4, 4), (4,)),
     "cross_entropy": (ROWS, LABELS),
     "embedding": ((5, 3), LABELS),

@@ -118,7 +118,7 @@ def test_importing_funnet_loads_no_library_that_jax_and_optax_do_not():
 
 
 def test_three_modules_name_autodiff():
-    """The first asks PyTorch. The second only tells JAX how to differentiate a kernel, should a user ask it to."""
+    """The first asks PyTorch. The second tells JAX how to differentiate a kernel, should a user ask."""
 
     def names_it(module):
         attributes = (node.attr for node in nodes(module) if isinstance(node, ast.Attribute))

@@ -1,4 +1,4 @@
-"""A seeded sample of `bench/checkers.py`: no mutant passes, no right function fails, and no cause is untrue."""
+"""A seeded sample of `bench/checkers.py`: no wrong pass, no false alarm, and no untrue cause."""
 
 import importlib
 from pathlib import Path

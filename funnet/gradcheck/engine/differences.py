@@ -79,13 +79,13 @@ class Differences:
         return bool(abs(gap) > doubt + 2 * allowed)
 
     def gap(self, dy: Arrays, name: str, at: Any, allowed: float, enough: float) -> Any:
-        """What the backward lacks in one entry, by the first line that shows it or is sure `enough`."""
+        """What the backward lacks in one entry, by the first line that is sure `enough`, or the surest."""
         step, own, found = self._steps[name].flat[at], abs(self._point[name].flat[at]), []
         # The second stays inside a domain that ends at zero. The last is for an output that barely moves.
         for length in 2 * step, 2 * self._share * own or step, step / self._share * 0.9:
             line = self._one(name, at) * length / step
             found.append(np.array(self._line_test(self._subject.backward, dy, name, line)) / length)
-            if abs(found[-1][0]) > found[-1][1] + allowed or found[-1][1] <= enough:
+            if abs(found[-1][0]) > 10 * found[-1][1] + allowed or found[-1][1] <= enough:
                 return found[-1]
         return min(found, key=lambda each: each[1])
 
@@ -100,7 +100,8 @@ class Differences:
             fit = np.polyfit(_LINE, np.asarray_chkfinite(rest), 2)
             # One jump in the output, of any size, leaves a slope of at most 11 standard errors.
             scatter = 12 * np.std(rest - np.polyval(fit, _LINE)) / np.linalg.norm(_LINE)
-            return fit[1], max(scatter, self._sum(dy, 0 * weights)[1]) + np.mean(abs(np.diff(slopes, 2))) / 2
+            unseen = 2 * abs(weights * self._noise).max()  # An output may move by less than one rounding.
+            return fit[1], max(scatter, unseen) + np.mean(abs(np.diff(slopes, 2))) / 2
         return 0, np.inf
 
     def _change(self, name: str, step: np.ndarray) -> np.ndarray:

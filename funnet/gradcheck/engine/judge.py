@@ -81,12 +81,17 @@ class Judge:
 
     def _in_rounds(self, redrawn: Iterable[Subject] = ()) -> list[Finding]:
         """The faults of the first trial that has any, or else what all the trials leave unsure."""
-        doubts: Arrays = {}
+        doubts, faint = dict[str, np.ndarray](), list[Finding]()
         for trial in self._trials(redrawn):
             if trial.faulty:
                 how = "" if trial.point is self.near else f" (found with {self._exposed_by(trial)})"
-                return [replace(f := self.explain(trial, at), cause=f.cause + how) for at in trial.faulty]
+                found = [replace(f := self.explain(trial, at), cause=f.cause + how) for at in trial.faulty]
+                if trial.is_glaring:
+                    return found
+                faint = faint or found  # A bias of zeros, say, may nearly hide it here.
             doubts = {at: np.minimum(trial.relative_doubt(at), doubts.get(at, np.inf)) for at in trial.doubt}
+        if faint:
+            return faint
         why = "the output jumps or barely moves here" if self.subject.is_precise else "it rounds too coarsely"
         if unsure := [name for name, doubt in doubts.items() if not (doubt <= UNSURE).all()]:
             return [Finding(at, "unchecked", f"central differences cannot judge it: {why}") for at in unsure]
@@ -110,7 +115,9 @@ class Judge:
         changes = [("another dy, which may be large", self.near, trial.dy)]
         for name, array in trial.point.items():
             changes.append((f"other values of {spoken(name)}", self.near | {name: array}, self.dy))
-        shown = (how for how, at, dy in changes for one in _if_defined(self.subject, [at], dy) if one.faulty)
+        shown = (
+            how for how, at, dy in changes for one in _if_defined(self.subject, [at], dy) if one.is_glaring
+        )
         return next(shown, "other values than those given")
 
     def _with_a_second_opinion(self, findings: list[Finding]) -> list[Finding]:

@@ -41,10 +41,8 @@ def _rounding(function: Callable[[Arrays], Arrays], point: Arrays, step: Arrays)
 def _jump(function: Callable[[float], float], start: float, length: float) -> float:
     """Close in on the half of an interval that bends most, and return the bend that is left."""
     ends = [function(start + length * share) for share in (0, 0.5, 1)]
-    for _ in range(36):
+    for _ in range(33):
         five = [ends[0], function(start + length / 4), ends[1], function(start + 3 * length / 4), ends[2]]
         half = int(np.argmax(bends := abs(np.diff(five, 2))))
         start, length, ends = start + half * length / 4, length / 2, five[half : half + 3]
-        if bends[half] <= 1e-12 * abs(ends[1]):
-            return 0.0
-    return float(bends[half])
+    return float(bends[half]) if bends[half] > 1e-10 * abs(ends[1]) else 0.0

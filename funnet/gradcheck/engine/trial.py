@@ -37,6 +37,13 @@ class Trial:
         differences = Differences(self.subject, self.point)
         return [name for name in self.point if self._is_refuted(name, differences)]
 
+    @property
+    def is_glaring(self) -> bool:
+        """Whether a fault is too large to be the work of the nudge alone."""
+        return any(
+            (relative_error(self.found[at], self.expected[at]) or 1) > 10 * NUDGE for at in self.faulty
+        )
+
     def peers(self, name: str) -> float:
         """The size of the largest output or, if `name` is a gradient, of the largest gradient."""
         return max([0, *(size_of(a) for at, a in self.expected.items() if is_output(at) == is_output(name))])

@@ -61,7 +61,7 @@ class FunctionCall:
         """What is wrong with the form of the results. Those of a pair show which arguments have gradients."""
         role, library = "forward", np if self.backward else jax.numpy
         try:
-            y = self.forward({} if self.device else converted(library.array, self._leaves))
+            y = self.forward({} if self.device else converted(library.array, self._leaves | self.given))
             if self.backward and not (isinstance(y, tuple | list) and len(y) == 2):
                 raise LayerError(f"it must return (y, cache), but returns {describe(y)}")
             if not any(map(_has_gradient, jax.tree.leaves(y[0] if self.backward else y))):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funnet.gradcheck.engine.arrays import best_factor, is_input, size_of, spoken
+from funnet.gradcheck.engine.arrays import best_factor, is_input, relative_error, size_of, spoken
 from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
 
@@ -18,9 +18,9 @@ def misused_dy(case: Evidence) -> Iterator[Cause]:
         yield "offset", "it has an extra term that does not depend on dy, as a penalty would be"
     other = np.random.default_rng(1).normal(size=case.dy.shape) * size_of(case.dy)
     mixed, linear = case.by_hand(case.dy - 2 * other), found - 2 * case.by_hand(other)
-    if case.differ(mixed, linear) and case.same(mixed, linear + 2 * without):
-        yield "offset", "a part of it is not multiplied by dy; look for missing brackets, or a + for a *"
-    if case.differ(mixed, linear):
+    if case.differ(mixed, linear, case.subject.tolerance):  # This needs no oracle.
+        if np.linalg.norm(mixed - linear - 2 * without) < case.subject.tolerance * np.linalg.norm(mixed):
+            yield "offset", "a part of it is not multiplied by dy; look for missing brackets, or a + for a *"
         yield "nonlinear", "it is not linear in dy; look for dy clipped, made integer, or used for x or y"
 
 
@@ -67,8 +67,8 @@ def wrong_dependence(case: Evidence) -> Iterator[Cause]:
             yield "dependence", f"it does not change with {own}, as the true gradient does; {advice}"
         found, true = (way(case.dy, {name: case.point[name] / 2}) for way in (case.by_hand, case.true))
         factor = 2 ** np.round(np.log2(best_factor(true, case.expected)))
-        is_a_power = not case.differ(true, factor * case.expected, 3e-4)
-        if is_a_power and case.differ(found, factor * case.found, 0.01):
+        is_a_power = (relative_error(true, factor * case.expected) or 0) < min(case.tolerance + 1e-3, 0.02)
+        if is_a_power and case.differ(found, factor * case.found, max(case.tolerance, 0.01)):
             text = f"halving {own} multiplies the true gradient by {factor:g}, but not this one"
             yield "dependence", f"{text}; look for a wrong power of {own}, or a wrong name"
 

@@ -26,7 +26,10 @@ def explain(trial: Trial, name: str) -> Finding:
         return replace(finding, kind="nan", cause=f"it holds NaN or infinity; {advice}")
     known = trial.relative_doubt(name) <= UNSURE
     kind, cause = next(_explanations(trial, name, known))
-    return replace(finding, kind=kind, cause=cause, region=region(trial, name) if known.all() else None)
+    if where := region(trial, name) if known.all() else None:  # One `dy` may spare some entries by chance.
+        again = Trial(trial.subject, trial.point, {at: np.flip(dy) + dy / 3 for at, dy in trial.dy.items()})
+        where = where if name in again.faulty and region(again, name) == where else None
+    return replace(finding, kind=kind, cause=cause, region=where)
 
 
 def _explanations(trial: Trial, name: str, known: np.ndarray) -> Iterator[Cause]:
@@ -53,7 +56,7 @@ def _explanations(trial: Trial, name: str, known: np.ndarray) -> Iterator[Cause]
 def _absent(case: Evidence) -> Iterator[Cause]:
     if not case.expected.any():
         yield "nonzero", "the true gradient is zero, as for state, frozen weights and steps"
-    if not case.found.any():
+    if size_of(case.found) <= max(1e-12, case.subject.epsilon) * size_of(case.expected):
         yield "zero", "it is all zeros" + _NO_SUM * (case.x.shape[:2] != case.y.shape[:2] and case.y.ndim > 2)
     if case.same(case.found, case.dy):
         yield "unchanged", "it is dy, passed on unchanged"

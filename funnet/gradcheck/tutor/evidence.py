@@ -54,9 +54,9 @@ class Evidence:
             return bool(np.linalg.norm(first - second) <= self.tolerance * np.linalg.norm(second))
         return bool((abs(first - second) <= self.tolerance * (abs(second) + size_of(second))).all())
 
-    def differ(self, first: np.ndarray, second: np.ndarray, least: float = 0) -> bool:
+    def differ(self, first: np.ndarray, second: np.ndarray, tolerance: float = 0) -> bool:
         """Whether two arrays are far more apart than the oracle's error could make them."""
-        return bool((relative_error(first, second) or 0) > 3 * max(self.tolerance, least))
+        return bool((relative_error(first, second) or 0) > 3 * (tolerance or self.tolerance))
 
     def is_true_with(self, changes: Arrays) -> bool:
         """Whether what was found is the true gradient at other values."""
@@ -66,7 +66,7 @@ class Evidence:
         """Whether the ratio of two arrays stays the same along an axis that has enough entries to show it."""
         factors = np.nan_to_num((found * true).sum(axis, keepdims=True) / (true**2).sum(axis, keepdims=True))
         is_telling = np.median((true != 0).sum(axis)) > 2 and np.median(abs(factors - 1)) > self.tolerance
-        return bool(is_telling) and self.same(factors * true, found)
+        return bool(is_telling and self.tolerance < 0.06) and self.same(factors * true, found)
 
     @cached_property
     def jacobians(self) -> tuple[np.ndarray, ...]:
@@ -74,8 +74,9 @@ class Evidence:
         size, half = self.y.size, max(min(256, 2**21 // self.x.size), 1)
         rows = np.arange(size) if size <= 2 * half else np.r_[:half, size - half : size]
         ones = [(np.arange(size) == row).reshape(self.y.shape) for row in rows]
-        both = (np.array([way(dy).ravel() for dy in ones]) for way in (self.by_hand, self.true))
-        return rows, *(np.where(abs(a) > 1e-9 * abs(a).max(), a, 0) for a in both)
+        found, true = (np.array([way(dy).ravel() for dy in ones]) for way in (self.by_hand, self.true))
+        both = found - self.by_hand(0 * self.dy).ravel(), true
+        return rows, *(np.where(abs(a) > 1e-8 * abs(a).max(), a, 0) for a in both)
 
     def _all(self, dy: np.ndarray) -> Arrays:
         return {at: np.zeros(shape) for at, shape in self.subject.shapes.items()} | {self.output: dy * 1.0}

@@ -10,7 +10,10 @@ from funnet.gradcheck.engine.arrays import Arrays, best_factor, spoken
 from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
 _EXPRESSIONS = "v, v**2, v**3, (1 / v), (1 - v), (1 - v**2), (1 + v**2), v * (1 - v), v * (1 + v), exp(v)"
-_EXPRESSIONS += ", exp(-v), (1 - exp(-v)), cos(v), sin(v), (1 - tanh(v)**2), (v > 0), (v < 0), sign(v)"
+_EXPRESSIONS += (
+    ", exp(-v), (1 - exp(-v)), cos(v), sin(v), (1 - tanh(v)**2), sigmoid(v), (v > 0), (v < 0), sign(v)"
+)
+_FUNCTIONS = vars(np) | {"sigmoid": lambda v: 1 / (1 + np.exp(-v))}
 
 
 def wrong_formula(case: Evidence) -> Iterator[Cause]:
@@ -52,7 +55,7 @@ def _named(case: Evidence, target: np.ndarray, arrays: Arrays) -> str | None:
     is_telling = np.count_nonzero(target) > 5 and case.tolerance < 0.01
     for is_whole, (text, array) in itertools.product([True, False][: 1 + is_telling], arrays.items()):
         factor = float(np.round(best_factor(target, array), 0 if is_whole else 15))
-        if (abs(factor) < 5 or not is_whole) and case.same(factor * array, target):
+        if (abs(factor) < 5 or not is_whole) and case.tolerance < 0.06 and case.same(factor * array, target):
             return ({1.0: "", -1.0: "-"}.get(factor, f"{factor:.4g} * ") + text).removesuffix(" * 1")
     return None
 
@@ -62,10 +65,10 @@ def _vocabulary(case: Evidence, dy: np.ndarray) -> Arrays:
     x, arrays = case.x, {"y": case.y} | {spoken(name): array for name, array in case.point.items()}
     known = {"1": np.ones(())}
     for text, (name, v) in itertools.product(_EXPRESSIONS.split(", "), arrays.items()):
-        known[text.replace("v", name)] = np.asarray(eval(text, {**vars(np), "v": v}), float)
+        known[text.replace("v", name)] = np.asarray(eval(text, _FUNCTIONS | {"v": v}), float)
     known |= {f"y / {case.own}": case.y / x} if x.shape == case.y.shape else {}
     for (first, a), (second, b) in itertools.combinations([*arrays.items()][1:4], 2):
-        known |= {f"{first} * {second}": a * b} if a.shape == b.shape else {}
+        known |= {f"{first} * {second}": a * b, f"({first} - {second})": a - b} if a.shape == b.shape else {}
     if x.ndim and dy.shape in ((), (*x.shape[:-1], 1)):
         p, softmax = np.exp(x) / np.exp(x).sum(-1, keepdims=True), f"softmax({case.own})"
         target = np.eye(x.shape[-1])[(case.expected / dy).argmin(-1)]
