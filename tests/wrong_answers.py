@@ -10,12 +10,12 @@ WRONG_ANSWERS = {
         ("return -2 * x *", "-2 * x *", "is its return statement missing?"),
         ("x * jnp.exp", "x * __import__('math').exp", "write jnp in place of np or math"),
         ("x * jnp.exp", "x * __import__('numpy').exp", "write jnp in place of np or math"),
-        ("-2 * x * jnp.exp(-(x**2))", "-2 * x + jnp.exp(-(x**2))", "entries differ"),
+        ("-2 * x * jnp.exp(-(x**2))", "-2 * x + jnp.exp(-(x**2))", "formula is wrong"),
         ("-2 * x * jnp.exp(-(x**2))", "__import__('jax').grad(lambda x: bell(x).sum())(x)", "autodiff"),
     ],
     "1.2": [
-        ("jnp.sin(x) + x * jnp.cos(x)", "x * jnp.cos(x)", "one of two paths is missing"),
-        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "it multiplies the derivatives of two factors"),
+        ("jnp.sin(x) + x * jnp.cos(x)", "x * jnp.cos(x)", "a term is missing"),
+        ("jnp.sin(x) + x * jnp.cos(x)", "jnp.cos(x)", "by cos(x), which is not the derivative"),
     ],
     "1.3": [
         ("-a / b**2", "a / b**2", "sign is flipped"),
@@ -24,17 +24,17 @@ WRONG_ANSWERS = {
     ],
     "2.1": [
         ("return (da, db), ()", "return da, db", "it returns only dx"),
-        ("da = ds + dp * b", "da = dp * b", "one of two paths is missing"),
-        ("ds = dy * p\n    dp = dy * s", "ds = dy * s\n    dp = dy * p", "entries differ"),
+        ("da = ds + dp * b", "da = dp * b", "a term is missing"),
+        ("ds = dy * p\n    dp = dy * s", "ds = dy * s\n    dp = dy * p", "formula is wrong"),
         ("ds = dy * p\n    dp = dy * s", "ds = p\n    dp = s", "does not depend on dy"),
     ],
     "2.2": [
-        ("y * (1 - y)", "x * (1 - x)", "from the input in place of the output"),
+        ("y * (1 - y)", "x * (1 - x)", "needs the output and was given the input"),
         ("dy * y * (1 - y)", "y * (1 - y)", "does not depend on dy"),
         ("dy * y * (1 - y), ()", "dy * y * (1 - y)", "a layer without weights returns dx, ()"),
     ],
     "2.3": [
-        ("diamond_cache, dh)", "diamond_cache, dy)", "entries differ"),
+        ("diamond_cache, dh)", "diamond_cache, dy)", "a factor of y * (1 - y) is missing"),
         ("return dx, ()", "return dh, ()", "wrong structure"),
         (
             "sigmoid.backward((), sigmoid_cache, dy)\n    dx, _ = diamond.backward((), diamond_cache, dh)",
@@ -47,24 +47,24 @@ WRONG_ANSWERS = {
         ("dy.sum(axis=0)", "dy", "shape"),
         ("x.T @ dy", "dy.T @ x", "transposed"),
         ('dy @ weights["kernel"].T', 'dy @ weights["kernel"]', "backward: it raised"),
-        (' + weights["bias"], x', ", x", "such as a bias of zeros"),
+        (' + weights["bias"], x', ", x", "found with other values of bias"),
     ],
     "3.2": [
         ("jnp.where(x > 0, dy, 0)", "dy", "passed on unchanged"),
-        ("x > 0", "dy > 0", "mask is made from dy"),
-        ("x > 0", "x < 0", "mask is inverted"),
-        ("jnp.where(x > 0, dy, 0)", "dy * jnp.maximum(x, 0)", "value y in place of its derivative"),
+        ("x > 0", "dy > 0", "not linear in dy"),
+        ("x > 0", "x < 0", "by (x < 0), but the derivative is (y > 0)"),
+        ("jnp.where(x > 0, dy, 0)", "dy * jnp.maximum(x, 0)", "by y, but the derivative is (y > 0)"),
         ("jnp.where(x > 0, dy, 0)", "dy if x > 0 else 0 * dy", "jnp.where in place of if"),
         ("jnp.where(x > 0, dy, 0)", "jnp.where(x > 0, 1, 0)", "was it multiplied by dy?"),
     ],
     "4.1": [
-        ("p * (dy - shared)", "dy * p * (1 - p)", "diagonal"),
+        ("p * (dy - shared)", "dy * p * (1 - p)", "leaves out the cross terms"),
         ("(dy * p).sum(axis=1", "(dy * p).sum(axis=0", "leak into each other"),
         ("dy - shared", "dy + shared", "wrong sign"),
     ],
     "4.2": [
         ("(p - one_hot)", "(one_hot - p)", "sign is flipped"),
-        ("(p - one_hot)", "p", "subtract the one-hot target"),
+        ("(p - one_hot)", "p", "- target)"),
         ("(p - one_hot)", "(p - one_hot) / len(p)", "batch size"),
         ("dy[:, None] * (p - one_hot)", "p - one_hot", "does not depend on dy"),
         ("logits - logits.max(axis=1, keepdims=True)", "logits", "an overflow in exp"),
@@ -72,7 +72,7 @@ WRONG_ANSWERS = {
     ],
     "5.1": [
         ("dx[i + k] +=", "dx[i + k] =", "keeps the gradient of only one"),
-        ("dkernel[k] +=", "dkernel[k] =", "only dy[-1] counts"),
+        ("dkernel[k] +=", "dkernel[k] =", "keeps the gradient of only one"),
         ("dy[i] * kernel[k]", "dy[i] * kernel[-1 - k]", "mirrored"),
     ],
     "5.2": [
@@ -81,8 +81,8 @@ WRONG_ANSWERS = {
         ("dy_rows.sum(axis=0)", "dy_rows.mean(axis=0)", "a mean where a sum belongs"),
     ],
     "5.3": [
-        ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners)", "every input in the window"),
-        ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners) / 4", "as an average pool does"),
+        ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners)", "inputs that were not chosen"),
+        ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners) / 4", "inputs that were not chosen"),
         (
             "jax.nn.one_hot(to_windows(x).argmax(axis=-1), 4)",
             "to_windows(x) == to_windows(x).max(axis=-1, keepdims=True)",
@@ -101,15 +101,15 @@ WRONG_ANSWERS = {
     ],
     "6.1": [
         ("1 / (1 + jnp.exp(-x))", "jnp.exp(x) / (1 + jnp.exp(x))", "NaN"),
-        ("1 / (1 + jnp.exp(-x))", "1 / (1 + jnp.exp(x))", "the derivative of this function is"),
+        ("1 / (1 + jnp.exp(-x))", "1 / (1 + jnp.exp(x))", "but the derivative is (1 - exp(-y))"),
     ],
     "6.2": [
         ("(dy - mean(dy) - y * mean(dy * y)) / s", "dy / s", "leaves out the cross terms"),
-        ("dy - mean(dy) - y", "dy - y", "a path is missing"),
-        ("mean(dy * y)) / s", "mean(dy * y))", "entries differ"),
+        ("dy - mean(dy) - y", "dy - y", "as a mean would"),
+        ("mean(dy * y)) / s", "mean(dy * y))", "halving x"),
     ],
     "6.3": [
-        ("jnp.where(winner == corner, dy, 0)", "dy / 4", "as an average pool does"),
+        ("jnp.where(winner == corner, dy, 0)", "dy / 4", "inputs that were not chosen"),
         ("for corner in range(4)", "for corner in (0, 2, 1, 3)", "wrong places"),
     ],
 }

@@ -70,7 +70,7 @@ def _vocabulary(case: Evidence, dy: np.ndarray) -> Arrays:
     for (first, a), (second, b) in itertools.combinations([*arrays.items()][1:4], 2):
         known |= {f"{first} * {second}": a * b, f"({first} - {second})": a - b} if a.shape == b.shape else {}
     if x.ndim and dy.shape in ((), (*x.shape[:-1], 1)):
-        p, softmax = np.exp(x) / np.exp(x).sum(-1, keepdims=True), f"softmax({case.own})"
+        p, softmax = np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True)), f"softmax({case.own})"
         target = np.eye(x.shape[-1])[(case.expected / dy).argmin(-1)]
         if _named(case, case.expected, {"any": dy * (p - target)}):
             known |= {softmax: p, f"({softmax} - target)": p - target, f"({softmax} + target)": p + target}
