@@ -82,7 +82,11 @@ WRONG_ANSWERS = {
     ],
     "5.3": [
         ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners)", "inputs that were not chosen"),
-        ("dy[..., None] * winners", "dy[..., None] * jnp.ones_like(winners) / 4", "inputs that were not chosen"),
+        (
+            "dy[..., None] * winners",
+            "dy[..., None] * jnp.ones_like(winners) / 4",
+            "inputs that were not chosen",
+        ),
         (
             "jax.nn.one_hot(to_windows(x).argmax(axis=-1), 4)",
             "to_windows(x) == to_windows(x).max(axis=-1, keepdims=True)",

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,6 @@ from funnet.core.places import places
 from funnet.gradcheck.layers.bridge import bridged
 from funnet.gradcheck.layers.network import findings_by_layer
 from funnet.gradcheck.report import NUMPY_HINT, Finding, Report, needs_values, raised
-from funnet.gradcheck.subjects.eager import keeping_numpys_generator
 from funnet.inspect.recording import Call, arguments, record
 from funnet.utils.errors import is_the_users
 
@@ -31,17 +30,15 @@ def check(
 ) -> Report:
     """Test the backward of every layer in `layer`, and report each one that is wrong, with the likely cause.
 
-    A layer is compared with autodiff and with finite differences, on the input that it gets when `layer` runs
-    on `x`. This is done in float64 and in the dtypes as given, in training and at inference. A combinator is
-    reported only for a fault of its own, and not for those of its parts.
+    Each layer is judged on the input that it gets when `layer` runs on `x`, in training and at inference. A
+    combinator is reported only for a fault of its own, and not for those of its parts.
 
     Args:
         x: A few examples, or `ShapeDtypeStruct`s to fill with random values.
         weights: By default, those of `init`.
         key: The source of every random choice.
-        by_hand: Whether to grade an exercise. A backward that calls autodiff is then a fault, and not just
-            a note. So is a forward that raises an error, which otherwise passes through `check`, and so
-            is a layer that could not be checked.
+        by_hand: Whether to grade an exercise. A backward that calls autodiff is then a fault, as are a
+            layer that is not verified and a forward that raises an error.
         numpy: Whether layers may be written in plain NumPy. Central differences alone then judge those.
 
     Examples:
@@ -60,7 +57,8 @@ def check(
             own_weights, own_x, mode, rng = arguments(net, x, weights, key)
             return record(net, own_weights, own_x, mode, INFERENCE), rng
 
-    with keeping_numpys_generator(), np.errstate(all="ignore"):
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        stack.callback(np.random.set_state, np.random.get_state())  # A layer may draw from it.
         try:
             calls, rng = run(layer)
         except Exception as error:

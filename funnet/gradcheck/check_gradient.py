@@ -1,6 +1,5 @@
 """Check the gradient of a function in JAX, PyTorch or NumPy, which need not be a layer."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core import Layer, Tree
-from funnet.gradcheck.engine.subject import Subject
+from funnet.gradcheck.engine.subject import Maker, Subject
 from funnet.gradcheck.examination import examine
 from funnet.gradcheck.report import Report, needs_values
 from funnet.gradcheck.subjects.calls import FunctionCall
-from funnet.gradcheck.subjects.eager import converted, eager_subject, keeping_numpys_generator
+from funnet.gradcheck.subjects.eager import converted, eager_subject
 from funnet.gradcheck.subjects.traced import Programs
 from funnet.transforms.automatic import pullback_of
 from funnet.utils.jit import jit_quickly
@@ -43,21 +42,23 @@ def check_gradient(f: Any, /, *args: Any, **constants: Any) -> Report:
     if isinstance(f, Layer) or not (is_pair or callable(f)):
         raise TypeError("check_gradient takes a function, or a pair (forward, backward); a layer needs check")
     call = FunctionCall(f, args, constants)
-    with keeping_numpys_generator(), np.errstate(all="ignore"), ExitStack() as stack:
-        if call.device:
-            from funnet.gradcheck.subjects import pytorch
-
-            stack.enter_context(pytorch.keeping_generators(call.device))
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        stack.callback(np.random.set_state, np.random.get_state())  # The function may draw from it.
         if is_pair:
             stack.enter_context(jax.enable_x64(True))  # It may be written with `jnp`.
-        if not (findings := call.first_run()):
-            in_numpy = partial(eager_subject, call.pullback, None, call.given, 0)
-            make = pytorch.subjects(call) if call.device else in_numpy if is_pair else _in_jax(call, stack)
-            findings = examine(make, lambda wide: (), np.random.default_rng(0), not is_pair, not is_pair)
+        make: Maker = partial(eager_subject, call.pullback, None, call.given, 0)
+        if call.device:
+            from funnet.gradcheck.subjects.pytorch import torch_subjects
+
+            make = torch_subjects(call, stack)
+        elif not is_pair:
+            make = _in_jax(call, stack)
+        rng = np.random.default_rng(0)
+        findings = call.first_run() or examine(make, lambda wide: (), rng, not is_pair, not is_pair)
     return Report.of([replace(each, name=call.name) for each in findings], gradients=call.gradients)
 
 
-def _in_jax(call: FunctionCall, stack: ExitStack) -> Callable[[bool], Subject]:
+def _in_jax(call: FunctionCall, stack: ExitStack) -> Maker:
     given = {name: np.asarray(jnp.asarray(array)) for name, array in call.given.items()}
     programs = Programs(lambda x, _: call.forward(x), None, jit_quickly)
 

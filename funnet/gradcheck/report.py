@@ -137,7 +137,8 @@ def raised(error: BaseException, where: str = "backward", under_jit: bool = Fals
         return Finding(where, "unwritten", f"it is not written yet{message}")
     is_for_one = any(words in str(error) for words in _FOR_ONE_NUMBER)
     hint = f"; {_JNP_HINT}" if is_for_one else f"; {NUMPY_HINT}" if needs_values(error) else ""
-    return Finding(where, "error", f"it raised {quote(error)}{hint if under_jit else ''}")
+    hint = hint if under_jit else "; for NumPy code, pass the pair (forward, backward)" * needs_values(error)
+    return Finding(where, "error", f"it raised {quote(error)}{hint}")
 
 
 def needs_values(error: BaseException | None) -> bool:

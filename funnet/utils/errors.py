@@ -88,7 +88,7 @@ def first_line(error: BaseException) -> str:
 
 def is_the_users(frame: traceback.FrameSummary) -> bool:
     """Whether a line of a traceback is in the user's code, and not in a library's."""
-    modules = jax, np, os, sys.modules["funnet"]
+    modules = jax, np, os, sys.modules["funnet"], sys.modules.get("torch", os)
     return not frame.filename.startswith(tuple(os.path.dirname(m.__file__ or "") + os.sep for m in modules))
 
 

@@ -65,6 +65,27 @@ def test_a_python_number_has_a_gradient_if_the_backward_gives_one(backward, faul
     assert found((lambda x, scale: (x * scale, (x, scale)), backward), X, 1.5) == faults
 
 
+def test_outputs_may_come_one_by_one_before_the_cache():
+    def forward(h, c):
+        return h * c, np.sin(c), (h, c)
+
+    def backward(dh, dc, cache, share=1):
+        return dh * cache[1], dh * cache[0] + share * dc * np.cos(cache[1])
+
+    assert found((forward, backward), X, OTHER) == []
+    assert found((forward, partial(backward, share=0)), X, OTHER) == [("dc", "zero")]
+
+
+def test_a_gradient_for_integers_is_not_passed_in_silence():
+    product = lambda x, w: (x * w, (x, w)), lambda dy, cache: (-dy * cache[1], dy * cache[0])
+    report = fn.check_gradient(product, np.arange(5), GAIN)
+    assert [(each.where, "integers" in each.cause) for each in report.unverified] == [("dx", True)]
+
+
+def test_a_coarse_quantiser_is_not_taken_for_rounding():
+    assert not fn.check_gradient(pair(lambda x: np.round(4 * x) / 4, np.ones_like), X)
+
+
 def test_integers_trees_keywords_and_several_outputs():
     def forward(p, ids, *, power):
         return (p["table"][ids] ** power, ids, p["gain"].sum()), (p, ids)
@@ -87,6 +108,7 @@ RIGHT = {
     "a large offset": (pair(lambda x: 1e6 + np.sin(x), np.cos), X),
     "tiny values": (pair(lambda x: 1e-20 * x * x, lambda x: 2e-20 * x), X),
     "a root near its edge": (pair(np.sqrt, lambda x: 0.5 / np.sqrt(x)), np.exp(6 * X)),
+    "a shifted domain": (pair(lambda x: np.log(x - 1), lambda x: 1 / (x - 1)), np.array([1.1, 1.2, 1.5])),
     "jumps": (pair(lambda x: x + np.floor(x), np.ones_like), 2 * X),
     "float16": (pair(lambda x: np.tanh(x.astype("float16")), lambda x: 1 - np.tanh(x) ** 2), X),
     "a narrow branch": (pair(lambda x: x + np.sin(x.astype(jnp.bfloat16)), lambda x: 1 + np.cos(x)), X),
@@ -168,7 +190,7 @@ def test_a_forward_rule_must_give_the_function_s_output():
         ((lambda x: x.square(), np.add), "forward", "AttributeError"),
         ((np.sin, np.add), "forward", "must return (y, cache)"),
         ((lambda x: (x > 0, x), np.add), "forward", "no floats"),
-        (np.sin, "forward", "pass the pair"),
+        (np.sin, "backward", "pass the pair"),
         (scaled_power(1), "forward", "TypeError"),
     ],
 )

@@ -217,7 +217,7 @@ def test_a_slip_with_a_random_error_on_top_gets_no_formula(name):
 
 @pytest.mark.parametrize(
     ("f", "words"),
-    [(jax.nn.softmax, "does not change with x"), (lambda x: x.cumsum(1), "the derivative there is 0")],
+    [(jax.nn.softmax, "does not change with x"), (lambda x: x.cumsum(1), "the derivative there is about 0")],
 )
 def test_a_random_backward_gets_only_what_is_true_of_it(f, words):
     matrix = np.random.default_rng(6).normal(size=(5, 5)).astype(np.float32)

@@ -102,3 +102,38 @@ def test_a_wrong_shape_is_a_fault(torch):
     turned = function(torch, lambda ctx, x: x.sin(), lambda ctx, x, dy: dy.T)
     [fault] = fn.check_gradient(turned, torch.tensor(ROWS)).faults
     assert fault.kind == "error" and "expected shape compatible with [4, 5]" in fault.cause
+
+
+@pytest.mark.parametrize(
+    ("rule", "where"),
+    [(lambda ctx, x, dy: dy.mul_(x.cos()), "dy"), (lambda ctx, x, dy: dy * x.cos_(), "cache")],
+)
+def test_a_write_into_what_autograd_shares_is_a_fault(torch, rule, where):
+    assert [at for at, _ in found(function(torch, lambda ctx, x: x.sin(), rule), torch.tensor(ROWS))] == [
+        where
+    ]
+
+
+@pytest.mark.parametrize("steps", [15, 127])
+def test_a_quantiser_is_not_taken_for_rounding(torch, steps):
+    through = function(torch, lambda ctx, x: (x * steps).round() / steps, lambda ctx, x, dy: dy)
+    assert found(through, torch.tensor(ROWS)) == [("dx", "nonzero")]
+
+
+def test_a_marked_output_and_a_context_by_another_name(torch):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.mark_non_differentiable(mean := x.mean(0))
+            return mean, 2 * x
+
+        @staticmethod
+        def backward(context, dmean, dy):
+            return 2 * dy
+
+    assert repr(fn.check_gradient(Double, torch.tensor(ROWS))) == "No fault in dx."
+
+
+def test_inputs_at_the_edge_of_a_domain_that_is_enforced(torch):
+    x = torch.tensor(ROWS)
+    assert found(torch.nn.functional.binary_cross_entropy, x.sigmoid(), (x > 0).float()) == []

@@ -61,7 +61,8 @@ class Judge:
             findings = self._with_a_second_opinion(findings)
         if not has_fault(findings):
             is_news = self.subject.autodiff and not self.subject.has_parts
-            findings += [each for each in at_kinks(exact, self.rng) if is_news or each.kind != "kink"]
+            with suppress(Exception):  # The point may be at the edge of the domain.
+                findings += [each for each in at_kinks(exact, self.rng) if is_news or each.kind != "kink"]
         return findings + notes
 
     def _choose_oracle(self) -> list[Finding]:
@@ -93,8 +94,9 @@ class Judge:
         if faint:
             return faint
         why = "the output jumps or barely moves here" if self.subject.is_precise else "it rounds too coarsely"
-        if unsure := [name for name, doubt in doubts.items() if not (doubt <= UNSURE).all()]:
-            return [Finding(at, "unchecked", f"central differences cannot judge it: {why}") for at in unsure]
+        unsure = [name for name, doubt in doubts.items() if not (doubt <= UNSURE).all()]
+        if unsure := list(self.near) if self.subject.tolerance >= UNSURE else unsure:
+            return [Finding(at, "unchecked", f"no oracle can judge it, since {why}") for at in unsure]
         blur = 2 * (self.subject.tolerance + max([0, *(doubt.max() for doubt in doubts.values())]))
         note = Finding("y", "precision", f"rounding may hide an error of {blur:.1%} in an entry")
         return [note] if blur > 0.003 else []
@@ -115,10 +117,8 @@ class Judge:
         changes = [("another dy, which may be large", self.near, trial.dy)]
         for name, array in trial.point.items():
             changes.append((f"other values of {spoken(name)}", self.near | {name: array}, self.dy))
-        shown = (
-            how for how, at, dy in changes for one in _if_defined(self.subject, [at], dy) if one.is_glaring
-        )
-        return next(shown, "other values than those given")
+        trials = ((how, trial) for how, at, dy in changes for trial in _if_defined(self.subject, [at], dy))
+        return next((how for how, trial in trials if trial.is_glaring), "other values than those given")
 
     def _with_a_second_opinion(self, findings: list[Finding]) -> list[Finding]:
         """Hold autodiff itself against central differences. Where they refute it, they take its place."""

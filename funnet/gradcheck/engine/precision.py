@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from funnet.gradcheck.engine.arrays import is_output, joined, size_of
 from funnet.gradcheck.engine.judge import Explain, Judge
@@ -18,9 +19,7 @@ from funnet.gradcheck.engine.trial import Trial
 from funnet.gradcheck.report import Finding, has_fault
 
 
-def precision_findings(
-    narrow: Subject, wide: Subject, rng: np.random.Generator, explain: Explain
-) -> list[Finding]:
+def in_given_dtypes(narrow: Subject, wide: Subject, rng: Generator, explain: Explain) -> list[Finding]:
     """Judge a subject that is right in float64: as it was given, and then elsewhere with a large `dy`."""
 
     def findings(trial: Trial) -> Iterator[Finding]:

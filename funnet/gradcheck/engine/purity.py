@@ -1,6 +1,6 @@
 """What code can get wrong only outside `jit`, where it may remember things from one call to the next."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +13,7 @@ _DRAWS = "its output changes from call to call; np.random.rand can be repeated, 
 _ACCUMULATES = "each backward adds to the gradient of the one before; zero it at the start of backward"
 _DIFFERS = "two identical calls give different gradients; keep all that backward needs in the cache"
 _OUTSIDE = "the backward reads something outside its cache, which changes if another call comes between"
-_SPOILS = "a second backward on the same cache gives other gradients, as when the first writes into it"
+_SPOILS = "a second backward on one cache fails or gives other gradients, as when the first spoils it"
 
 
 def unrepeatable(subject: Subject, dy: Arrays) -> Iterator[Finding]:
@@ -29,35 +29,31 @@ def unrepeatable(subject: Subject, dy: Arrays) -> Iterator[Finding]:
             yield Finding(name, "unrepeatable" if subject.exact else "unchecked", _DIFFERS)
 
 
-def interference(
-    subject: Subject, dy: Arrays, others: Iterable[Subject], is_shared: bool
-) -> Iterator[Finding]:
-    """What a call does to its arguments and its cache, and what `others`, of the same code, do to it.
-
-    Unless the code `is_shared` by several calls, no harm is done, and the findings are notes.
-    """
+def interference(subject: Subject, dy: Arrays, others: list[Subject], is_shared: bool) -> Iterator[Finding]:
+    """What a call does to its arguments and cache, and `others` do to it. That harms only shared code."""
     assert subject.pullback
     point, own_dy, rng = copied(subject.point), copied(dy), np.random.default_rng(0)
+    is_autograd = is_shared and not subject.is_layer  # It shares `dy`, and may go back twice.
     alone = copied(returned := subject.pullback(point)[1](own_dy))
     for name in ["dy"] * bool(differing(dy, own_dy, 0)) + [*map(spoken, differing(subject.point, point, 0))]:
-        yield Finding(name, "writes", "it writes into this argument, which its caller may still need")
+        kind = "reused" if is_autograd and name == "dy" else "writes"
+        yield Finding(name, kind, "it writes into this argument, which its caller may still need")
     subject.backward(subject.point, subject.random_dy(rng))
     if is_shared and (reused := [name for name in differing(alone, returned, 0) if name.startswith("grads")]):
         yield Finding(reused[0], "reused", "the next backward overwrites it, in another use; return a copy")
-    with suppress(Exception):  # A cache may be good for one backward only.
-        (pull := subject.pullback(copied(subject.point))[1])(copied(dy))
-        if differing(alone, pull(copied(dy)), _noise(subject)):
-            yield Finding("cache", "cache" if is_shared and not subject.is_layer else "writes", _SPOILS)
-    for other in others:
+    for other in None, *others:
         pull = subject.pullback(copied(subject.point))[1]
         with suppress(Exception):  # It may refuse a made-up input.
-            point = {at: rng.permutation(a.ravel()).reshape(a.shape) for at, a in other.point.items()}
-            other.backward(other.varied(point, 0.5, rng), other.random_dy(rng))
-        with suppress(Exception):  # It ran alone, so the other call has taken away something that it needs.
+            if other is None:
+                pull(copied(dy))
+            else:
+                point = {at: rng.permutation(a.ravel()).reshape(a.shape) for at, a in other.point.items()}
+                other.backward(other.varied(point, 0.5, rng), other.random_dy(rng))
+        with suppress(Exception):  # It ran alone, so the second call has taken away something that it needs.
             if not differing(alone, pull(copied(dy)), _noise(subject)):
                 continue
-        yield Finding("cache", "cache" if is_shared else "outside", _OUTSIDE)
-        return
+        note, cause = ("outside", _OUTSIDE) if other else ("writes", _SPOILS)
+        yield Finding("cache", "cache" if is_autograd or (other and is_shared) else note, cause)
 
 
 def _noise(subject: Subject) -> float:

@@ -10,6 +10,9 @@ from funnet.gradcheck.engine.arrays import Arrays, shrunk
 Backward = Callable[[Arrays, Arrays], Arrays]
 """From a point and a `dy` for each float output, to the outputs and the gradients."""
 
+Maker = Callable[[bool], "Subject"]
+"""Makes a subject: in float64 if it is given `True`, and otherwise in the dtypes as given."""
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -28,6 +31,7 @@ class Subject:
     constants: frozenset[str] = frozenset()  # Their gradient is zero by definition, as that of state is.
     held: frozenset[str] = frozenset()  # These stay as given, since the output jumps if they move.
     least_tolerance: float = 1e-5
+    most_epsilon: float = 1  # The coarsest rounding that could hide in it.
     exact: bool = True  # Whether the backward claims to be the true gradient.
     has_parts: bool = False  # Whether it only combines layers that have been judged already.
     has_surrogate: bool = False  # Whether its definition may state a derivative that its values lack.

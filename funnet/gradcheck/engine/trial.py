@@ -40,9 +40,8 @@ class Trial:
     @property
     def is_glaring(self) -> bool:
         """Whether a fault is too large to be the work of the nudge alone."""
-        return any(
-            (relative_error(self.found[at], self.expected[at]) or 1) > 10 * NUDGE for at in self.faulty
-        )
+        errors = (relative_error(self.found[name], self.expected[name]) for name in self.faulty)
+        return any(error is None or error > 10 * NUDGE for error in errors)
 
     def peers(self, name: str) -> float:
         """The size of the largest output or, if `name` is a gradient, of the largest gradient."""

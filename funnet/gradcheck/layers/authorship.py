@@ -29,10 +29,7 @@ _PART = "funnet_part"
 
 
 def autodiff_findings(layer: Layer, call: Call, by_hand: bool, in_numpy: bool) -> list[Finding]:
-    """A finding if the layer itself, and not one of its parts, differentiates automatically.
-
-    Where autodiff is the layer's very purpose, that is said only if it was to be written `by_hand`.
-    """
+    """A finding if the layer itself differentiates automatically. If it is meant to, only `by_hand`."""
     finding = Finding("backward", "autodiff", _CAUSE)
     if layer.made_by in _AUTOMATIC or (in_numpy and not layer.parts):
         return [finding] if by_hand and (not in_numpy or _backward_is_labelled(layer, call)) else []

@@ -4,6 +4,7 @@ Each declaration is tested against the layer's own forward and backward, which h
 """
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -247,10 +248,8 @@ def _routing(case: _Case) -> str | None:
 
     def forward(whole: Weights, key: PartKey, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         own, given = by_path(subtree(whole, str(key))), by_path(weights)
-        is_own = own.keys() == given.keys() and all(
-            given[at] is own[at] if layer.routing == "once" else given[at].shape == own[at].shape[1:]
-            for at in own
-        )
+        is_same = operator.is_ if layer.routing == "once" else lambda a, b: a.shape == b.shape[1:]
+        is_own = own.keys() == given.keys() and all(is_same(given[at], own[at]) for at in own)
         counts[key] += 1 if is_own else 2
         return layer[key].forward(weights, x, mode)
 

@@ -29,10 +29,7 @@ _JIT = (
 
 
 def form_faults(passes: Passes, call: Call, repaired: bool) -> list[Finding]:
-    """The faults in the form of the results, and for a JAX layer, in that of its cache.
-
-    `repaired` says that stand-ins have replaced some of the layer's parts.
-    """
+    """The faults in the form of the results, and of a JAX layer's cache. `repaired` parts are stand-ins."""
     layer, args = passes.layer, (call.weights, call.x, call.mode)
     differences = partial(mismatches, dtypes=not passes.in_numpy)  # NumPy widens dtypes freely.
     try:

@@ -51,7 +51,7 @@ def findings_by_layer(
         firsts = list({call.mode_name: call for call in reversed(calls)}.values())[::-1]
         # A combinator as the user made it still has its NumPy parts, which must not be traced.
         traceable = place.layer if numpy_places.isdisjoint(place.inside) else layer
-        if in_numpy := numpy and _is_numpy(layer, firsts):
+        if in_numpy := numpy and is_users(layer) and _is_numpy(layer, firsts):
             numpy_places.add(place.number)
             uses = {other.number for other in places(net) if other.layer.forward == place.layer.forward}
             peers = [call for call in every_call if call.place.number in uses]
@@ -81,8 +81,7 @@ def _judged(
 ) -> Iterator[tuple[Call, list[Finding]]]:
     """Each call with what it shows. Equal calls, as those of the two modes often are, are judged once.
 
-    `peers` are a NumPy layer's calls at every place where the network has it. `repaired` says that stand-ins
-    have replaced some of the layer's parts.
+    `peers` are all the network's calls of a NumPy layer. In a `repaired` layer, some parts are stand-ins.
     """
     forms: dict[Any, tuple[list[Finding], bool]] = {}
     judged: dict[Any, list[Finding]] = {}
@@ -145,12 +144,7 @@ def _merged(judged: Iterable[tuple[Call, list[Finding]]]) -> list[Finding]:
 
 
 def _is_numpy(layer: Layer, calls: list[Call]) -> bool:
-    """Whether a user's layer answers NumPy's arrays with NumPy's, or else cannot run under `jit`.
-
-    The test that traces the layer comes last, since it would leave tracers in a NumPy layer's state.
-    """
-    if not is_users(layer):
-        return False
+    """Whether a layer answers NumPy's arrays with NumPy's, or fails under `jit`, which is tried last."""
     if any(has_numpy_forward(layer, call.weights, call.x) or _changing(layer, call) for call in calls):
         return True
     faults = (form_faults(Passes(layer, jax.jit), call, repaired=False) for call in calls)

@@ -24,18 +24,18 @@ from funnet.utils.gradients import abstract, has_floats, zero_gradient
 from funnet.utils.trees import by_path
 
 
+def _unpacked(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    return lambda given, *more: function(given["grads"], given["dx"], *more)
+
+
 class Passes:
     """A JAX layer's compiled passes, which all its calls share. `NumpyPasses` is the other kind."""
 
     in_numpy = False
 
     def __init__(self, layer: Layer, jit: Callable[[Any], Any]) -> None:
-        self.layer, plain = layer, plain_of(layer)
-        self._programs = Programs(
-            lambda given, mode: plain(given["grads"], given["dx"], mode),
-            lambda given, mode, dy: self.round_trip(given["grads"], given["dx"], mode, dy),
-            jit,
-        )
+        self.layer = layer
+        self._programs = Programs(_unpacked(plain_of(layer)), _unpacked(self.round_trip), jit)
 
     def round_trip(self, *args: Tree) -> Tree:
         """From `(weights, x, mode, dy)` to `y`, `dx` and `grads`."""
@@ -55,15 +55,11 @@ class Passes:
         """One call, with what the layer says of itself."""
         layer = self.layer
         _, kept = self.shapes(partial(forward_without_cache, layer), call.weights, call.x, call.mode)
-        is_lifted = any(each.made_by in (lift, automatic) for _, each in walk(layer))
-        return replace(
-            self._subject({"dx": call.x, "grads": call.weights}, call.mode, wide),
-            constants=frozenset(by_path({"grads": kept.next}) | by_path({"grads": state_of(call.weights)})),
-            exact=layer.exact,
-            has_parts=bool(layer.parts),
-            has_surrogate=layer.plain is not None and not is_lifted,  # A lifted function has one definition.
-            is_layer=True,
-        )
+        is_lifted = any(each.made_by in (lift, automatic) for _, each in walk(layer))  # One definition.
+        subject = self._subject({"dx": call.x, "grads": call.weights}, call.mode, wide)
+        constants = frozenset(by_path({"grads": kept.next}) | by_path({"grads": state_of(call.weights)}))
+        subject = replace(subject, constants=constants, exact=layer.exact, has_parts=bool(layer.parts))
+        return replace(subject, has_surrogate=layer.plain is not None and not is_lifted, is_layer=True)
 
     def _subject(self, given: Tree, mode: Mode, wide: bool) -> Subject:
         return self._programs.subject(given, mode, wide)
@@ -89,10 +85,8 @@ class NumpyPasses(Passes):
         return on_numpy_or_jax(function, *floats.tree(floats.point(), wide=True))
 
     def _subject(self, given: Tree, mode: Mode, wide: bool) -> Subject:
-        def plain(given: Tree) -> Tree:
-            return on_numpy_or_jax(self.layer.plain or self.layer, given["grads"], given["dx"], mode)
-
-        return eager_subject(partial(self._pullback, mode), plain, given, self._seed)
+        plain = _unpacked(partial(on_numpy_or_jax, self.layer.plain or self.layer))
+        return eager_subject(partial(self._pullback, mode), lambda at: plain(at, mode), given, self._seed)
 
     def _pullback(self, mode: Mode, given: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
         y, cache = on_numpy_or_jax(partial(checked, self.layer, "forward"), given["grads"], given["dx"], mode)

@@ -18,15 +18,14 @@ from funnet.utils.gradients import is_float
 from funnet.utils.jit import is_key
 from funnet.utils.trees import by_path
 
-_BY_KEYWORD = "an argument that has no gradient is passed by keyword"
-
 
 class FunctionCall:
     """`f(*args, **constants)`. `given` has the arguments' arrays in NumPy, under their gradients' names."""
 
     def __init__(self, f: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         self._forward, self.backward = cast(Any, (f, None) if callable(f) else f)
-        owner = getattr(self._forward, "__self__", self._forward)  # That of `apply` is the `Function`.
+        owner = getattr(self._forward, "__self__", None)  # That of `apply` is the `Function`.
+        owner = owner if isinstance(owner, type) else self._forward
         self.name = getattr(owner, "__name__", type(owner).__name__)
         self._args, self._constants = dict(zip(_names(owner, len(args)), args, strict=True)), constants
         self._leaves = _in_order(self._args)
@@ -52,51 +51,56 @@ class FunctionCall:
         args = jax.tree.unflatten(jax.tree.structure([*self._args.values()]), leaves)
         return on_numpy_or_jax(partial(self._forward, **jax.tree.map(_fresh, self._constants)), *args)
 
-    def pullback(self, given: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
-        """That of a pair."""
-        y, cache = self.forward(given)
-        return y, lambda dy: {at: a for at, a in self._returned(dy, cache)[1].items() if at in self.gradients}
+    def pullback(self, given: Tree, is_first: bool = False) -> tuple[Tree, Callable[[Tree], Tree]]:
+        """That of a pair. Several outputs may come before the cache, and their gradients then do so too."""
+        if not (isinstance(result := self.forward(given), tuple | list) and len(result) > 1):
+            raise LayerError(f"it must return (y, cache), but returns {describe(result)}")
+        *ys, cache = result
+
+        def pull(dy: Tree) -> Tree:
+            found = self._by_name(on_numpy_or_jax(self.backward, *(dy if ys[1:] else [dy]), cache))
+            return found if is_first else {name: found[name] for name in self.gradients}
+
+        return ys if ys[1:] else ys[0], pull
 
     def first_run(self) -> list[Finding]:
         """What is wrong with the form of the results. Those of a pair show which arguments have gradients."""
         role, library = "forward", np if self.backward else jax.numpy
+        given = {} if self.device else converted(library.array, self._leaves | self.given)
         try:
-            y = self.forward({} if self.device else converted(library.array, self._leaves | self.given))
-            if self.backward and not (isinstance(y, tuple | list) and len(y) == 2):
-                raise LayerError(f"it must return (y, cache), but returns {describe(y)}")
-            if not any(map(_has_gradient, jax.tree.leaves(y[0] if self.backward else y))):
-                raise LayerError(f"its output has no floats: it returns {describe(y)}")
-            if not self.backward and isinstance(y, np.ndarray | float):
-                raise LayerError(
-                    "it gives no JAX array or tensor; for NumPy, pass the pair (forward, backward)"
-                )
-            if not self.backward:
+            y, pull = self.pullback(given, True) if self.backward else (self.forward(given), None)
+            if not any(map(_has_gradient, jax.tree.leaves(y))):
+                raise LayerError(f"its output has no floats: it is {describe(y)}")
+            if not pull:
                 return []
-            role, ones = "backward", jax.tree.map(lambda a: a * 0 + 1 if _has_gradient(a) else None, y[0])
-            owners, found = self._returned(ones, y[1])
+            role = "backward"
+            found = pull(jax.tree.map(lambda a: a * 0 + 1 if _has_gradient(a) else None, y))
         except LayerError as error:
             return [Finding(role, "structure", str(error))]
         except Exception as error:  # Whatever a user's code raises is a finding.
             return [raised(error, role)]
-        self.given = {at: a for at, a in self.given.items() if at.split("/")[0] in owners or not is_float(a)}
+        for name in [name for name in self.gradients if name.partition("/")[0] not in self._owners]:
+            del self.given[name]
         self.given |= {name: number for name, number in self._numbers().items() if name in found}
-        if missing := [name for name in self.gradients if name not in found]:
-            return [Finding(name, "structure", f"it is missing, or None; {_BY_KEYWORD}") for name in missing]
-        return [fault for at in self.gradients for fault in mismatches(at, found[at], self.given[at], False)]
+        whole = [at for at in self.given if at not in self.gradients and np.any(as_array(found.get(at, 0)))]
+        findings = [Finding(at, "unchecked", "its argument holds integers; make them floats") for at in whole]
+        findings += [Finding(at, "structure", "it is None") for at in self.gradients if at not in found]
+        shapes = (each for at in self.gradients for each in mismatches(at, found[at], self.given[at], False))
+        return findings or list(shapes)
 
-    def _returned(self, dy: Tree, cache: Any) -> tuple[list[str], dict[str, Any]]:
-        """The arguments that have gradients, which their number shows, and those gradients by name."""
-        returned = on_numpy_or_jax(self.backward, dy, cache)
+    def _by_name(self, returned: Any) -> dict[str, Any]:
+        """A backward's results. Their number shows whether a Python float or a dict of settings has one."""
         floats = {at: [*filter(_has_gradient, jax.tree.leaves(arg))] for at, arg in self._args.items()}
         with_arrays = [name for name, leaves in floats.items() if any(map(_is_array, leaves))]
         bare = [name for name in with_arrays if _is_array(self._args[name])]
-        results = returned if isinstance(returned, tuple | list) else [returned]
+        is_several = isinstance(returned, tuple | list) and (bare or with_arrays[1:] or len(returned) == 1)
+        results = returned if is_several else [returned]
         for owners in bare, with_arrays, [name for name in floats if floats[name]], list(floats):
             if len(owners) == len(results):
-                return owners, _in_order(dict(zip(owners, results, strict=True)))
-        if len(with_arrays) == 1 and not bare:
-            return with_arrays, by_path({with_arrays[0]: returned})
-        raise LayerError(f"it must return {', '.join(with_arrays)}, not {describe(returned)}; {_BY_KEYWORD}")
+                self._owners = owners
+                return _in_order(dict(zip(owners, results, strict=True)))
+        advice = "; an argument that has no gradient is passed by keyword" * (returned is not None)
+        raise LayerError(f"it must return {', '.join(with_arrays)}, not {describe(returned)}{advice}")
 
     def _numbers(self) -> dict[str, np.ndarray]:
         return {name: np.array(leaf) for name, leaf in self._leaves.items() if isinstance(leaf, float)}
@@ -121,8 +125,9 @@ def _names(owner: Any, count: int) -> list[str]:
     names: list[str] = []
     with suppress(TypeError, ValueError):  # A built-in function has no signature.
         parameters = inspect.signature(getattr(owner, "forward", owner)).parameters.values()
-        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name not in ("ctx", "self")]
-    names = [*names, *["y"] * count][:count]
+        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL and p.name != "self"]
+    has_context = isinstance(owner, type) and "setup_context" not in vars(owner)
+    names = [*names[has_context:], *["y"] * count][:count]
     return [f"darg{at}" if name in ("y", "dy") else f"d{name}" for at, name in enumerate(names)]
 
 

@@ -1,7 +1,6 @@
 """Code that runs in Python on real values, as a subject."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,19 +41,7 @@ def eager_subject(pullback: Any, definition: Any, given: Tree, seed: int, wide: 
 
     outputs = Floats({"y": (y := run(pullback, copied(point := floats.point()))[0])})
     epsilon = epsilon_of(np.asarray(leaf).dtype for leaf in jax.tree.leaves(y))
-    return Subject(
-        point, outputs.shapes(), forward, backward, epsilon, floats.rounded, longer, pullback=apart
-    )
-
-
-@contextmanager
-def keeping_numpys_generator() -> Iterator[None]:
-    """Put NumPy's global random state back afterwards, since the code may draw from it."""
-    state = np.random.get_state()
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
+    return Subject(point, outputs.shapes(), forward, backward, epsilon, floats.rounded, longer, None, apart)
 
 
 def on_numpy_or_jax(function: Callable[..., Any], *args: Tree) -> Any:

@@ -1,7 +1,7 @@
 """A function of PyTorch's tensors, as a subject. This module is loaded only when there are tensors."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from funnet.core import Tree
-from funnet.gradcheck.engine.subject import Subject
+from funnet.gradcheck.engine.subject import Maker, Subject
 from funnet.gradcheck.subjects.calls import FunctionCall, as_array
 from funnet.gradcheck.subjects.eager import converted, eager_subject
 from funnet.gradcheck.subjects.trees import epsilon_of
@@ -37,26 +37,23 @@ class _Widening(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         return torch.float64 if value is dtype else value.double()
 
 
-def subjects(call: FunctionCall) -> Callable[[bool], Subject]:
+def torch_subjects(call: FunctionCall, stack: ExitStack) -> Maker:
     """In float64, the code's casts and a module's weights are widened too, if there are any narrower."""
+    stack.enter_context(torch.random.fork_rng(devices=[] if call.device.type == "cpu" else [call.device]))
     mode, make = _Widening(), partial(eager_subject, definition=None, given=call.given, seed=0)
+    plain = partial(_pullback, call, nullcontext())
 
     def subject_in(wide: bool) -> Subject:
         if not wide:
             epsilon = max(mode.epsilon, epsilon_of(array.dtype for array in call.given.values()))
-            return replace(make(partial(_pullback, call, nullcontext()), wide=False), epsilon=epsilon)
+            return replace(make(plain, wide=False), epsilon=epsilon)
         with suppress(Exception):  # A compiled kernel may insist on its dtype.
             widened = make(partial(_pullback, call, mode))
-            if widened.backward(widened.point, widened.random_dy(np.random.default_rng(0))) and mode.epsilon:
-                return widened
-        return make(partial(_pullback, call, nullcontext()))
+            widened.backward(widened.point, widened.random_dy(np.random.default_rng(0)))
+            return replace(widened if mode.epsilon else make(plain), most_epsilon=1e-5)
+        return make(plain)
 
     return subject_in
-
-
-def keeping_generators(device: Any) -> Any:
-    """A context that puts PyTorch's random state back afterwards."""
-    return torch.random.fork_rng(devices=[] if device.type == "cpu" else [device])
 
 
 def _pullback(call: FunctionCall, mode: Any, arrays: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
@@ -68,10 +65,10 @@ def _pullback(call: FunctionCall, mode: Any, arrays: Tree) -> tuple[Tree, Callab
         return torch.from_numpy(np.asarray(array)).to(call.device)  # It shares memory, so a write shows.
 
     def by_autograd(dy: Tree) -> Tree:
-        pairs = zip(*(jax.tree.leaves(a, is_leaf=lambda leaf: leaf is None) for a in (y, dy)), strict=True)
-        live = [(own, d.to(own.dtype)) for own, d in pairs if getattr(own, "requires_grad", False)]
-        inputs, options = [given[name] for name in names], dict(retain_graph=True, materialize_grads=True)
-        found = torch.autograd.grad([a for a, _ in live], inputs, [d for _, d in live], **options)
+        outputs = jax.tree.leaves(live)
+        dys = [d.to(own.dtype) for own, d in zip(outputs, jax.tree.leaves(dy), strict=False)]
+        inputs = [given[name] for name in names]
+        found = torch.autograd.grad(outputs, inputs, dys, retain_graph=True, materialize_grads=True)
         return dict(zip(names, found, strict=True))
 
     def pull_arrays(dy: Tree) -> Tree:
@@ -87,4 +84,6 @@ def _pullback(call: FunctionCall, mode: Any, arrays: Tree) -> tuple[Tree, Callab
         else:  # A function may write into a copy, but not into a leaf.
             copies = {name: given[name].requires_grad_().clone() for name in names}
             y, pull = call.forward(given | copies), by_autograd
+    live = jax.tree.map(lambda leaf: leaf if getattr(leaf, "requires_grad", False) else None, y)
+    y = live if jax.tree.leaves(live) else y  # An output without a gradient, beside one with, is meant so.
     return jax.tree.map(as_array, y), pull_arrays

@@ -46,13 +46,12 @@ class Programs:
         def back(function: Any, point: Arrays, dy: Arrays) -> Any:
             return run(function, point, outputs.gradient(dy, wide=False)["y"])
 
-        outputs = Floats(run(self._forward.eval_shape, point := floats.point()))
-        no_dy = {name: np.zeros(shape) for name, shape in outputs.shapes().items()}
-        program = back(self._backward.trace, point, no_dy).jaxpr
+        shapes = (outputs := Floats(run(self._forward.eval_shape, point := floats.point()))).shapes()
+        program = back(self._backward.trace, point, {name: np.zeros(n) for name, n in shapes.items()}).jaxpr
         made = (value.aval for operation in operations_in(program) for value in operation.outvars)
         return Subject(
             point,
-            outputs.shapes(),
+            shapes,
             forward=lambda point: flat(run(self._forward, point)),
             backward=lambda point, dy: flat(back(self._backward, point, dy)),
             autodiff=lambda point, dy: flat(back(self._autodiff, point, dy)),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from funnet.gradcheck.engine.arrays import best_factor, is_input, relative_error, size_of, spoken
+from funnet.gradcheck.engine.arrays import best_factor, relative_error, size_of, spoken
 from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
 
@@ -33,10 +33,10 @@ def rearranged(case: Evidence) -> Iterator[Cause]:
     for name, x in case.point.items():
         if x.shape == case.x.shape and case.same(case.found, case.true(case.dy, name=name)):
             yield "order", f"it is the right value of {name}"
-        if is_input(name) and x.shape == case.y.shape and case.is_true_with({name: case.y}):
+        if x.shape == case.y.shape and case.same(case.found, case.true(case.dy, {name: case.y})):
             yield "output", f"the formula is right for {spoken(name)}, but it is given y; look at the cache"
         for kind, how, moved in () if name == case.name or case.subject.has_parts else _rearrangements(x):
-            if kind == "transposed" and case.is_true_with({name: moved}):
+            if kind == "transposed" and case.same(case.found, case.true(case.dy, {name: moved})):
                 yield kind, f"it uses {spoken(name)} {how}"
     for kind, how, moved in _rearrangements(case.dy):
         yield from [(kind, f"it uses dy {how}")] * case.same(case.found, case.true(moved))

@@ -58,10 +58,6 @@ class Evidence:
         """Whether two arrays are far more apart than the oracle's error could make them."""
         return bool((relative_error(first, second) or 0) > 3 * (tolerance or self.tolerance))
 
-    def is_true_with(self, changes: Arrays) -> bool:
-        """Whether what was found is the true gradient at other values."""
-        return self.same(self.found, self.true(self.dy, changes))
-
     def is_scaled(self, found: np.ndarray, true: np.ndarray, axis: int) -> bool:
         """Whether the ratio of two arrays stays the same along an axis that has enough entries to show it."""
         factors = np.nan_to_num((found * true).sum(axis, keepdims=True) / (true**2).sum(axis, keepdims=True))

@@ -9,10 +9,8 @@ import numpy as np
 from funnet.gradcheck.engine.arrays import Arrays, best_factor, spoken
 from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
-_EXPRESSIONS = "v, v**2, v**3, (1 / v), (1 - v), (1 - v**2), (1 + v**2), v * (1 - v), v * (1 + v), exp(v)"
-_EXPRESSIONS += (
-    ", exp(-v), (1 - exp(-v)), cos(v), sin(v), (1 - tanh(v)**2), sigmoid(v), (v > 0), (v < 0), sign(v)"
-)
+_EXPRESSIONS = "v, v**2, v**3, (1 / v), (1 - v), (1 - v**2), (1 + v**2), v * (1 - v), exp(v), exp(-v), cos(v)"
+_EXPRESSIONS += ", (1 - exp(-v)), sin(v), (1 - tanh(v)**2), sigmoid(v), (v > 0), (v < 0), sign(v)"
 _FUNCTIONS = vars(np) | {"sigmoid": lambda v: 1 / (1 + np.exp(-v))}
 
 
@@ -44,7 +42,7 @@ def wrong_formula(case: Evidence) -> Iterator[Cause]:
         yield "slope", f"it has a factor of {factor} too many"
     if term := _named(case, case.expected - case.found, terms):
         yield "path", f"a term is missing: adding dy * {term} makes it right; each path to y gives one term"
-    if used == f"y / {case.own}":
+    if case.same(terms.get(f"y / {case.own}", np.zeros(0)), case.found):
         yield "path", f"a term is missing: y is {case.own} times a factor, which has a derivative too"
     if used:
         yield "slope", f"it multiplies dy by {used}, which is not the derivative"

@@ -51,8 +51,8 @@ def _by_position(name: str, wrong: np.ndarray, is_layer: bool) -> Iterator[tuple
         yield f"only in {noun} {(one := np.argwhere(wrong)[0, axis])}, {start}{one}]", index == one
         yield f"in all but the last {noun}, {start}:-1]", index < last
         yield f"in all but the first {noun}, {start}1:]", index > 0
-        yield f"only in the first and the last {noun}, {start}[0, -1]]", index % max(last, 1) == 0
         yield f"in all but the first and the last {noun}, {start}1:-1]", index % max(last, 1) != 0
+        yield f"only in the first and the last {noun}, {start}[0, -1]]", index % max(last, 1) == 0
         # A narrow matrix is more likely a batch of rows than an image, and little of it is inside.
         if axis and min(shape[axis - 1 : axis + 1]) >= (4 if wrong.ndim == 2 else 3):
             inside = (index % last != 0) & (indices[axis - 1] % (shape[axis - 1] - 1) != 0)

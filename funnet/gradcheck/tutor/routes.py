@@ -52,7 +52,7 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
     for how, absent in ("sends", true == 0), ("never sends", found == 0):
         if (among := absent & (gaps > 5 * case.tolerance * abs(true).max())).any():
             dy, x, _, derivative, _ = worst(among)
-            yield "route", f"it {how} {dy} to {x}, although the derivative there is {derivative:.3g}"
+            yield "route", f"it {how} {dy} to {x}, although the derivative there is about {derivative:.3g}"
     yield from along_an_axis(case)
     for axis, (what, step) in enumerate([("entry", "last"), ("entry of dy", "first")]):
         if case.is_scaled(found, true, axis):
