@@ -145,7 +145,7 @@ TESTS = {
     r"a sum is missing: adding dy": lambda c: c.same(c.f + c.dy, c.t),
     r"the sign is flipped": lambda c: c.same(-c.f, c.t),
     r"off by a constant factor: it is (\S+) times": lambda c, k: c.same(float(k) * c.t, c.f),
-    r"off by a factor of (\d+), .*: a (mean|sum) where": lambda c, n, how: c.same(
+    r"(\d+) times too .* a (mean|sum) where": lambda c, n, how: c.same(
         c.f * int(n) ** (1 if how == "mean" else -1), c.t
     ),
     r"off by a constant: .* plus (\S+)": lambda c, k: c.same(c.f - float(k), c.t),

@@ -50,7 +50,7 @@ class Trial:
     def allowance(self, name: str) -> np.ndarray:
         """How far each entry may be off. Nothing in it grows with the array's size."""
         expected = self.expected[name]
-        floor = 1e-12 * self.peers(name) + 1e-15 * self.typical_dy * min(self.peers("y"), 1)
+        floor = 1e-12 * max(self.peers(name), self.typical_dy * min(self.peers("y"), 1))
         return self.subject.tolerance * (abs(expected) + size_of(expected)) + floor + self.doubt.get(name, 0)
 
     def relative_doubt(self, name: str) -> np.ndarray:

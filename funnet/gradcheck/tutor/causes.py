@@ -72,9 +72,10 @@ def _by_a_constant(case: Evidence) -> Iterator[Cause]:
     if case.same(factor * case.expected, case.found) and case.same(factor * true, found):
         shape = case.y.shape or case.x.shape or (1,)
         for count, what in (shape[0], "the batch size"), (math.prod(shape[:-1]), "the number of positions"):
-            for size, how in (1 / count, "a mean where a sum"), (count, "a sum where a mean"):
+            for size, how in (1 / count, "small"), (count, "large"):
+                mistake = "a mean where a sum" if how == "small" else "a sum where a mean"
                 if abs(factor / size - 1) < 3 * case.tolerance and _follows(case, shape[0], factor):
-                    yield "batch", f"off by a factor of {count}, which is {what}: {how} belongs"
+                    yield "batch", f"{count} times too {how}, which is {what}: perhaps {mistake} belongs"
         yield _factor(factor, case.tolerance)
     if case.x.size > 2 and case.same(found - offset, true):
         yield "offset", f"off by a constant: it is the right value plus {offset:.6g}"
