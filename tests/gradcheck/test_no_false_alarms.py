@@ -1,4 +1,4 @@
-"""`check` passes random correct networks. `FUNNET_NETWORKS=500` tries that many."""
+"""`check` passes random correct networks. `FUNNET_NETWORKS=150` tries that many."""
 
 import os
 
