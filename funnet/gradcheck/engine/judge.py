@@ -84,12 +84,12 @@ class Judge:
         """The faults of the first trial that has any, or else what all the trials leave unsure."""
         doubts, faint = dict[str, np.ndarray](), list[Finding]()
         for trial in self._trials(redrawn):
-            if trial.faulty:
+            if trial.is_glaring or (trial.faulty and not faint):
                 how = "" if trial.point is self.near else f" (found with {self._exposed_by(trial)})"
                 found = [replace(f := self.explain(trial, at), cause=f.cause + how) for at in trial.faulty]
                 if trial.is_glaring:
                     return found
-                faint = faint or found  # A bias of zeros, say, may nearly hide it here.
+                faint = found  # A bias of zeros, say, may nearly hide it here.
             doubts = {at: np.minimum(trial.relative_doubt(at), doubts.get(at, np.inf)) for at in trial.doubt}
         if faint:
             return faint

@@ -27,7 +27,8 @@ def misused_dy(case: Evidence) -> Iterator[Cause]:
 def rearranged(case: Evidence) -> Iterator[Cause]:
     """The right formula, with its result, its `dy` or an argument in another order, or with another array."""
     for kind, how, moved in _rearrangements(case.expected):
-        yield from [(kind, f"it is {how}")] * case.same(case.found, moved)
+        if case.same(case.found, moved):
+            yield kind, f"it is {how}"
     if case.tolerance < 1e-3 and case.same(np.sort(case.found, None), np.sort(case.expected, None)):
         yield "order", "it has the right values in the wrong places"
     for name, x in case.point.items():
@@ -39,7 +40,8 @@ def rearranged(case: Evidence) -> Iterator[Cause]:
             if kind == "transposed" and case.same(case.found, case.true(case.dy, {name: moved})):
                 yield kind, f"it uses {spoken(name)} {how}"
     for kind, how, moved in _rearrangements(case.dy):
-        yield from [(kind, f"it uses dy {how}")] * case.same(case.found, case.true(moved))
+        if case.same(case.found, case.true(moved)):
+            yield kind, f"it uses dy {how}"
 
 
 def one_contribution(case: Evidence) -> Iterator[Cause]:

@@ -17,8 +17,9 @@ def misrouted(case: Evidence) -> Iterator[Cause]:
     """A pattern in the entries that `dy` reaches and should not, or fails to reach."""
     rows, found, true = case.jacobians
     sends, should, outputs = found != 0, true != 0, np.unravel_index(rows, case.y.shape)
-    if (should.sum(1) == 1).all() and case.same(true, should * 1.0) and (sends >= should).all():
-        yield from [("window", _WINDOW)] * bool((sends > should).any())
+    selects = (should.sum(1) == 1).all() and case.same(true, should * 1.0)
+    if selects and (sends >= should).all() and (sends > should).any():
+        yield "window", _WINDOW
     for axis in range(case.x.ndim if case.x.ndim == case.y.ndim else 1):
         lags = outputs[axis][:, None] - np.indices(case.x.shape)[axis].ravel()
         if case.x.shape[axis] == case.y.shape[axis] and lags[sends].any() != lags[should].any():
