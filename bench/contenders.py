@@ -1,4 +1,4 @@
-"""Each library's training loop, in its best form. All use plain SGD in float32.
+"""Each library's training loop, in its best form. All use the workload's optimiser, in float32.
 
 The step loops have donated buffers, and batches that are cut and on the device beforehand. Nothing waits
 for a loss. `funnet.train` is timed whole, from NumPy arrays.
@@ -16,7 +16,7 @@ import optax
 
 import funnet as fn
 from jax_layers import in_equinox, in_flax
-from workloads import network
+from workloads import DECAY, network
 
 KEY, LOSS = jax.random.key(0), fn.softmax_cross_entropy()
 
@@ -34,42 +34,52 @@ class Contender(NamedTuple):
 
 
 def contenders(work, x, torch_forms):
-    net, optimizer = network(work.layers), optax.sgd(work.rate)
+    net, optimizer = network(work.layers), work.optimizer()
     weights = jax.jit(net.init)(KEY, x)
 
-    def train(x, labels):
+    def train(x, labels, **options):
         recipe = dict(loss=LOSS, optimizer=optimizer, batch_size=work.batch, epochs=1, key=KEY, shuffle=False)
-        return lambda: fn.train(net, weights, (x, labels), **recipe, progress=False).history[0].loss
+        return lambda: fn.train(net, weights, (x, labels), **recipe, **options, progress=False).history[0].loss
 
     yield Contender("funnet", "train", train)
-    twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
-    for library, twin in twins.items():
-        yield jitted(library, partial(funnet_step, twin, work.rate), weights, work.batch)
-    if is_gpu := jax.default_backend() == "gpu":  # Unlike `train`, it has no data to send there.
-        yield scanned("funnet", partial(funnet_step, net, work.rate), weights, work.batch)
-    for library, build in ("Flax", in_flax), ("Equinox", in_equinox):
+    is_gpu, start = jax.default_backend() == "gpu", (weights, optimizer.init(weights))
+    if work.is_large:
+        yield Contender("funnet in bfloat16", "train", partial(train, compute_dtype="bfloat16"), must_agree=False)
+    else:
+        twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
+        for library, twin in twins.items():
+            yield jitted(library, partial(funnet_step, twin, optimizer), start, work.batch)
+    if work.is_large or is_gpu:  # The bare loop: unlike `train`, it checks nothing, and has no data to send.
+        yield scanned("funnet", partial(funnet_step, fn.native(net), optimizer), start, work.batch)
+    for library, build in [("Flax", in_flax), ("Equinox", in_equinox)][: 1 if work.is_large else 2]:
         params, state, apply = build(work.layers, weights)
         unrolled = [partial(scanned, unroll=8)] if is_gpu and work.is_the_paper_s else []
-        for form in jitted, scanned, *unrolled:
-            yield form(library, partial(_autodiff_step, apply, work.rate), (params, state), work.batch)
+        step, start = partial(_autodiff_step, apply, optimizer), (params, state, optimizer.init(params))
+        # On the CPU, XLA runs autodiff's convolutions tens of times slower inside a loop.
+        is_hopeless = work.is_large and x.ndim == 4 and not is_gpu
+        for form in [jitted] if is_hopeless else [jitted, scanned, *unrolled]:
+            yield form(library, step, start, work.batch)
     for form in torch_forms:
         yield _pytorch(form, work, weights)
 
 
-def funnet_step(net, rate, weights, batch, **options):
+def funnet_step(net, optimizer, carry, batch, **options):
+    weights, moments = carry
     found = fn.backprop(net, LOSS, **options)(weights, *batch, fn.training(KEY))
-    return fn.update_state(
-        jax.tree.map(lambda w, g: w - rate * g, weights, found.grads), found.cache
-    ), found.loss
+    updates, moments = optimizer.update(found.grads, moments, weights)
+    return (fn.update_state(optax.apply_updates(weights, updates), found.cache), moments), found.loss
 
 
-def _autodiff_step(apply, rate, carry, batch):
+def _autodiff_step(apply, optimizer, carry, batch):
+    (params, state, moments), (x, labels) = carry, batch
+
     def loss(params):
-        logits, state = apply(params, carry[1], batch[0])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), state
+        logits, new_state = apply(params, state, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum() / len(x), new_state
 
-    (value, state), grads = jax.value_and_grad(loss, has_aux=True)(carry[0])
-    return (jax.tree.map(lambda w, g: w - rate * g, carry[0], grads), state), value
+    (value, state), grads = jax.value_and_grad(loss, has_aux=True)(params)
+    updates, moments = optimizer.update(grads, moments, params)
+    return (optax.apply_updates(params, updates), state, moments), value
 
 
 def _batches(arrays, size):
@@ -124,10 +134,16 @@ def _pytorch(form, work, weights):
 
     model, device = on_the_device(work.layers, weights)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
+    if work.is_large:
+        options = dict(weight_decay=DECAY, fused=True, capturable="graph" in form)
+        optimizer = torch.optim.AdamW(model.parameters(), work.rate, **options)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
 
     def loss_of(x, labels):
-        return torch.nn.functional.cross_entropy(model(x), labels)
+        logits = model(x)
+        rows = (logits.movedim(1, -1) if logits.ndim == 4 else logits).flatten(0, -2)
+        return torch.nn.functional.cross_entropy(rows, labels.flatten(), reduction="sum") / len(x)
 
     if "compiled" in form:
         torch.compiler.reset()
@@ -151,6 +167,9 @@ def _pytorch(form, work, weights):
 
         def run():
             model.load_state_dict(start)
+            for moments in optimizer.state.values():
+                for tensor in moments.values():
+                    tensor.zero_()
             return torch.stack([step(*batch) for batch in batches]).mean().item()
 
         return run

@@ -10,8 +10,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from workloads import unrolled
+
 KEY = jax.random.key(0)
-FUNCTIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "last": lambda x: x[:, -1]}
+FUNCTIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu, "last": lambda x: x[:, -1]}
 
 
 def in_flax(layers, weights):
@@ -27,7 +29,7 @@ def in_equinox(layers, weights):
 def _chain(make, layers, weights):
     made = [
         _sum(make, args, own[0]) if kind == "sum" else make(own, kind, *args)
-        for (kind, *args), own in zip(layers, weights, strict=True)
+        for (kind, *args), own in unrolled(layers, weights)
     ]
 
     def apply(params, state, x):
@@ -62,8 +64,21 @@ def _flax_layer(w, kind, *args):
     match kind, *args:
         case "dense", features:
             return of(nn.Dense(features))
-        case "conv", features, window, stride, padding, bias:
-            return of(nn.Conv(features, (window, window), stride, padding, use_bias=bias))
+        case "conv", features, window, stride, padding, bias, groups:
+            options = dict(feature_group_count=groups, use_bias=bias)
+            return of(nn.Conv(features, (window, window), stride, padding, **options))
+        case "conv_transpose2d", features, window, stride, padding:
+            return of(nn.ConvTranspose(features, (window, window), (stride, stride), window - 1 - padding))
+        case "pool", window, stride, padding:
+            return _function(lambda x: nn.max_pool(x, (window,) * 2, (stride,) * 2, [(padding,) * 2] * 2))
+        case "embedding", *sizes:
+            return of(nn.Embed(*sizes), {"embedding": w["table"]})
+        case "position_embedding", _:
+            return w, (), lambda p, s, x: (x + p["table"], s)
+        case "reshape", shape:
+            return _function(lambda x: x.reshape(len(x), *shape))
+        case "group_norm", groups:
+            return of(nn.GroupNorm(groups, epsilon=1e-5))
         case ("layer_norm",):
             return of(nn.LayerNorm(1e-5))
         case ("batch_norm",):
@@ -81,23 +96,20 @@ def _flax_layer(w, kind, *args):
                 cell[f"i{gate}"] = {"kernel": own["input_kernel"]}
                 cell[f"h{gate}"] = {"kernel": own["hidden_kernel"], "bias": own["bias"]}
             return of(nn.RNN(nn.OptimizedLSTMCell(features)), {"cell": cell})
-        case "attention", heads:
+        case "attention", heads, causal:
             params = jax.tree.map(lambda a: a.reshape(*a.shape[:-1], heads, -1), w)
             params["out"] = {
                 **w["out"],
                 "kernel": w["out"]["kernel"].reshape(heads, -1, len(w["out"]["bias"])),
             }
             module = nn.MultiHeadDotProductAttention(heads)
-            return (
-                params,
-                (),
-                lambda p, s, x: (
-                    module.apply({"params": p}, x, mask=nn.make_causal_mask(x[:1, :, 0], dtype=bool)),
-                    s,
-                ),
-            )
+
+            def attend(params, state, x):
+                mask = nn.make_causal_mask(x[:1, :, 0], dtype=bool) if causal else None
+                return module.apply({"params": params}, x, mask=mask), state
+
+            return params, (), attend
     others = {
-        "pool": lambda x: nn.max_pool(x, (2, 2), (2, 2)),
         "flatten": lambda x: x.reshape(len(x), -1),
         "mean": lambda x: x.mean(range(1, x.ndim - 1)),
     }
@@ -116,7 +128,7 @@ def _equinox_layer(w, kind, *args):
         case "dense", features:
             linear = eqx.nn.Linear(len(w["kernel"]), features, key=KEY)
             return of(linear, on_rows, weight=w["kernel"].T, bias=w["bias"])
-        case "conv", features, window, stride, padding, bias:
+        case "conv", features, window, stride, padding, bias, 1:
             conv = eqx.nn.Conv2d(
                 w["kernel"].shape[2], features, window, stride, padding, use_bias=bias, key=KEY
             )
@@ -145,7 +157,7 @@ def _equinox_layer(w, kind, *args):
             return of(
                 cell, scan, weight_ih=w["input_kernel"].T, weight_hh=w["hidden_kernel"].T, bias=w["bias"]
             )
-        case "attention", heads:
+        case "attention", heads, True:
             names = {"query": "query", "key": "key", "value": "value", "output": "out"}
             biases = {f"use_{name}_bias": True for name in names}
             module = eqx.nn.MultiheadAttention(heads, len(w["out"]["bias"]), **biases, key=KEY)

@@ -47,11 +47,11 @@ def twins(work):
 def clipping(work):
     nets, weights = twins(work)
     for library, net in nets.items():
-        step = partial(funnet_step, net, work.rate)
-        yield jitted(library, partial(step, clip_examples=LENGTH), weights, work.batch)._replace(
+        step, start = partial(funnet_step, net, work.optimizer()), (weights, work.optimizer().init(weights))
+        yield jitted(library, partial(step, clip_examples=LENGTH), start, work.batch)._replace(
             form="clipped"
         )
-        ordinary = jitted(f"{library}, ordinary", step, weights, work.batch)
+        ordinary = jitted(f"{library}, ordinary", step, start, work.batch)
         yield ordinary._replace(form="not clipped", must_agree=False)
     params, state, apply = in_flax(work.layers, weights)
     for size in work.batch, 8, 1:  # A few examples' gradients may stay in the processor's cache.

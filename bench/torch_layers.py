@@ -5,6 +5,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from workloads import unrolled
+
 
 class Function(nn.Module):
     """`function(x, *parts)`, where the parts are modules."""
@@ -49,7 +51,7 @@ def as_a_graph(function):
 
 
 def in_pytorch(layers, weights):
-    return nn.Sequential(*(_layer(own, *layer) for layer, own in zip(layers, weights, strict=True)))
+    return nn.Sequential(*(_layer(own, *layer) for layer, own in unrolled(layers, weights)))
 
 
 def _with(module, **arrays):
@@ -67,11 +69,25 @@ def _layer(w, kind, *args):
     match kind, *args:
         case "dense", _:
             return _linear(w)
-        case "conv", features, window, stride, padding, bias:
-            conv = nn.Conv2d(w["kernel"].shape[2], features, window, stride, padding, bias=bias)
+        case "conv", features, window, stride, padding, bias, groups:
+            channels = w["kernel"].shape[2] * groups
+            conv = nn.Conv2d(channels, features, window, stride, padding, groups=groups, bias=bias)
             return _with(
                 conv, weight=w["kernel"].transpose(3, 2, 0, 1), **({"bias": w["bias"]} if bias else {})
             )
+        case "conv_transpose2d", *sizes:
+            conv = nn.ConvTranspose2d(w["kernel"].shape[2], *sizes)
+            return _with(conv, weight=w["kernel"][::-1, ::-1].transpose(2, 3, 0, 1), bias=w["bias"])
+        case "pool", *sizes:
+            return nn.MaxPool2d(*sizes)
+        case "embedding", *sizes:
+            return _with(nn.Embedding(*sizes), weight=w["table"])
+        case "position_embedding", _:
+            return Function(lambda x, own: x + own.weight, _layer(w, "embedding", *w["table"].shape))
+        case "reshape", shape:
+            return Function(lambda x: x.permute(0, 2, 3, 1).reshape(len(x), *shape))
+        case "group_norm", groups:
+            return _with(nn.GroupNorm(groups, len(w["scale"])), weight=w["scale"], bias=w["bias"])
         case ("layer_norm" | "batch_norm",):
             norm = nn.LayerNorm if kind == "layer_norm" else nn.BatchNorm2d
             return _with(norm(len(w["scale"])), weight=w["scale"], bias=w["bias"])
@@ -85,12 +101,12 @@ def _layer(w, kind, *args):
             )
             lstm.bias_hh_l0.requires_grad_(False).zero_()
             return Function(lambda x, lstm: lstm(x)[0], lstm)
-        case "attention", heads:
+        case "attention", heads, causal:
 
             def attend(x, project, out):
                 q, k, v = project(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
                 return out(
-                    nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+                    nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
                     .transpose(1, 2)
                     .flatten(2)
                 )
@@ -101,8 +117,8 @@ def _layer(w, kind, *args):
     return {
         "relu": nn.ReLU(inplace=True),
         "gelu": nn.GELU("tanh"),
-        "pool": nn.MaxPool2d(2),
-        "flatten": Function(lambda x: x.permute(0, 2, 3, 1).flatten(1)),
+        "silu": nn.SiLU(),
+        "flatten": Function(lambda x: (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).flatten(1)),
         "mean": Function(lambda x: x.mean((2, 3) if x.ndim == 4 else 1)),
         "last": Function(lambda x: x[:, -1]),
     }[kind]
