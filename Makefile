@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train course test test-slow test-long test-all test-default-flags test-sanitized lint docs pictures wheel bench gpu pretrained
+.PHONY: train course test test-slow test-long test-all test-default-flags test-sanitized test-threads test-arm lint docs pictures wheel bench gpu pretrained
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -33,7 +33,7 @@ test-default-flags: $(VENV)/.test
 		tests/transforms/test_native.py::test_results_and_state_are_those_of_the_network \
 		-k 'native or not slow' $(ARGS)
 
-# The kernels' tests, on a build with AddressSanitizer in which a warning is an error.
+# The kernels' tests, on a build with the address and undefined-behaviour sanitisers, in which a warning is an error.
 test-sanitized: $(VENV)/.test $(VENV)/.sanitized
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S csrc -B $(VENV)/sanitized -G Ninja --log-level WARNING \
 		-DFUNNET_SANITIZE=ON -DFUNNET_STRICT=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
@@ -42,8 +42,19 @@ test-sanitized: $(VENV)/.test $(VENV)/.sanitized
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --capture=sys -k 'gives_what_its_definition or not slow' tests/ops/test_kernels.py $(ARGS)
 
+# Each kernel against its definition, outside XLA and on seven threads: with ThreadSanitizer, and on an emulated Arm.
+ON_A_RUNNER = $(PYTEST) -m 'not slow' tests/ops/test_kernels.py::test_a_kernel_gives_what_its_definition_does $(ARGS)
+test-threads: $(VENV)/.test
+	$(BIN)/python tests/runner.py $(VENV)/runner-threads $(CXX) -O1 -g1 -fsanitize=thread
+	FUNNET_TEST_RUNNER="setarch -R $(VENV)/runner-threads" $(ON_A_RUNNER)
+
+# It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(VENV)/.test
+	$(BIN)/python tests/runner.py $(VENV)/runner-arm aarch64-linux-gnu-g++ -O3 -Wall -Wextra -Werror -static
+	FUNNET_TEST_RUNNER="qemu-aarch64 $(VENV)/runner-arm" $(ON_A_RUNNER)
+
 lint: $(VENV)/.lint
-	$(BIN)/clang-format --dry-run --Werror csrc/*.cc csrc/*.h
+	$(BIN)/clang-format --dry-run --Werror csrc/*.cc csrc/*.h tests/*.cc
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

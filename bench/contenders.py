@@ -39,12 +39,16 @@ def contenders(work, x, torch_forms):
 
     def train(x, labels, **options):
         recipe = dict(loss=LOSS, optimizer=optimizer, batch_size=work.batch, epochs=1, key=KEY, shuffle=False)
-        return lambda: fn.train(net, weights, (x, labels), **recipe, **options, progress=False).history[0].loss
+        return lambda: (
+            fn.train(net, weights, (x, labels), **recipe, **options, progress=False).history[0].loss
+        )
 
     yield Contender("funnet", "train", train)
     is_gpu, start = jax.default_backend() == "gpu", (weights, optimizer.init(weights))
     if work.is_large:
-        yield Contender("funnet in bfloat16", "train", partial(train, compute_dtype="bfloat16"), must_agree=False)
+        yield Contender(
+            "funnet in bfloat16", "train", partial(train, compute_dtype="bfloat16"), must_agree=False
+        )
     else:
         twins = {"funnet": fn.native(net), "funnet on XLA": net, "automatic twin": fn.automatic(net)}
         for library, twin in twins.items():

@@ -48,9 +48,7 @@ def clipping(work):
     nets, weights = twins(work)
     for library, net in nets.items():
         step, start = partial(funnet_step, net, work.optimizer()), (weights, work.optimizer().init(weights))
-        yield jitted(library, partial(step, clip_examples=LENGTH), start, work.batch)._replace(
-            form="clipped"
-        )
+        yield jitted(library, partial(step, clip_examples=LENGTH), start, work.batch)._replace(form="clipped")
         ordinary = jitted(f"{library}, ordinary", step, start, work.batch)
         yield ordinary._replace(form="not clipped", must_agree=False)
     params, state, apply = in_flax(work.layers, weights)

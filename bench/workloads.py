@@ -83,7 +83,13 @@ def transformer_block(width, heads, causal=True):
 
 def gpt(words, width=384, heads=6, blocks=6, time=256):
     body = "repeat", transformer_block(width, heads), blocks
-    return [("embedding", words, width), ("position_embedding", time), body, ("layer_norm",), ("dense", words)]
+    return [
+        ("embedding", words, width),
+        ("position_embedding", time),
+        body,
+        ("layer_norm",),
+        ("dense", words),
+    ]
 
 
 MLP = [FLATTEN, ("dense", 256), ("dense", 256), ("dense", 10)]

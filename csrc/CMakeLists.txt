@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.18)
 project(funnet LANGUAGES CXX)
 
 option(FUNNET_STRICT "Treat warnings as errors" OFF)
-option(FUNNET_SANITIZE "Build with AddressSanitizer" OFF)
+option(FUNNET_SANITIZE "Build with the address and undefined-behaviour sanitisers" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -15,8 +15,8 @@ if(FUNNET_STRICT)
 endif()
 if(FUNNET_SANITIZE)
   add_compile_definitions(FUNNET_SANITIZE)
-  add_compile_options(-fsanitize=address -O1 -g1)
-  add_link_options(-fsanitize=address)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -24,13 +24,13 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
   OUTPUT_VARIABLE jaxlib)
 
-add_library(handler OBJECT xla.cc)
+add_library(handler OBJECT call.cc xla.cc)
 target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 
 function(add_kernels name)
-  add_library(${name} MODULE $<TARGET_OBJECTS:handler> attention.cc attention_step.cc barrier.cc batch_norm.cc
-              convolution.cc convolution_gradients.cc dense.cc gather.cc gelu.cc layer_norm.cc multiply.cc
-              pooling.cc recurrent.cc winners.cc winograd.cc)
+  add_library(${name} MODULE $<TARGET_OBJECTS:handler> activations.cc attention.cc attention_step.cc
+              channel_norm.cc convolution.cc convolution_gradients.cc copies.cc dense.cc depthwise.cc formula.cc
+              layer_norm.cc multiply.cc pooling.cc recurrent.cc winners.cc winograd.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS ${name} DESTINATION funnet/ops)

@@ -50,10 +50,21 @@ struct Attention {
     return (head / heads * time + row) * features + head % heads * width;
   }
 
-  void for_heads(Call& call, const std::function<void(Index)>& task) const {
-    call.share(batch * heads, queries * keys * (width + kCostOfMemory), [&](Range own) {
-      for (Index head = own.start; head < own.stop; ++head) task(head);
+  // Calls `task(head, part)` for each of a head's parts.
+  void for_heads(Call& call, Index parts, const std::function<void(Index, Index)>& task) const {
+    Index cost = product_of({queries, keys}) * (width + kCostOfMemory) / parts;
+    call.share(batch * heads * parts, cost, [&](Range own) {
+      for (Index at = own.start; at < own.stop; ++at) task(at / parts, at % parts);
     });
+  }
+
+  // In how many parts each head must be done, for every thread to have work. Part p has every so many blocks
+  // from the p-th on, which evens out causal attention.
+  Index parts_for(Call& call, Index blocks) const {
+    bool are_enough = batch * heads >= call.threads();
+    return are_enough
+               ? 1
+               : std::max<Index>(std::min(divide_up(2 * call.threads(), batch * heads + !batch), blocks), 1);
   }
 
   // Zeroes the entries of a block of (keys, queries) that dropout drops.
@@ -115,16 +126,16 @@ struct Columns : Scratch<float> {
   }
 };
 
-// Calls `f(block, scores)` for each block of keys, with minus infinity for a score that is hidden.
+// Calls `f(block, scores)` for each block of keys in a part, with minus infinity for a score that is hidden.
 // Zero times infinity is NaN, so a hidden key `may_be_skipped` only if what it would multiply is finite.
 template <class F>
 void for_scores(const Attention& a, Index head, Range queries, const float* q_columns, const float* k,
-                bool may_be_skipped, F f) {
+                bool may_be_skipped, Index part, Index parts, F f) {
   const std::int32_t* limits = a.limits + head / a.heads * a.queries + queries.start;
   const std::int32_t* numbers = a.numbers + head / a.heads * a.keys;
   auto [lowest_limit, highest_limit] = std::minmax_element(limits, limits + queries.size());
   alignas(64) float scores[kKeys * kQueries];
-  for (Index start = 0; start < a.keys; start += kKeys) {
+  for (Index start = part * kKeys; start < a.keys; start += parts * kKeys) {
     Range block{start, std::min(start + kKeys, a.keys)};
     while (may_be_skipped && block.size() && numbers[block.stop - 1] > *highest_limit) --block.stop;
     if (!block.size()) continue;
@@ -151,35 +162,37 @@ FUNNET_KERNEL(attention) {
   float* out = call.output(a.batch, a.queries, a.features);
   float* tops = call.output(a.batch, a.heads, a.queries);
   float* totals = call.output(a.batch, a.heads, a.queries);
-  a.for_heads(call, [&](Index head) {
-    Rows q(a, a.q + a.offset(head, a.queries), a.queries, a.scale);
+  Index parts = a.parts_for(call, divide_up(a.queries, kQueries));
+  a.for_heads(call, parts, [&](Index head, Index part) {
     Rows k(a, a.k + a.offset(head, a.keys), a.keys), v(a, a.v + a.offset(head, a.keys), a.keys);
-    for (Index start = 0; start < a.queries; start += kQueries) {
+    for (Index start = part * kQueries; start < a.queries; start += parts * kQueries) {
       Index count = std::min(kQueries, a.queries - start);
-      Columns q_columns(a, q + start * a.step, a.step, count), sums(a);
+      Rows q(a, a.q + a.offset(head, a.queries, start), count, a.scale);
+      Columns q_columns(a, q, a.step, count), sums(a);
       Vector top[kQueries / kLanes], total[kQueries / kLanes] = {};
       std::fill_n(top, kQueries / kLanes, splat(-FLT_MAX));
-      for_scores(a, head, {start, start + count}, q_columns, k, v.is_finite, [&](Range block, float* scores) {
-        for (Index i = 0; i < count; i += kLanes) {
-          Vector highest = top[i / kLanes], sum{};
-          for (Index j = 0; j < block.size(); ++j) {
-            Vector score = load(scores + j * kQueries + i);
-            highest = score > highest ? score : highest;
-          }
-          for (Index j = 0; j < block.size(); ++j) {
-            Vector power = exp(load(scores + j * kQueries + i) - highest);
-            store(scores + j * kQueries + i, power);
-            sum += power;
-          }
-          Vector shrink = exp(top[i / kLanes] - highest);
-          top[i / kLanes] = highest;
-          total[i / kLanes] = total[i / kLanes] * shrink + sum;
-          for (Index w = 0; w < a.width; ++w)
-            store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
-        }
-        a.drop(head, {start, start + count}, block, scores);
-        a.add_over_keys(v, block, scores, count, sums);
-      });
+      for_scores(a, head, {start, start + count}, q_columns, k, v.is_finite, 0, 1,
+                 [&](Range block, float* scores) {
+                   for (Index i = 0; i < count; i += kLanes) {
+                     Vector highest = top[i / kLanes], sum{};
+                     for (Index j = 0; j < block.size(); ++j) {
+                       Vector score = load(scores + j * kQueries + i);
+                       highest = score > highest ? score : highest;
+                     }
+                     for (Index j = 0; j < block.size(); ++j) {
+                       Vector power = exp(load(scores + j * kQueries + i) - highest);
+                       store(scores + j * kQueries + i, power);
+                       sum += power;
+                     }
+                     Vector shrink = exp(top[i / kLanes] - highest);
+                     top[i / kLanes] = highest;
+                     total[i / kLanes] = total[i / kLanes] * shrink + sum;
+                     for (Index w = 0; w < a.width; ++w)
+                       store(sums + w * kQueries + i, load(sums + w * kQueries + i) * shrink);
+                   }
+                   a.drop(head, {start, start + count}, block, scores);
+                   a.add_over_keys(v, block, scores, count, sums);
+                 });
       for_vectors(count, [&](Index i, Index lanes) {
         Vector divisor = total[i / kLanes] == 0 ? splat(1) : total[i / kLanes];  // It saw no key.
         store(tops + head * a.queries + start + i, top[i / kLanes], lanes);
@@ -194,6 +207,9 @@ FUNNET_KERNEL(attention) {
 
 // With p computed again: dp = dout @ transpose(v), and dscores = p * (dp - sum(p * dp)). That sum is also
 // the product of a query's dout with its out, which is known before any block.
+//
+// If threads must share a head, some find dq for their queries, and others dk and dv for their keys. Both
+// kinds compute the scores, but each sum keeps its order.
 FUNNET_KERNEL(attention_gradients) {
   const Attention a(call);
   const float* out = call.input(a.batch, a.queries, a.features);
@@ -203,7 +219,10 @@ FUNNET_KERNEL(attention_gradients) {
   float* all_dq = call.output(a.batch, a.queries, a.features);
   float* all_dk = call.output(a.batch, a.keys, a.features);
   float* all_dv = call.output(a.batch, a.keys, a.features);
-  a.for_heads(call, [&](Index head) {
+  Index parts = a.parts_for(call, std::min(divide_up(a.queries, kQueries), divide_up(a.keys, kKeys)));
+  a.for_heads(call, parts > 1 ? 2 * parts : 1, [&](Index head, Index task) {
+    const bool has_queries = task < parts, has_keys = parts == 1 || !has_queries;
+    const Index query_parts = has_queries ? parts : 1, key_parts = has_keys ? parts : 1;
     Index of_queries = a.offset(head, a.queries), of_keys = a.offset(head, a.keys);
     Rows q(a, a.q + of_queries, a.queries, a.scale), dout(a, all_dout + of_queries, a.queries);
     Rows k(a, a.k + of_keys, a.keys), v(a, a.v + of_keys, a.keys);
@@ -211,7 +230,7 @@ FUNNET_KERNEL(attention_gradients) {
     Scratch dk(a.keys * a.step), dv(a.keys * a.step), dscores(kKeys * kQueries);
     dk.clear();
     dv.clear();
-    for (Index start = 0; start < a.queries; start += kQueries) {
+    for (Index start = task % query_parts * kQueries; start < a.queries; start += query_parts * kQueries) {
       Index count = std::min(kQueries, a.queries - start), row = a.offset(head, a.queries, start);
       Columns q_columns(a, q + start * a.step, a.step, count), dq(a);
       Columns dout_columns(a, dout + start * a.step, a.step, count),
@@ -224,26 +243,32 @@ FUNNET_KERNEL(attention_gradients) {
           mean_dp[i / kLanes] += load(dout_columns + at) * load(out_columns + at);
         }
       });
-      for_scores(a, head, {start, start + count}, q_columns, k, is_finite, [&](Range block, float* scores) {
-        a.key_by_query(v, block, dout_columns, count, dscores);
-        a.drop(head, {start, start + count}, block, dscores);
-        for (Index i = 0; i < count; i += kLanes) {
-          for (Index at = i; at < block.size() * kQueries; at += kQueries) {
-            Vector p = exp(load(scores + at) - top[i / kLanes]) * share[i / kLanes];
-            store(scores + at, p);
-            store(dscores + at, p * (load(dscores + at) - mean_dp[i / kLanes]));
-          }
-        }
-        a.drop(head, {start, start + count}, block, scores);
-        a.add_over_queries(scores, block, dout + start * a.step, count, dv);
-        a.add_over_queries(dscores, block, q + start * a.step, count, dk);
-        a.add_over_keys(k, block, dscores, count, dq);
-      });
+      for_scores(a, head, {start, start + count}, q_columns, k, is_finite, task % key_parts, key_parts,
+                 [&](Range block, float* scores) {
+                   a.key_by_query(v, block, dout_columns, count, dscores);
+                   a.drop(head, {start, start + count}, block, dscores);
+                   for (Index i = 0; i < count; i += kLanes) {
+                     for (Index at = i; at < block.size() * kQueries; at += kQueries) {
+                       Vector p = exp(load(scores + at) - top[i / kLanes]) * share[i / kLanes];
+                       store(scores + at, p);
+                       store(dscores + at, p * (load(dscores + at) - mean_dp[i / kLanes]));
+                     }
+                   }
+                   if (has_queries) a.add_over_keys(k, block, dscores, count, dq);
+                   if (!has_keys) return;
+                   a.drop(head, {start, start + count}, block, scores);
+                   a.add_over_queries(scores, block, dout + start * a.step, count, dv);
+                   a.add_over_queries(dscores, block, q + start * a.step, count, dk);
+                 });
+      if (!has_queries) continue;
       for (Index at = 0; at < a.width * kQueries; ++at) dq[at] *= a.scale;
       copy(count, a.width, {dq, 1, kQueries}, all_dq + row, a.features);
     }
-    copy(a.keys, a.width, {dk, a.step, 1}, all_dk + of_keys, a.features);
-    copy(a.keys, a.width, {dv, a.step, 1}, all_dv + of_keys, a.features);
+    for (Index start = task % key_parts * kKeys; has_keys && start < a.keys; start += key_parts * kKeys) {
+      Index count = std::min(kKeys, a.keys - start), row = a.offset(head, a.keys, start);
+      copy(count, a.width, {dk + start * a.step, a.step, 1}, all_dk + row, a.features);
+      copy(count, a.width, {dv + start * a.step, a.step, 1}, all_dv + row, a.features);
+    }
   });
 }
 

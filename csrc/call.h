@@ -6,6 +6,7 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 namespace funnet {
@@ -17,6 +18,23 @@ constexpr Index kAny = -1;
 
 inline void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(rule);
+}
+
+// No array may have more elements, so that sums of sizes and their small multiples cannot overflow.
+constexpr Index kMostElements = Index(1) << 40;
+
+// The product of some sizes. It is refused if it would be too large without its zeros.
+inline Index product_of(const Index* sizes, Index count) {
+  Index product = 1;
+  for (const Index* size = sizes; size != sizes + count; ++size) {
+    require(*size <= kMostElements / product, "its sizes are too large");
+    product *= std::max<Index>(*size, 1);
+  }
+  return std::count(sizes, sizes + count, 0) ? 0 : product;
+}
+
+inline Index product_of(std::initializer_list<Index> sizes) {
+  return product_of(sizes.begin(), sizes.size());
 }
 
 enum class Type { kFloat32, kInt32, kInt8, kBool, kOther };
@@ -50,6 +68,9 @@ inline Range part_of(Index count, Index part, Index parts, Index unit = 1) {
 
 class Call {
  public:
+  // Runs the kernel that has this name.
+  void run(std::string_view name);
+
   // The next input or output. It is refused unless it has this type and these sizes.
   template <class T = float, class... Sizes>
   const T* input(Sizes&&... sizes) {
@@ -61,6 +82,25 @@ class Call {
     return checked<T>(Role::kOutput, outputs_, sizes...);
   }
 
+  // The next input, which has the shape of the first, of any rank. XLA would copy an array to reshape it and
+  // write over it. `size` is set to the number of its elements.
+  const float* input_like_the_first(Index& size) {
+    Array first = array(Role::kInput, 0), own = array(Role::kInput, inputs_++);
+    require(own.type == Type::kFloat32 &&
+                std::equal(own.shape, own.shape + own.rank, first.shape, first.shape + first.rank),
+            "its arrays must be float32, and of one shape");
+    size = product_of(own.shape, own.rank);
+    return static_cast<const float*>(own.data);
+  }
+
+  // The next output, which is the input with the same number.
+  template <class T>
+  T* output_in_place() {
+    Array input = array(Role::kInput, outputs_), own = array(Role::kOutput, outputs_++);
+    require(own.data == input.data, "it must be called in place");
+    return static_cast<T*>(own.data);
+  }
+
   // An array as it is, with no check.
   virtual Array array(Role role, Index number) = 0;
 
@@ -69,7 +109,7 @@ class Call {
 
   // Runs `task(0)` to `task(count - 1)` in any order, on any threads. Whatever is summed must therefore be
   // summed in parts that the shapes alone decide, or the bits would depend on the number of threads.
-  virtual void parallel(Index count, const std::function<void(Index)>& task) = 0;
+  virtual void parallel(Index count, const std::function<void(Index)>& task);
   virtual Index threads() = 0;
 
   // How many tasks are worth making of work that costs about this many multiplications.
@@ -86,6 +126,9 @@ class Call {
  protected:
   ~Call() = default;
 
+  // Has another thread run `work`, sooner or later.
+  virtual void schedule(std::function<void()> work) = 0;
+
  private:
   static bool fits(const Index& size, Index given) { return size == given; }
   static bool fits(Index& size, Index given) { return (size = size == kAny ? given : size) == given; }
@@ -97,6 +140,7 @@ class Call {
     if (given.type != kTypeOf<T> || given.rank != sizeof...(sizes) || !(fits(sizes, *shape++) && ...)) {
       refuse(given, role, number, {sizes...});
     }
+    product_of(given.shape, given.rank);
     ++number;
     return static_cast<T*>(given.data);
   }

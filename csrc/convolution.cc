@@ -28,17 +28,26 @@ Convolution::Convolution(Call& call)
       pooled_rows(rows / pool_height),
       pooled_columns(columns / pool_width),
       is_rectified(call.setting("relu")),
-      is_fused(is_rectified || pool_height * pool_width > 1) {
+      is_fused(is_rectified || pool_height * pool_width > 1),
+      is_depthwise(call.setting("depthwise")) {
   require(pooled_rows && pooled_columns, "the pool must fit the convolution's output");
 }
 
-void Convolution::plan() {
+const float* Convolution::kernel_of(Call& call) {
+  if (is_depthwise) return call.input(window.down.size, window.across.size, 1, features);
+  return call.input(window.down.size, window.across.size, channels, features);
+}
+
+void Convolution::plan(Index least) {
   const auto& [down, across] = window;
+  require(!is_depthwise || channels == features, "a depthwise convolution must keep its channels");
+  product_of({down.padded(), across.padded(), std::max(channels, features)});
   // A block should be small enough for the cache, and have enough pixels to repay reading the kernel.
   Index most_pixels = std::max<Index>(16384 / std::max<Index>({channels, features, 16}), 128);
   // One image is cut in two at least, so that a second thread has work.
   if (batch == 1) most_pixels = std::clamp<Index>(rows * columns * 2 / 3, 32, most_pixels);
-  images_a_block = std::max<Index>(std::min(batch, 128 / (rows * columns)), 1);
+  most_pixels = std::min(most_pixels, std::max<Index>(batch * rows * columns / least, 16));
+  images_a_block = std::max<Index>(std::min({batch / least, 128 / (rows * columns)}), 1);
   Index unit = std::lcm(pool_height, suits_winograd(*this) ? 2 : 1);
   rows_a_block = round_up(divide_up(rows, divide_up(rows * columns, most_pixels)), unit);
   rows_a_block = std::min(rows_a_block, rows);
@@ -58,7 +67,8 @@ void Convolution::plan() {
     runs = {0};
     run_length = patch_size();
   }
-  taps = nested(runs, evenly(run_length, 1));
+  taps = nested(runs, is_depthwise ? evenly(run_length / std::max<Index>(channels, 1), channels)
+                                   : evenly(run_length, 1));
 }
 
 Block Convolution::block(Index at) const {
@@ -101,29 +111,29 @@ void Convolution::pad(Block block, const float* x, float* padded) const {
   }
 }
 
-void Convolution::pool(Block block, const float* unpooled, float* y, std::int8_t* winners) const {
+void Convolution::pool(Block block, Range own, const float* unpooled, float* y, std::int8_t* winners) const {
   Range pooled = pooled_rows_in(block);
   Window tiles{{block.rows.size(), pool_height, pool_height}, {columns, pool_width, pool_width}};
   for (Index n = 0; n < block.images.size(); ++n) {
-    Index offset = y_offset(block.images.start + n, pooled.start);
-    max_pool_rows(tiles, {0, pooled.size()}, features, is_rectified, unpooled + n * rows * columns * features,
-                  y + offset, winners + offset);
+    Index offset = y_offset(block.images.start + n, pooled.start) + own.start;
+    max_pool_rows(tiles, {0, pooled.size()}, own.size(), features, is_rectified,
+                  unpooled + n * rows * columns * own.size(), y + offset, winners + offset);
   }
 }
 
 FUNNET_KERNEL(convolution) {
   Convolution c(call);
   const float* x = call.input(c.batch, c.height, c.width, c.channels);
-  const float* kernel = call.input(c.window.down.size, c.window.across.size, c.channels, c.features);
+  const float* kernel = c.kernel_of(call);
   const float* bias = call.input(c.features);
   float* y = call.output(c.batch, c.pooled_rows, c.pooled_columns, c.features);
   std::int8_t* winners = nullptr;
   if (c.is_fused) winners = call.output<std::int8_t>(c.batch, c.pooled_rows, c.pooled_columns, c.features);
-  c.plan();
   if (suits_winograd(c) && convolve_by_winograd(call, c, x, kernel, bias, y, winners)) return;
+  c.plan(call.threads());
 
   Scratch room(packed_size(c.patch_size(), c.features));
-  Right packed = pack(c.patch_size(), c.features, {kernel, c.features, 1}, room);
+  Right packed = pack(c.patch_size(), c.features, {kernel, c.features, 1}, room, &call);
   Offsets result_rows = evenly(c.pixels.size(), c.features);
   call.share(c.blocks, c.cost_of_block(), [&](Range blocks) {
     Scratch padded(c.padded_size()), unpooled(c.is_fused ? c.pixels.size() * c.features : 0);
@@ -136,13 +146,15 @@ FUNNET_KERNEL(convolution) {
       c.pad(block, x, padded);
       float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
       Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, y)}};
-      if (narrow) {
+      if (c.is_depthwise) {
+        convolve_depthwise(c, block, padded, kernel, bias, result);
+      } else if (narrow) {
         narrow->convolve(block, padded, bias, result, &upcoming);
       } else {
         multiply(c.pixels_in(block), c.patch_size(), c.features, {padded, c.pixels.data(), c.taps.data()},
                  packed, {result, result_rows.data(), false, bias}, &upcoming);
       }
-      if (c.is_fused) c.pool(block, unpooled, y, winners);
+      if (c.is_fused) c.pool(block, {0, c.features}, unpooled, y, winners);
     }
   });
 }

@@ -26,20 +26,25 @@ struct Convolution {
   const Index pool_height, pool_width;      // Both are 1 with no pool.
   const Index pooled_rows, pooled_columns;  // Of y.
   const bool is_rectified, is_fused;
+  const bool is_depthwise;  // Whether each feature sees the channel with its number, and no other.
   Index batch = kAny, channels = kAny, features = kAny;
 
   // The rest is set by `plan`, once the arrays have given those three sizes.
   Index images_a_block = 0, rows_a_block = 0, bands = 0, blocks = 0;
   Index row_step = 0, image_step = 0;  // In the padded images.
   Offsets row_starts;                  // Where the first patch of each row of a block lies in them.
-  Offsets pixels, taps;                // A "tap" is one channel of one place in the window.
-  Offsets runs;                        // Taps that are next to each other in memory form a run.
+  Offsets pixels, taps;  // A "tap" is one channel of one place in the window, or all if depthwise.
+  Offsets runs;          // Taps that are next to each other in memory form a run.
   Index run_length = 0;
 
   explicit Convolution(Call& call);
-  void plan();
+  // The blocks are made smaller if there would be fewer than `least`. A sum over blocks must leave that at 1.
+  void plan(Index least = 1);
 
-  Index patch_size() const { return window.area() * channels; }
+  // The kernel's size along its axis of channels, and the number of its rows as a matrix.
+  Index channels_seen() const { return is_depthwise ? 1 : channels; }
+  Index patch_size() const { return window.area() * channels_seen(); }
+  const float* kernel_of(Call& call);
   Index cost_of_block() const { return pixels.size() * (patch_size() + kCostOfMemory) * features; }
   Block block(Index at) const;
   Index pixels_in(Block block) const { return block.images.size() * block.rows.size() * columns; }
@@ -61,8 +66,18 @@ struct Convolution {
   }
   void pad(Block block, const float* x, float* padded) const;
 
-  // Applies whatever is fused to a block's own output, and writes the block's part of y and the winners.
-  void pool(Block block, const float* unpooled, float* y, std::int8_t* winners) const;
+  // Applies whatever is fused to some features of a block's own output, and writes y and the winners there.
+  void pool(Block block, Range own, const float* unpooled, float* y, std::int8_t* winners) const;
+};
+
+// Parts of dx: several whole images, or some rows of one. A task adds up all that lands on its own, in an
+// order that does not depend on how large that is.
+struct InputBands {
+  Index each, count;  // For each block of images, and in all.
+
+  // There are at least `least`, if the rows allow that.
+  InputBands(const Convolution& conv, Index least);
+  Block band(const Convolution& conv, Index at) const;
 };
 
 // The gradient of y, with the winners if anything was fused.
@@ -74,11 +89,19 @@ struct Upstream {
 // The gradient of a block's own output, before any pool. Each pixel's row is a whole number of vectors.
 const float* unpooled(const Convolution& conv, Block block, Upstream upstream, float* room);
 
+// The three products of a depthwise convolution on one block, with vectors across the channels.
+void convolve_depthwise(const Convolution& conv, Block block, const float* padded, const float* kernel,
+                        const float* bias, float* y);
+void add_depthwise_input_gradient(const Convolution& conv, Block block, const float* dy, const float* kernel,
+                                  float* padded_dx);
+void add_depthwise_kernel_gradient(const Convolution& conv, Block block, const float* padded, const float* dy,
+                                   float* dkernel);
+
 // A 3×3 convolution with fewer multiplications. Each is false if the direct way must do the work.
 bool suits_winograd(const Convolution& conv);
-bool convolve_by_winograd(Call& call, const Convolution& conv, const float* x, const float* kernel,
+bool convolve_by_winograd(Call& call, Convolution& conv, const float* x, const float* kernel,
                           const float* bias, float* y, std::int8_t* winners);
-bool input_gradient_by_winograd(Call& call, const Convolution& conv, const float* kernel, Upstream upstream,
+bool input_gradient_by_winograd(Call& call, Convolution& conv, const float* kernel, Upstream upstream,
                                 float* dx);
 bool weight_gradients_by_winograd(Call& call, const Convolution& conv, const float* x, Upstream upstream,
                                   float* dkernel, float* dbias);
@@ -89,6 +112,6 @@ bool suits_winners(const Convolution& conv);
 void add_input_gradient_of_winners(const Convolution& conv, Block block, Upstream upstream,
                                    const float* kernel, float* padded_dx);
 void add_weight_gradients_of_winners(const Convolution& conv, Block block, Upstream upstream,
-                                     const float* padded_x, float* dkernel, float* dbias);
+                                     const float* padded_x, Range features, float* dkernel, float* dbias);
 
 }  // namespace funnet

@@ -17,6 +17,7 @@ struct Product {
   const float* bias = nullptr;
   float* right_sums = nullptr;  // If given, it gets the sum of the right factor's rows.
   bool is_added_to = false;     // Only `multiply_in_blocks` can add to the result.
+  bool is_paired = false;       // Only it can take pairs of bfloat16, too.
 };
 
 Span rows_of(const float* array, Range rows, Index width) {
@@ -39,7 +40,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   Result result{p.result + rows.start * p.columns + columns.start, result_rows.data(), p.is_added_to};
   result.bias = p.bias ? p.bias + columns.start : nullptr;
   float* sums = p.right_sums && rows.start == 0 ? p.right_sums + columns.start : nullptr;
-  if (sums) std::fill_n(sums, width, 0.f);
+  if (sums && !p.is_added_to) std::fill_n(sums, width, 0.f);
 
   // With few rows, packing the right factor would cost more than it saves.
   bool is_packed = rows.size() > 8 || p.right.column_step != 1 || width % kLanes;
@@ -49,6 +50,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
     Range terms = part_of(p.depth, block, blocks);
     Matrix given = p.right.from(terms.start, columns.start);
     Right right = is_packed ? pack(terms.size(), width, given, room) : Right{given.data, given.row_step};
+    right.is_paired = p.is_paired;
     const float* left = p.left.from(rows.start, terms.start).data;
     if (is_copied && is_transposed)
       copy(terms.size(), rows.size(), {left, p.left.column_step, 1}, copied, step);
@@ -116,7 +118,7 @@ void multiply_many_terms(Call& call, const Product& p) {
   call.parallel(parts * slices, [&](Index task) {
     Index part = task / slices;
     Range terms = part_of(p.depth, part, parts), rows = part_of(p.rows, task % slices, slices);
-    Result result{part ? products + part * size : p.result, &result_rows[rows.start]};
+    Result result{products + part * size, &result_rows[rows.start]};
     Scratch room(packed_size(kStrip, p.columns));
     for (Index k = terms.start; k < terms.stop; k += kStrip, result.is_added_to = true) {
       Index count = std::min(kStrip, terms.stop - k);
@@ -129,22 +131,19 @@ void multiply_many_terms(Call& call, const Product& p) {
       if (rows.start == 0) add_rows(count, p.columns, right, sums + part * p.columns);
     }
   });
-  call.share(size, parts * kCostOfMemory, [&](Range own) {
-    add_rows(parts - 1, own.size(), {products + size + own.start, size}, p.result + own.start);
-  });
-  std::fill_n(p.right_sums, p.columns, 0.f);
-  add_rows(parts, p.columns, {sums, p.columns}, p.right_sums);
+  add_parts(call, parts, size, products, size, p.result);
+  add_parts(call, parts, p.columns, sums, p.columns, p.right_sums);
 }
 
 // Adds `kTerms` terms to each sum of a product, with no tiles.
 template <Index kTerms>
-void add_strip(const Product& p, Index first, float* sums) {
+void add_strip(const Product& p, Index first, Range own, float* sums) {
   const Index columns = p.columns;
-  const float* right = p.right.from(first, 0).data;
+  const float* right = p.right.from(first, own.start).data;
   for (Index i = 0; i < p.rows; ++i, sums += columns) {
     Vector factors[kTerms];
     for (Index k = 0; k < kTerms; ++k) factors[k] = splat(*p.left.from(i, first + k).data);
-    for (Index j = 0; j < columns; j += kLanes) {
+    for (Index j = 0; j < own.size(); j += kLanes) {
       Vector sum = load(sums + j);
       for (Index k = 0; k < kTerms; ++k) sum += factors[k] * load(right + k * columns + j);
       store(sums + j, sum);
@@ -154,32 +153,78 @@ void add_strip(const Product& p, Index first, float* sums) {
 
 // With few rows, the time goes to reading the right factor, which is fastest in the order that it lies in
 // memory. So it is read a strip of whole rows at a time, and the threads share the sum in a few parts.
+// Any further threads share the columns.
 void multiply_few_rows(Call& call, const Product& p) {
   constexpr Index kStrip = 48;
   Index parts = std::min<Index>(p.depth / 96, 8), size = p.rows * p.columns;
   Scratch sums(parts * size);
   Offsets left_rows = evenly(p.rows, p.depth), in_order = evenly(kStrip, 1);
   Offsets result_rows = evenly(p.rows, p.columns);
-  call.parallel(parts, [&](Index part) {
+  Index slices = std::min(divide_up(call.threads(), parts), divide_up(p.columns, kPanel));
+  call.parallel(parts * slices, [&](Index task) {
+    Index part = task / slices;
     auto [k, stop] = part_of(p.depth, part, parts);
-    float* own = part ? sums + part * size : p.result;
+    Range columns = part_of(p.columns, task % slices, slices, kPanel);
+    float* own = sums + part * size + columns.start;
     for (Index row : result_rows) {
-      part ? std::fill_n(own + row, p.columns, 0.f) : std::copy_n(p.bias, p.columns, own + row);
+      part ? std::fill_n(own + row, columns.size(), 0.f)
+           : std::copy_n(p.bias + columns.start, columns.size(), own + row);
     }
     if (p.rows <= 4) {  // So few rows would not repay the start and the end of a tile.
-      for (; k + 4 <= stop; k += 4) add_strip<4>(p, k, own);
+      for (; k + 4 <= stop; k += 4) add_strip<4>(p, k, columns, own);
     }
     for (; k < stop; k += kStrip) {
-      multiply(p.rows, std::min(kStrip, stop - k), p.columns,
-               {p.left.data + k, left_rows.data(), in_order.data()}, {p.right.from(k, 0).data, p.columns},
-               {own, result_rows.data(), true});
+      multiply(p.rows, std::min(kStrip, stop - k), columns.size(),
+               {p.left.data + k, left_rows.data(), in_order.data()},
+               {p.right.from(k, columns.start).data, p.columns}, {own, result_rows.data(), true});
     }
   });
-  add_rows(parts - 1, size, {sums + size, size}, p.result);
+  add_parts(call, parts, size, sums, size, p.result);
+}
+
+// Pairs each of the first `count` lines of a matrix, or of its transpose, with the one `count` further on.
+Matrix pair_terms(Call& call, Index count, Index others, Matrix matrix, float* room) {
+  bool are_rows = matrix.column_step == 1;  // Whether a term's numbers lie side by side.
+  Index lines = are_rows ? count : others, length = are_rows ? others : count,
+        step = round_up(length, 32) + 16;
+  call.share(lines, 2 * length * kCostOfMemory, [&](Range own) {
+    for (Index i = own.start; i < own.stop; ++i) {
+      const float* low = matrix.data + i * (are_rows ? matrix.row_step : matrix.column_step);
+      const float* high = low + count * matrix.row_step;
+      for_vectors(length, [&](Index j, Index n) {
+        store(room + i * step + j, paired(load(low + j, n), load(high + j, n)));
+      });
+    }
+  });
+  return are_rows ? Matrix{room, step, 1} : Matrix{room, 1, step};
+}
+
+// If the call allows it and that is faster, multiplies the factors as bfloat16, and sums in float32.
+bool multiply_in_bfloat16(Call& call, Product p) {
+  bool is_large = std::min({p.rows, p.depth, p.columns}) >= 128;
+  if (!is_large || p.depth % 2 || !call.setting("bfloat16") || !gains_by_pairs()) return false;
+  if (float* sums = std::exchange(p.right_sums, nullptr)) {
+    call.share(divide_up(p.columns, kPanel), p.depth * kPanel * kCostOfMemory, [&](Range panels) {
+      Index start = panels.start * kPanel, count = std::min(panels.stop * kPanel, p.columns) - start;
+      if (!p.is_added_to) std::fill_n(sums + start, count, 0.f);
+      for (Index k = 0; k < p.depth; ++k) {
+        const float* row = p.right.from(k, start).data;
+        for_vectors(count, [&](Index j, Index n) { add_to(sums + start + j, load(row + j, n), n); });
+      }
+    });
+  }
+  p.depth /= 2;
+  Scratch left((p.depth + 48) * (p.rows + 48)), right((p.depth + 48) * (p.columns + 48));
+  p.left = pair_terms(call, p.depth, p.rows, p.left.transposed(), left).transposed();
+  p.right = pair_terms(call, p.depth, p.columns, p.right, right);
+  p.is_paired = true;
+  multiply_in_blocks(call, p);
+  return true;
 }
 
 // The best way for a left factor whose rows lie in order in memory.
 void multiply_rows(Call& call, const Product& p) {
+  if (multiply_in_bfloat16(call, p)) return;
   bool are_many = p.rows >= 512 * call.threads() && p.depth * p.columns <= kCachedFloats;
   (are_many ? multiply_many_rows : multiply_in_blocks)(call, p);
 }
@@ -289,8 +334,21 @@ FUNNET_KERNEL(dense_weight_gradients) {
   float* dkernel = call.output(inputs, outputs);
   float* dbias = call.output(outputs);
   Product product{inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias};
+  if (multiply_in_bfloat16(call, product)) return;
   bool are_many = rows >= 1024 && inputs > 0 && inputs * outputs <= kCachedFloats / 2;
   (are_many ? multiply_many_terms : multiply_in_blocks)(call, product);
+}
+
+// The same, added in place to the gradients so far.
+FUNNET_KERNEL(dense_add_weight_gradients) {
+  Index rows = kAny, inputs = kAny, outputs = kAny;
+  call.input(inputs, outputs);
+  call.input(outputs);
+  const float* x = call.input(rows, inputs);
+  const float* dy = call.input(rows, outputs);
+  float *dkernel = call.output_in_place<float>(), *dbias = call.output_in_place<float>();
+  Product product{inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias, true};
+  if (!multiply_in_bfloat16(call, product)) multiply_in_blocks(call, product);
 }
 
 // transpose(x) @ dy for each example, whose rows are its positions.

@@ -1,6 +1,10 @@
 // Elementwise functions on vectors. Each turns NaN into NaN.
 #pragma once
 
+#include <atomic>
+#include <cmath>
+
+#include "call.h"
 #include "simd.h"
 
 namespace funnet {
@@ -33,6 +37,9 @@ FUNNET_INLINE inline Vector exp(Vector x) {
   return e.scale * e.rest + e.scale;
 }
 
+// 1 / (1 + e), for a result of `exp`, which never reaches infinity.
+FUNNET_INLINE inline Vector over_one_plus(Vector e) { return e > 1e37f ? Vector{} : 1 / (1 + e); }
+
 FUNNET_INLINE inline Vector sigmoid(Vector x) { return 1 / (1 + exp(-x)); }
 
 FUNNET_INLINE inline Vector tanh(Vector x) {
@@ -47,6 +54,14 @@ inline bool all_finite(const float* values, Index count) {
   Integers spoiled{};
   for_vectors(count, [&](Index at, Index lanes) { spoiled |= load(values + at, lanes) * 0 != 0; });
   return sum_of_lanes(__builtin_convertvector(spoiled, Vector)) == 0;
+}
+
+inline bool all_finite(Call& call, const float* values, Index count) {
+  std::atomic<bool> is_finite{true};
+  call.share(count, kCostOfMemory / 4, [&](Range own) {
+    if (!all_finite(values + own.start, own.size())) is_finite = false;
+  });
+  return is_finite;
 }
 
 }  // namespace funnet

@@ -60,7 +60,7 @@ FUNNET_KERNEL(layer_norm_gradients) {
   float* dbias = call.output(features);
   const bool is_centered = call.setting("centered");
 
-  Index parts = std::clamp<Index>(std::min(rows * features / 16384, rows / 8), 1, 64);
+  Index parts = std::clamp<Index>(std::min(rows * features / 6144, rows / 8), 1, 64);
   Index step = round_up(features, kLanes);
   Scratch dscales(parts * step), dbiases(parts * step);
   call.parallel(parts, [&](Index part) {
@@ -82,10 +82,8 @@ FUNNET_KERNEL(layer_norm_gradients) {
       });
     }
   });
-  std::fill_n(dscale, features, 0.f);
-  std::fill_n(dbias, features, 0.f);
-  add_rows(parts, features, {dscales, step}, dscale);
-  add_rows(parts, features, {dbiases, step}, dbias);
+  add_parts(call, parts, features, dscales, step, dscale);
+  add_parts(call, parts, features, dbiases, step, dbias);
 }
 
 }  // namespace funnet

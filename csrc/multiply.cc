@@ -14,7 +14,7 @@ constexpr Index tile_rows(Index vectors) { return std::min<Index>(8, (kRegisters
 constexpr Index kFetched = kLanes / 2;
 
 // The micro-kernel. The last vector of each row has `last_lanes` columns.
-template <Index kRows, Index kVectors>
+template <Index kRows, Index kVectors, bool kIsPaired>
 void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right, const Result& result,
                    const float* upcoming) {
   const float* rows[kRows];
@@ -38,7 +38,10 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
 #pragma GCC unroll 8
     for (Index i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (Index j = 0; j < kVectors; ++j) sums[i][j] += rows[i][*column] * factors[j];
+      for (Index j = 0; j < kVectors; ++j) {
+        if (kIsPaired) add_pair_products(sums[i][j], splat(rows[i][*column]), factors[j]);
+        if (!kIsPaired) sums[i][j] += rows[i][*column] * factors[j];
+      }
     }
     ++column;
     right_row += right.row_step;
@@ -66,11 +69,12 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
 }
 
 // The micro-kernel for each size of tile, at `8 * (vectors - 1) + rows - 1`.
-template <Index... kAt>
+template <bool kIsPaired, Index... kAt>
 constexpr auto every_tile(std::integer_sequence<Index, kAt...>) {
-  return std::array{&multiply_tile<std::min(kAt % 8 + 1, tile_rows(kAt / 8 + 1)), kAt / 8 + 1>...};
+  return std::array{&multiply_tile<std::min(kAt % 8 + 1, tile_rows(kAt / 8 + 1)), kAt / 8 + 1, kIsPaired>...};
 }
-constexpr auto kTiles = every_tile(std::make_integer_sequence<Index, 8 * kTileVectors>());
+constexpr std::make_integer_sequence<Index, 8 * kTileVectors> kTileSizes;
+constexpr std::array kTiles{every_tile<false>(kTileSizes), every_tile<kMayHavePairs>(kTileSizes)};
 
 void multiply_panel(Index rows, Index depth, Index columns, Left left, Right right, Result result,
                     Upcoming* upcoming) {
@@ -78,8 +82,9 @@ void multiply_panel(Index rows, Index depth, Index columns, Left left, Right rig
   while (rows > 0) {
     // The last two tiles share their rows, since a tile of one or two rows is slow.
     Index count = rows <= most ? rows : std::min(most, (rows + 1) / 2);
-    kTiles[8 * (vectors - 1) + count - 1](depth, columns - (vectors - 1) * kLanes, left, right, result,
-                                          upcoming ? upcoming->take(depth * kFetched) : nullptr);
+    kTiles[right.is_paired][8 * (vectors - 1) + count - 1](
+        depth, columns - (vectors - 1) * kLanes, left, right, result,
+        upcoming ? upcoming->take(depth * kFetched) : nullptr);
     left.rows += count;
     result.rows += count;
     rows -= count;
@@ -134,7 +139,8 @@ void multiply(Index rows, Index depth, Index columns, Left left, Right right, Re
       const float* panel = right.data + column / kPanel * right.panel_step + start * right.row_step;
       const float* bias = result.bias ? result.bias + column : nullptr;
       multiply_panel(rows, stop - start, std::min(kPanel, columns - column),
-                     {left.data, left.rows, left.columns + start}, {panel, right.row_step},
+                     {left.data, left.rows, left.columns + start},
+                     {panel, right.row_step, kPanel, right.is_paired},
                      {result.data + column, result.rows, result.is_added_to || block > 0, bias}, upcoming);
     }
   }
@@ -151,6 +157,9 @@ void copy(Index rows, Index columns, Matrix matrix, float* to, Index step) {
   for (Index j = 0; j < columns; j += kLanes) {
     for (Index i = 0; i < rows; i += kLanes) {
       const float* from = matrix.from(i, j).data;
+      for (Index next = kLanes; next < std::min(2 * kLanes, columns - j); ++next) {
+        __builtin_prefetch(from + next * matrix.column_step, 0, 2);
+      }
       if (i + kLanes <= rows && j + kLanes <= columns) {
         transpose_square(kLanes, kLanes, from, matrix.column_step, to + i * step + j, step);
       } else {
@@ -161,12 +170,12 @@ void copy(Index rows, Index columns, Matrix matrix, float* to, Index step) {
   }
 }
 
-Right pack(Index rows, Index columns, Matrix matrix, float* room) {
+Right pack(Index rows, Index columns, Matrix matrix, float* room, Call* call) {
   Index width = std::min(kPanel, round_up(columns, kLanes)), panel_step = rows * width;
   if (matrix.column_step == 1 && matrix.row_step == width && columns == width) return {matrix.data, width};
   auto place = [&](Index i, Index j) { return room + j / kPanel * panel_step + i * width + j % kPanel; };
-  if (matrix.column_step == 1) {
-    for (Index i = 0; i < rows; ++i) {
+  auto pack_rows = [&](Range own) {
+    for (Index i = own.start; i < own.stop && matrix.column_step == 1; ++i) {
       const float* from = matrix.from(i, 0).data;
       const float* ahead = matrix.from(std::min(i + 8, rows - 1), 0).data;
       for_vectors(columns, [&](Index j, Index lanes) {
@@ -174,11 +183,14 @@ Right pack(Index rows, Index columns, Matrix matrix, float* room) {
         store(place(i, j), load(from + j, lanes));
       });
     }
-  } else {
-    for (Index j = 0; j < columns; j += kPanel) {
-      copy(rows, std::min(kPanel, columns - j), matrix.from(0, j), place(0, j), width);
+    for (Index j = 0; j < columns && matrix.column_step != 1; j += kPanel) {
+      copy(own.size(), std::min(kPanel, columns - j), matrix.from(own.start, j), place(own.start, j), width);
     }
-  }
+  };
+  Index tasks = call ? call->tasks_for(rows * columns * kCostOfMemory / 2) : 1;
+  if (tasks == 1) pack_rows({0, rows});
+  if (call && tasks > 1)
+    call->parallel(tasks, [&](Index at) { pack_rows(part_of(rows, at, tasks, kLanes)); });
   return {room, width, panel_step};
 }
 
@@ -188,6 +200,17 @@ void add_rows(Index rows, Index columns, Right right, float* sums) {
     Vector sum{};
     for (Index i = 0; i < rows; ++i) sum += load(column + i * right.row_step);
     add_to(sums + j, sum, lanes);
+  });
+}
+
+void add_parts(Call& call, Index parts, Index size, const float* first, Index step, float* sum) {
+  call.share(divide_up(size, kLanes), parts * kLanes * kCostOfMemory / 2, [&](Range own) {
+    for (Index at = own.start * kLanes; at < own.stop * kLanes; at += kLanes) {
+      Index lanes = std::min(kLanes, size - at);
+      Vector total{};
+      for (Index part = 0; part < parts; ++part) total += load(first + part * step + at, lanes);
+      store(sum + at, total, lanes);
+    }
   });
 }
 

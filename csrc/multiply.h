@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "call.h"
 #include "simd.h"
 #include "upcoming.h"
 
@@ -38,6 +39,7 @@ struct Right {
   const float* data;
   Index row_step;
   Index panel_step = kPanel;
+  bool is_paired = false;  // Whether both factors hold pairs of bfloat16.
 };
 
 // Row i starts at `data + rows[i]`. The product is added to it, or else replaces it, with any bias.
@@ -59,17 +61,22 @@ struct Matrix {
   Matrix from(Index row, Index column) const {
     return {data + row * row_step + column * column_step, row_step, column_step};
   }
+  Matrix transposed() const { return {data, column_step, row_step}; }
 };
 
 constexpr Index packed_size(Index rows, Index columns) { return rows * round_up(columns, kPanel); }
 
 // Copies a matrix into panels, each of which is then one run of memory. One that is a whole panel stays put.
-Right pack(Index rows, Index columns, Matrix matrix, float* room);
+// If it is given a call, its threads share the work.
+Right pack(Index rows, Index columns, Matrix matrix, float* room, Call* call = nullptr);
 
 // Copies a matrix to rows that are `step` apart.
 void copy(Index rows, Index columns, Matrix matrix, float* to, Index step);
 
 // Adds every row of `right` to `sums`.
 void add_rows(Index rows, Index columns, Right right, float* sums);
+
+// Adds up, in order, `parts` arrays of `size` numbers that are `step` apart. The sum may replace the first.
+void add_parts(Call& call, Index parts, Index size, const float* first, Index step, float* sum);
 
 }  // namespace funnet

@@ -18,8 +18,8 @@ class Narrow {
   // The gaps are wasted work, so they must be a small part of a row.
   static bool suits(const Convolution& c) {
     const Axis& across = c.window.across;
-    return c.features <= kLanes && across.stride == 1 && across.dilation == 1 && across.size > 1 &&
-           c.columns >= 3 * (across.size - 1);
+    return !c.is_depthwise && c.features <= kLanes && across.stride == 1 && across.dilation == 1 &&
+           across.size > 1 && c.columns >= 3 * (across.size - 1);
   }
 
   explicit Narrow(const Convolution& c)

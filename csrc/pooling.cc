@@ -20,13 +20,14 @@ FUNNET_INLINE inline void for_taps(const Window& window, Index row, Index column
 }
 
 // Calls `f(row, column, channel, lanes, at)` for each vector of these rows of an output, which is at `at`.
+// One pixel is `step` after another.
 template <class F>
-FUNNET_INLINE inline void for_outputs(const Window& window, Range rows, Index channels, F f) {
+FUNNET_INLINE inline void for_outputs(const Window& window, Range rows, Index channels, Index step, F f) {
   Index width = window.across.output();
   for (Index row = rows.start; row < rows.stop; ++row) {
     for (Index column = 0; column < width; ++column) {
       for_vectors(channels, [&](Index channel, Index lanes) FUNNET_INLINE {
-        f(row, column, channel, lanes, (row * width + column) * channels + channel);
+        f(row, column, channel, lanes, (row * width + column) * step + channel);
       });
     }
   }
@@ -42,12 +43,16 @@ struct Pool {
     require(window.down.dilation == 1 && window.across.dilation == 1, "a pool has no dilation");
   }
 
-  // Calls `f(input, output)` with the offsets of each image.
+  // Calls `f(input, output, own)` with the offsets of each image, and a part of `count` things to do there.
   template <class F>
-  void for_images(Call& call, F f) const {
-    call.share(batch, rows * columns * channels * window.area() * kCostOfMemory, [&](Range images) {
-      for (Index n = images.start; n < images.stop; ++n) {
-        f(n * height * width * channels, n * rows * columns * channels);
+  void for_images(Call& call, Index count, F f) const {
+    Index parts =
+        std::clamp<Index>(divide_up(call.threads(), std::max<Index>(batch, 1)), 1, std::max<Index>(count, 1));
+    Index cost = (rows * columns + height * width) * channels * 2 * kCostOfMemory;
+    call.share(batch * parts, cost / parts, [&](Range own) {
+      for (Index at = own.start; at < own.stop; ++at) {
+        Index n = at / parts;
+        f(n * height * width * channels, n * rows * columns * channels, part_of(count, at % parts, parts));
       }
     });
   }
@@ -57,10 +62,15 @@ struct Pool {
 void send_back(Call& call, Pool& pool, const std::int8_t* winners) {
   const float* dy = call.input(pool.batch, pool.rows, pool.columns, pool.channels);
   float* dx = call.output(pool.batch, pool.height, pool.width, pool.channels);
-  pool.for_images(call, [&](Index input, Index output) {
+  // Windows overlap, so threads that share an image share its channels.
+  pool.for_images(call, divide_up(pool.channels, 16), [&](Index input, Index output, Range own) {
     const Window window = pool.window;
-    const Index channels = pool.channels;
-    std::fill_n(dx + input, pool.height * pool.width * channels, 0.f);
+    const Index channels = pool.channels, count = std::min(16 * own.stop, channels) - 16 * own.start;
+    input += 16 * own.start, output += 16 * own.start;
+    for (Index pixel = 0; pixel < pool.height * pool.width; ++pixel) {
+      for_vectors(count,
+                  [&](Index j, Index lanes) { store(dx + input + pixel * channels + j, Vector{}, lanes); });
+    }
     auto send = [&](Index row, Index column, Index channel, Index lanes, Index at) FUNNET_INLINE {
       Vector given = load(dy + output + at, lanes);
       Integers winner = winners ? load(winners + output + at, lanes) : Integers{};
@@ -69,14 +79,14 @@ void send_back(Call& call, Pool& pool, const std::int8_t* winners) {
         add_to(dx + input + pixel * channels + channel, share, lanes);
       });
     };
-    for_outputs(window, {0, pool.rows}, channels, send);
+    for_outputs(window, {0, pool.rows}, count, channels, send);
   });
 }
 
 }  // namespace
 
-void max_pool_rows(const Window& given, Range rows, Index channels, bool is_rectified, const float* image,
-                   float* y, std::int8_t* winners) {
+void max_pool_rows(const Window& given, Range rows, Index channels, Index step, bool is_rectified,
+                   const float* image, float* y, std::int8_t* winners) {
   const Window window = given;  // The compiler must assume that a store of bytes changes the original.
   auto pool = [&](Index row, Index column, Index channel, Index lanes, Index at) FUNNET_INLINE {
     Vector best = splat(-INFINITY);
@@ -90,7 +100,7 @@ void max_pool_rows(const Window& given, Range rows, Index channels, bool is_rect
     store(y + at, is_rectified ? relu(best) : best, lanes);
     store(winners + at, !is_rectified ? winner : best > 0 ? winner : Integers{} - 1, lanes);
   };
-  for_outputs(window, rows, channels, pool);
+  for_outputs(window, rows, channels, step, pool);
 }
 
 FUNNET_KERNEL(max_pool) {
@@ -99,8 +109,9 @@ FUNNET_KERNEL(max_pool) {
   const float* x = call.input(pool.batch, pool.height, pool.width, pool.channels);
   float* y = call.output(pool.batch, pool.rows, pool.columns, pool.channels);
   auto* winners = call.output<std::int8_t>(pool.batch, pool.rows, pool.columns, pool.channels);
-  pool.for_images(call, [&](Index input, Index output) {
-    max_pool_rows(pool.window, {0, pool.rows}, pool.channels, false, x + input, y + output, winners + output);
+  pool.for_images(call, pool.rows, [&](Index input, Index output, Range rows) {
+    max_pool_rows(pool.window, rows, pool.channels, pool.channels, false, x + input, y + output,
+                  winners + output);
   });
 }
 
@@ -113,7 +124,7 @@ FUNNET_KERNEL(sum_pool) {
   Pool pool(call);
   const float* x = call.input(pool.batch, pool.height, pool.width, pool.channels);
   float* y = call.output(pool.batch, pool.rows, pool.columns, pool.channels);
-  pool.for_images(call, [&](Index input, Index output) {
+  pool.for_images(call, pool.rows, [&](Index input, Index output, Range rows) {
     auto add_up = [&](Index row, Index column, Index channel, Index lanes, Index at) FUNNET_INLINE {
       Vector sum{};
       for_taps(pool.window, row, column, [&](int, Index pixel) FUNNET_INLINE {
@@ -121,7 +132,7 @@ FUNNET_KERNEL(sum_pool) {
       });
       store(y + output + at, sum, lanes);
     };
-    for_outputs(pool.window, {0, pool.rows}, pool.channels, add_up);
+    for_outputs(pool.window, rows, pool.channels, pool.channels, add_up);
   });
 }
 

@@ -2,11 +2,13 @@
 // No other file knows which one that is.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 
 #if defined(__AVX2__)
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -114,6 +116,41 @@ template <int kHalf>
 inline Vector zip(Vector a, Vector b) {
   return zip<kHalf>(a, b, std::make_integer_sequence<int, kLanes>());
 }
+
+inline Vector square_root(Vector v) {
+  for (Index at = 0; at < kLanes; ++at) v[at] = std::sqrt(v[at]);  // The compiler makes this one instruction.
+  return v;
+}
+
+// A *pair* is two bfloat16 numbers in the place of one float. This rounds each to the nearest.
+FUNNET_INLINE inline Vector paired(Vector low, Vector high) {
+  auto rounded = [](Vector v) {
+    return (Unsigned(v == v ? v : splat(NAN)) + 0x7FFF + (Unsigned(v) >> 16 & 1)) >> 16;
+  };
+  return Vector(rounded(low) | rounded(high) << 16);
+}
+
+#if defined(__AVX512F__)
+constexpr bool kMayHavePairs = true;
+
+// Adds both products of each lane's pairs.
+FUNNET_INLINE inline void add_pair_products(Vector& sums, Vector a, Vector b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
+
+// AMD's processors do that as fast as one product of floats. On Intel's it is no faster than two.
+inline bool gains_by_pairs() {
+  static const bool gains = [] {
+    unsigned a, b, c, d;
+    return __builtin_cpu_is("amd") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  }();
+  return gains;
+}
+#else
+constexpr bool kMayHavePairs = false;
+inline void add_pair_products(Vector&, Vector, Vector) {}
+inline bool gains_by_pairs() { return false; }
+#endif
 
 inline float sum_of_lanes(Vector v) {
 #pragma GCC unroll 4

@@ -38,13 +38,15 @@ inline Window window_of(Call& call) {
     require(own.span(1) <= own.padded(), "the window must fit the padded input");
     return own;
   };
-  return {axis(0), axis(1)};
+  Window window{axis(0), axis(1)};
+  product_of({window.down.padded(), window.across.padded()});
+  return window;
 }
 
 // Writes these rows of one image's max pool, with the number of the tap that won each element. The first of
 // equal values wins, and NaN beats any number. With `is_rectified`, ReLU follows, and what it cuts off has
-// the winner -1.
-void max_pool_rows(const Window& window, Range rows, Index channels, bool is_rectified, const float* image,
-                   float* y, std::int8_t* winners);
+// the winner -1. In y and the winners, one pixel is `step` after another.
+void max_pool_rows(const Window& window, Range rows, Index channels, Index step, bool is_rectified,
+                   const float* image, float* y, std::int8_t* winners);
 
 }  // namespace funnet

@@ -77,7 +77,7 @@ Index tap_of(std::int8_t winner, Index area) { return std::min<Index>(std::uint8
 
 bool suits_winners(const Convolution& c) {
   bool offsets_fit = std::max(c.padded_size(), c.patch_size() * c.features) <= INT32_MAX;
-  return c.pool_height * c.pool_width >= 4 && c.run_length >= 24 && offsets_fit;
+  return !c.is_depthwise && c.pool_height * c.pool_width >= 4 && c.run_length >= 24 && offsets_fit;
 }
 
 // Each output pixel has a list of the features that it won. Their rows of the kernel go to its patch.
@@ -109,7 +109,7 @@ void add_input_gradient_of_winners(const Convolution& c, Block block, Upstream a
 
 // Each feature has a list of its winners. Their patches go to its row of the kernel's gradient.
 void add_weight_gradients_of_winners(const Convolution& c, Block block, Upstream all, const float* padded_x,
-                                     float* dkernel, float* dbias) {
+                                     Range own_features, float* dkernel, float* dbias) {
   Places places(c, block);
   const Upstream own = within(c, block, all);  // Clang's lambdas cannot capture a structured binding.
   const float* dy = own.dy;
@@ -118,7 +118,7 @@ void add_weight_gradients_of_winners(const Convolution& c, Block block, Upstream
   places.taps.push_back(0);
   Scratch<Term> terms(features * pools);
   Scratch<Index> counts(features);
-  for (Index feature = 0; feature < features; ++feature) {
+  for (Index feature = own_features.start; feature < own_features.stop; ++feature) {
     Index count = 0;
     for (Index pool = 0; pool < pools; ++pool) {
       // A term is always written, and kept only if it has a winner. A branch here could not be predicted.
@@ -129,12 +129,13 @@ void add_weight_gradients_of_winners(const Convolution& c, Block block, Upstream
     counts[feature] = count;
   }
   for_pieces(c, [&](auto add, Index in_patch, Index in_image) {
-    for (Index feature = 0; feature < features; ++feature) {
+    for (Index feature = own_features.start; feature < own_features.stop; ++feature) {
       float* row = dkernel + feature * c.patch_size();
       add(terms + feature * pools, counts[feature], padded_x + in_image, row + in_patch);
     }
   });
-  for_vectors(features, [&](Index feature, Index lanes) {
+  for_vectors(own_features.size(), [&](Index first, Index lanes) {
+    Index feature = own_features.start + first;
     Vector sum{};
     for (Index at = feature; at < pools * features; at += features) {
       sum += load(winners + at, lanes) >= 0 ? load(dy + at, lanes) : Vector{};

@@ -125,29 +125,46 @@ void transform_tiles(Transform transform, const Images<const float> images, cons
   }
 }
 
-// A transformed kernel, which convolves one block at a time.
+// A task has this many features at most, so that its part of the transformed kernel stays in the cache.
+constexpr Index kSlice = 64;
+
+// A few features of a kernel, transformed, which convolve one block at a time.
 class Filter {
  public:
-  Filter(Call& call, const float* kernel, Index channels, Index features)
+  // A tap's matrix is `channels` rows that are `step` apart.
+  Filter(const float* kernel, Index step, Index channels, Index features)
       : channels(channels), features(features), transformed(channels, features, true) {
-    call.share(channels, 16 * features * kCostOfMemory, [&](Range own) {
-      for (Index i = own.start; i < own.stop; ++i) {
-        for_vectors(features, [&](Index j, Index lanes) {
-          transform_square<3, 4>(
-              of_kernel, [&](int tap) { return load(kernel + (tap * channels + i) * features + j, lanes); },
-              [&](int at, Vector value) { store(transformed.at(i, j) + at * transformed.step, value); });
+    float has_zeros[kSlice] = {};
+    for (Index i = 0; i < channels; ++i) {
+      for_vectors(features, [&](Index j, Index lanes) FUNNET_INLINE {
+        Vector zeros = load(has_zeros + j);
+        auto get = [&](int tap) FUNNET_INLINE {
+          const float* from = kernel + (tap * channels + i) * step + j;
+          __builtin_prefetch(from + std::min<Index>(4, channels - 1 - i) * step);
+          Vector taps = load(from, lanes);
+          zeros = taps == 0 ? splat(1) : zeros;
+          return taps;
+        };
+        float* first = transformed.at(i, j);
+        transform_square<3, 4>(of_kernel, get, [&](int at, Vector value) FUNNET_INLINE {
+          store(first + at * transformed.step, value);
         });
-      }
-    });
+        store(has_zeros + j, zeros);
+      });
+    }
+    has_a_zero = std::count(has_zeros, has_zeros + features, 1.f);
   }
 
+  // It returns whether the kernel has no zero, and the result is finite.
   bool convolve(Block block, Images<const float> x, const float* bias, const Images<float> y,
                 Upcoming upcoming) const {
+    if (has_a_zero) return false;
     constexpr Index kMost = 36;
     Sixteen inputs(kMost, channels, false), products(kMost, features, false);
     Offsets input_rows = evenly(kMost, inputs.row_step), in_order = evenly(channels, 1);
     Offsets product_rows = evenly(kMost, products.row_step);
     Scratch unwanted(features);
+    Vector spoilers{};
     for_tiles(block, y.width, kMost, [&](const Tile* tiles, Index count) {
       transform_tiles<4>(of_x, x, tiles, count, inputs);
       for (Index at = 0; at < 16; ++at) {
@@ -159,25 +176,38 @@ class Filter {
         auto pixels = y.square<2>(tiles[t], unwanted);
         for_vectors(features, [&](Index j, Index lanes) FUNNET_INLINE {
           const float* first = products.at(t, j);
-          Vector biases = bias ? load(bias + j, lanes) : Vector{};
+          Vector biases = bias ? load(bias + j, lanes) : Vector{}, total{};
           transform_square<4, 2>(
               to_y, [&](int at) FUNNET_INLINE { return load(first + at * step); },
-              [&](int at, Vector value) FUNNET_INLINE { store(pixels[at] + j, value + biases, lanes); });
+              [&](int at, Vector value) FUNNET_INLINE {
+                store(pixels[at] + j, value + biases, lanes);
+                total += value;
+              });
+          spoilers += total * 0;
         });
       }
     });
-    return all_finite(y.data, block.images.size() * y.height * y.width * features);
+    return sum_of_lanes(spoilers) == 0;
   }
 
  private:
   const Index channels, features;
   const Sixteen transformed;
+  bool has_a_zero;
 };
 
-bool has_a_zero(const Convolution& c, const float* kernel) {
-  Index zeros = 0;
-  for (Index at = 0, size = c.patch_size() * c.features; at < size; ++at) zeros += kernel[at] == 0;
-  return zeros > 0;
+// Runs `task(features, items)` on each slice of the features with each of a few ranges of `count` items, and
+// returns whether all tasks returned true.
+template <class F>
+bool for_slices(Call& call, Index features, Index count, Index cost, F task) {
+  Index slices = divide_up(features, kSlice);
+  Index ranges = std::min(count, divide_up(call.tasks_for(count * cost), slices));
+  std::atomic<bool> is_good{true};
+  call.parallel(slices * ranges, [&](Index at) {
+    Range own = part_of(features, at % slices, slices, kLanes);
+    if (is_good && !task(own, part_of(count, at / slices, ranges))) is_good = false;
+  });
+  return is_good;
 }
 
 // The images of x, placed so that a block's first tile sees what it should.
@@ -194,119 +224,128 @@ bool suits_winograd(const Convolution& c) {
   auto fits = [](Axis axis) {
     return axis.size == 3 && axis.stride * axis.dilation == 1 && axis.output() >= 4;
   };
-  return fits(c.window.down) && fits(c.window.across) && c.batch * c.rows * c.columns >= 256 &&
+  return !c.is_depthwise && fits(c.window.down) && fits(c.window.across) &&
+         c.batch * c.rows * c.columns >= 256 &&
          std::min(c.channels, c.features) >= std::max<Index>(16, kLanes + 1);
 }
 
-bool convolve_by_winograd(Call& call, const Convolution& c, const float* x, const float* kernel,
-                          const float* bias, float* y, std::int8_t* winners) {
-  if (has_a_zero(c, kernel)) return false;
-  const Filter filter(call, kernel, c.channels, c.features);
-  std::atomic<bool> is_finite{true};
-  call.share(c.blocks, c.cost_of_block(), [&](Range blocks) {
-    Scratch unpooled(c.is_fused ? c.pixels.size() * c.features : 0);
+bool convolve_by_winograd(Call& call, Convolution& c, const float* x, const float* kernel, const float* bias,
+                          float* y, std::int8_t* winners) {
+  c.plan(divide_up(call.threads(), divide_up(c.features, kSlice)));
+  return for_slices(call, c.features, c.blocks, c.cost_of_block(), [&](Range own, Range blocks) {
+    const Filter filter(kernel + own.start, c.features, c.channels, own.size());
+    Scratch unpooled(c.is_fused ? c.pixels.size() * own.size() : 0);
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
-      float* result = c.is_fused ? unpooled : y + c.y_offset(block.images.start, block.rows.start);
-      if (!filter.convolve(block, seen_by(c, block, x), bias,
-                           {result, block.rows.size(), c.columns, c.features},
-                           {{c.in_x(at + 1, x), c.in_y(at + 1, y)}})) {
-        is_finite = false;
-      }
-      if (c.is_fused) c.pool(block, unpooled, y, winners);
+      Images<float> result{unpooled, block.rows.size(), c.columns, c.is_fused ? own.size() : c.features};
+      if (!c.is_fused) result.data = y + c.y_offset(block.images.start, block.rows.start) + own.start;
+      Upcoming upcoming{{c.in_x(at + 1, x), own.size() == c.features ? c.in_y(at + 1, y) : Span{}}};
+      if (!filter.convolve(block, seen_by(c, block, x), bias + own.start, result, upcoming)) return false;
+      if (c.is_fused) c.pool(block, own, unpooled, y, winners);
     }
+    return true;
   });
-  return is_finite;
 }
 
 // dx is the convolution of dy with the kernel turned half a circle, and its channels and features swapped.
-bool input_gradient_by_winograd(Call& call, const Convolution& c, const float* kernel, Upstream upstream,
+bool input_gradient_by_winograd(Call& call, Convolution& c, const float* kernel, Upstream upstream,
                                 float* dx) {
-  if (has_a_zero(c, kernel)) return false;
-  Index size = c.channels * c.features, step = round_up(c.features, kLanes);
-  Scratch turned(9 * size);
-  call.share(9, size * kCostOfMemory, [&](Range taps) {
-    for (Index tap = taps.start; tap < taps.stop; ++tap) {
-      copy(c.features, c.channels, {kernel + (8 - tap) * size, 1, c.features}, turned + tap * size,
-           c.channels);
-    }
-  });
-  const Filter filter(call, turned, c.features, c.channels);
-  std::atomic<bool> is_finite{true};
-  call.share(c.blocks / c.bands, c.bands * c.cost_of_block(), [&](Range groups) {
-    Scratch room(c.images_a_block * c.rows * c.columns * step);
-    for (Index group = groups.start; group < groups.stop; ++group) {
-      Range images = c.block(group * c.bands).images;
-      Images<const float> dy{unpooled(c, {images, {0, c.rows}}, upstream, room),
-                             c.rows,
-                             c.columns,
-                             step,
-                             2 - c.window.down.before,
-                             2 - c.window.across.before};
-      Images<float> own{dx + images.start * c.height * c.width * c.channels, c.height, c.width, c.channels};
-      Index next = (group + 1) * c.bands;
-      if (!filter.convolve({images, {0, c.height}}, dy, nullptr, own,
-                           {{c.in_y(next, upstream.dy), c.in_x(next, dx)}})) {
-        is_finite = false;
-      }
-    }
-  });
-  return is_finite;
+  const Index step = round_up(c.features, kLanes),
+              least = divide_up(call.threads(), divide_up(c.channels, kSlice));
+  c.plan(least);
+  const InputBands bands(c, least);
+  return for_slices(
+      call, c.channels, bands.count, c.bands * c.cost_of_block() / bands.each, [&](Range own, Range numbers) {
+        Scratch turned(9 * c.features * own.size()), room(c.images_a_block * c.rows * c.columns * step);
+        for (Index tap = 0; tap < 9; ++tap) {
+          Matrix given{kernel + ((8 - tap) * c.channels + own.start) * c.features, 1, c.features};
+          copy(c.features, own.size(), given, turned + tap * c.features * own.size(), own.size());
+        }
+        const Filter filter(turned, own.size(), c.features, own.size());
+        for (Index at = numbers.start; at < numbers.stop; ++at) {
+          Block band = bands.band(c, at);
+          Index top =
+              2 - c.window.down.before - band.rows.start;  // The padding above dy, as the band sees it.
+          Range rows{std::clamp<Index>(-top, 0, c.rows),
+                     std::clamp<Index>(band.rows.size() + 3 - top, 0, c.rows)};
+          if (band.images.size() > 1) rows = {0, c.rows};
+          Images<const float> dy{unpooled(c, {band.images, rows}, upstream, room),
+                                 rows.size(),
+                                 c.columns,
+                                 step,
+                                 top + rows.start,
+                                 2 - c.window.across.before};
+          float* first =
+              dx + (band.images.start * c.height + band.rows.start) * c.width * c.channels + own.start;
+          Index next = (at / bands.each + 1) * c.bands;
+          Upcoming upcoming{
+              {c.in_y(next, upstream.dy), own.size() == c.channels ? c.in_x(next, dx) : Span{}}};
+          if (!filter.convolve(band, dy, nullptr, {first, band.rows.size(), c.width, c.channels}, upcoming))
+            return false;
+        }
+        return true;
+      });
 }
 
-// The transformed kernel's gradient is `transpose(transformed x) @ transformed dy`, summed in a few parts.
-// A large kernel has fewer parts, and the threads share its features instead.
+// The transformed kernel's gradient is `transpose(transformed x) @ transformed dy`, summed in a few parts. A
+// task has some channels and some features of one part, and transforms their sums back. A large kernel has
+// one part.
 bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float* x, Upstream upstream,
                                   float* dkernel, float* dbias) {
   constexpr Index kMost = 66;
-  const Index step = round_up(c.features, kLanes), size = c.channels * step, part_size = 16 * size + step;
-  Index parts = std::clamp<Index>(std::min(c.blocks / 4, (1 << 18) / part_size), 1, 16);
-  Index slices = std::min(divide_up(call.threads(), parts), divide_up(c.features, kPanel));
-  Offsets in_order = evenly(c.channels, 1), sum_rows = evenly(c.channels, step);
-  Scratch sums(parts * part_size);
-  call.parallel(parts * slices, [&](Index task) {
-    Range blocks = part_of(c.blocks, task / slices, parts),
-          own = part_of(c.features, task % slices, slices, kPanel);
-    float *sum = sums + task / slices * part_size + own.start, *bias_sum = sum + 16 * size;
-    Index width = round_up(own.size(), kLanes);
-    std::fill_n(bias_sum, width, 0.f);
-    Sixteen inputs(kMost, c.channels, false), gradients(kMost, own.size(), true);
-    Offsets input_rows = evenly(kMost, inputs.row_step);
+  const Index step = round_up(c.features, kLanes), size = c.patch_size() * c.features,
+              part_size = size + step;
+  const Index parts = std::clamp<Index>(std::min(c.blocks / 4, (1 << 19) / size), 1, 16);
+  const Index across = divide_up(c.features, kSlice);
+  const Index down = std::clamp(divide_up(call.threads(), parts * across), divide_up(c.channels, 2 * kSlice),
+                                divide_up(c.channels, 16));
+  Scratch results(parts > 1 ? parts * part_size : 0);
+  call.parallel(parts * across * down, [&](Index task) {
+    const Index part = task / (across * down);
+    const Range blocks = part_of(c.blocks, part, parts),
+                features = part_of(c.features, task % across, across, kLanes);
+    const Range channels = part_of(c.channels, task / across % down, down, 16);
+    float* result = (parts > 1 ? results + part * part_size : dkernel) + features.start;
+    float* bias_sum = parts > 1 ? result + size : dbias + features.start;
+    if (channels.start == 0) std::fill_n(bias_sum, features.size(), 0.f);
+    Sixteen inputs(kMost, channels.size(), false), gradients(kMost, features.size(), true);
+    Sixteen sums(channels.size(), features.size(), false);
+    Offsets input_rows = evenly(kMost, inputs.row_step), in_order = evenly(channels.size(), 1);
+    Offsets sum_rows = evenly(channels.size(), sums.row_step);
     Scratch room(c.pixels.size() * step);
     bool is_begun = false;
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
-      Images<const float> dy{unpooled(c, block, upstream, room) + own.start, block.rows.size(), c.columns,
-                             step};
-      add_rows(c.pixels_in(block), own.size(), {dy.data, step}, bias_sum);
+      Images<const float> dy{unpooled(c, block, upstream, room) + features.start, block.rows.size(),
+                             c.columns, step};
+      Images<const float> seen = seen_by(c, block, x + channels.start);
+      if (channels.start == 0) add_rows(c.pixels_in(block), features.size(), {dy.data, step}, bias_sum);
       Upcoming upcoming{{c.in_x(at + 1, x), c.in_y(at + 1, upstream.dy)}};
       for_tiles(block, c.columns, kMost, [&](const Tile* tiles, Index count) {
-        transform_tiles<4>(of_x, seen_by(c, block, x), tiles, count, inputs);
+        transform_tiles<4>(of_x, seen, tiles, count, inputs);
         transform_tiles<2>(of_dy, dy, tiles, count, gradients);
         for (Index k = 0; k < 16; ++k) {
-          multiply(c.channels, count, width,
+          multiply(channels.size(), count, sums.row_step,
                    {inputs.data + k * inputs.step, in_order.data(), input_rows.data()}, gradients.right(k),
-                   {sum + k * size, sum_rows.data(), is_begun}, &upcoming);
+                   {sums.data + k * sums.step, sum_rows.data(), is_begun}, &upcoming);
         }
         is_begun = true;
       });
     }
-  });
-
-  add_rows(parts - 1, part_size, {sums + part_size, part_size}, sums);
-  call.share(c.channels, 16 * step * kCostOfMemory, [&](Range channels) {
-    for (Index i = channels.start; i < channels.stop; ++i) {
-      for_vectors(c.features, [&](Index j, Index lanes) {
+    for (Index i = 0; i < channels.size(); ++i) {
+      for_vectors(features.size(), [&](Index j, Index lanes) FUNNET_INLINE {
+        const float* first = sums.at(i, j);
         transform_square<4, 3>(
-            to_dkernel, [&](int at) { return load(sums + at * size + i * step + j); },
-            [&](int tap, Vector value) {
-              store(dkernel + (tap * c.channels + i) * c.features + j, value, lanes);
+            to_dkernel, [&](int at) FUNNET_INLINE { return load(first + at * sums.step); },
+            [&](int tap, Vector value) FUNNET_INLINE {
+              store(result + (tap * c.channels + channels.start + i) * c.features + j, value, lanes);
             });
       });
     }
   });
-  std::copy_n(sums + 16 * size, c.features, dbias);
-  return all_finite(dkernel, c.patch_size() * c.features);
+  if (parts > 1) add_parts(call, parts, size, results, part_size, dkernel);
+  if (parts > 1) add_parts(call, parts, c.features, results + size, part_size, dbias);
+  return all_finite(call, dkernel, size);
 }
 
 }  // namespace funnet

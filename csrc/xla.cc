@@ -1,57 +1,12 @@
-// The one handler that XLA calls. It finds a kernel by name, and lends it XLA's arrays and threads.
-#include <atomic>
-#include <map>
-#include <memory>
-#include <string_view>
-#include <thread>
-#include <vector>
-
+// The one handler that XLA calls. It lends a kernel XLA's arrays and threads.
 #include "call.h"
+#include "scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace funnet {
 namespace {
 
 namespace ffi = xla::ffi;
-
-std::map<std::string_view, void (*)(Call&)>& kernels() {
-  static std::map<std::string_view, void (*)(Call&)> by_name;
-  return by_name;
-}
-
-// Tasks that threads take one at a time. The caller takes them too, so it never waits for a busy pool.
-// A helper may arrive after the call has returned. It then finds no task, and never touches `task`.
-//
-// Each thread starts on a stretch of its own, the caller on the first, and only then helps with the others.
-// So from one operation to the next, it tends to meet the part of an array that is already in its cache.
-struct Job {
-  struct alignas(64) Stretch {
-    std::atomic<Index> taken{0};
-  };
-
-  const std::function<void(Index)>& task;
-  const Index count, threads;
-  std::vector<Stretch> stretches;
-  std::atomic<Index> finished{0};
-  std::atomic<bool> is_out_of_memory{false};
-
-  Job(const std::function<void(Index)>& task, Index count, Index threads)
-      : task(task), count(count), threads(threads), stretches(threads) {}
-
-  void work(Index own_number) {
-    for (Index turn = 0; turn < threads; ++turn) {
-      Index number = (own_number + turn) % threads;
-      Range stretch = part_of(count, number, threads);
-      for (Index at; (at = stretch.start + stretches[number].taken++) < stretch.stop; ++finished) {
-        try {
-          task(at);
-        } catch (const std::bad_alloc&) {
-          is_out_of_memory = true;
-        }
-      }
-    }
-  }
-};
 
 class XlaCall final : public Call {
  public:
@@ -69,15 +24,7 @@ class XlaCall final : public Call {
 
   Index threads() override { return std::max<Index>(pool_.num_threads(), 1); }
 
-  void parallel(Index count, const std::function<void(Index)>& task) override {
-    if (count == 1) return task(0);
-    auto job = std::make_shared<Job>(task, count, std::min(count, threads()));
-    for (Index helper = 1; helper < job->threads; ++helper)
-      pool_.Schedule([job, helper] { job->work(helper); });
-    job->work(0);
-    while (job->finished < count) std::this_thread::yield();
-    if (job->is_out_of_memory) throw std::bad_alloc();
-  }
+  void schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
 
   Array array(Role role, Index at) override {
     bool is_output = role == Role::kOutput;
@@ -105,35 +52,18 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRe
   auto given = settings.get<std::string_view>("kernel");
   std::string_view name = given ? *given : "";
   try {
-    auto found = kernels().find(name);
-    require(found != kernels().end(), "there is no such kernel; install funnet again to rebuild them");
-    XlaCall call(pool, inputs, outputs, settings);
-    found->second(call);
+    for (std::size_t at = 0; at < outputs.size(); ++at) {
+      ffi::AnyBuffer output = *outputs.get<ffi::AnyBuffer>(at).value();
+      ask_for_huge_pages(output.untyped_data(), output.size_bytes());
+    }
+    XlaCall(pool, inputs, outputs, settings).run(name);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument("funnet's kernel " + std::string(name) + ": " + error.what());
   }
 }
 
-std::string shown(const Index* shape, Index rank) {
-  std::string text;
-  for (Index axis = 0; axis < rank; ++axis) {
-    text += (axis ? ", " : "") + (shape[axis] == kAny ? "any" : std::to_string(shape[axis]));
-  }
-  return "(" + text + ")";
-}
-
 }  // namespace
-
-bool add_kernel(const char* name, void (*kernel)(Call&)) { return kernels().emplace(name, kernel).second; }
-
-void Call::refuse(Array given, Role role, Index number, std::initializer_list<Index> needed) {
-  std::string wanted = shown(needed.begin(), needed.size()), found = shown(given.shape, given.rank);
-  std::string fault =
-      wanted == found ? " has the wrong dtype" : " must have shape " + wanted + ", not " + found;
-  throw std::invalid_argument((role == Role::kInput ? "input " : "output ") + std::to_string(number) + fault);
-}
-
 }  // namespace funnet
 
 #pragma GCC visibility push(default)

@@ -45,6 +45,7 @@ from funnet.layers.convolution import conv1d, conv2d, conv_transpose2d
 from funnet.layers.dense import dense
 from funnet.layers.dropout import dropout
 from funnet.layers.embedding import embedding, position_embedding
+from funnet.layers.group_norm import group_norm
 from funnet.layers.losses import (
     absolute_error,
     categorical_cross_entropy,
@@ -53,7 +54,7 @@ from funnet.layers.losses import (
     softmax_cross_entropy,
     sum_of_squares,
 )
-from funnet.layers.norms import group_norm, layer_norm, rms_norm
+from funnet.layers.norms import layer_norm, rms_norm
 from funnet.layers.pooling import (
     avg_pool1d,
     avg_pool2d,

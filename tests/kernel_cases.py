@@ -12,13 +12,13 @@ import numpy as np
 
 import funnet as fn
 import oracles
-from funnet.layers import activations, batch_norm, norms, through_time
-from funnet.ops import attention, backend, convolution, dense, pooling
+from funnet.layers import activations, channel_norm, norms, through_time
+from funnet.ops import attention, backend, convolution, cross_entropy, dense, pooling, rows
 from funnet.ops import products as per_example
-from funnet.ops.origins import Block
 from funnet.ops.window import Window
 from funnet.ops.xla_attention import Attended
-from funnet.trainer import chunks
+from funnet.trainer import chunks, formulas
+from funnet.utils.origins import Block
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
     CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}
@@ -145,7 +145,9 @@ def dense_calls(draw, n, i, o):
     up, down = draw.values(rank, o), draw.values(rank, i)
     yield dense._affine_of_parts, (x, block, bias, left, up), {}, y + product(left, up)
     yield dense._times_transposed_parts, (dy, block, left, down), {}, dx + product(left, down)
-    yield dense.weight_gradients, (x, dy), {}, (product(x.T, dy), dy.sum(axis=0))
+    dkernel, dbias = product(x.T, dy), dy.sum(axis=0)
+    yield dense._weight_gradients, (x, dy), {}, (dkernel, dbias)
+    yield dense.add_weight_gradients, (kernel, bias, x, dy), {}, (kernel + dkernel, bias + dbias)
     examples, positions = min(draw.batch(), 2 if i * o >= 2**20 else 9), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)
     yield per_example._outer_products, (x, dy), {}, product(x.mT, dy)
@@ -170,6 +172,30 @@ def winograd_case(draw):
     window = Window(tuple(space), (3, 3), (1, 1), (1, 1), pads)
     n, (c, f) = draw.one_of(256, 256, 1100) // outputs.prod() + 1, draw.rng.choice([16, 17, 24, 33, 65], 2)
     return convolution_calls(draw, window, int(f), (int(n), int(c)))
+
+
+def wide_convolution_case(draw):
+    """Enough channels and features for tasks to take slices of them."""
+    stride, side = draw.one_of(1, 1, 2), draw.one_of(6, 7)
+    window = Window((side, side), (3, 3), (stride, stride), (1, 1), ((1, 1), (1, 1)))
+    return convolution_calls(draw, window, draw.one_of(20, 130), (8, draw.one_of(20, 131)))
+
+
+def depthwise_case(draw):
+    window, n, c = draw.window(), draw.batch(), max(draw.size(), 2)
+    x, kernel, bias = draw.values(n, *window.space, c), draw.values(*window.size, 1, c), draw.values(c)
+    seen, factors = [padded(x, window, 0)[tap] for tap in taps(window)], kernel.reshape(-1, c)
+    y, settings = sum(map(np.multiply, seen, factors)) + bias, dict(op=convolution.Convolution(window, c))
+    dy = draw.values(*y.shape)
+    yield convolution._output, (x, kernel, bias), settings, y
+    yield (
+        convolution._input_gradient,
+        (kernel, dy, None),
+        settings,
+        sent_back([dy * f for f in factors], window),
+    )
+    grads = np.array([(each * dy).sum(axis=(0, 1, 2)) for each in seen]), dy.sum(axis=(0, 1, 2))
+    yield convolution._weight_gradients, (x, dy, None), settings, grads
 
 
 def convolution_calls(draw, window, f, batch_and_channels=None):
@@ -211,23 +237,47 @@ def pooling_case(draw):
     yield pooling.share_out, (dy,), settings, sent_back([dy] * len(taps(window)), window)
 
 
-def batch_norm_case(draw):
-    n, c = draw.size(700, 4099), draw.size(100, 259)
-    x, dy, relu, measured = draw.values(n, c), draw.values(n, c), *(draw.rng.random(2) < 0.5)
+def channel_norm_case(draw):
+    sets, n, c = draw.one_of(1, 1, 2, 5), draw.size(700, 4099), draw.size(100, 259)
+    x, dy, activation, measured = (
+        draw.values(sets, n, c),
+        draw.values(sets, n, c),
+        draw.one_of(0, 1, 2),
+        draw.one_of(False, True),
+    )
     far = (x + 100).astype(np.float32).astype(np.float64)
-    mean = far.sum(axis=0) / n
-    yield batch_norm._moments, (far, None), {}, (mean, ((far - mean) ** 2).sum(axis=0) / n)
-    mean, inverse, scale, bias = channels = batch_norm.Channels(*draw.values(4, c, whole=True))
+    mean = far.sum(axis=1, keepdims=True) / n
+    yield (
+        channel_norm.moments,
+        (far, None),
+        dict(by_example=sets > 1),
+        (mean, ((far - mean) ** 2).sum(axis=1) / n),
+    )
+    (mean, inverse), (scale, bias) = draw.values(2, sets, 1, c, whole=True), draw.values(2, c, whole=True)
     x = np.round(x * 8) / 8  # So rounding cannot move a value across ReLU's kink.
-    x_hat = (x - mean) * inverse
+    x_hat, given, settings = (
+        (x - mean) * inverse,
+        (x, mean, inverse, scale, bias),
+        dict(activation=activation),
+    )
     y = x_hat * scale + bias
-    yield batch_norm.normalize, (x, channels), dict(relu=bool(relu)), np.maximum(y, 0) if relu else y
-    g = np.where(y > 0, dy, 0) if relu else dy
-    dscale, dbias = (g * x_hat).sum(axis=0), g.sum(axis=0)
-    dx = (g - (dbias + x_hat * dscale) / n if measured else g) * (3 * scale * inverse)
-    settings = dict(relu=bool(relu), measured=bool(measured))
-    arrays = x, channels, 3 * scale, dy, 1 / np.float64(n) if measured else None
-    yield batch_norm._normalize_back, arrays, settings, (dx, dscale, dbias)
+    yield channel_norm._normalize, given, settings, [y, np.maximum(y, 0), y * sigmoid(y)][activation]
+    g = [dy, np.where(y > 0, dy, 0), dy * derivative(lambda y: y * sigmoid(y), y)][activation]
+    yield channel_norm._sums, (*given, dy), settings, ((g * x_hat).sum(axis=1), g.sum(axis=1))
+    shift, slope = draw.values(2, sets, 1, c) if measured else (None, None)
+    dx = (3 * g * scale - (shift + x_hat * slope if measured else 0)) * inverse
+    yield (
+        channel_norm._input_gradient,
+        (*given, dy, 3 * scale, shift, slope),
+        settings | dict(measured=measured),
+        dx,
+    )
+
+
+def derivative(f, x):
+    """By central differences, of a function whose slope is flat far from zero."""
+    near = np.clip(x, -200, 200)
+    return ((f(near + 1e-6) - f(near - 1e-6)) / 2e-6).astype(np.float32)
 
 
 def layer_norm_case(draw):
@@ -248,17 +298,63 @@ def layer_norm_case(draw):
     yield norms._normalize_rows_back, (x, mean[:, None], inverse[:, None], scale, dy), settings, expected
 
 
-def gelu_case(draw):
+def gated_case(draw):
     x, dy = draw.values(2, draw.size(1000, 50_001))
     x = x * draw.one_of(1, 1, 4, 2.0**40)
 
-    def share(x):
-        return (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+    def gelu(x):
+        return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
-    yield activations._approximate_gelu, (x,), {}, x * share(x)
-    near = np.clip(x, -30, 30)
-    slope = ((near + 1e-6) * share(near + 1e-6) - (near - 1e-6) * share(near - 1e-6)) / 2e-6
-    yield activations._approximate_gelu_back, (x, dy), {}, dy * slope
+    for f in gelu, lambda x: x * sigmoid(x):
+        yield activations._gated, (x,), dict(gelu=f is gelu), f(x)
+        yield activations._gated_back, (x, dy), dict(gelu=f is gelu), dy * derivative(f, x)
+
+
+def cross_entropy_case(draw):
+    n, classes = draw.size(300), max(draw.size(1031), 1)
+    z, labels = draw.values(n, classes) * draw.one_of(1, 64), draw.rng.integers(classes + 1, size=(n, 1))
+    shifted = z - z.max(axis=1, keepdims=True)
+    total = np.exp(shifted).sum(axis=1, keepdims=True)
+    chosen = np.take_along_axis(np.pad(shifted, ((0, 0), (0, 1)), constant_values=np.nan), labels, axis=1)
+    yield cross_entropy._softmax_and_loss, (z, labels), {}, (np.exp(shifted) / total, np.log(total) - chosen)
+
+
+def formula_case(draw):
+    """Adam's update, with a step of each other operation."""
+    shape = max(draw.size(300), 1), max(draw.size(129), 1)
+    w, m, g, v = *draw.values(3, *shape), abs(draw.values(*shape))
+    scalars, is_wanted = (
+        np.array([0.5, draw.one_of(0.25, 0.25, 0), draw.one_of(0, 1)]),
+        draw.one_of(True, True, False),
+    )
+    half, epsilon, flag = scalars
+    new_m, new_v = m * half + g, g * g + v
+    new_w = np.minimum(np.maximum(w - new_m / (np.sqrt(new_v) + epsilon), np.sign(g)), half) + (
+        g if flag else 0
+    )
+    names = ["w", "m", "v", "g", "half", "epsilon", "flag", *"abcdefhijklno"]
+    steps = "mul m half, add a g, mul g g, add c v, sqrt d d, add e epsilon, "
+    steps += "div b f, sub w h, sign g g, max i j, min k half, only g flag, add l n"
+    operations = ["add", "sub", "mul", "div", "max", "min", "sqrt", "sign", "only"]
+    coded = tuple(
+        (operations.index(f), names.index(a), names.index(b)) for f, a, b in map(str.split, steps.split(","))
+    )
+    settings = dict(formula=formulas.Formula(4, coded, tuple(map(names.index, "obd"))))
+    old, new = [w, m, v, g], [new_w, new_m, new_v]
+
+    def bounds(arrays, are_known):
+        return np.array(
+            [[a.min(), a.max()] if are_known and np.isfinite(a).all() else [np.nan] * 2 for a in arrays]
+        )
+
+    is_spoiled = (~np.isfinite(new_w) & (new_w != w)).any()
+    yield formulas.spoils, (old, scalars, bounds(old, draw.one_of(False, True))), settings, float(is_spoiled)
+    yield (
+        formulas.written,
+        (old, scalars, np.array(is_wanted)),
+        settings,
+        (new if is_wanted else old[:3], bounds(new, is_wanted)),
+    )
 
 
 def sigmoid(x):
@@ -383,6 +479,17 @@ def gather_case(draw):
     numbers = draw.rng.integers(len(data), size=draw.size(300))
     head, body = np.split(data.ravel(), [draw.rng.integers(16)])
     yield chunks.gather_rows, (numbers, head, body), dict(width=data.shape[1]), data[numbers]
+
+
+def table_case(draw):
+    length, width = max(draw.size(5000), 1), draw.size()
+    ids, table = draw.rng.integers(-2, length + 2, (draw.size(300), 1)), np.zeros((length, width))
+    added = draw.values(len(ids), width)
+    for [at], row in zip(ids, added, strict=True):
+        table[at % length] += row if 0 <= at < length else 0
+    yield rows._add_to_rows, (ids, added), dict(shape=table.shape), table
+    yield backend.copy_of, (table,), dict(shape=table.shape), table
+    yield backend.copy_of, (np.array(0.25),), dict(shape=table.shape), np.full(table.shape, 0.25)
 
 
 def block_case(draw):

@@ -11,10 +11,10 @@ from funnet.core import Cache, Cursor, Decode, Layer, LayerError, Mode, Part, Tr
 from funnet.core.combinator import ONLY_ROUTES, combinator, conforming
 from funnet.core.mode import stacked
 from funnet.core.part import output_like
-from funnet.ops.origins import noting_blocks
+from funnet.ops.stacking import scan
 from funnet.utils.arguments import whole_number
 from funnet.utils.gradients import ShapeTree
-from funnet.utils.jit import scan
+from funnet.utils.origins import noting_blocks
 from funnet.utils.trees import shapes_by_path
 
 _WIDTH = "change the width before the stack"

@@ -26,6 +26,7 @@ from funnet.core.state import Wrapped, find_next_values, record
 from funnet.layers.dense import dense
 from funnet.ops.dense import times_transposed
 from funnet.ops.products import Outer, showing
+from funnet.utils.origins import Transposed, as_constants, noted
 from funnet.utils.padded import values_of
 from funnet.validation.inputs import floats
 
@@ -65,12 +66,12 @@ def tied(embedding: Layer, body: Layer) -> Layer:
         hidden, cache = chain.forward(weights, x, mode)
         _require_fit(weights["embedding"], hidden)
         table, _ = _table(weights, cache)
-        logits, scores = dense(len(table), bias=False).forward({"kernel": table.T}, hidden, mode)
+        logits, scores = dense(len(table), bias=False).forward(_as_weights(table), hidden, mode)
         return logits, _TiedCache(cache, scores)
 
     def backward(weights: Weights, cache: _TiedCache, dy: Tree) -> tuple[Tree, Weights]:
         table, is_frozen = _table(weights, cache)
-        scores, given = dense(len(table), bias=False), ({"kernel": table.T}, cache.scores, dy)
+        scores, given = dense(len(table), bias=False), (_as_weights(table), cache.scores, dy)
         dhidden, by_scores = scores.backward(*given)
         dx, grads = chain.backward(weights, cache.inner, dhidden)
         grads, messages = opened(grads)
@@ -102,11 +103,15 @@ def _table_product(scores: Layer, *arguments: Tree) -> Message:
     return message("product", _TABLE, Outer(dlogits, hidden, real, dlogits.shape[-1]))
 
 
+def _as_weights(table: jax.Array) -> Weights:
+    return {"kernel": noted(table.T, Transposed(table))}
+
+
 def _table(weights: Weights, cache: Cache) -> tuple[jax.Array, bool]:
     """The table, and whether it is a constant, as one with a next value is."""
     table = weights["embedding"]["table"]
     is_frozen = find_next_values(weights, cache)["embedding"]["table"] is not None
-    return jax.lax.stop_gradient(table) if is_frozen else table, is_frozen
+    return as_constants(table) if is_frozen else table, is_frozen
 
 
 def _require_fit(own: Weights, hidden: Tree) -> None:

@@ -15,6 +15,7 @@ from funnet.core.part import forward_without_cache, locating
 from funnet.core.state import Kept, Wrapped, record
 from funnet.layers.shapes import add
 from funnet.utils.gradients import ShapeTree, add_gradients, zero_gradient
+from funnet.utils.origins import as_constants
 from funnet.utils.padded import is_padded, values_of
 from funnet.utils.trees import shapes_by_path
 
@@ -87,12 +88,12 @@ def frozen(layer: Layer) -> Layer:
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Kept]:
         require_mode(mode)  # The part, which would refuse a bad one, never sees it.
-        weights = jax.lax.stop_gradient(weights)
+        weights = as_constants(weights)
         y, cache = part.forward(weights, x, INFERENCE)
         return y, Kept(weights, cache)
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        dx, grads = part.backward(jax.lax.stop_gradient(weights), kept.rest, dy)
+        dx, grads = part.backward(as_constants(weights), kept.rest, dy)
         return dx, sent(zero_gradient(weights), of_kind("tap", opened(grads)[1]))
 
     fields = ONLY_ROUTES | {"decode": partial(part.decode, is_last=True), "routing": None}

@@ -160,9 +160,14 @@ def _row(calls: list[Call], rng: np.random.Generator, rounds: int) -> Comparison
         sides.append(rewritten)
     args = jax.device_put((*first, dy))
     passes = [jax.jit(partial(round_trip, side)).lower(*args).compile() for side in sides]
+    exact = passes[:2]
+    if (
+        jax.default_backend() != "cpu"
+    ):  # A GPU's usual products round their factors, which is no disagreement.
+        with jax.default_matmul_precision("highest"):
+            exact = [jax.jit(partial(round_trip, side)).lower(*args).compile() for side in sides[:2]]
     gaps = np.array(
-        [gap for c in calls for gap in _gaps(*(run(c.weights, c.x, c.mode, dy) for run in passes[:2]))]
-        or [(0, 0)]
+        [gap for c in calls for gap in _gaps(*(run(c.weights, c.x, c.mode, dy) for run in exact))] or [(0, 0)]
     )
     seconds = _times([partial(run, *args) for run in passes], rounds)
     hand, auto, *on_kernels = (

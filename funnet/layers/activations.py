@@ -56,7 +56,9 @@ def relu() -> Layer:
     def backward(weights: Weights, active: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
         return jnp.where(active > 0, dy, 0), ()
 
-    return guarded(Layer(no_weights, forward, backward, name="relu"), independent="steps")
+    return guarded(
+        Layer(no_weights, forward, backward, name="relu"), precision="fastest", independent="steps"
+    )
 
 
 @builtin
@@ -119,11 +121,19 @@ def silu() -> Layer:
     By the product rule, the derivative is `σ(x) (1 + x (1 − σ(x)))`.
     """
 
-    def derivative(x: jax.Array) -> jax.Array:
-        sigma = jax.nn.sigmoid(x)
-        return sigma * (1 + x * (1 - sigma))
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        return _gated(x, gelu=False), x
 
-    return guarded(_of("silu", jax.nn.silu, derivative), precision="wide", independent="steps")
+    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return _gated_back(x, dy, gelu=False), ()
+
+    return guarded(Layer(no_weights, forward, backward, name="silu"), precision="wide", independent="steps")
+
+
+def silu_derivative(x: jax.Array) -> jax.Array:
+    """The derivative of `x σ(x)`."""
+    sigma = jax.nn.sigmoid(x)
+    return sigma * (1 + jnp.clip(x, -100, 100) * (1 - sigma))  # It is flat by then, even at an infinity.
 
 
 @builtin
@@ -141,26 +151,31 @@ def gelu(approximate: bool = True) -> Layer:
         return jax.lax.erfc(-x / math.sqrt(2)) / 2 + x * jnp.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return _approximate_gelu(x) if approximate else jax.nn.gelu(x, approximate=False), x
+        return _gated(x, gelu=True) if approximate else jax.nn.gelu(x, approximate=False), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return _approximate_gelu_back(x, dy) if approximate else dy * exact_derivative(x), ()
+        return _gated_back(x, dy, gelu=True) if approximate else dy * exact_derivative(x), ()
 
     return guarded(Layer(no_weights, forward, backward, name="gelu"), precision="wide", independent="steps")
 
 
-@kernel("gelu", as_vector)
-def _approximate_gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x, approximate=True)
+@kernel("gated", as_vector)
+def _gated(x: jax.Array, *, gelu: bool) -> jax.Array:
+    """The approximate GELU, or else SiLU. Each is `x` times a gate, so they share a kernel."""
+    return jax.nn.gelu(x, approximate=True) if gelu else jax.nn.silu(x)
 
 
-@kernel("gelu_gradient", as_vector)
-def _approximate_gelu_back(x: jax.Array, dy: jax.Array) -> jax.Array:
-    """`dy` times the derivative of `x (1 + tanh u) / 2`."""
+@kernel("gated_gradient", as_vector)
+def _gated_back(x: jax.Array, dy: jax.Array, *, gelu: bool) -> jax.Array:
+    return dy * (_approximate_gelu_derivative(x) if gelu else silu_derivative(x))
+
+
+def _approximate_gelu_derivative(x: jax.Array) -> jax.Array:
+    """The derivative of `x (1 + tanh u) / 2`."""
     root, cubic = math.sqrt(2 / math.pi), 0.044715
     t = jnp.tanh(root * (x + cubic * x**3))  # As in the forward pass, so that XLA computes it once.
     x = jnp.clip(x, -20, 20)  # The derivative is flat by then, and x² would overflow further out.
-    return dy * ((1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2)))
+    return (1 + t) / 2 * (1 + x * (1 - t) * root * (1 + 3 * cubic * x**2))
 
 
 @builtin

@@ -28,10 +28,10 @@ from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.attention import attention_step, merge_heads, mix, mix_back, split_heads
 from funnet.ops.backend import computed_once
-from funnet.ops.origins import as_block
 from funnet.ops.xla_attention import AttentionMask, DroppedScores
 from funnet.utils.arguments import positive_number, require_flag, whole_number
 from funnet.utils.gradients import wide
+from funnet.utils.origins import as_block
 from funnet.utils.padded import Mask, masked, step_numbers
 from funnet.validation.guarded import Shapes, guarded
 from funnet.validation.inputs import floats, is_pair
@@ -211,6 +211,7 @@ def attention(
         takes=_sequence_and_memory,
         shapes=shapes,
         padding=attending,
+        precision="fastest",
         needs=needs,
         independent="examples",
     )

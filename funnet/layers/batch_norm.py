@@ -1,6 +1,4 @@
-"""Batch normalisation, the one norm whose statistics span the examples. `norms.py` has the others."""
-
-from typing import NamedTuple
+"""Batch normalisation, the one norm whose statistics span the examples."""
 
 import jax
 import jax.numpy as jnp
@@ -8,33 +6,15 @@ from jax import Array
 
 from funnet.core import Layer, LayerError, Mode, Weights, builtin
 from funnet.core.mode import require_mode
-from funnet.core.state import Kept, State, is_state
+from funnet.core.state import Kept, State, Static, is_state
+from funnet.layers.channel_norm import Activation, Normalized, NormCache, moments
 from funnet.layers.norms import checked_epsilon, init_of, learnt, per_channel, scale_and_bias
-from funnet.ops.dense import summed_rows
-from funnet.ops.native import as_rows, kernel
 from funnet.utils.arguments import real_number
 from funnet.utils.gradients import wide, zero_gradient
-from funnet.utils.padded import Mask, count_real, real_mean
+from funnet.utils.padded import Mask, count_real
 from funnet.validation.guarded import guarded
 from funnet.validation.inputs import floats
 from funnet.validation.padding import with_mask
-
-
-class Channels(NamedTuple):
-    """The statistics and the weights that a call used. `inverse` is 1 / s."""
-
-    mean: Array
-    inverse: Array
-    scale: Array
-    bias: Array
-
-
-class BatchCache(NamedTuple):
-    """In training, `share` is 1 / n, or 0 if the running statistics stood in. At inference it is `None`."""
-
-    x: Array
-    channels: Channels
-    share: Array | None
 
 
 @builtin
@@ -64,7 +44,7 @@ def batch_norm(
     momentum = real_number(momentum, "batch_norm's momentum", 0, 1)
     epsilon, names = checked_epsilon(epsilon, "batch_norm"), learnt("batch_norm", scale=scale, bias=bias)
     return guarded(
-        bare_batch_norm(momentum, epsilon, names, relu=False),
+        bare_batch_norm(momentum, epsilon, names, Activation.NONE),
         takes=floats("batch", "...", "features"),
         shapes=per_channel(*names, "mean", "var"),
         padding=with_mask,
@@ -73,8 +53,8 @@ def batch_norm(
     )
 
 
-def bare_batch_norm(momentum: float, epsilon: float, names: list[str], relu: bool) -> Layer:
-    """The formula. With `relu`, a ReLU follows it in the same pass over the values."""
+def bare_batch_norm(momentum: float, epsilon: float, names: list[str], activation: Activation) -> Layer:
+    """The formula."""
 
     def init(key: Array, x: Array) -> Weights:
         ones = jnp.ones(x.shape[-1], wide(jnp.result_type(x)))
@@ -86,52 +66,27 @@ def bare_batch_norm(momentum: float, epsilon: float, names: list[str], relu: boo
         share = None
         if mode.training:
             count = count_real(x.shape, range(x.ndim - 1), mask).squeeze()
-            own_mean, own_var = _moments(x, mask)
+            own_mean, own_var = (each.ravel() for each in moments(x, mask, by_example=False))
             mean, var = jnp.where(count > 1, own_mean, mean), jnp.where(count > 1, own_var, var)
             share = jnp.where(count > 1, 1 / jnp.maximum(count, 1).astype(x.dtype), 0)
             for name, new in ("mean", mean), ("var", var):
                 old = running[name].value
                 moved = jnp.where(count > 1, momentum * old + (1 - momentum) * new, old)
                 running[name] = State(moved.astype(old.dtype))
-        channels = Channels(mean, jax.lax.rsqrt(var + epsilon), *scale_and_bias(weights, x))
-        return normalize(x, channels, relu=relu), Kept(running, BatchCache(x, channels, share))
+        mean, inverse = (jnp.expand_dims(a, range(x.ndim - 1)) for a in (mean, jax.lax.rsqrt(var + epsilon)))
+        cache = NormCache(
+            Normalized(x, mean, inverse, *scale_and_bias(weights, x)), share, Static(activation)
+        )
+        return cache.output(), Kept(running, cache)
 
     def backward(weights: Weights, kept: Kept, dy: Array) -> tuple[Array, Weights]:
-        (x, channels, share), (scale, _) = kept.rest, scale_and_bias(weights, dy)
-        dx, dscale, dbias = _normalize_back(
-            x, channels, scale, dy, share, relu=relu, measured=share is not None
-        )
-        return dx, {"scale": dscale, "bias": dbias} | zero_gradient(kept.next)
+        cache, (scale, _) = kept.rest, scale_and_bias(weights, dy)
+        dscale, dbias = cache.sums(dy)
+        means = (None if cache.share is None else total * scale * cache.share for total in (dbias, dscale))
+        grads = {"scale": dscale.ravel(), "bias": dbias.ravel()}
+        return cache.input_gradient(dy, scale, *means), grads | zero_gradient(kept.next)
 
     return Layer(init, forward, backward, name="batch_norm")
-
-
-@kernel("moments", as_rows, gains=lambda x, mask: mask is None)
-def _moments(x: Array, mask: Mask) -> tuple[Array, Array]:
-    """The mean and the variance of each channel."""
-    mean = real_mean(x, range(x.ndim - 1), mask)
-    return mean.ravel(), real_mean((x - mean) ** 2, range(x.ndim - 1), mask).ravel()
-
-
-@kernel("batch_norm", as_rows)
-def normalize(x: Array, channels: Channels, *, relu: bool) -> Array:
-    """The output."""
-    y = (x - channels.mean) * channels.inverse * channels.scale + channels.bias
-    return jax.nn.relu(y) if relu else y
-
-
-@kernel("batch_norm_gradients", as_rows)
-def _normalize_back(
-    x: Array, channels: Channels, scale: Array, dy: Array, share: Array, *, relu: bool, measured: bool
-) -> tuple[Array, ...]:
-    """`measured` says that the statistics are those of `x`. A rule may have changed `scale`."""
-    if relu:
-        dy = jnp.where(normalize(x, channels, relu=False) > 0, dy, 0)
-    x_hat = (x - channels.mean) * channels.inverse
-    dscale, dbias = summed_rows(dy * x_hat), summed_rows(dy)
-    if measured:
-        dy = dy - share * (dbias + x_hat * dscale)
-    return dy * (scale * channels.inverse), dscale, dbias
 
 
 def _state(weights: Weights, mode: Mode) -> None:

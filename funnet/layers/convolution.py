@@ -13,11 +13,8 @@ from funnet.ops.dense import summed_rows
 from funnet.ops.products import convolution_products
 from funnet.ops.window import Window
 from funnet.ops.xla_convolution import (
-    convolve,
     convolve_plainly,
     flip_kernel,
-    input_gradient,
-    kernel_gradient,
     spread_and_convolve,
     spread_out,
 )
@@ -141,7 +138,14 @@ def _convolution(
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
     bare = bare.replace(decode=decode) if len(place.size) == 1 else bare
-    return guarded(bare, takes=place.takes, shapes=shapes, padding=windowed(place), independent="examples")
+    return guarded(
+        bare,
+        takes=place.takes,
+        shapes=shapes,
+        padding=windowed(place),
+        precision="fastest",
+        independent="examples",
+    )
 
 
 @builtin
@@ -202,15 +206,18 @@ def conv_transpose2d(
         return spread_and_convolve(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0)
 
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return input_gradient(x, flip_kernel(weights["kernel"]), undone(x), 1) + weights.get("bias", 0), x
+        y = Convolution(undone(x)).input_gradient({"kernel": flip_kernel(weights["kernel"])}, x)
+        return y + weights.get("bias", 0), x
 
     def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        dx = convolve(dy, flip_kernel(weights["kernel"]), undone(x), 1)
-        return dx, {"kernel": flip_kernel(kernel_gradient(dy, x, undone(x), 1)), "bias": summed_rows(dy)}
+        convolution = Convolution(undone(x))
+        dx, _ = convolution.output({"kernel": flip_kernel(weights["kernel"])}, dy)
+        dkernel = flip_kernel(convolution.weight_gradients(dy, x)["kernel"])
+        return dx, {"kernel": dkernel, "bias": summed_rows(dy)}
 
     def products(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Tree]:
         spread_x, window = spread_out(x, undone(x))  # The layer is an ordinary convolution of this.
         return backward(weights, x, dy)[0], convolution_products(Convolution(window), spread_x, dy)
 
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products)
-    return guarded(bare, takes=place.takes, shapes=shapes, independent="examples")
+    return guarded(bare, takes=place.takes, shapes=shapes, precision="fastest", independent="examples")

@@ -44,7 +44,13 @@ def dense(
         return draw_each(key, shapes(x), x.dtype, kernel_init, bias_init)
 
     bare = Layer(init, forward, backward, name="dense", products=products)
-    return guarded(bare, takes=floats("batch", "...", "features"), shapes=shapes, independent="steps")
+    return guarded(
+        bare,
+        takes=floats("batch", "...", "features"),
+        shapes=shapes,
+        precision="fastest",
+        independent="steps",
+    )
 
 
 def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:

@@ -33,6 +33,7 @@ def dropout(rate: float) -> Layer:
 
     return guarded(
         Layer(no_weights, forward, backward, name="dropout"),
+        precision="fastest",
         needs=partial(needs_a_key, keep),
         independent="steps",
     )

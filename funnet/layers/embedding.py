@@ -105,4 +105,11 @@ def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> 
 
     bare = Layer(init, forward, backward, name="position_embedding", products=products, decode=decode)
     takes = floats("batch", "time", "features")
-    return guarded(bare, takes=takes, shapes=shapes, padding=from_the_first_step, independent="examples")
+    return guarded(
+        bare,
+        takes=takes,
+        shapes=shapes,
+        padding=from_the_first_step,
+        precision="fastest",
+        independent="examples",
+    )

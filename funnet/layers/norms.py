@@ -17,15 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Backward, Cache, Init, Layer, LayerError, Mode, Tree, Weights, builtin
+from funnet.core import Cache, Init, Layer, Mode, Tree, Weights, builtin
 from funnet.ops.dense import bias_of, summed_rows, weighted_mean
 from funnet.ops.native import as_rows, kernel
 from funnet.ops.products import Each
-from funnet.utils.arguments import real_number, require_flag, whole_number
-from funnet.utils.padded import Mask, real_mean
+from funnet.utils.arguments import real_number, require_flag
 from funnet.validation.guarded import Shapes, guarded
 from funnet.validation.inputs import floats
-from funnet.validation.padding import with_mask
 
 _FEATURES = floats("batch", "...", "features")
 
@@ -36,7 +34,6 @@ class _NormCache(NamedTuple):
     x: Array
     mean: Array
     inverse: Array
-    mask: Mask = None
 
 
 @builtin
@@ -78,11 +75,14 @@ def _row_norm(name: str, epsilon: float, names: list[str], centered: bool) -> La
         return y, _NormCache(x, mean, inverse)
 
     def backward(weights: Weights, cache: _NormCache, dy: Array) -> tuple[Array, Weights]:
-        (x, mean, inverse, _), (scale, _) = cache, scale_and_bias(weights, dy)
+        (x, mean, inverse), (scale, _) = cache, scale_and_bias(weights, dy)
         dx, dscale, dbias = _normalize_rows_back(x, mean, inverse, scale, dy, centered=centered)
         return dx, {"scale": dscale, "bias": dbias}
 
-    products = _products_of(backward, lambda cache: (cache.x - cache.mean) * cache.inverse)
+    def products(weights: Weights, cache: _NormCache, dy: Array) -> tuple[Array, Tree]:
+        x_hat = (cache.x - cache.mean) * cache.inverse
+        return backward(weights, cache, dy)[0], {"scale": Each.summing(dy * x_hat), "bias": Each.summing(dy)}
+
     bare = Layer(init_of(names), forward, backward, name=name, products=products)
     return guarded(bare, takes=_FEATURES, shapes=per_channel(*names), precision="wide", independent="steps")
 
@@ -104,61 +104,6 @@ def _normalize_rows_back(
     mean_g = weighted_mean(dy, scale) if centered else 0
     dx = (g - mean_g - x_hat * weighted_mean(dy * x_hat, scale)) * inverse
     return dx, summed_rows(dy * x_hat), summed_rows(dy)
-
-
-@builtin
-def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
-    """Group normalisation: normalise each group of channels, over all the pixels or steps of one example.
-
-    The channels are split into `groups` equal blocks. The weights `scale` and `bias` have an entry for each
-    channel. The other arguments are those of `layer_norm`, and so is the backward within each block.
-    """
-    groups, epsilon = whole_number(groups, "group_norm's groups"), checked_epsilon(epsilon, "group_norm")
-    names = learnt("group_norm", scale=scale, bias=bias)
-
-    def shapes(x: Array) -> Shapes:
-        if x.shape[-1] % groups:
-            raise LayerError(f"groups ({groups}) must divide the channels of the input, of shape {x.shape}")
-        return per_channel(*names)(x)
-
-    def in_blocks(x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-
-    def block_mean(blocks: Array, mask: Mask) -> Array:
-        return real_mean(blocks, (*range(1, blocks.ndim - 2), blocks.ndim - 1), mask)
-
-    def forward(weights: Weights, x: Array, mode: Mode, mask: Mask = None) -> tuple[Array, Cache]:
-        mean = block_mean(in_blocks(x), mask)
-        inverse = jax.lax.rsqrt(block_mean((in_blocks(x) - mean) ** 2, mask) + epsilon)
-        x_hat = ((in_blocks(x) - mean) * inverse).reshape(x.shape)
-        scale, bias = scale_and_bias(weights, x)
-        return x_hat * scale + bias, _NormCache(x, mean, inverse, mask)
-
-    def backward(weights: Weights, cache: _NormCache, dy: Array) -> tuple[Array, Weights]:
-        scale, _ = scale_and_bias(weights, dy)
-        x_hat, g = (in_blocks(cache.x) - cache.mean) * cache.inverse, in_blocks(dy * scale)
-        dx = (g - block_mean(g, cache.mask) - x_hat * block_mean(g * x_hat, cache.mask)) * cache.inverse
-        grads = {"scale": summed_rows(dy * x_hat.reshape(dy.shape)), "bias": summed_rows(dy)}
-        return dx.reshape(dy.shape), grads
-
-    def x_hat_of(cache: _NormCache) -> Array:
-        return ((in_blocks(cache.x) - cache.mean) * cache.inverse).reshape(cache.x.shape)
-
-    products = _products_of(backward, x_hat_of)
-    bare = Layer(init_of(names), forward, backward, name="group_norm", products=products)
-    return guarded(
-        bare, takes=_FEATURES, shapes=shapes, padding=with_mask, precision="wide", independent="examples"
-    )
-
-
-def _products_of(backward: Backward, x_hat_of: Callable[[_NormCache], Array]) -> Backward:
-    """A norm's `backward`, with the sums over the examples left undone."""
-
-    def products(weights: Weights, cache: Cache, dy: Array) -> tuple[Array, Tree]:
-        each = {"scale": Each.summing(dy * x_hat_of(cache)), "bias": Each.summing(dy)}
-        return backward(weights, cache, dy)[0], each
-
-    return products
 
 
 def scale_and_bias(weights: Weights, x: Array) -> tuple[Array, Array]:

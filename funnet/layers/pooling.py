@@ -84,7 +84,7 @@ def _max_pool(name: str, rank: int, window: Size, stride: Size | None, padding: 
 
     bare = Layer(no_weights, forward, backward, name=name, plain=plain)
     rule = windowed(place, fill=-jnp.inf)
-    return guarded(bare, takes=place.takes, padding=rule, independent="examples")
+    return guarded(bare, takes=place.takes, padding=rule, precision="fastest", independent="examples")
 
 
 def _avg_pool(name: str, rank: int, window: Size, stride: Size | None, padding: Padding) -> Layer:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Tree, Weights
-from funnet.ops.native import kernel, runs_on_kernels, using_kernels
+from funnet.ops.native import as_vector, kernel, runs_on_kernels, using_kernels
 
 # JAX keeps this value in its cache keys, so a program that was traced for one back end never serves another.
 _FORCED = jax.make_user_context(default_value=None)
@@ -47,15 +47,23 @@ def expected_size(size: Any) -> int:
     return _USUAL_BATCH if jax.export.is_symbolic_dim(size) else size
 
 
-@kernel("barrier", in_place=True)
+@kernel("barrier", in_place=lambda: 1)
 def barrier(x: jax.Array, after: Tree = ()) -> jax.Array:
     """`x`. On the kernels, it is computed once, and is not available until the arrays of `after` are."""
     return x
 
 
 def computed_once(x: jax.Array) -> jax.Array:
-    """`x`, behind the strongest barrier that there is here."""
-    return barrier(x) if runs_on_kernels(x) else jax.lax.optimization_barrier(x)
+    """`x`, behind the strongest barrier that the CPU has here. A GPU gains more by fusing it."""
+    if runs_on_kernels(x):
+        return barrier(x)
+    return choose(x, cpu=jax.lax.optimization_barrier, gpu=lambda x: x)
+
+
+@kernel("copy_of", as_vector)
+def copy_of(x: jax.Array, *, shape: tuple[int, ...], number: int = 0) -> jax.Array:
+    """A new array of this shape, from one like it or from a scalar. XLA would merge calls of one `number`."""
+    return jnp.broadcast_to(x, shape).copy()
 
 
 def all_at_once(grads: Weights) -> Weights:
@@ -71,7 +79,7 @@ def all_at_once(grads: Weights) -> Weights:
     return jax.tree.map(lambda grad: jnp.where(are_ready, grad, 0), grads)
 
 
-@kernel("put_block", gains=lambda stack, *others: stack.dtype == jnp.float32, in_place=True)
+@kernel("put_block", gains=lambda stack, *others: stack.dtype == jnp.float32, in_place=lambda: 1)
 def put_block(stack: jax.Array, block: jax.Array, number: jax.Array) -> jax.Array:
     """`stack`, with `block` at `stack[number : number + 1]`. XLA writes on one thread, the kernel on all."""
     return jax.lax.dynamic_update_slice_in_dim(stack, block, number, 0)

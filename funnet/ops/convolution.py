@@ -50,7 +50,8 @@ class Convolution:
 
     @property
     def kernel_settings(self) -> dict[str, Any]:
-        return self.window.kernel_settings | {"pool": (*self._tiles.size, 1)[:2], "relu": self.relu}
+        own = {"pool": (*self._tiles.size, 1)[:2], "relu": self.relu, "depthwise": self.groups > 1}
+        return self.window.kernel_settings | own
 
     @property
     def _tiles(self) -> Window:
@@ -66,12 +67,20 @@ def _on_four_axes(kernel: jax.Array) -> jax.Array:
     return kernel if kernel.ndim == 4 else kernel[:, None]
 
 
-def has_one_group(*arrays: Any, op: Convolution) -> bool:
-    """Whether the kernels serve this convolution."""
-    return op.groups == 1
+def _has_a_kernel(op: Convolution, *channels: int) -> bool:
+    """Whether it has one group, or one for each of the channels on both sides."""
+    return op.groups == 1 or set(channels) == {op.groups}
 
 
-@kernel("convolution", as_images, has_one_group)
+def _suits_the_weights(kernel: jax.Array, *others: Any, op: Convolution) -> bool:
+    return _has_a_kernel(op, op.groups * kernel.shape[-2], kernel.shape[-1])
+
+
+def _suits_the_ends(x: jax.Array, dy: jax.Array, winners: Any, *, op: Convolution) -> bool:
+    return _has_a_kernel(op, x.shape[-1], dy.shape[-1])
+
+
+@kernel("convolution", as_images, lambda x, kernel, bias, op: _suits_the_weights(kernel, op=op))
 def _output(x: jax.Array, kernel: jax.Array, bias: jax.Array, *, op: Convolution) -> tuple[jax.Array, Any]:
     y = xla_convolution.convolve(x, op._on_its_own_axes(kernel), op.window, op.groups) + bias
     if not (op.pool or op.relu):
@@ -80,13 +89,13 @@ def _output(x: jax.Array, kernel: jax.Array, bias: jax.Array, *, op: Convolution
     return (jax.nn.relu(y), jnp.where(y > 0, winners, -1)) if op.relu else (y, winners)
 
 
-@kernel("convolution_input_gradient", as_images, has_one_group)
+@kernel("convolution_input_gradient", as_images, _suits_the_weights)
 def _input_gradient(kernel: jax.Array, dy: jax.Array, winners: Any, *, op: Convolution) -> jax.Array:
     dy, kernel = op.unpooled(dy, winners), op._on_its_own_axes(kernel)
     return xla_convolution.input_gradient(dy, kernel, op.window, op.groups)
 
 
-@kernel("convolution_weight_gradients", as_images, has_one_group)
+@kernel("convolution_weight_gradients", as_images, _suits_the_ends)
 def _weight_gradients(x: jax.Array, dy: jax.Array, winners: Any, *, op: Convolution) -> tuple[jax.Array, ...]:
     dy = op.unpooled(dy, winners)
     return _on_four_axes(xla_convolution.kernel_gradient(x, dy, op.window, op.groups)), summed_rows(dy)

@@ -1,17 +1,42 @@
 """A dense layer's products and long sums, in the order that the CPU runs fastest."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from funnet.core import Weights
-from funnet.ops.backend import expected_size
+from funnet.ops.backend import choose, expected_size
+from funnet.ops.cross_entropy import MANY_CLASSES
 from funnet.ops.native import as_rows, kernel, runs_on_kernels
-from funnet.ops.origins import Block, LowRank, as_block, origin_of
 from funnet.utils.gradients import wide
+from funnet.utils.origins import Block, LowRank, Masked, as_block, is_same, noted, origin_of, original
+
+
+class Affine(NamedTuple):
+    """The origin of `x @ matrix + bias`."""
+
+    x: jax.Array
+    matrix: jax.Array
+    bias: jax.Array
+
+
+class Answered(NamedTuple):
+    """The origin of a `dy` for which the gradients of `of` are known already. It is zero outside `mask`."""
+
+    of: Affine
+    mask: jax.Array | None
+    dx: jax.Array
+    grads: tuple[jax.Array, jax.Array]
+
+
+def _answer_for(dy: jax.Array) -> Answered | None:
+    origin = origin_of(original(dy))
+    if isinstance(origin, Masked):
+        return known if (known := _answer_for(origin.source)) and known.mask is origin.mask else None
+    return origin if isinstance(origin, Answered) else None
 
 
 def bias_of(weights: Weights, features: int, like: jax.Array) -> jax.Array:
@@ -22,7 +47,8 @@ def bias_of(weights: Weights, features: int, like: jax.Array) -> jax.Array:
 def affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
     """`x @ matrix + bias`, in the dtype of the bias."""
     if not _is_read_in_parts(x, matrix):
-        return _affine(x, matrix, bias)
+        y = _affine(x, matrix, bias)
+        return noted(y, Affine(x, matrix, bias)) if y.shape[-1] >= MANY_CLASSES else y
     base, down, up = _parts_of(matrix)
     narrow = _affine(x, down, jnp.zeros(len(up), x.dtype)) if len(up) else x[..., :0]
     return _affine_of_parts(x, base, bias, narrow, up)
@@ -30,11 +56,18 @@ def affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
 
 def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     """`rows @ matrixᵀ`, summed in float32 or wider."""
+    if (known := _answer_for(rows)) and is_same(known.of.matrix, matrix):
+        return known.dx
     if not _is_read_in_parts(rows, matrix):
         return _times_transposed(rows, matrix)
     base, down, up = _parts_of(matrix)
     narrow = _times_transposed(rows, up) if len(up) else rows[..., :0]
     return _times_transposed_parts(rows, base, narrow, down.T)
+
+
+def weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`xᵀ @ dy` and `Σ dy`, over all axes but the last, in float32 or wider."""
+    return known.grads if (known := _answer_for(dy)) and is_same(known.of.x, x) else _weight_gradients(x, dy)
 
 
 def _has_columns(first: jax.Array, second: jax.Array, *others: jax.Array) -> bool:
@@ -56,15 +89,27 @@ def _times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     run the other in bfloat16.
     """
     dtype = wide(matrix.dtype)
-    if matrix.dtype == dtype and rows.ndim == 2 and 4 * expected_size(rows.shape[0]) <= len(matrix):
+
+    def plainly(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+        return jnp.einsum("...o,io->...i", rows, matrix, preferred_element_type=dtype)
+
+    def turned(rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return lax.optimization_barrier(jnp.einsum("io,no->in", matrix, rows, preferred_element_type=dtype)).T
-    return jnp.einsum("...o,io->...i", rows, matrix, preferred_element_type=dtype)
+
+    if matrix.dtype == dtype and rows.ndim == 2 and 4 * expected_size(rows.shape[0]) <= len(matrix):
+        return choose(rows, matrix, cpu=turned, gpu=plainly)
+    return plainly(rows, matrix)
 
 
 @kernel("dense_weight_gradients", as_rows, _has_columns)
-def weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`xᵀ @ dy` and `Σ dy`, over all axes but the last, in float32 or wider."""
+def _weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     return summed_outer(x, dy.astype(x.dtype)), summed_rows(dy)
+
+
+@kernel("dense_add_weight_gradients", in_place=lambda: 2)
+def add_weight_gradients(dkernel: jax.Array, dbias: jax.Array, x: jax.Array, dy: jax.Array) -> Any:
+    """The gradients so far, plus those of some more rows."""
+    return jax.tree.map(jnp.add, (dkernel, dbias), _weight_gradients(x, dy))
 
 
 @kernel("dense_of_parts", as_rows)
@@ -78,7 +123,8 @@ def _times_transposed_parts(rows: jax.Array, base: Block, left: jax.Array, right
 
 
 def _is_read_in_parts(rows: jax.Array, matrix: jax.Array) -> bool:
-    return origin_of(matrix) is not None and runs_on_kernels(rows, matrix) and _has_columns(rows, matrix)
+    has_parts = isinstance(origin_of(matrix), Block | LowRank)
+    return has_parts and runs_on_kernels(rows, matrix) and _has_columns(rows, matrix)
 
 
 def _parts_of(matrix: jax.Array) -> tuple[Block, jax.Array, jax.Array]:

@@ -9,7 +9,10 @@ import functools
 import importlib.util
 import math
 import os
-from collections.abc import Callable
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -24,6 +27,7 @@ Shape = tuple[int, ...]
 
 # JAX keeps this value in its cache keys, so a program that was traced for one choice never serves another.
 _INSTRUCTION_SET = jax.make_user_context(default_value=None)
+_PRODUCTS_IN_BFLOAT16 = jax.make_user_context(default_value=False)
 
 
 def using_kernels(*arrays: Tree) -> AbstractContextManager[Any]:
@@ -50,18 +54,26 @@ def using_xla() -> AbstractContextManager[Any]:
     return _INSTRUCTION_SET("")
 
 
+def products_in(dtype: Any) -> AbstractContextManager[Any]:
+    """A context in which, if `dtype` is bfloat16, a kernel may round a product's factors to that."""
+    return _PRODUCTS_IN_BFLOAT16(dtype == jnp.bfloat16 and runs_on_kernels())
+
+
 def runs_on_kernels(*arrays: Tree) -> bool:
     """Whether an operation on these arrays may call its kernel here."""
-    return bool(_INSTRUCTION_SET.value) and suit_the_kernels(*arrays)
+    return bool(_INSTRUCTION_SET.value) and suit_the_kernels(*arrays, floats=["float32"])
 
 
-def suit_the_kernels(*arrays: Tree) -> bool:
-    """Whether all are arrays of known sizes on one device, and all the floats are float32."""
+def suit_the_kernels(*arrays: Tree, floats: Sequence[str] = ("float32", "bfloat16")) -> bool:
+    """Whether all are arrays of known sizes on one device, and each float is one of `floats`.
+
+    The kernels take only float32, so a layer widens any bfloat16 for them.
+    """
 
     def suits(leaf: Any) -> bool:
         if not isinstance(getattr(leaf, "dtype", None), np.dtype):
             return False
-        is_another_float = jnp.issubdtype(leaf.dtype, jnp.inexact) and jnp.result_type(leaf) != jnp.float32
+        is_another_float = jnp.issubdtype(leaf.dtype, jnp.inexact) and jnp.result_type(leaf) not in floats
         return not is_another_float and all(isinstance(size, int) for size in leaf.shape)
 
     return all(map(suits, jax.tree.leaves(arrays))) and on_one_device(arrays)
@@ -93,7 +105,7 @@ def kernel(
     name: str,
     view: Callable[[Shape], Shape] = lambda shape: shape,
     gains: Callable[..., bool] = lambda *arrays, **settings: True,
-    in_place: bool = False,
+    in_place: Callable[..., int] = lambda **settings: 0,
 ) -> Callable[[F], F]:
     """Say that the C++ kernel with this name computes the same as the decorated function.
 
@@ -103,7 +115,7 @@ def kernel(
     Args:
         view: The shape in which the kernel sees a result, or an array that is an argument by itself.
         gains: Whether the kernel serves these arguments, and is faster than XLA on them.
-        in_place: Whether it writes its first result over its first array.
+        in_place: How many of its first results it writes over its first arrays, given the settings.
     """
 
     def viewed(argument: Tree) -> Tree:
@@ -120,13 +132,14 @@ def kernel(
             call = jax.ffi.ffi_call(
                 target(_INSTRUCTION_SET.value),
                 [jax.ShapeDtypeStruct(view(like.shape), like.dtype) for like in likes],
-                input_output_aliases={0: 0} if in_place else {},
+                input_output_aliases={at: at for at in range(in_place(**dict(settings)))},
             )
 
             @jax.custom_batching.custom_vmap
             def in_cpp(*arrays: Tree) -> Tree:
                 given = jax.tree.leaves(list(map(viewed, arrays)))
-                results = zip(call(*given, kernel=name, **_as_numbers(settings)), likes, strict=True)
+                numbers = _as_numbers((*settings, ("bfloat16", _PRODUCTS_IN_BFLOAT16.value)))
+                results = zip(call(*given, kernel=name, **numbers), likes, strict=True)
                 return jax.tree.unflatten(structure, [result.reshape(like.shape) for result, like in results])
 
             @in_cpp.def_vmap
@@ -199,10 +212,24 @@ def _choice(variable: str) -> Choice:
         best = allowed if allowed in supported else supported[-1]
         _register(best)
     except FileNotFoundError:
-        return Choice(None, "they were not built; install a C++ compiler, and then funnet again")
+        if sys.platform == "win32":
+            return Choice(None, "they cannot be built on Windows, except under WSL")
+        return Choice(None, f"they were not built; {_how_to_build()}")
     except (OSError, RuntimeError) as error:
-        return Choice(None, f"they do not suit this machine or JAX {jax.__version__} ({error})")
+        reason = f"they do not suit this machine or JAX {jax.__version__} ({error}); {_how_to_build()}"
+        message = f"funnet runs on XLA, which is slower than its native kernels, since {reason}"
+        warnings.warn(f"{message}. FUNNET_NATIVE=0 silences this.", RuntimeWarning, stacklevel=2)
+        return Choice(None, reason)
     return Choice(best)
+
+
+def _how_to_build() -> str:
+    again = (
+        "install funnet again from its source, with pip's options --force-reinstall --no-deps --no-cache-dir"
+    )
+    if sys.platform == "darwin":  # It has a `c++` even without a compiler.
+        return f"make sure of a compiler with xcode-select --install, and {again}"
+    return again if shutil.which("c++") else f"install GCC or Clang for C++, and then {again}"
 
 
 @functools.cache

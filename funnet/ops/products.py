@@ -19,7 +19,7 @@ from funnet.core.channels import message, sent
 from funnet.core.layer import set_fields, tap_around
 from funnet.core.state import without_state
 from funnet.core.stepwise import OnRealSteps
-from funnet.ops.convolution import Convolution, has_one_group
+from funnet.ops.convolution import Convolution
 from funnet.ops.dense import weight_gradients
 from funnet.ops.im2col import all_patches
 from funnet.ops.native import as_images, kernel, runs_on_kernels, using_kernels, using_xla
@@ -179,7 +179,7 @@ def _outer_products(left: jax.Array, right: jax.Array) -> jax.Array:
     return each.reshape(*each.shape[:2], math.prod(each.shape[2:]))
 
 
-@kernel("convolution_example_gradients", as_images, has_one_group)
+@kernel("convolution_example_gradients", as_images, lambda *arrays, op: op.groups == 1)
 def _patch_products(x: jax.Array, dy: jax.Array, winners: Any, *, op: Convolution) -> jax.Array:
     return jax.lax.collapse(_patches_and_dy(x, dy, winners, op).each(), 1)
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from funnet.ops.native import as_rows, kernel
 from funnet.utils.gradients import wide
 
 
@@ -13,5 +14,9 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def add_to_rows(shape: tuple[int, ...], ids: jax.Array, rows: jax.Array) -> jax.Array:
     """A table of zeros, with each of `rows` added at its id, in float32 or wider."""
-    zeros = jnp.zeros(shape, wide(rows.dtype))
-    return zeros.at[ids.astype(int)].add(rows.astype(zeros.dtype), mode="drop", wrap_negative_indices=False)
+    return _add_to_rows(ids.astype(int)[..., None], rows.astype(wide(rows.dtype)), shape=shape)
+
+
+@kernel("add_to_rows", as_rows, gains=lambda ids, rows, shape: ids.dtype == "int32" and rows.ndim > 1)
+def _add_to_rows(ids: jax.Array, rows: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.zeros(shape, rows.dtype).at[ids[..., 0]].add(rows, mode="drop", wrap_negative_indices=False)

@@ -19,7 +19,8 @@ from jax import lax
 from funnet.ops.backend import choose
 from funnet.utils.gradients import wide
 
-_BLOCK = 256  # Queries at a time, at most.
+_BLOCK = 256  # Queries at a time, at most, on the CPU.
+_GPU_BLOCK = 2048  # There, each block is several launches.
 _BANDS = 4  # Each is compiled apart. With four, causal attention computes 5/8 of the scores.
 
 
@@ -121,8 +122,8 @@ def mix_back(cache: tuple[Heads, jax.Array, jax.Array], dout: jax.Array) -> tupl
 
 @jax.jit
 def _attend_in_blocks(heads: Heads) -> Attended:
-    def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
-        return _in_blocks(lambda *block: (_attend(*block), ()), rows, k, v, mask, ())[0]
+    def head(most: int, rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Attended:
+        return _in_blocks(most, lambda *block: (_attend(*block), ()), rows, k, v, mask, ())[0]
 
     return _head_by_head(head, (heads.q, heads.dropped), heads.k, heads.v, heads.mask)
 
@@ -146,8 +147,8 @@ def _attend_back(heads: Heads, top: jax.Array, total: jax.Array, dout: jax.Array
         )
         return _product("qk,kw->qw", dscores, k), sums
 
-    def head(rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
-        return _in_blocks(block, rows, k, v, mask, (jnp.zeros(k.T.shape, top.dtype),) * 2)
+    def head(most: int, rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None) -> Any:
+        return _in_blocks(most, block, rows, k, v, mask, (jnp.zeros(k.T.shape, top.dtype),) * 2)
 
     dq, (dk, dv) = _head_by_head(head, (q, dout.astype(q.dtype), top, 1 / total, dropped), k, v, mask)
     return dq.astype(q.dtype), dk.mT.astype(k.dtype), dv.mT.astype(v.dtype)
@@ -181,7 +182,7 @@ def _head_by_head(
     f: Callable[..., Any], rows: Any, k: jax.Array, v: jax.Array, mask: AttentionMask | None
 ) -> Any:
     def in_turn(*args: Any) -> Any:
-        return lax.map(lambda example: lax.map(lambda head: f(*head, example[3]), example[:3]), args)
+        return lax.map(lambda example: lax.map(lambda head: f(_BLOCK, *head, example[3]), example[:3]), args)
 
     def shard_by_shard(*args: Any) -> Any:
         """A loop over a sharded axis would gather it. So each possible shard has a loop of its own."""
@@ -192,21 +193,29 @@ def _head_by_head(
         split = jax.tree.map(lambda a: a.reshape(shards, -1, *a.shape[1:]), args)
         return jax.tree.map(lambda a: a.reshape(batch, *a.shape[2:]), jax.vmap(in_turn)(*split))
 
-    is_small = min(jax.tree.leaves(rows)[0].shape[2], _BLOCK) * k.shape[2] <= 128 * 128
-    return choose(rows, k, v, mask, cpu=shard_by_shard, gpu=partial(_every_head, f), is_small=is_small)
+    is_small = jax.tree.leaves(rows)[0].shape[2] * k.shape[2] <= 128 * 128
+    return choose(
+        rows,
+        k,
+        v,
+        mask,
+        cpu=shard_by_shard,
+        gpu=partial(_every_head, partial(f, _GPU_BLOCK)),
+        is_small=is_small,
+    )
 
 
 def _in_blocks(
-    f: Callable[..., Any], rows: Any, k: Any, v: Any, mask: AttentionMask | None, sums: Any
+    most: int, f: Callable[..., Any], rows: Any, k: Any, v: Any, mask: AttentionMask | None, sums: Any
 ) -> Any:
     """Run `f(rows, k, v, mask) -> (rows, terms)` on equal blocks of `rows`, and add the terms to `sums`.
 
     Zeros fill the last block. Blocks go in a few bands, each with only the keys that it may see.
     """
     time = len(jax.tree.leaves(rows)[0])
-    if time <= _BLOCK:
+    if time <= most:
         return f(rows, k, v, mask)
-    count = -(-time // _BLOCK)
+    count = -(-time // most)
     size, ordered, results = -(-time // count), mask is not None and mask.ordered, []
 
     def cut(array: jax.Array) -> jax.Array:

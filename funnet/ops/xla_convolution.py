@@ -150,10 +150,13 @@ def _by_phases(dy: jax.Array, kernel: jax.Array, window: Window, groups: int) ->
 
 
 def flip_kernel(kernel: jax.Array, groups: int = 1) -> jax.Array:
-    """The kernel mirrored, with its input and output channels swapped within each group."""
+    """The kernel with its input and output channels swapped within each group, and mirrored.
+
+    The mirror comes last, since only then does XLA see a convolution with it as cuDNN's input gradient.
+    """
     *size, inputs, outputs = kernel.shape
-    mirrored = lax.rev(kernel, range(len(size))).reshape(*size, inputs, groups, outputs // groups)
-    return mirrored.swapaxes(-1, -3).reshape(*size, outputs // groups, groups * inputs)
+    swapped = kernel.reshape(*size, inputs, groups, outputs // groups).swapaxes(-1, -3)
+    return lax.rev(swapped.reshape(*size, outputs // groups, groups * inputs), range(len(size)))
 
 
 def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
@@ -170,7 +173,10 @@ def _by_taps(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Ar
 
 
 def by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> jax.Array:
-    """Slide `dy` over `x`. Batch and channels trade places, as do stride and dilation."""
+    """Slide `dy` over `x`. Batch and channels trade places, as do stride and dilation.
+
+    cuDNN sums bfloat16 in float32, and rounds once. Asked for a float32 result, XLA would widen the operands.
+    """
     last, space = x.ndim - 1, tuple(range(1, x.ndim - 1))
     padding = [
         (low, span + reach - 1 - n - low)
@@ -188,8 +194,7 @@ def by_convolution(x: jax.Array, dy: jax.Array, window: Window, groups: int) -> 
             (last, 0, *space), (last, 0, *space), (last - 1, last, *range(last - 1))
         ),
         batch_group_count=groups,
-        preferred_element_type=wide(x.dtype),
-    )
+    ).astype(wide(x.dtype))
 
 
 def _channels_last(ndim: int) -> lax.ConvDimensionNumbers:

@@ -14,6 +14,8 @@ from funnet.core.layer import unwrapping, walk
 from funnet.core.mode import require_mode, stacked
 from funnet.core.part import PartCache, locating, output_like, weights_of
 from funnet.core.state import Kept, find_next_values
+from funnet.ops.native import with_kernels
+from funnet.transforms.native import is_native
 from funnet.transforms.objective import example_losses, objective
 from funnet.transforms.per_example.gradients import ExampleGradients
 from funnet.transforms.per_example.measures import Factors
@@ -25,6 +27,7 @@ from funnet.utils.errors import MISMATCHES
 from funnet.utils.foreign import as_arrays
 from funnet.utils.gradients import ShapeTree, abstract
 from funnet.utils.jit import jit_quickly
+from funnet.utils.origins import noting
 from funnet.utils.trees import differences, nested_as, shapes_by_path
 from funnet.validation.pairing import require_suitable_output
 
@@ -92,7 +95,7 @@ def backprop(
             )
         length = positive_number(clip_examples, "clip_examples")
         return _for_users(net, loss, by_example(net, loss, length, is_measured=False))
-    run = pass_through(net, loss)
+    run = as_one_program(net, pass_through(net, loss))
 
     def run_each(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, None]:
         # Bad input is refused as in a batch.
@@ -161,6 +164,18 @@ def pass_through(
         own_cache, taps = with_rule_state(weights, cache.inner, messages), taps_in(net, messages)
         found = Backprop(end.loss, nested_as(weights, grads), own_cache, output, dx, taps, end.penalties)
         return found, messages
+
+    return run
+
+
+def as_one_program(net: Layer, one_pass: Callable[..., Any]) -> Callable[..., Any]:
+    """`one_pass`, in which the loss sees what the logits are made of, and has `net`'s kernels."""
+
+    def run(weights: Weights, x: Tree, *others: Any) -> Any:
+        with noting():
+            if is_native(net):
+                return with_kernels(lambda: one_pass(weights, x, *others), weights, x)
+            return one_pass(weights, x, *others)
 
     return run
 

@@ -41,16 +41,20 @@ class Rows:
     body: jax.Array
     example_shape: tuple[int, ...] = field(metadata={"static": True})
 
-    @staticmethod
-    def suits(array: np.ndarray) -> bool:
-        return array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned
-
     @classmethod
-    def of(cls, array: np.ndarray) -> Self:
-        """All of `array` on the device, with no batch chosen yet. A GPU gets a copy, so it needs no head."""
-        skipped = -array.ctypes.data % ALIGNMENT // array.itemsize if jax.default_backend() == "cpu" else 0
+    def of(cls, array: np.ndarray) -> Self | None:
+        """All of `array` on the device, with no batch chosen yet, or `None` if stacking is better.
+
+        The CPU's kernel reads a large array of float32 where it is. A GPU gets a copy of any, with no head.
+        """
+        skipped = 0
+        if jax.default_backend() == "cpu":
+            is_plain = array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned
+            if not is_plain or array.nbytes <= _MOST_BYTES:
+                return None
+            skipped = -array.ctypes.data % ALIGNMENT // array.itemsize
         head, body = jax.device_put(np.split(array.reshape(-1), [skipped]))
-        return cls(np.zeros((0, 0), np.int32), head, body, array.shape[1:])
+        return cls(np.zeros((0, 0), np.int32), head, body, array.shape[1:]) if array.size else None
 
     def __getitem__(self, step: jax.Array | int) -> jax.Array:
         with using_kernels():
@@ -92,18 +96,22 @@ class Chunk:
         return Chunk(self.stacked, steps), Chunk(rest, self.steps - steps)
 
 
-def chunks_of_rows(data: Batch, order: np.ndarray, batch_size: int, room: float) -> Iterator[Chunk]:
+def kept_on_the_device(data: Batch, room: float) -> list[Rows | None]:
+    """The `Rows` of each of the data's arrays, if the device has `room` for that many bytes."""
+    leaves = jax.tree.leaves(data)
+    return list(map(Rows.of, leaves)) if sum(leaf.nbytes for leaf in leaves) <= room else [None] * len(leaves)
+
+
+def chunks_of_rows(
+    data: Batch, order: np.ndarray, batch_size: int, stays: list[Rows | None]
+) -> Iterator[Chunk]:
     """The rows of `data` in this order. A short last batch is a chunk of its own.
 
-    Two buffers take turns, so a chunk is good until the second one after it is asked for. A large array
-    for which the device has `room` needs no buffer, and then a chunk can hold many more steps.
+    Two buffers take turns, so a chunk is good until the second one after it is asked for. An array
+    that `stays` on the device needs no buffer, and then a chunk can hold many more steps.
     """
     full, most = len(order) // batch_size, max(1, count(data) // batch_size)
     rows, (leaves, structure) = order[: full * batch_size].reshape(full, batch_size), jax.tree.flatten(data)
-    fits = sum(leaf.nbytes for leaf in leaves) <= room
-    stays = [
-        Rows.of(leaf) if fits and leaf.nbytes > _MOST_BYTES and Rows.suits(leaf) else None for leaf in leaves
-    ]
     numbers = np.zeros(batch_size, np.int32)
     one_step = [numbers if stay else leaf[:batch_size] for leaf, stay in zip(leaves, stays, strict=True)]
     capacity = min(most, _capacity(one_step, _MOST_STEPS_IN_PLACE if any(stays) else _MOST_STEPS))

@@ -101,7 +101,7 @@ class Devices:
         return size * self.readers
 
     def room(self, kernels: str | None) -> float:
-        """How many bytes of data may stay on the device for a whole epoch.
+        """How many bytes of data may stay on the device.
 
         The CPU's native kernels read any amount where it is. A GPU gives an eighth of its memory.
         """

@@ -11,7 +11,14 @@ import numpy as np
 
 from funnet.core import Tree
 from funnet.io.run import DataPosition, Order
-from funnet.trainer.chunks import Chunk, chunks_of_batches, chunks_of_rows, growing_lengths
+from funnet.trainer.chunks import (
+    Chunk,
+    Rows,
+    chunks_of_batches,
+    chunks_of_rows,
+    growing_lengths,
+    kept_on_the_device,
+)
 from funnet.trainer.data import Batch, Data, batches, count, is_pair, take
 from funnet.trainer.devices import Devices
 from funnet.trainer.signals import Signals
@@ -36,6 +43,7 @@ class Feed:
         self.first = next(source)
         self._begun: Iterator[Batch] | None = itertools.chain([self.first], source)
         self._lengths, examples = growing_lengths(), count(self.first) * readers
+        self._stays: list[Rows | None] = []
         self.is_shuffled = self._is_pair and key is not None
         seed = np.asarray(jax.random.key_data(key)).tolist() if self._is_pair and key is not None else None
         self._order = Order(examples if self._is_pair else None, readers, seed)
@@ -77,7 +85,7 @@ class Feed:
     def chunks(self, after: DataPosition, most: float, room: float = 0) -> Iterator[Chunk]:
         """What is left of an epoch. An iterable is asked for at `most` that many more batches.
 
-        Up to `room` bytes of a pair may be read where they are, as `Rows`.
+        Up to `room` bytes of a pair stay on the device, as `Rows`, for all the epochs.
         """
         epoch, readers = after.epochs + 1, self._readers
         assert after.order is not None
@@ -87,8 +95,9 @@ class Feed:
             rows = np.arange(count(self.first))
             if after.order.seed is not None:
                 np.random.default_rng([*after.order.seed, epoch]).shuffle(rows)
+            self._stays = self._stays or kept_on_the_device(self.first, room)
             yield from chunks_of_rows(
-                self.first, rows[after.examples // readers :], self.batch_size // readers, room
+                self.first, rows[after.examples // readers :], self.batch_size // readers, self._stays
             )
             return
         source, self._begun = self._begun or batches(self._data, epoch), None

@@ -127,8 +127,13 @@ def is_cheap(optimizer: Any, weights: Weights, state: Tree) -> bool:
     return not program.effects and names.isdisjoint({"dot_general", "while", "scan"})
 
 
-def trial_update(optimizer: Any, weights: Weights, state: Tree, **statistics: Tree) -> tuple[Weights, Tree]:
-    """An update for a made-up loss. It is only traced. The loss has a product, as a network does."""
+def trial_update(
+    optimizer: Any, weights: Weights, state: Tree, given: Weights = None, **statistics: Tree
+) -> tuple[Weights, Tree]:
+    """An update for a made-up loss, and the `given` gradients or zeros.
+
+    It is only traced. The loss has a product, as a network does.
+    """
     dtype = wide(jnp.result_type(*(leaf.dtype for leaf in jax.tree.leaves(weights)), jnp.bfloat16))
 
     def loss(weights: Weights) -> jax.Array:
@@ -139,7 +144,8 @@ def trial_update(optimizer: Any, weights: Weights, state: Tree, **statistics: Tr
         return jax.tree.map(lambda zero: zero + loss(weights).astype(zero.dtype), zero_gradient(weights))
 
     objective = Offer(jnp.zeros((), dtype).real, loss, loss, grads)
-    return updated(optimizer, zero_gradient(weights), state, weights, objective, **statistics)
+    given = zero_gradient(weights) if given is None else given
+    return updated(optimizer, given, state, weights, objective, **statistics)
 
 
 _trial = compiled(fixed=1)(trial_update)

@@ -1,6 +1,7 @@
 """A batch's pass forward and back, as training runs it: in microbatches, in a dtype, on a mesh."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.channels import Message
 from funnet.core.mode import training
 from funnet.core.state import Kept, is_state, next_state, state_of, update_state
-from funnet.trainer.backprop import by_example, joined_calls, pass_through
+from funnet.trainer.backprop import as_one_program, by_example, joined_calls, pass_through
 from funnet.trainer.data import Batch, count, take
 from funnet.trainer.shards import Shards, gathering_in_turn, ways
 from funnet.transforms.lora import with_bases
@@ -136,20 +137,25 @@ def one_pass(
         mesh, spec = recipe.sharding.mesh, recipe.sharding.spec
         spec = jax.P() if count(batch) % ways(mesh, spec[0]) else spec
         batch = lax.with_sharding_constraint(batch, recipe.sharding.update(spec=spec))
-    x, target = batch
-    narrow, x = cast_floats((weights, x), recipe.compute_dtype)
-    net = recipe.on_its_kernels()
+    (x, target), net = batch, recipe.on_its_kernels()
     messages: list[Message] = []
     if recipe.clip_examples is not None or recipe.statistics:
+        narrow, x = cast_floats((weights, x), recipe.compute_dtype)
         run = by_example(net, recipe.loss, recipe.clip_examples, recipe.statistics)
         found, each = run(narrow, x, target, mode)
     else:
         rewritten = net if recipe.shards is None else gathering_in_turn(net, recipe.shards)
         rewritten = rewritten if change is None else change(rewritten)
-        found, messages = pass_through(net, recipe.loss, rewritten)(narrow, x, target, mode)
+
+        def in_its_dtype(weights: Weights, x: Tree) -> Any:
+            narrow, x = cast_floats((weights, x), recipe.compute_dtype)
+            found, messages = pass_through(net, recipe.loss, rewritten)(narrow, x, target, mode)
+            return narrow, replace(found, grads=_in_the_dtypes_of(weights, found.grads)), messages
+
+        run = as_one_program(net, in_its_dtype) if recipe.sharding is None else in_its_dtype
+        narrow, found, messages = run(weights, x)
     statistics = {"factors": found.factors, "squares": found.squares} if recipe.statistics else {}
     positions = each.positions() if recipe.statistics else {}
-    grads = found.grads
     # A base stays as it is, so no loop need carry it.
     next_values = with_bases(net, next_state(narrow, found.cache), state_of(weights))
 
@@ -158,7 +164,10 @@ def one_pass(
         return new if new is None or is_state(new) else jnp.where(new == rounded, weight, new)
 
     if recipe.compute_dtype is not None:
-        grads = jax.tree.map(lambda grad, weight: grad.astype(weight.dtype), grads, weights)
         next_values = jax.tree.map(widened, weights, narrow, next_values, is_leaf=is_state)
-    means = Means(found.loss, found.penalties, grads, statistics, positions)
+    means = Means(found.loss, found.penalties, _in_the_dtypes_of(weights, found.grads), statistics, positions)
     return Pass(means, next_values, found.taps if recipe.statistics else {}), messages
+
+
+def _in_the_dtypes_of(weights: Weights, grads: Weights) -> Weights:
+    return jax.tree.map(lambda weight, grad: cast_floats(grad, weight.dtype), weights, grads)

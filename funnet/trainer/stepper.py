@@ -1,8 +1,6 @@
 """The host's side of a compiled call: it sizes the call, checks it, and explains a step that gave NaN."""
 
-import ctypes
 import math
-import sys
 import time
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +16,7 @@ from funnet.trainer.data import Batch, count, slices
 from funnet.trainer.devices import Devices
 from funnet.trainer.evaluate import explain_nan, require_fit
 from funnet.trainer.feed import Placed, Supply
+from funnet.trainer.in_place import has_formulas, own_copy, release_freed_memory
 from funnet.trainer.optimizers import is_cheap
 from funnet.trainer.passes import Recipe, mode_of
 from funnet.trainer.signals import Signals
@@ -36,7 +35,8 @@ _SECONDS_A_CALL = 0.5
 _FEW_STEPS = 8
 # The pace of each program's latest call. Until it has one, a call takes one step.
 _SECONDS_A_STEP = WeakKeyDictionary[Any, float]()
-# Weights and optimiser state of more bytes than this are updated in place.
+# Weights and optimiser state of more bytes than this are updated in place. So are those of an eighth as
+# many, if formulas make that the faster way.
 _MOST_BYTES_TO_COPY = 2**27
 
 
@@ -45,7 +45,7 @@ class Stepper:
 
     For a small run, a call leaves its arguments as they are, and is checked only when it has ended. If it
     made a NaN, it is taken again, a step at a time. For a large run, a call writes over its arguments, and
-    checks each step beforehand. That costs a second look at the weights in every step, and saves a copy.
+    checks each step beforehand. That costs a look at the gradients in every step, and saves a copy.
 
     Attributes:
         progress: The run after the last good step, without the arrays that steps change.
@@ -59,7 +59,8 @@ class Stepper:
         self._bases = with_bases(recipe.net, nothing, run.weights)
         self._carry = Carry(trained, run.optimizer_state, number, arrays["moving_average"])
         self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
-        self._is_lent = True  # Whether someone else may hold the carry's arrays.
+        # The ids of the carry's arrays that someone else may hold. A new run's state is its own.
+        self._lent = _ids(self._carry if run.steps else self._carry._replace(optimizer_state=None))
         self._is_in_place = _suits_in_place(recipe, self._carry)
         if self._is_in_place:  # An early update cannot be tried first, and a copy costs more than it saves.
             self._recipe = recipe._replace(update_in_backward=False)
@@ -73,7 +74,7 @@ class Stepper:
 
     def run(self, to_keep: bool) -> Run:
         """The run after the last good step. Unless it is `to_keep`, the next call may use up its arrays."""
-        self._is_lent |= to_keep
+        self._lent = _ids(self._carry) if to_keep else self._lent
         weights, state, _, average = joined(self._recipe, self._carry, self._bases)
         return with_arrays(self.progress, weights=weights, optimizer_state=state, moving_average=average)
 
@@ -118,7 +119,7 @@ class Stepper:
         self, placed: Placed, count: int, in_place: bool, skip: bool = False
     ) -> tuple[Carry, Losses, Weights]:
         """Start a call. Its results are not ready yet."""
-        if in_place and self._is_lent:
+        if in_place and self._lent:
             self._take_copies()
         loop = steps_in_place if in_place else steps
         data = placed.stacked, placed.done, placed.done + count, self._placed_key
@@ -137,18 +138,21 @@ class Stepper:
         taken = [
             Step(float(means[at]), {name: columns[name][at] for name in columns}, skip) for at in indices
         ]
-        self._carry, self._is_lent = carry, not (self._is_in_place or skip)
+        self._carry, self._lent = carry, set() if self._is_in_place or skip else _ids(carry)
         self.progress = after_steps(self.progress, taken, self._devices.whole_batch(placed.chunk.batch_size))
         placed.done += len(taken)
         return taken, faults
 
     def _take_copies(self) -> None:
-        """Copy the carry's arrays one at a time, so that each old one goes at once if nobody kept it."""
-        leaves, structure = jax.tree.flatten(self._carry)
-        for at in range(len(leaves)):
-            leaves[at] = jax.block_until_ready(leaves[at].copy())
+        """Copy the lent arrays a few at a time, so that the old ones go at once if nobody kept them."""
+        (leaves, structure), pending = jax.tree.flatten(self._carry), 0
+        for at in [at for at, leaf in enumerate(leaves) if id(leaf) in self._lent]:
+            leaves[at] = jax.block_until_ready(own_copy(leaves[at], self._recipe.kernels))
             self._carry = jax.tree.unflatten(structure, leaves)
-            _release_freed_memory()
+            if self.progress.steps and (pending := pending + leaves[at].nbytes) > _MOST_BYTES_TO_COPY / 4:
+                release_freed_memory()
+                pending = 0
+        self._lent = set()
 
     def _program(self, placed: Placed) -> Any:
         """An object that is the same whenever the same loop would run, or `None` if a call has one step."""
@@ -169,18 +173,20 @@ class Stepper:
         return int(self._devices.processes.gather(float(count)).min())  # All must make the same calls.
 
 
-def _release_freed_memory() -> None:
-    """Linux's usual C library keeps freed arrays of up to 32 MB, and seldom finds that the next one fits."""
-    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
-        library.malloc_trim(0)
+def _ids(carry: Carry) -> set[int]:
+    return set(map(id, jax.tree.leaves(carry)))
 
 
 def _suits_in_place(recipe: Recipe, carry: Carry) -> bool:
     """Whether the run is large, and its update can be tried before it is made."""
     if recipe.statistics:
         return False
-    is_large = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry)) > _MOST_BYTES_TO_COPY
-    return is_large and is_cheap(recipe.optimizer, carry.weights, carry.optimizer_state)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
+    if size <= _MOST_BYTES_TO_COPY / 8 or not is_cheap(recipe.optimizer, *(arrays := abstract(carry[:2]))):
+        return False
+    if size > _MOST_BYTES_TO_COPY or recipe.kernels is None or recipe.update_in_backward:
+        return size > _MOST_BYTES_TO_COPY
+    return has_formulas.eval_shape(recipe.optimizer, recipe.kernels, *arrays, arrays[0]).value
 
 
 def diverged(recipe: Recipe, run: Run, batch: Batch | None, key: jax.Array, nonfinite: Weights) -> Diverged:

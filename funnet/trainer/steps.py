@@ -10,11 +10,13 @@ from jax import lax
 
 from funnet.core import Mode, Tree, Weights
 from funnet.core.state import Kept, is_state, update_state
-from funnet.ops.backend import all_at_once
+from funnet.ops.backend import all_at_once, choose
 from funnet.trainer.averaging import next_average
 from funnet.trainer.chunks import Rows, is_rows
 from funnet.trainer.data import Batch, count
 from funnet.trainer.early_updates import EarlyUpdates
+from funnet.trainer.formulas import no_bounds
+from funnet.trainer.in_place import any_of, guarded_update, nonfinite
 from funnet.trainer.optimizers import CannotServe, Offer, updated
 from funnet.trainer.passes import Pass, Recipe, accumulated, mode_of, one_pass
 from funnet.transforms.lora import with_bases, without_bases
@@ -22,6 +24,8 @@ from funnet.transforms.objective import penalties_in
 from funnet.utils.gradients import zero_gradient
 from funnet.utils.jaxprs import operations_in
 from funnet.utils.jit import compiled
+
+_STEPS_WITHOUT_THE_HOST = 16
 
 
 class Carry(NamedTuple):
@@ -40,30 +44,36 @@ Update = Callable[[], tuple[Weights, Tree]]
 """Gives the weights and the optimiser's state after an update."""
 
 
-def learn(recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array) -> tuple[Pass, Update]:
-    """The pass over a batch, and the update that follows from it. The step's number fixes its draws."""
-    way = _update_in_backward if recipe.update_in_backward else _update_after_backward
-    return way(recipe, carry, batch, mode_of(key, carry.step))
+def learn(
+    recipe: Recipe, carry: Carry, batch: Batch, key: jax.Array, is_guarded: bool = False
+) -> tuple[Pass, Update]:
+    """The pass over a batch, and the update that follows from it. The step's number fixes its draws.
+
+    An update that `is_guarded` waits for all the gradients by itself.
+    """
+    if recipe.update_in_backward:
+        return _update_in_backward(recipe, carry, batch, mode_of(key, carry.step))
+    return _update_after_backward(recipe, carry, batch, mode_of(key, carry.step), is_guarded)
 
 
 def next_carry(
-    recipe: Recipe, carry: Carry, update: Update, batch: Batch, key: jax.Array, next_values: Tree
+    recipe: Recipe, carry: Carry, weights: Weights, state: Tree, batch: Batch, key: jax.Array
 ) -> Carry:
-    """The carry after an update, without bases. The network's `next_values` overwrite the optimiser's."""
-    weights, state = update()
-    weights, number = update_state(weights, Kept(next_values, ())), carry.step + 1
-    mode = mode_of(key, carry.step)
+    """The carry, without bases, after an update that gave these weights and this state of the optimiser."""
+    number, mode = carry.step + 1, mode_of(key, carry.step)
     average = next_average(recipe, carry.moving_average, weights, state, number, batch[0], mode)
     return recipe.divided(Carry(without_bases(recipe.net, weights), state, number, average))
 
 
-def _update_after_backward(recipe: Recipe, carry: Carry, batch: Batch, mode: Mode) -> tuple[Pass, Update]:
+def _update_after_backward(
+    recipe: Recipe, carry: Carry, batch: Batch, mode: Mode, is_guarded: bool
+) -> tuple[Pass, Update]:
     trained, whole = partial(without_bases, recipe.net), partial(with_bases, recipe.net, source=carry.weights)
     found = accumulated(recipe, carry.weights, batch, mode)
     grads, statistics = recipe.divided(trained(found.means.grads)), found.means.statistics
     if recipe.statistics:
         statistics = statistics | {"squares": trained(statistics["squares"]), "taps": found.taps}
-    grads = grads if recipe.kernels is None else all_at_once(grads)
+    grads = grads if recipe.kernels is None or is_guarded else all_at_once(grads)
     on_xla = recipe._replace(kernels=None)
     objective = Offer(
         value=found.means.loss,
@@ -101,8 +111,9 @@ class _Loop(NamedTuple):
     at: jax.Array
     carry: Carry
     losses: Losses
-    is_good: jax.Array | bool = True
+    is_good: jax.Array
     faults: Weights = None
+    bounds: Tree = None
 
 
 def _steps(
@@ -124,8 +135,8 @@ def _steps(
     compiled code, and gives the same bits however the steps are divided among calls. `bases` has the base of
     each `lora`, which the carry lacks, since returning it would copy it.
 
-    `in_place`, the carry is used up, so a step cannot be taken back. So each first works out whether its
-    weights would be finite, which needs no memory for them, and the loop ends before one that would not. With
+    `in_place`, the carry is used up, so a step cannot be taken back. So each is `guarded_update`, and the
+    loop ends before one that would not be finite. With
     `skip`, the step is one that `is_skipped`: the update is made, but the network's own state stays as it is.
     """
 
@@ -134,28 +145,64 @@ def _steps(
 
     def one(loop: _Loop) -> _Loop:
         whole, batch = joined(recipe, loop.carry, bases), batch_at(loop.at, stacked)
-        found, update = learn(recipe, whole, batch, key)
-        losses = noted(loop.losses, loop.at, (found.means.loss, found.means.penalties))
-        taken = partial(next_carry, recipe, whole, update, batch, key)
-        if not in_place:
-            return _Loop(loop.at + 1, taken(found.next_values), losses)
-        next_values = jax.tree.map(unless_skipped, whole.weights, found.next_values, is_leaf=is_state)
-        trial = without_bases(recipe.net, update_state(update()[0], Kept(next_values, ())))
-        faults = nonfinite(loop.carry.weights, trial)
-        is_good = (jnp.isfinite(found.means.loss) | skip) & ~_any(faults)
-        return _Loop(
-            loop.at + 1,
-            lax.cond(is_good, lambda: taken(next_values), lambda: loop.carry),
-            losses,
-            is_good,
-            faults,
+        found, update = learn(recipe, whole, batch, key, in_place)
+        losses, next_values = (
+            noted(loop.losses, loop.at, (found.means.loss, found.means.penalties)),
+            found.next_values,
         )
+        if in_place:
+            next_values = jax.tree.map(unless_skipped, whole.weights, next_values, is_leaf=is_state)
 
-    no_faults = jax.tree.map(lambda _: jnp.array(False), carry.weights) if in_place else None
-    first = _Loop(jnp.asarray(start), recipe.divided(carry), no_losses(recipe, stacked), faults=no_faults)
-    last = lax.while_loop(lambda loop: loop.is_good & (loop.at < stop), one, first) if looped else one(first)
+        def settled() -> tuple[Weights, Tree]:
+            """The network's own next values overwrite the optimiser's."""
+            weights, state = update()
+            return without_bases(recipe.net, update_state(weights, Kept(next_values, ()))), state
+
+        def after(weights: Weights, state: Tree) -> Carry:
+            return next_carry(
+                recipe, whole, with_bases(recipe.net, weights, whole.weights), state, batch, key
+            )
+
+        if not in_place:
+            return loop._replace(at=loop.at + 1, carry=after(*settled()), losses=losses)
+        is_wanted = loop.is_good & (jnp.isfinite(found.means.loss) | skip)
+        new, faults, is_good, bounds = guarded_update(
+            settled, loop.carry[:2], loop.bounds, is_wanted, recipe.kernels
+        )
+        carry = after(*new)
+        step, average = jax.tree.map(partial(jnp.where, is_good), carry[2:], loop.carry[2:])
+        faults = jax.tree.map(partial(jnp.where, loop.is_good), faults, loop.faults)
+        return _Loop(loop.at + 1, Carry(*carry[:2], step, average), losses, is_good, faults, bounds)
+
+    first = _Loop(jnp.asarray(start), recipe.divided(carry), no_losses(recipe, stacked), jnp.array(True))
+    if in_place:
+        no_faults = jax.tree.map(lambda _: jnp.array(False), carry.weights)
+        first = first._replace(faults=no_faults, bounds=[no_bounds() for _ in jax.tree.leaves(carry[:2])])
+    last = _looping(one, first, stop, is_on_kernels=recipe.kernels is not None) if looped else one(first)
     faults = last.faults if in_place else nonfinite(carry.weights, last.carry.weights)
     return recipe.divided((last.carry, last.losses, faults))
+
+
+def _looping(one: Callable[[_Loop], _Loop], first: _Loop, stop: int, is_on_kernels: bool) -> _Loop:
+    """Take steps up to `stop`, or to the first that is not good.
+
+    A GPU's host waits for the device in each turn of a loop whose length is not known. So there a turn is a
+    scan of several steps, for as long as so many are left.
+    """
+
+    def in_turns_of(count: int, turn: Callable[[_Loop], _Loop], loop: _Loop) -> _Loop:
+        return lax.while_loop(lambda loop: loop.is_good & (loop.at + count <= stop), turn, loop)
+
+    def several(loop: _Loop) -> _Loop:
+        return lax.scan(lambda loop, _: (traced_once(loop), None), loop, length=_STEPS_WITHOUT_THE_HOST)[0]
+
+    if is_on_kernels:
+        return in_turns_of(1, one, first)
+    traced_once = jax.jit(one)
+    singly = partial(in_turns_of, 1, traced_once)
+    return choose(
+        first, cpu=singly, gpu=lambda loop: singly(in_turns_of(_STEPS_WITHOUT_THE_HOST, several, loop))
+    )
 
 
 steps = compiled(fixed=1, static_argnames=("in_place", "looped"))(_steps)
@@ -167,12 +214,8 @@ def is_skipped(recipe: Recipe, carry: Carry, stacked: Batch, index: int, key: ja
     """Whether the gradients of a batch are not finite, and the optimiser keeps that out of all it returns."""
     found, update = learn(recipe, carry, batch_at(index, stacked), key)
     grads, (weights, state) = without_bases(recipe.net, found.means.grads), update()
-    is_harmed = _any(nonfinite((carry.weights, carry.optimizer_state), (weights, state)))
-    return recipe.divided(_any(nonfinite(zero_gradient(grads), grads)) & ~is_harmed)
-
-
-def _any(flags: Tree) -> jax.Array:
-    return jnp.array(jax.tree.leaves(flags), bool).any()
+    is_harmed = any_of(nonfinite((carry.weights, carry.optimizer_state), (weights, state)))
+    return recipe.divided(any_of(nonfinite(zero_gradient(grads), grads)) & ~is_harmed)
 
 
 def joined(recipe: Recipe, carry: Carry, source: Weights) -> Carry:
@@ -199,17 +242,6 @@ def noted(losses: Losses, index: jax.Array, new: Losses) -> Losses:
     """`losses`, with those of one batch at its index."""
     new = new[0], {name: new[1].get(name, jnp.zeros(())) for name in losses[1]}
     return jax.tree.map(lambda each, value: each.at[index].set(value.astype(each.dtype)), losses, new)
-
-
-def nonfinite(old: Tree, new: Tree) -> Tree:
-    """For each array, whether a value of it has become NaN or infinite. An old infinity is no fault."""
-
-    def has_become(old: jax.Array, new: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(new.dtype, jnp.inexact):
-            return jnp.array(False)
-        return jnp.any(~jnp.isfinite(new) & (new != old))
-
-    return jax.tree.map(has_become, old, new)
 
 
 def suits_a_loop(traced: Any) -> bool:

@@ -20,7 +20,7 @@ from funnet.core.mode import require_key
 from funnet.io.checkpoints import Checkpoints
 from funnet.io.run import Run, arrays_of, map_arrays, new_run, with_arrays
 from funnet.io.transfers import whole_on_host
-from funnet.ops.native import choice, on_one_device
+from funnet.ops.native import choice, on_one_device, using_kernels, using_xla
 from funnet.trainer import plan
 from funnet.trainer.averaging import Average, average_dtype, first_average, is_kept
 from funnet.trainer.data import Data, batches, is_pair
@@ -28,6 +28,7 @@ from funnet.trainer.devices import Devices, ordinary
 from funnet.trainer.evaluate import require_fit
 from funnet.trainer.experiment import Experiment, allowed_changes
 from funnet.trainer.feed import Feed
+from funnet.trainer.formulas import made_by_kernels
 from funnet.trainer.loop import Loop, report_resumption
 from funnet.trainer.optimizers import first_state
 from funnet.trainer.passes import Recipe
@@ -294,17 +295,20 @@ def first_run(
 
 
 def _new_state(recipe: Recipe, weights: Weights, only_shapes: bool = False) -> Tree:
-    """The optimiser's first state. Made in compiled code, it is sharded from the start."""
+    """The optimiser's first state, in arrays of its own. Compiled code makes it sharded at once."""
     trained = without_bases(recipe.net, weights)
     try:
         return (_compiled_state.eval_shape if only_shapes else _compiled_state)(recipe, trained)
     except jax.errors.JAXTypeError:  # Only an optimiser's `update` has to be traceable.
-        return first_state(recipe.optimizer, trained, recipe.statistics)
+        return jax.tree.map(jnp.copy, first_state(recipe.optimizer, trained, recipe.statistics))
 
 
 @compiled(fixed=1)
 def _compiled_state(recipe: Recipe, weights: Weights) -> Tree:
-    return recipe.divided(first_state(recipe.optimizer, weights, recipe.statistics))
+    with using_xla() if recipe.kernels is None else using_kernels():
+        return recipe.divided(
+            made_by_kernels(lambda: first_state(recipe.optimizer, weights, recipe.statistics))
+        )
 
 
 def _definite(leaf: Any) -> Any:

@@ -23,10 +23,10 @@ from funnet.core import Layer, Mode, Tree, Weights
 from funnet.core.channels import message, of_kind, opened, sent
 from funnet.core.part import call, output_like
 from funnet.core.state import Kept, find_next_values, record
-from funnet.ops.origins import LowRank, noting
 from funnet.ops.products import Each, Product, showing
 from funnet.ops.rows import take_rows
 from funnet.utils.gradients import ShapeTree, as_gradient, is_float, require_dx, wide
+from funnet.utils.origins import LowRank, noting
 from funnet.utils.trees import by_path, join, keys_of, replaced
 
 

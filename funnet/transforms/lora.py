@@ -24,6 +24,7 @@ from funnet.transforms.adapter import Adapted, adapted, adapters_in
 from funnet.utils.arguments import positive_number, require_arrays, whole_number
 from funnet.utils.errors import outline
 from funnet.utils.gradients import float_dtype, wide, zero_gradient
+from funnet.utils.origins import as_constants
 from funnet.utils.trees import by_path, differences, is_under, join, replaced, shapes_by_path, subtree
 
 Patterns = str | int | Iterable[str | int] | None
@@ -196,7 +197,7 @@ class _Plan:
                 "pass the weights that lora returned"
             )
         adapters = by_path(weights["adapters"])
-        base = with_wide_tables(jax.lax.stop_gradient(weights["base"]), float_dtype(adapters))
+        base = with_wide_tables(as_constants(weights["base"]), float_dtype(adapters))
         kernels = by_path(base)
         if missing := [path for path in self.kernels if path not in kernels]:
             raise LayerError(f"the base has no {missing[0]}; pass the weights that lora was given")

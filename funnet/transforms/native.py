@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from funnet.core import Backward, Cache, Forward, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, chain
 from funnet.core.building import as_made_by, wrap
@@ -24,8 +25,10 @@ from funnet.core.layer import Opened, Wrapping, require_layer, rewrite_as, set_f
 from funnet.core.part import PartCache, output_like
 from funnet.core.state import Static, Wrapped, record
 from funnet.layers import activations
-from funnet.layers.batch_norm import BatchCache, bare_batch_norm, batch_norm, normalize
+from funnet.layers.batch_norm import bare_batch_norm, batch_norm
+from funnet.layers.channel_norm import Activation, NormCache
 from funnet.layers.convolution import conv1d, conv2d
+from funnet.layers.group_norm import bare_group_norm, group_norm
 from funnet.layers.pooling import max_pool1d, max_pool2d
 from funnet.ops.backend import barrier
 from funnet.ops.convolution import Convolution
@@ -33,8 +36,9 @@ from funnet.ops.native import choice, suit_the_kernels, using_kernels, with_kern
 from funnet.ops.products import convolution_products, is_showing, showing
 from funnet.ops.window import Sizes
 from funnet.utils.gradients import ShapeTree
+from funnet.utils.origins import cast
 from funnet.utils.trees import join
-from funnet.validation.guarded import casting, checked_dy
+from funnet.validation.guarded import cast_floats, casting, checked_dy
 from funnet.validation.inputs import is_array
 from funnet.validation.windows import sliding
 
@@ -46,8 +50,9 @@ def native(net: Layer) -> Layer:
     `train`, `predict` and the scores such as `accuracy` call `native` for you.
 
     The built-in layers get the kernels wherever they are called, also inside your own layers and combinators.
-    The kernels work only on float32 and on one device. Anything else is left to XLA, JAX's compiler. If the
-    kernels are not installed, or the environment variable `FUNNET_NATIVE` is 0, the result is `net` itself.
+    The kernels work on float32 and bfloat16, on one device. Anything else is left to XLA, JAX's compiler. If
+    the kernels are not installed, or the environment variable `FUNNET_NATIVE` is 0, the result is `net`
+    itself.
 
     Examples:
         >>> import funnet as fn
@@ -80,6 +85,10 @@ def _wrapped_again(wrapping: Wrapping, layer: Layer) -> Layer:
 
 
 _LARGEST_POOL = 11
+_AFTER_A_NORM: dict[object, Activation] = {
+    activations.relu: Activation.RELU,
+    activations.silu: Activation.SILU,
+}
 
 
 @record
@@ -98,16 +107,24 @@ class _Absorbed:
 
 def on_kernels(layer: Layer) -> Layer:
     """`layer`, whose operations run on the kernels whenever its weights and its `x` or `dy` suit them."""
+    plain = layer.plain if layer.parts else layer.plain or layer
+    return wrap(layer, _forward_on_kernels, _backward_on_kernels, plain=plain)
 
-    def around_forward(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        return with_kernels(lambda: forward(weights, x, mode), weights, x)
 
-    def around_backward(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        return with_kernels(lambda: backward(weights, cache, dy), weights, dy)
+def _forward_on_kernels(forward: Forward, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
+    return with_kernels(lambda: forward(weights, x, mode), weights, x)
 
-    return wrap(
-        layer, around_forward, around_backward, plain=layer.plain if layer.parts else layer.plain or layer
-    )
+
+def _backward_on_kernels(
+    backward: Backward, weights: Weights, cache: Cache, dy: Tree
+) -> tuple[Tree, Weights]:
+    return with_kernels(lambda: backward(weights, cache, dy), weights, dy)
+
+
+def is_native(net: Layer) -> bool:
+    """Whether `native` made all of `net`, so that the code around its layers may use the kernels too."""
+    is_wrapped = getattr(net.forward, "func", None) is _forward_on_kernels
+    return is_wrapped or (bool(net.parts) and all(map(is_native, net.parts.values())))
 
 
 def fused(layer: Layer) -> Layer:
@@ -187,9 +204,13 @@ class _Fusion(NamedTuple):
 def _fusion_of(layers: Sequence[Layer]) -> _Fusion | None:
     """The longest run at the start of `layers` that has a kernel. Only the first of a run has weights."""
     first, kinds = layers[0], [layer.made_by for layer in layers]
-    if kinds[:2] == [batch_norm, activations.relu]:
-        momentum, epsilon = (float(first.settings[name]) for name in ("momentum", "epsilon"))
-        return _Fusion(on_kernels(casting(bare_batch_norm(momentum, epsilon, [], relu=True), "wide")), 2)
+    if kinds[0] in (batch_norm, group_norm) and kinds[1:] and (activation := _AFTER_A_NORM.get(kinds[1])):
+        epsilon = float(first.settings["epsilon"])
+        if kinds[0] is batch_norm:
+            norm = bare_batch_norm(float(first.settings["momentum"]), epsilon, [], activation)
+        else:
+            norm = bare_group_norm(int(first.settings["groups"]), epsilon, [], activation)
+        return _as_a_fusion(casting(norm, "wide"), first, 2)
     if kinds[0] not in (conv1d, conv2d) or first.settings["groups"] != 1:
         return None
     # ReLU keeps the order of values, so it gives the same before a max pool as after it.
@@ -204,8 +225,12 @@ def _fusion_of(layers: Sequence[Layer]) -> _Fusion | None:
         count += 1
     if count == 1:
         return None
-    layer = on_kernels(casting(_fused_convolution(first, pool, relu), "input"))
-    return _Fusion((is_showing(first) and showing(layer)) or layer, count)
+    return _as_a_fusion(casting(_fused_convolution(first, pool, relu), "fastest"), first, count)
+
+
+def _as_a_fusion(formula: Layer, first: Layer, length: int) -> _Fusion:
+    layer = on_kernels(formula)
+    return _Fusion((is_showing(first) and showing(layer)) or layer, length)
 
 
 def _tile(pool: Layer) -> Sizes | None:
@@ -250,8 +275,7 @@ class _Input:
 
 @record
 class _WithoutInput(Wrapped):
-    norm: BatchCache
-    relu: Static[bool]
+    norm: NormCache
     mark: _Input
 
 
@@ -259,14 +283,11 @@ def _without_input(cache: Cache, x: jax.Array, of_a_norm: Cache) -> Cache:
     """`cache`, with a mark wherever it holds the very array `x`, which a norm's cache can make again."""
     if not any(leaf is x for leaf in jax.tree.leaves(cache)):
         return cache
-    mark, relu = (
-        _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark)))),
-        isinstance(of_a_norm, _Fused),
-    )
+    mark = _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark))))
     while isinstance(of_a_norm, Wrapped):
         of_a_norm = of_a_norm.inner
     marked_cache = jax.tree.map(lambda leaf: mark if leaf is x else leaf, cache)
-    return _WithoutInput(marked_cache, of_a_norm.rest, Static(relu), mark)
+    return _WithoutInput(marked_cache, of_a_norm.rest, mark)
 
 
 def _with_input(cache: Cache, dy: Tree) -> Cache:
@@ -277,8 +298,9 @@ def _with_input(cache: Cache, dy: Tree) -> Cache:
     if not isinstance(cache, _WithoutInput):
         return cache
     with using_kernels():
-        channels = cache.norm.channels._replace(scale=barrier(cache.norm.channels.scale, dy))
-        x = normalize(cache.norm.x, channels, relu=cache.relu.value)
+        given, dy = cast_floats((cache.norm.given, dy), jnp.float32)
+        norm = cache.norm._replace(given=given._replace(scale=barrier(given.scale, dy)))
+        x = cast(norm.output(), cache.norm.given.x.dtype)
     return jax.tree.map(
         lambda leaf: x if _is_mark(leaf) and leaf == cache.mark else leaf, cache.inner, is_leaf=_is_mark
     )

@@ -13,6 +13,7 @@ from funnet.core.channels import PenaltyNote, map_notes, notes_in, numbered
 from funnet.core.layer import walk
 from funnet.core.part import locating, weights_of
 from funnet.core.state import Static
+from funnet.transforms.head import losses_in_blocks
 from funnet.transforms.loss import penalty
 from funnet.utils.gradients import abstract, require_dx
 from funnet.utils.jaxprs import shapes_in
@@ -42,6 +43,8 @@ def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree,
         weights_of(loss, output, target), loss_cache, jnp.full_like(losses, share)
     )
     require_dx(doutput, output, "", loss.name)
+    if (in_blocks := losses_in_blocks(loss, output, target, doutput)) is not None:
+        losses = in_blocks
 
     def counted(note: PenaltyNote) -> PenaltyNote:
         return replace(note, dvalues=jnp.where(note.real, share, 0).astype(note.values.dtype))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.utils.errors import LayerError, describe
+from funnet.utils.origins import cast
 from funnet.utils.trees import Tree, by_path, join, shapes_by_path
 
 
@@ -32,7 +33,7 @@ class ShapeTree:
     def gradient(self, arrays: Iterable[Any]) -> Tree:
         """The pytree's gradient, given one array for each of its float leaves in turn."""
         given = iter(arrays)
-        return jax.tree.map(lambda a: jnp.asarray(next(given), a.dtype) if is_float(a) else None, self.tree)
+        return jax.tree.map(lambda a: cast(next(given), a.dtype) if is_float(a) else None, self.tree)
 
 
 def abstract(tree: Tree) -> Tree:

@@ -18,6 +18,7 @@ from funnet.utils.arguments import whole_number
 from funnet.utils.errors import LayerError, Verbatim, describe, shapes
 from funnet.utils.foreign import as_arrays
 from funnet.utils.jit import known
+from funnet.utils.origins import Masked, noted, origin_of
 from funnet.utils.trees import Tree, serializable
 
 Mask: TypeAlias = jax.Array | None
@@ -27,7 +28,12 @@ def masked(values: Any, mask: Mask, fill: Any = 0) -> Any:
     """`values`, with `fill` wherever `mask`, which covers their first axes, is false."""
     if mask is None or values is None:
         return values
-    return jnp.where(expand(mask, values.ndim), values, jnp.asarray(fill, jnp.result_type(values)))
+    result = jnp.where(expand(mask, values.ndim), values, jnp.asarray(fill, jnp.result_type(values)))
+    return (
+        noted(result, Masked(values, mask))
+        if origin_of(values) and type(fill) is int and not fill
+        else result
+    )
 
 
 def where_real(mask: Mask, real: Tree, other: Tree) -> Tree:

@@ -35,18 +35,21 @@ from funnet.core.layer import Independent, require_layer
 from funnet.core.mode import require_key
 from funnet.core.part import Ends
 from funnet.core.state import is_state
+from funnet.ops.native import products_in, runs_on_kernels
 from funnet.utils.foreign import as_arrays, with_known_dtypes
 from funnet.utils.gradients import ShapeTree, abstract, as_gradient, has_floats, is_float, wide, zero_gradient
+from funnet.utils.origins import cast, unrounded
 from funnet.utils.padded import has_padded, is_padded, without_masks
 from funnet.utils.trees import differences, shapes_by_path
 from funnet.validation.inputs import NO_PADDED, Takes, floats, is_array
 from funnet.validation.padding import Rule
 
-Precision: TypeAlias = Literal["input", "wide", "given"]
+Precision: TypeAlias = Literal["input", "fastest", "wide", "given"]
 """
 - `"input"`: the formula gets every float in the dtype of the first input.
-- `"wide"`: it gets them in float32 or wider, and its output is rounded to the input's dtype at the end.
-- `"given"`: nothing is cast on the way in.
+- `"fastest"`: the same, except that on the native kernels, which take only float32, bfloat16 is as for
+`"wide"`. - `"wide"`: it gets them in float32 or wider, and its output is rounded to the input's dtype at the
+end. - `"given"`: nothing is cast on the way in.
 """
 
 
@@ -58,26 +61,26 @@ def casting(bare: Layer, precision: Precision) -> Layer:
     """
 
     def dtype_for(arrays: Tree) -> Any:
-        first = next(filter(is_float, jax.tree.leaves(arrays)), None)
-        if first is None or precision == "given":
+        if (given := _first_dtype(arrays)) is None or precision == "given":
             return None
-        return first.dtype if precision == "input" else wide(first.dtype)
+        is_widened = precision == "fastest" and given == jnp.bfloat16 and runs_on_kernels()
+        return wide(given) if precision == "wide" or is_widened else given
 
     def around_forward(
         forward: Any, weights: Weights, x: Tree, mode: Mode, **masks: Any
     ) -> tuple[Tree, Cache]:
         weights, cast_x = cast_floats((weights, x), dtype_for(x))
-        with jax.numpy_rank_promotion("allow"):
+        with jax.numpy_rank_promotion("allow"), products_in(_first_dtype(x)):
             y, cache = forward(weights, cast_x, mode, **masks)
         if dtype_for(x) is None:
             return y, cache
-        rounded = cast_floats(y, next(filter(is_float, jax.tree.leaves(x))).dtype)
+        rounded = cast_floats(y, _first_dtype(x))
         narrow = {id(cast_x): x, id(y): rounded}  # A cache that keeps either of them keeps the small one.
         return rounded, jax.tree.map(lambda leaf: narrow.get(id(leaf), leaf), cache)
 
     def going_back(backward: Backward, weights: Weights, cache: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        with jax.numpy_rank_promotion("allow"):
-            if precision == "wide":
+        with jax.numpy_rank_promotion("allow"), products_in(_first_dtype(dy)):
+            if precision == "wide" or (precision == "fastest" and dtype_for(dy) != _first_dtype(dy)):
                 cache, dy = cast_floats((cache, dy), dtype_for(dy))
             return checked_result("backward", backward(cast_floats(weights, dtype_for(dy)), cache, dy))
 
@@ -97,19 +100,27 @@ def casting(bare: Layer, precision: Precision) -> Layer:
     )
 
 
+def _first_dtype(arrays: Tree) -> Any:
+    return next((jnp.result_type(leaf) for leaf in jax.tree.leaves(arrays) if is_float(leaf)), None)
+
+
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
     """`tree` with its floats as JAX arrays of `dtype`, or of their own if that is `None`. State stays."""
 
-    def cast(leaf: Any) -> Any:
-        return leaf if is_state(leaf) else jnp.asarray(leaf, dtype if is_float(leaf) else None)
+    def cast_one(leaf: Any) -> Any:
+        if is_state(leaf):
+            return leaf
+        if getattr(leaf, "dtype", None) == jnp.bfloat16 and dtype == jnp.float32 and runs_on_kernels():
+            return unrounded(leaf)
+        return cast(leaf, dtype if is_float(leaf) else None)
 
-    return jax.tree.map(cast, tree, is_leaf=is_state)
+    return jax.tree.map(cast_one, tree, is_leaf=is_state)
 
 
 def _like(weights: Weights, grads: Weights) -> Weights:
     if isinstance(grads, dict):
         return {name: _like(weights[name], grad) for name, grad in grads.items() if name in weights} or ()
-    return jax.tree.map(lambda weight, grad: grad.astype(jnp.result_type(weight)), weights, grads)
+    return jax.tree.map(lambda weight, grad: cast(grad, jnp.result_type(weight)), weights, grads)
 
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -140,7 +151,8 @@ def guarded(
         padding: How the formula takes `Padded`, such as `fn.validation.with_mask`. With none, `Padded` is
             refused, unless the layer has `independent="steps"` or `takes_padded=True`.
         precision: The dtype that the formula computes in: that of the `"input"`, a `"wide"` one of float32 or
-            more, or whatever is `"given"`. The parts of a combinator do their own casts.
+            more, the `"fastest"` of those two, or whatever is `"given"`. The parts of a combinator do their
+            own casts.
         needs: A function of `(weights, mode)` that refuses anything else about those.
         independent: The value of that field, if `bare` does not state it.
     """

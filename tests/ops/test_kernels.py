@@ -1,6 +1,8 @@
 """Each C++ kernel against its definition, on random odd shapes. `FUNNET_SEEDS=500` tries that many."""
 
+import contextlib
 import ctypes
+import importlib
 import os
 import platform
 import re
@@ -13,6 +15,8 @@ import jax
 import numpy as np
 import pytest
 
+import runner
+from funnet.ops import dense
 from funnet.ops import native as library
 from funnet.ops.convolution import Convolution
 from funnet.ops.native import using_kernels
@@ -27,9 +31,12 @@ SOURCES = ROOT / "csrc"
 
 @pytest.fixture(autouse=True)
 def other_build(monkeypatch):
-    """`make test-sanitized` names the folder of a build of its own."""
+    """`make test-sanitized` names the folder of a build of its own, and two other targets name a runner."""
     if folder := os.environ.get("FUNNET_TEST_BUILD"):
         monkeypatch.setattr(library, "_library", lambda name: ctypes.CDLL(f"{folder}/kernels_{name}.so"))
+    command = os.environ.get("FUNNET_TEST_RUNNER", "").split()
+    with runner.running_on(command, threads=7) if command else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture
@@ -132,7 +139,7 @@ def test_the_form_that_jax_differentiates_gives_the_same(name):
 def test_every_kernel_has_a_case():
     code = "".join(path.read_text("utf-8") for path in SOURCES.glob("*.cc"))
     tested = {kernel.__name__ for name in CASES for kernel, *_ in calls(name, 0)}
-    assert tested | {"barrier"} == set(re.findall(r"FUNNET_KERNEL\((\w+)\)", code))
+    assert tested | {"barrier", "unset"} == set(re.findall(r"FUNNET_KERNEL\((\w+)\)", code))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -154,7 +161,9 @@ def test_a_kernel_refuses_any_array_of_the_wrong_shape_or_dtype(name, kernels, m
     assert made
     for target, inputs, likes, settings in made:
         for at, like in enumerate(likes):
-            is_free = settings["kernel"] == "gather_rows" and at > 0  # Only their rank is fixed.
+            is_free = settings["kernel"] in ("gather_rows", "copy_of") or (
+                settings["kernel"].startswith("formula") and like.ndim == 1
+            )
             longer = (
                 (*like.shape[:-1], like.shape[-1] + 1) if like.shape and not is_free else (*like.shape, 1)
             )
@@ -185,6 +194,31 @@ def test_taps_that_are_zero_add_no_noise(kernels):
         np.testing.assert_array_equal(op.input_gradient({"kernel": kernel}, x), x)
 
 
+@pytest.mark.parametrize("sizes", [(128, 130, 144), (259, 1024, 128), (131, 129, 300)])
+def test_products_in_bfloat16_round_at_most_their_factors(sizes, kernels):
+    """A processor with no faster instruction multiplies in float32, and so may any for an odd size."""
+    (n, i, o), rng = sizes, np.random.default_rng(0)
+    x, kernel, dy = (rng.standard_normal(shape, np.float32) for shape in ((n, i), (i, o), (n, o)))
+    x[3, 5] = np.uint32(0x7FFFFFFF).view(np.float32)  # Rounding this NaN up would carry into its sign.
+    with using_kernels(), library.products_in(jax.numpy.bfloat16):
+        dkernel, dbias = dense.weight_gradients(x, dy)
+        found = dense.affine(x, kernel, np.zeros(o, np.float32)), dense.times_transposed(dy, kernel), dkernel
+    assert_agrees(dbias, dy.sum(axis=0, dtype=float), "the bias")
+    for result, pair in zip(found, [(x, kernel), (dy, kernel.T), (x.T, dy)], strict=True):
+        with np.errstate(invalid="ignore"):
+            both = [
+                np.matmul(*(a.astype(dtype).astype(float) for a in pair)) for dtype in ("bfloat16", "float32")
+            ]
+        assert_agrees(result, min(both, key=lambda expected: np.nanmax(abs(expected - result))), str(sizes))
+
+
+def test_sizes_whose_product_would_overflow_are_refused(kernels):
+    far, x = 2**30, np.ones((1, 1, 1, 8), np.float32)
+    op = Convolution(Window((1, 1), (1, 1), (far, far), (1, 1), ((far, far), (far, far))))
+    with using_kernels(), pytest.raises(Exception, match="its sizes are too large"):
+        op.output({"kernel": np.ones((1, 1, 8, 8), np.float32)}, x)[0].block_until_ready()
+
+
 def test_a_row_out_of_range_is_refused(kernels):
     [(kernel, (_, head, body), settings, _)] = calls("gather", 0)
     for number in -1, (head.size + body.size) // settings["width"]:
@@ -210,7 +244,22 @@ print(digest.hexdigest(), len(os.listdir("/proc/self/task")))
     options = dict(cwd=Path(__file__).parent, text=True, stdout=subprocess.PIPE, check=True)
     runs = (
         subprocess.run([sys.executable, "-c", script], env=os.environ | {"NPROC": count}, **options)
-        for count in ("1", "7")
+        for count in ("1", "32")
     )
-    (one, few), (seven, many) = (run.stdout.split() for run in runs)
-    assert one == seven and int(few) < int(many)
+    (one, few), (other, many) = (run.stdout.split() for run in runs)
+    assert one == other and int(few) < int(many)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_each_heavy_kernel_of_the_large_workloads_has_tasks_for_32_threads(kernels, tmp_path, monkeypatch):
+    """A call is heavy if its arrays have 4 MB. `bench/threads.py` shows how even the tasks are."""
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    command, threads = runner.build(tmp_path / "runner"), importlib.import_module("threads")
+    works = [work for work in threads.WORKLOADS if work.is_large]
+    calls = [
+        call for work in works for call in threads.calls_of(work) if call.kernel not in ("barrier", "unset")
+    ]
+    heavy = [call for call in calls if sum(like.size for like in [*call.inputs, *call.outputs]) > 2**20]
+    tasks = {str(call): max(map(len, call.run(command, [], 32, runner.COUNTED)[1])) for call in heavy}
+    assert len(tasks) > 100 and {name: count for name, count in tasks.items() if count < 32} == {}
