@@ -17,8 +17,9 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 import funnet as fn
 import runner
-from contenders import KEY, LOSS
 from workloads import WORKLOADS, network
+
+KEY, LOSS = jax.random.key(0), fn.softmax_cross_entropy()
 
 
 def calls_of(work):

@@ -83,6 +83,7 @@ bool add_kernel(const char* name, void (*kernel)(Call&)) { return kernels().empl
 void Call::run(std::string_view name) {
   auto found = kernels().find(name);
   require(found != kernels().end(), "there is no such kernel; install funnet again to rebuild them");
+  inputs_ = outputs_ = 0;
   found->second(*this);
 }
 

@@ -23,7 +23,7 @@ struct Lines {
     require(sets * rows == all_rows, "the sets of statistics must divide the rows");
     rows_a_line = channels >= 256 ? 1 : std::clamp<Index>(rows, 1, 64 / std::gcd(channels, Index(64)));
     length = rows_a_line * channels;
-    chunks = std::clamp<Index>(std::min(rows * channels / 16384, rows / rows_a_line / 16), 1, 256);
+    chunks = std::clamp<Index>(std::min(rows * channels / 12288, rows / rows_a_line / 16), 1, 256);
   }
 
   // Chunks are numbered through all the sets.

@@ -38,7 +38,8 @@ struct Convolution {
   Index run_length = 0;
 
   explicit Convolution(Call& call);
-  // The blocks are made smaller if there would be fewer than `least`. A sum over blocks must leave that at 1.
+  // The blocks are made smaller if there would be fewer than `least`. For a sum over blocks, that is a
+  // constant.
   void plan(Index least = 1);
 
   // The kernel's size along its axis of channels, and the number of its rows as a matrix.

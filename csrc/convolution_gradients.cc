@@ -136,7 +136,7 @@ FUNNET_KERNEL(convolution_weight_gradients) {
   Upstream upstream = upstream_of(call, c);
   float* dkernel = call.output(c.window.down.size, c.window.across.size, c.channels_seen(), c.features);
   float* dbias = call.output(c.features);
-  c.plan();
+  c.plan(c.is_depthwise ? 32 : 1);
 
   bool is_sparse = suits_winners(c) && all_finite(call, x, c.batch * c.height * c.width * c.channels);
   if (!is_sparse && suits_winograd(c) && weight_gradients_by_winograd(call, c, x, upstream, dkernel, dbias))

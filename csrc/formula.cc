@@ -52,7 +52,7 @@ FUNNET_INLINE inline void with_operation(Index operation, F f) {
   }
 }
 
-// The least and the greatest of some numbers. Both are NaN unless all the numbers are finite.
+// The least and the greatest of some numbers. Both are NaN unless there are some, and all are finite.
 struct Bounds {
   Vector lows = splat(INFINITY), highs = splat(-INFINITY), spoilers{};
 
@@ -63,7 +63,7 @@ struct Bounds {
   }
 
   void write(float* pair) const {
-    pair[0] = pair[1] = sum_of_lanes(spoilers) + lows[0];
+    pair[0] = pair[1] = sum_of_lanes(spoilers) + highs[0] * 0 + lows[0];
     for (Index at = 0; at < kLanes; ++at)
       pair[0] = std::min(pair[0], lows[at]), pair[1] = std::max(pair[1], highs[at]);
   }

@@ -295,7 +295,8 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
   constexpr Index kMost = 66;
   const Index step = round_up(c.features, kLanes), size = c.patch_size() * c.features,
               part_size = size + step;
-  const Index parts = std::clamp<Index>(std::min(c.blocks / 4, (1 << 19) / size), 1, 16);
+  Index parts = 16;  // A power of two divides evenly among most pools.
+  while (parts > 1 && (parts > c.blocks / 4 || parts * size > 1 << 19)) parts /= 2;
   const Index across = divide_up(c.features, kSlice);
   const Index down = std::clamp(divide_up(call.threads(), parts * across), divide_up(c.channels, 2 * kSlice),
                                 divide_up(c.channels, 16));

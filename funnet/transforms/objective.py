@@ -13,6 +13,7 @@ from funnet.core.channels import PenaltyNote, map_notes, notes_in, numbered
 from funnet.core.layer import walk
 from funnet.core.part import locating, weights_of
 from funnet.core.state import Static
+from funnet.ops.native import using_xla
 from funnet.transforms.head import losses_in_blocks
 from funnet.transforms.loss import penalty
 from funnet.utils.gradients import abstract, require_dx
@@ -129,7 +130,8 @@ def _broadcasts(loss: Layer, pair: tuple[Tree, Tree]) -> Static[bool]:
         ]
         x = jax.tree.unflatten(structure, like)
         try:
-            program = jax.make_jaxpr(lambda x: loss(weights_of(loss, *x), x, INFERENCE))(x)
+            with using_xla():
+                program = jax.make_jaxpr(lambda x: loss(weights_of(loss, *x), x, INFERENCE))(x)
         except Exception:  # A user's loss may raise anything.
             return True
         return any(shape.count(size) > 1 for shape in shapes_in(program.jaxpr))

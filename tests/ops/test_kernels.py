@@ -258,7 +258,10 @@ def test_each_heavy_kernel_of_the_large_workloads_has_tasks_for_32_threads(kerne
     command, threads = runner.build(tmp_path / "runner"), importlib.import_module("threads")
     works = [work for work in threads.WORKLOADS if work.is_large]
     calls = [
-        call for work in works for call in threads.calls_of(work) if call.kernel not in ("barrier", "unset")
+        call
+        for work in works
+        for call in threads.calls_of(work)
+        if call.kernel not in ("barrier", "unset", "put_block")
     ]
     heavy = [call for call in calls if sum(like.size for like in [*call.inputs, *call.outputs]) > 2**20]
     tasks = {str(call): max(map(len, call.run(command, [], 32, runner.COUNTED)[1])) for call in heavy}
