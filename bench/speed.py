@@ -73,6 +73,7 @@ def race(work, field, rounds, whole, peak):
     steps = EPOCH // work.batch if whole and work.is_the_paper_s else work.steps
     for at, (contender, row) in enumerate(zip(field, rows, strict=True)):
         is_hopeless = row["trial"] > 0.1 and is_behind(row, lambda row: row["trial"], 3)
+        is_hopeless |= row["trial"] > max(2, 5 * rows[0]["trial"])
         if not is_hopeless and steps != FEW:
             runs[at], row["steps"] = contender.prepare(*work.data(steps)), steps
             runs[at]()

@@ -40,7 +40,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   Result result{p.result + rows.start * p.columns + columns.start, result_rows.data(), p.is_added_to};
   result.bias = p.bias ? p.bias + columns.start : nullptr;
   float* sums = p.right_sums && rows.start == 0 ? p.right_sums + columns.start : nullptr;
-  if (sums && !p.is_added_to) std::fill_n(sums, width, 0.f);
+  if (sums) std::fill_n(sums, width, 0.f);
 
   // With few rows, packing the right factor would cost more than it saves.
   bool is_packed = rows.size() > 8 || p.right.column_step != 1 || width % kLanes;
@@ -202,17 +202,9 @@ Matrix pair_terms(Call& call, Index count, Index others, Matrix matrix, float* r
 // If the call allows it and that is faster, multiplies the factors as bfloat16, and sums in float32.
 bool multiply_in_bfloat16(Call& call, Product p) {
   bool is_large = std::min({p.rows, p.depth, p.columns}) >= 128;
-  if (!is_large || p.depth % 2 || !call.setting("bfloat16") || !gains_by_pairs()) return false;
-  if (float* sums = std::exchange(p.right_sums, nullptr)) {
-    call.share(divide_up(p.columns, kPanel), p.depth * kPanel * kCostOfMemory, [&](Range panels) {
-      Index start = panels.start * kPanel, count = std::min(panels.stop * kPanel, p.columns) - start;
-      if (!p.is_added_to) std::fill_n(sums + start, count, 0.f);
-      for (Index k = 0; k < p.depth; ++k) {
-        const float* row = p.right.from(k, start).data;
-        for_vectors(count, [&](Index j, Index n) { add_to(sums + start + j, load(row + j, n), n); });
-      }
-    });
-  }
+  if (!is_large || p.depth % 2 || !takes_pairs(call)) return false;
+  if (p.right_sums) add_parts(call, p.depth, p.columns, p.right.data, p.right.row_step, p.right_sums);
+  p.right_sums = nullptr;
   p.depth /= 2;
   Scratch left((p.depth + 48) * (p.rows + 48)), right((p.depth + 48) * (p.columns + 48));
   p.left = pair_terms(call, p.depth, p.rows, p.left.transposed(), left).transposed();
@@ -249,107 +241,55 @@ void multiply_by_dot_products(Call& call, const Product& p) {
   });
 }
 
-void multiply_forward(Call& call, const Product& p) {
-  bool are_few = p.rows <= 32 && p.depth >= 256 && p.columns >= 128 && p.columns % kLanes == 0;
-  (are_few ? multiply_few_rows : multiply_rows)(call, p);
+// Either product with the kernel. If that comes `in_parts`, it is one block of a stack, and the narrow
+// product `left @ right` of an adapter is added to the result.
+void multiply_by_kernel(Call& call, bool is_back, bool in_parts) {
+  Index rows = kAny, depth = kAny, columns = kAny, blocks = kAny, rank = kAny;
+  Index &inputs = is_back ? columns : depth, &outputs = is_back ? depth : columns;
+  const float* given = call.input(rows, depth);
+  const float* kernels = in_parts ? call.input(blocks, inputs, outputs) : call.input(inputs, outputs);
+  const Index block = in_parts ? *call.input<std::int32_t>() : 0;
+  require(!in_parts || (block >= 0 && block < blocks), "the block is out of range");
+  const Matrix kernel{kernels + block * inputs * outputs, outputs, 1};
+  const float* bias = is_back ? nullptr : call.input(columns);
+  const float* left = in_parts ? call.input(rows, rank) : nullptr;
+  const float* right = in_parts ? call.input(rank, columns) : nullptr;
+  float* result = call.output(rows, columns);
+
+  bool are_few =
+      depth >= 256 && (is_back ? rows <= 4 : rows <= 32 && columns >= 128 && columns % kLanes == 0);
+  auto way = !are_few ? multiply_rows : is_back ? multiply_by_dot_products : multiply_few_rows;
+  way(call, {rows, depth, columns, {given, depth, 1}, is_back ? kernel.transposed() : kernel, result, bias});
+  if (rank <= 0) return;
+  multiply_in_blocks(
+      call, {rows, rank, columns, {left, rank, 1}, {right, columns, 1}, result, nullptr, nullptr, true});
 }
 
-void multiply_back(Call& call, const Product& p) {
-  (p.rows <= 4 && p.depth >= 256 ? multiply_by_dot_products : multiply_rows)(call, p);
-}
-
-// Takes the next two inputs, a stack of kernels and the number of one, and returns that one.
-const float* block_of_stack(Call& call, Index& inputs, Index& outputs) {
-  Index blocks = kAny;
-  const float* kernels = call.input(blocks, inputs, outputs);
-  const Index block = *call.input<std::int32_t>();
-  require(block >= 0 && block < blocks, "the block is out of range");
-  return kernels + block * inputs * outputs;
-}
-
-// The next two inputs, whose narrow product is to be added to a result of this shape.
-struct LowRank {
-  Index rows, columns, rank = kAny;
-  const float *left, *right;
-
-  LowRank(Call& call, Index rows, Index columns)
-      : rows(rows), columns(columns), left(call.input(rows, rank)), right(call.input(rank, columns)) {}
-
-  void add_to(Call& call, float* result) const {
-    if (rank == 0) return;
-    multiply_in_blocks(
-        call, {rows, rank, columns, {left, rank, 1}, {right, columns, 1}, result, nullptr, nullptr, true});
-  }
-};
-
-}  // namespace
-
-// y = x @ kernel + bias
-FUNNET_KERNEL(dense) {
+// dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy. If dkernel `is_added_to`, it comes
+// first.
+void multiply_by_x(Call& call, bool is_added_to) {
   Index rows = kAny, inputs = kAny, outputs = kAny;
-  const float* x = call.input(rows, inputs);
-  const float* kernel = call.input(inputs, outputs);
-  const float* bias = call.input(outputs);
-  float* y = call.output(rows, outputs);
-  multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
-}
-
-// y = x @ kernels[block] + bias + left @ right
-FUNNET_KERNEL(dense_of_parts) {
-  Index rows = kAny, inputs = kAny, outputs = kAny;
-  const float* x = call.input(rows, inputs);
-  const float* kernel = block_of_stack(call, inputs, outputs);
-  const float* bias = call.input(outputs);
-  LowRank adapter(call, rows, outputs);
-  float* y = call.output(rows, outputs);
-  multiply_forward(call, {rows, inputs, outputs, {x, inputs, 1}, {kernel, outputs, 1}, y, bias});
-  adapter.add_to(call, y);
-}
-
-// dx = dy @ transpose(kernel)
-FUNNET_KERNEL(dense_input_gradient) {
-  Index rows = kAny, inputs = kAny, outputs = kAny;
-  const float* dy = call.input(rows, outputs);
-  const float* kernel = call.input(inputs, outputs);
-  float* dx = call.output(rows, inputs);
-  multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
-}
-
-// dx = dy @ transpose(kernels[block]) + left @ right
-FUNNET_KERNEL(dense_input_gradient_of_parts) {
-  Index rows = kAny, inputs = kAny, outputs = kAny;
-  const float* dy = call.input(rows, outputs);
-  const float* kernel = block_of_stack(call, inputs, outputs);
-  LowRank adapter(call, rows, inputs);
-  float* dx = call.output(rows, inputs);
-  multiply_back(call, {rows, outputs, inputs, {dy, outputs, 1}, {kernel, 1, outputs}, dx});
-  adapter.add_to(call, dx);
-}
-
-// dkernel = transpose(x) @ dy, and dbias is the sum of the rows of dy.
-FUNNET_KERNEL(dense_weight_gradients) {
-  Index rows = kAny, inputs = kAny, outputs = kAny;
+  if (is_added_to) call.input(inputs, outputs);
   const float* x = call.input(rows, inputs);
   const float* dy = call.input(rows, outputs);
-  float* dkernel = call.output(inputs, outputs);
+  float* dkernel = is_added_to ? call.output_in_place<float>() : call.output(inputs, outputs);
   float* dbias = call.output(outputs);
-  Product product{inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias};
+  Product product{inputs,  rows,    outputs, {x, 1, inputs}, {dy, outputs, 1},
+                  dkernel, nullptr, dbias,   is_added_to};
   if (multiply_in_bfloat16(call, product)) return;
-  bool are_many = rows >= 1024 && inputs > 0 && inputs * outputs <= kCachedFloats / 2;
+  bool are_many = !is_added_to && rows >= 1024 && inputs > 0 && inputs * outputs <= kCachedFloats / 2;
   (are_many ? multiply_many_terms : multiply_in_blocks)(call, product);
 }
 
-// The same, added in place to the gradients so far.
-FUNNET_KERNEL(dense_add_weight_gradients) {
-  Index rows = kAny, inputs = kAny, outputs = kAny;
-  call.input(inputs, outputs);
-  call.input(outputs);
-  const float* x = call.input(rows, inputs);
-  const float* dy = call.input(rows, outputs);
-  float *dkernel = call.output_in_place<float>(), *dbias = call.output_in_place<float>();
-  Product product{inputs, rows, outputs, {x, 1, inputs}, {dy, outputs, 1}, dkernel, nullptr, dbias, true};
-  if (!multiply_in_bfloat16(call, product)) multiply_in_blocks(call, product);
-}
+}  // namespace
+
+// y = x @ kernel + bias, and dx = dy @ transpose(kernel).
+FUNNET_KERNEL(dense) { multiply_by_kernel(call, false, false); }
+FUNNET_KERNEL(dense_of_parts) { multiply_by_kernel(call, false, true); }
+FUNNET_KERNEL(dense_input_gradient) { multiply_by_kernel(call, true, false); }
+FUNNET_KERNEL(dense_input_gradient_of_parts) { multiply_by_kernel(call, true, true); }
+FUNNET_KERNEL(dense_weight_gradients) { multiply_by_x(call, false); }
+FUNNET_KERNEL(dense_add_weight_gradients) { multiply_by_x(call, true); }
 
 // transpose(x) @ dy for each example, whose rows are its positions.
 FUNNET_KERNEL(dense_example_gradients) {

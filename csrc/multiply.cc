@@ -205,11 +205,11 @@ void add_rows(Index rows, Index columns, Right right, float* sums) {
 
 void add_parts(Call& call, Index parts, Index size, const float* first, Index step, float* sum) {
   call.share(divide_up(size, kLanes), parts * kLanes * kCostOfMemory / 2, [&](Range own) {
-    for (Index at = own.start * kLanes; at < own.stop * kLanes; at += kLanes) {
-      Index lanes = std::min(kLanes, size - at);
-      Vector total{};
-      for (Index part = 0; part < parts; ++part) total += load(first + part * step + at, lanes);
-      store(sum + at, total, lanes);
+    Index start = own.start * kLanes, count = std::min(own.stop * kLanes, size) - start;
+    if (sum != first) std::copy_n(first + start, count, sum + start);
+    for (Index part = 1; part < parts; ++part) {
+      const float* from = first + part * step + start;
+      for_vectors(count, [&, to = sum + start](Index j, Index n) { add_to(to + j, load(from + j, n), n); });
     }
   });
 }

@@ -8,7 +8,6 @@
 
 #include "call.h"
 #include "simd.h"
-#include "upcoming.h"
 
 namespace funnet {
 
@@ -49,6 +48,29 @@ struct Result {
   bool is_added_to = false;
   const float* bias = nullptr;
 };
+
+// Some floats in a row.
+struct Span {
+  const float* data = nullptr;
+  Index count = 0;
+};
+
+// Memory that a kernel will read or write next. `multiply` fetches it into the cache as it works, so the
+// time for memory is hidden behind the time for arithmetic. It never changes a result.
+struct Upcoming {
+  std::vector<Span> spans;
+
+  // Where the next `count` floats to fetch start, or null if none is left.
+  const float* take(Index count) {
+    for (Span& span : spans) {
+      if (span.count > 0) return std::exchange(span, {span.data + count, span.count - count}).data;
+    }
+    return nullptr;
+  }
+};
+
+// Whether a call allows products in bfloat16, and they are faster here.
+inline bool takes_pairs(Call& call) { return gains_by_pairs() && call.setting("bfloat16"); }
 
 void multiply(Index rows, Index depth, Index columns, Left left, Right right, Result result,
               Upcoming* upcoming = nullptr);

@@ -65,7 +65,22 @@ struct Sixteen {
   float* at(Index row, Index column) const {
     return data + row * row_step + column / kPanel * panel_step + column % kPanel;
   }
-  Right right(Index number) const { return {data + number * step, row_step, panel_step}; }
+  Right right(Index number, bool is_paired) const {
+    return {data + number * step, row_step, panel_step, is_paired};
+  }
+
+  // Pairs each element of the first `rows` and `count` columns with the one that is `shift` floats further
+  // on.
+  void pair(Index rows, Index count, Index shift) const {
+    for (Index number = 0; number < 16; ++number) {
+      for (Index i = 0; i < rows; ++i) {
+        for_vectors(count, [&](Index j, Index lanes) FUNNET_INLINE {
+          float* own = at(i, j) + number * step;
+          store(own, paired(load(own, lanes), load(own + shift, lanes)), lanes);
+        });
+      }
+    }
+  }
 };
 
 // A tile, by its first output.
@@ -132,8 +147,11 @@ constexpr Index kSlice = 64;
 class Filter {
  public:
   // A tap's matrix is `channels` rows that are `step` apart.
-  Filter(const float* kernel, Index step, Index channels, Index features)
-      : channels(channels), features(features), transformed(channels, features, true) {
+  Filter(const float* kernel, Index step, Index channels, Index features, bool may_pair)
+      : channels(channels),
+        features(features),
+        is_paired(may_pair && channels % 2 == 0),
+        transformed(channels, features, true) {
     float has_zeros[kSlice] = {};
     for (Index i = 0; i < channels; ++i) {
       for_vectors(features, [&](Index j, Index lanes) FUNNET_INLINE {
@@ -153,6 +171,7 @@ class Filter {
       });
     }
     has_a_zero = std::count(has_zeros, has_zeros + features, 1.f);
+    if (is_paired) transformed.pair(channels / 2, features, channels / 2 * kPanel);
   }
 
   // It returns whether the kernel has no zero, and the result is finite.
@@ -167,10 +186,12 @@ class Filter {
     Vector spoilers{};
     for_tiles(block, y.width, kMost, [&](const Tile* tiles, Index count) {
       transform_tiles<4>(of_x, x, tiles, count, inputs);
+      if (is_paired) inputs.pair(count, channels / 2, channels / 2);
       for (Index at = 0; at < 16; ++at) {
-        multiply(count, channels, products.row_step,
-                 {inputs.data + at * inputs.step, input_rows.data(), in_order.data()}, transformed.right(at),
-                 {products.data + at * products.step, product_rows.data()}, &upcoming);
+        multiply(count, channels >> is_paired, products.row_step,
+                 {inputs.data + at * inputs.step, input_rows.data(), in_order.data()},
+                 transformed.right(at, is_paired), {products.data + at * products.step, product_rows.data()},
+                 &upcoming);
       }
       for (Index t = 0, step = products.step; t < count; ++t) {
         auto pixels = y.square<2>(tiles[t], unwanted);
@@ -192,6 +213,7 @@ class Filter {
 
  private:
   const Index channels, features;
+  const bool is_paired;
   const Sixteen transformed;
   bool has_a_zero;
 };
@@ -233,7 +255,7 @@ bool convolve_by_winograd(Call& call, Convolution& c, const float* x, const floa
                           float* y, std::int8_t* winners) {
   c.plan(divide_up(call.threads(), divide_up(c.features, kSlice)));
   return for_slices(call, c.features, c.blocks, c.cost_of_block(), [&](Range own, Range blocks) {
-    const Filter filter(kernel + own.start, c.features, c.channels, own.size());
+    const Filter filter(kernel + own.start, c.features, c.channels, own.size(), takes_pairs(call));
     Scratch unpooled(c.is_fused ? c.pixels.size() * own.size() : 0);
     for (Index at = blocks.start; at < blocks.stop; ++at) {
       Block block = c.block(at);
@@ -261,7 +283,7 @@ bool input_gradient_by_winograd(Call& call, Convolution& c, const float* kernel,
           Matrix given{kernel + ((8 - tap) * c.channels + own.start) * c.features, 1, c.features};
           copy(c.features, own.size(), given, turned + tap * c.features * own.size(), own.size());
         }
-        const Filter filter(turned, own.size(), c.features, own.size());
+        const Filter filter(turned, own.size(), c.features, own.size(), takes_pairs(call));
         for (Index at = numbers.start; at < numbers.stop; ++at) {
           Block band = bands.band(c, at);
           Index top =
@@ -300,6 +322,7 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
   const Index across = divide_up(c.features, kSlice);
   const Index down = std::clamp(divide_up(call.threads(), parts * across), divide_up(c.channels, 2 * kSlice),
                                 divide_up(c.channels, 16));
+  const bool may_pair = takes_pairs(call);
   Scratch results(parts > 1 ? parts * part_size : 0);
   call.parallel(parts * across * down, [&](Index task) {
     const Index part = task / (across * down);
@@ -325,10 +348,14 @@ bool weight_gradients_by_winograd(Call& call, const Convolution& c, const float*
       for_tiles(block, c.columns, kMost, [&](const Tile* tiles, Index count) {
         transform_tiles<4>(of_x, seen, tiles, count, inputs);
         transform_tiles<2>(of_dy, dy, tiles, count, gradients);
+        const bool is_paired = may_pair && count % 2 == 0;
+        if (is_paired) inputs.pair(count / 2, channels.size(), count / 2 * inputs.row_step);
+        if (is_paired) gradients.pair(count / 2, features.size(), count / 2 * kPanel);
         for (Index k = 0; k < 16; ++k) {
-          multiply(channels.size(), count, sums.row_step,
-                   {inputs.data + k * inputs.step, in_order.data(), input_rows.data()}, gradients.right(k),
-                   {sums.data + k * sums.step, sum_rows.data(), is_begun}, &upcoming);
+          multiply(channels.size(), count >> is_paired, sums.row_step,
+                   {inputs.data + k * inputs.step, in_order.data(), input_rows.data()},
+                   gradients.right(k, is_paired), {sums.data + k * sums.step, sum_rows.data(), is_begun},
+                   &upcoming);
         }
         is_begun = true;
       });

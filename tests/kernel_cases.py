@@ -147,7 +147,7 @@ def dense_calls(draw, n, i, o):
     yield dense._times_transposed_parts, (dy, block, left, down), {}, dx + product(left, down)
     dkernel, dbias = product(x.T, dy), dy.sum(axis=0)
     yield dense._weight_gradients, (x, dy), {}, (dkernel, dbias)
-    yield dense.add_weight_gradients, (kernel, bias, x, dy), {}, (kernel + dkernel, bias + dbias)
+    yield dense.add_weight_gradients, (kernel, x, dy), {}, (kernel + dkernel, dbias)
     examples, positions = min(draw.batch(), 2 if i * o >= 2**20 else 9), draw.size(300)
     x, dy = draw.values(examples, positions, i), draw.values(examples, positions, o)
     yield per_example._outer_products, (x, dy), {}, product(x.mT, dy)

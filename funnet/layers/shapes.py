@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
 from funnet.core.state import Static
 from funnet.utils.arguments import whole_number
+from funnet.utils.origins import added
 from funnet.utils.padded import values_of
 from funnet.validation.guarded import guarded
 from funnet.validation.inputs import floats, tuple_of, whole_examples
@@ -64,7 +65,7 @@ def add() -> Layer:
     """Add a tuple of arrays that have the same shape. The gradient of each array is `dy`."""
 
     def forward(weights: Weights, terms: Tree, mode: Mode) -> tuple[jax.Array, Static[int]]:
-        return reduce(jnp.add, terms), Static(len(terms))
+        return reduce(added, terms), Static(len(terms))
 
     def backward(weights: Weights, count: Static[int], dy: jax.Array) -> tuple[Tree, Weights]:
         return [dy] * count.value, ()

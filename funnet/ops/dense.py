@@ -106,10 +106,11 @@ def _weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array
     return summed_outer(x, dy.astype(x.dtype)), summed_rows(dy)
 
 
-@kernel("dense_add_weight_gradients", in_place=lambda: 2)
-def add_weight_gradients(dkernel: jax.Array, dbias: jax.Array, x: jax.Array, dy: jax.Array) -> Any:
-    """The gradients so far, plus those of some more rows."""
-    return jax.tree.map(jnp.add, (dkernel, dbias), _weight_gradients(x, dy))
+@kernel("dense_add_weight_gradients", in_place=lambda: 1)
+def add_weight_gradients(so_far: jax.Array, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`weight_gradients`, with the kernel's added to what it is `so_far`."""
+    dkernel, dbias = _weight_gradients(x, dy)
+    return so_far + dkernel, dbias
 
 
 @kernel("dense_of_parts", as_rows)

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from funnet.core.state import Static
 from funnet.ops.backend import choose, copy_of
 from funnet.ops.native import using_kernels, using_xla
 from funnet.trainer.formulas import LEAST_ELEMENTS, FusedUpdate
-from funnet.trainer.optimizers import trial_update
+from funnet.trainer.optimizers import is_cheap, trial_update
 from funnet.utils.jit import compiled
 
 Arrays = tuple[Weights, Tree]
@@ -62,15 +62,26 @@ def _context(kernels: str | None) -> Any:
     return using_xla() if kernels is None else using_kernels()
 
 
+class Fitness(NamedTuple):
+    """Whether an optimiser's update can be guarded at all, and whether formulas do nearly all of it."""
+
+    is_cheap: bool
+    has_formulas: bool
+
+
 @compiled(fixed=2)
-def has_formulas(
+def fitness(
     optimizer: Any, kernels: str | None, weights: Weights, state: Tree, grads: Weights
-) -> Static[bool]:
-    """Whether formulas update nearly all of the weights. It is only traced."""
+) -> Static[Fitness]:
+    """The `Fitness` for arrays like these. It is only traced."""
+    if not is_cheap(optimizer, weights, state):
+        return Static(Fitness(False, False))
     with _context(kernels):
         fused = FusedUpdate(lambda: trial_update(optimizer, weights, state, grads), (weights, state))
     sizes = [leaf.size for leaf in jax.tree.leaves(weights)]
-    return Static(sum(size for at, size in enumerate(sizes) if at in fused.places) > 0.9 * sum(sizes))
+    return Static(
+        Fitness(True, sum(size for at, size in enumerate(sizes) if at in fused.places) > 0.9 * sum(sizes))
+    )
 
 
 def nonfinite(old: Tree, new: Tree) -> Tree:

@@ -16,8 +16,7 @@ from funnet.trainer.data import Batch, count, slices
 from funnet.trainer.devices import Devices
 from funnet.trainer.evaluate import explain_nan, require_fit
 from funnet.trainer.feed import Placed, Supply
-from funnet.trainer.in_place import has_formulas, own_copy, release_freed_memory
-from funnet.trainer.optimizers import is_cheap
+from funnet.trainer.in_place import fitness, own_copy, release_freed_memory
 from funnet.trainer.passes import Recipe, mode_of
 from funnet.trainer.signals import Signals
 from funnet.trainer.steps import Carry, Losses, is_skipped, joined, steps, steps_in_place, suits_a_loop
@@ -179,14 +178,14 @@ def _ids(carry: Carry) -> set[int]:
 
 def _suits_in_place(recipe: Recipe, carry: Carry) -> bool:
     """Whether the run is large, and its update can be tried before it is made."""
-    if recipe.statistics:
-        return False
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    if size <= _MOST_BYTES_TO_COPY / 8 or not is_cheap(recipe.optimizer, *(arrays := abstract(carry[:2]))):
+    if recipe.statistics or size <= _MOST_BYTES_TO_COPY / 8:
         return False
-    if size > _MOST_BYTES_TO_COPY or recipe.kernels is None or recipe.update_in_backward:
-        return size > _MOST_BYTES_TO_COPY
-    return has_formulas.eval_shape(recipe.optimizer, recipe.kernels, *arrays, arrays[0]).value
+    weights, state = abstract(carry[:2])
+    found = fitness.eval_shape(recipe.optimizer, recipe.kernels, weights, state, weights).value
+    return (
+        found.is_cheap if size > _MOST_BYTES_TO_COPY else found.has_formulas and not recipe.update_in_backward
+    )
 
 
 def diverged(recipe: Recipe, run: Run, batch: Batch | None, key: jax.Array, nonfinite: Weights) -> Diverged:

@@ -51,7 +51,8 @@ def losses_in_blocks(loss: Layer, output: Tree, target: Tree, doutput: Tree) -> 
         losses, cache = loss.forward((), (affine(x, head.matrix, head.bias), labels), INFERENCE)
         (dy, _), _ = loss.backward((), cache, is_real.astype(losses.dtype) / places[0])
         dx = times_transposed(dy, head.matrix)
-        return add_weight_gradients(grads[0], grads[1], x, dy), (jnp.where(is_real, losses, 0), dx)
+        dkernel, dbias = add_weight_gradients(grads[0], x, dy)
+        return (dkernel, grads[1] + dbias), (jnp.where(is_real, losses, 0), dx)
 
     mask = common_mask([mask_of(output), mask_of(target)])
     is_real = jnp.broadcast_to(True if mask is None else expand(mask, len(places)), places)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.utils.errors import LayerError, describe
-from funnet.utils.origins import cast
+from funnet.utils.origins import added, cast
 from funnet.utils.trees import Tree, by_path, join, shapes_by_path
 
 
@@ -89,7 +89,7 @@ def zero_gradient(tree: Tree) -> Tree:
 
 def add_gradients(first: Tree, second: Tree) -> Tree:
     """The gradient of a value that was used twice: the sum of the two uses' gradients."""
-    return jax.tree.map(jnp.add, first, second)
+    return jax.tree.map(added, first, second)
 
 
 def _float_shapes(x: Tree) -> dict[str, tuple[int, ...]]:

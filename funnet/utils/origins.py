@@ -113,6 +113,14 @@ def unrounded(array: jax.Array) -> jax.Array:
     return cast(array, jnp.float32)
 
 
+def added(first: jax.Array, second: jax.Array) -> jax.Array:
+    """`first + second`. The CPU widens bfloat16 to add it, so there it takes the unrounded values."""
+    is_narrow = jnp.result_type(first) == jnp.result_type(second) == jnp.bfloat16
+    if is_narrow and origin_of(first) and jax.default_backend() == "cpu":
+        return cast(unrounded(first) + unrounded(second), jnp.bfloat16)
+    return jnp.add(first, second)
+
+
 def original(array: jax.Array) -> jax.Array:
     """The array of which this one is a copy, or a copy of a copy, or else this one."""
     return original(origin.source) if isinstance(origin := origin_of(array), Copy) else array
