@@ -46,6 +46,23 @@ def test_funnet_and_vmap_clip_alike(bench):
     assert losses[False][0] != pytest.approx(losses[True][0], rel=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["images", "tokens"])
+def test_the_large_workloads_layers_and_adamw_agree_in_every_library(bench, name):
+    w, contenders = bench("workloads"), bench("contenders")
+    images = [w.conv(8, 3, 1, 1), ("pool", 3, 2, 1), *w.mobile_block(8, 8, 1), w.unet_block(8)]
+    images += [("conv_transpose2d", 10, 4, 2, 1)]
+    layers, shape, labels = {
+        "images": (images, (6, 6, 3), (6, 6)),
+        "tokens": (w.gpt(10, 8, 2, 2, 5), (5,), (5,)),
+    }[name]
+    work = w.Workload(name, layers, 4, 3, shape, rate=1e-3, is_large=True, labels=labels)
+    x, labels = work.data(3)
+    field = [c for c in contenders.contenders(work, x[:4], contenders.pytorch_forms(False)) if c.must_agree]
+    losses = [contender.prepare(x, labels)() for contender in field]
+    assert len(losses) >= 3 and losses == pytest.approx([losses[-1]] * len(losses), rel=1e-4)
+
+
 def test_the_count_of_operations(bench):
     w = bench("workloads")
     # The first product has no input gradient.

@@ -13,15 +13,22 @@ from funnet.ops import xla_attention
 from funnet.ops.native import kernel, runs_on_kernels
 from funnet.ops.products import product_of
 from funnet.ops.xla_attention import Attended, AttentionMask, DroppedScores, Heads, threshold_of
+from funnet.utils.origins import noted, origin_of
+
+
+class _Split(NamedTuple):
+    source: jax.Array
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:
     """Give each head its own block of the features."""
-    return x.reshape(*x.shape[:2], heads, x.shape[-1] // heads)
+    return noted(x.reshape(*x.shape[:2], heads, x.shape[-1] // heads), _Split(x))
 
 
 def merge_heads(x: jax.Array) -> jax.Array:
-    """Undo `split_heads`."""
+    """Undo `split_heads`. If it gives back the very array, a cache that has both keeps only one."""
+    if isinstance(origin := origin_of(x), _Split):
+        return origin.source
     return x.reshape(*x.shape[:2], x.shape[2] * x.shape[3])
 
 
@@ -52,7 +59,9 @@ def mix(
     mask = mask or AttentionMask(jnp.zeros((batch, time), "int32"), jnp.zeros(k.shape[:2], "int32"), False)
     dropped = dropped or DroppedScores(jnp.zeros((batch, heads, time, 1), "uint32"), keep=1)
     numbers = mask.limits.astype("int32"), mask.keys.astype("int32"), dropped.seeds[..., 0].view("int32")
-    given = Projected(merge_heads(q), merge_heads(k), merge_heads(v / dropped.keep), *numbers)
+    given = Projected(
+        merge_heads(q), merge_heads(k), merge_heads(v if dropped.keep == 1 else v / dropped.keep), *numbers
+    )
     mixed = _attention(given, heads=heads, threshold=threshold_of(dropped.keep))
     return split_heads(mixed.out, heads), _MixCache(given, mixed, Static(dropped.keep))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from funnet.core import Cache, Layer, LayerError, Mode, Part, Tree, Weights, describe
 from funnet.core.channels import CallNote, Message, after_messages, map_notes, notes_in, of_kind, opened
-from funnet.core.layer import unwrapping, walk
+from funnet.core.layer import require_layer, unwrapping, walk
 from funnet.core.mode import require_mode, stacked
 from funnet.core.part import PartCache, locating, output_like, weights_of
 from funnet.core.state import Kept, find_next_values
@@ -153,7 +153,7 @@ def pass_through(
 ) -> Callable[[Weights, Tree, Tree, Mode], tuple[Backprop, list[Message]]]:
     """Backpropagation itself. `rewritten` runs in place of `net`, and may send more messages than it."""
     part = Part(locating(net if rewritten is None else rewritten), conform=False)
-    loss = locating(loss, "the loss")
+    require_layer(loss, "the loss")
 
     def run(weights: Weights, x: Tree, target: Tree, mode: Mode) -> tuple[Backprop, list[Message]]:
         output, cache = part.forward(weights, x, mode)

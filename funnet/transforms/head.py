@@ -58,8 +58,8 @@ def losses_in_blocks(loss: Layer, output: Tree, target: Tree, doutput: Tree) -> 
     is_real = jnp.broadcast_to(True if mask is None else expand(mask, len(places)), places)
     given = cut(head.x, len(head.matrix)), cut(jnp.where(is_real, labels.reshape(places), 0)), cut(is_real)
     zeros: Tree = tuple(jnp.zeros(weight.shape, wide(weight.dtype)) for weight in (head.matrix, head.bias))
-    with products_in(logits.dtype):
+    with products_in(logits.dtype), jax.numpy_rank_promotion("allow"):
         grads, (losses, dx) = jax.lax.scan(block, zeros, given)
     dx = dx.reshape(blocks * size, -1)[:rows].reshape(head.x.shape)
-    noted(original(values_of(doutput)), Answered(head, mask_of(output), dx, grads))
+    noted(original(jax.tree.leaves(doutput)[0]), Answered(head, mask_of(output), dx, grads))
     return losses.ravel()[:rows].reshape(places[0], -1).sum(axis=1)

@@ -177,7 +177,8 @@ def connect(*layers: Layer, **named: Layer) -> Layer:
             if isinstance(own, _Absorbed):
                 dy, grads[at] = _checked(dy, own.y.tree, parts[at]), ()
             elif isinstance(own, _Fused):
-                dy, grads[at] = own.layer.value.backward(weights[at], own.inner, dy)
+                dx, grads[at] = own.layer.value.backward(weights[at], own.inner, dy)
+                dy = cache[at].x.gradient([dx])
             else:
                 dy, grads[at] = parts[at].backward(weights[at], replace(cache[at], inner=own), dy)
         return dy, grads

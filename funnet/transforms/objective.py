@@ -40,7 +40,7 @@ def objective(net: Layer, loss: Layer, output: Tree, cache: Cache, target: Tree,
     losses, loss_cache = example_losses(loss, output, target, _apart(mode))
     batch = losses.shape[0]
     share = 1 / batch
-    (doutput, _), _ = loss.backward(
+    (doutput, _), _ = locating(loss).backward(
         weights_of(loss, output, target), loss_cache, jnp.full_like(losses, share)
     )
     require_dx(doutput, output, "", loss.name)

@@ -1,6 +1,7 @@
 """What the compiler is given, for the CPU and for CUDA. No GPU is needed."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import funnet as fn
 import oracles
 from funnet.ops.backend import backend
+from funnet.trainer import stepper
+from funnet.trainer.chunks import Rows
+from funnet.trainer.devices import Devices
 from funnet.trainer.passes import Recipe
 from funnet.trainer.steps import Carry, steps
+from funnet.utils.jaxprs import operations_in
 from support import KEY, arguments, assert_same, by_autodiff, by_hand
 
 NET, LOSS = fn.models.build("paper-cnn"), fn.softmax_cross_entropy()
@@ -59,11 +64,100 @@ def test_no_window_reduction_has_several_operands(size):
     assert "xi8>" in text and not re.search(r':\d+ = "stablehlo.reduce_window', text)
 
 
-def test_the_gpu_s_kernel_gradient_is_not_rounded_to_bfloat16():
-    conv, x = fn.conv1d(1, 1, bias=False), jnp.ones((1, 257, 1), jnp.bfloat16)
+def on_cuda(layer, x):
+    """A pass forward and back."""
+    weights = jax.eval_shape(layer.init, KEY, x)
+    return lowered(by_hand(layer, fn.INFERENCE), "cuda", weights, x, jax.eval_shape(layer, weights, x))
+
+
+def test_cuda_s_convolutions_all_take_and_give_bfloat16():
+    text = on_cuda(fn.conv2d(8, 3, 2), jax.ShapeDtypeStruct((2, 9, 9, 4), jnp.bfloat16))
+    lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert len(lines) == 3 and all(line.count("xbf16>") == 3 for line in lines)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_cuda_s_input_gradient_convolves_with_a_reversed_kernel(groups):
+    """XLA gives it to cuDNN as an input gradient only if nothing comes between the two."""
+    text = on_cuda(fn.conv2d(8, 3, 2, groups=groups), jax.ShapeDtypeStruct((2, 9, 9, 4), jnp.float32))
+    [(name, after)] = re.findall(r"(%\w+) = stablehlo.reverse .*\n(.*)", text)
+    assert re.search(rf"stablehlo.convolution\(%\w+, {name}\)", after)
+
+
+def test_cuda_s_attention_takes_whole_scores_and_no_loop():
+    text = on_cuda(fn.attention(2, causal=True), jax.ShapeDtypeStruct((3, 1024, 8), jnp.float32))
+    assert calls("while", text) == 0 and "3x2x1024x1024xf32" in text
+
+
+def test_the_cpu_s_barriers_are_not_in_cuda_s_program():
+    net, x = fn.attention(2, rotary=10.0) >> fn.flatten() >> fn.dense(3), jnp.ones((2, 4, 8))
+    weights = jax.eval_shape(net.init, KEY, x)
+    on_the_cpu = lowered(by_hand(net, fn.INFERENCE), "cpu", weights, x, jnp.ones((2, 3)))
+    assert "optimization_barrier" in on_the_cpu and "optimization_barrier" not in on_cuda(net, x)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_cuda_s_steps_go_in_scans_of_a_fixed_length_and_take_no_branch(in_place):
+    stacked = jax.eval_shape(lambda x, labels: (x[None], labels[None]), X, LABELS)
+    traced = steps.trace(RECIPE, first_carry(), None, stacked, 0, 1, KEY, in_place=in_place)
+    operations = list(operations_in(traced.jaxpr, "cuda"))
+    assert [each.params["length"] for each in operations if each.primitive.name == "scan"] == [16]
+    assert all(each.params.get("branches_platforms") for each in operations if each.primitive.name == "cond")
+    assert "stablehlo.while" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_bytes", [0, 2**27])
+@pytest.mark.parametrize("bad_step", [None, 5, 35])
+def test_the_gpu_s_loop_takes_the_same_steps_and_stops_at_the_same_one(most_bytes, bad_step, monkeypatch):
+    monkeypatch.setenv("FUNNET_NATIVE", "0")
+    monkeypatch.setattr(stepper, "_MOST_BYTES_TO_COPY", most_bytes)
+    monkeypatch.setattr(stepper.Stepper, "_steps_a_call", lambda self, _: 1 if self._suspect_until else 99)
+    net, x = fn.dense(3), np.random.default_rng(0).standard_normal((37, 3), np.float32)
+    target = np.where(np.arange(37)[:, None] == bad_step, np.float32("nan"), -x)
+
+    def run():
+        recipe = dict(loss=fn.sum_of_squares(), optimizer=optax.adam(0.01), batch_size=1, epochs=1, key=KEY)
+        try:
+            return fn.train(net, net.init(KEY, x), (x, target), **recipe, shuffle=False, average=0.9)
+        except fn.Diverged as error:
+            return error.run
+
     with backend("gpu"):
-        grads = by_hand(conv, fn.INFERENCE)({"kernel": jnp.ones((1, 1, 1))}, x, x)[2]
-    assert grads["kernel"].item() == 257  # The nearest in bfloat16 is 256.
+        found = run()
+    expected = run()
+    assert found.steps == expected.steps == (bad_step or 37)
+    for name in "weights", "optimizer_state", "averaged_weights":
+        assert_same(getattr(found, name), getattr(expected, name), 1e-5)
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    monkeypatch.setenv("FUNNET_NATIVE", "0")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+@pytest.mark.slow
+def test_data_of_any_dtype_goes_to_a_gpu_once_for_all_epochs(as_if_on_a_gpu, monkeypatch):
+    net, ids = fn.embedding(9, 4) >> fn.flatten() >> fn.dense(9), np.arange(60).reshape(20, 3) % 9
+    recipe = dict(loss=LOSS, optimizer=optax.sgd(0.1), batch_size=5, epochs=3, key=KEY)
+    weights, data = net.init(KEY, ids), (ids.astype(np.uint8), ids[:, 0])
+    stacked = fn.train(net, weights, data, **recipe)
+    monkeypatch.setattr(Devices, "room", lambda *_: 1e6)
+    monkeypatch.setattr(Rows, "of", uploads := mock.Mock(wraps=Rows.of))
+    monkeypatch.setattr(np, "take", None)
+    assert_same(fn.train(net, weights, data, **recipe).weights, stacked.weights, 1e-6)
+    assert uploads.call_count == 2
+
+
+def test_on_a_gpu_compare_finds_its_differences_at_full_precision(as_if_on_a_gpu):
+    def backward(weights, cache, dy):
+        return dy * (1 if jax.config.jax_default_matmul_precision == "highest" else 1.001), ()
+
+    assert (
+        fn.compare(fn.identity().replace(backward=backward), jnp.ones((1, 2)), rounds=1).rows[0].difference
+        == 0
+    )
 
 
 def test_check_asks_for_full_precision_in_products():

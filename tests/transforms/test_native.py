@@ -1,7 +1,9 @@
 """`native(net)` is `net` in all but speed and rounding, and the library uses it where it can."""
 
 import ctypes
+import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from funnet.cli import main
 from funnet.ops import native as library
 from funnet.trainer import chunks
 from funnet.trainer.devices import Devices
+from funnet.trainer.passes import Recipe, one_pass
+from funnet.validation.guarded import cast_floats
 from support import (
     KEY,
     MODES,
@@ -45,6 +49,17 @@ NETWORKS = {
     "norm before a branch": (
         fn.batch_norm() >> fn.relu() >> fn.residual(BLOCK) >> fn.batch_norm() >> fn.batch_norm(),
         normal(3, 4, 5, 9),
+    ),
+    "depthwise, group norm and transposed": (
+        fn.conv2d(6, 3, 2, "same", groups=6)
+        >> fn.group_norm(2)
+        >> fn.silu()
+        >> fn.conv_transpose2d(5, 4, 2, 1)
+        >> fn.batch_norm()
+        >> fn.silu()
+        >> fn.group_norm(5)
+        >> fn.relu(),
+        normal(3, 6, 5, 6),
     ),
     "stacked and frozen": (
         fn.repeat(BLOCK, 2) >> fn.frozen(BLOCK) >> fn.recompute(BLOCK),
@@ -82,7 +97,24 @@ def kernels_in(function, *args):
 
 def has_a_kernel(layer):
     kinds = "dense conv1d conv2d max_pool1d max_pool2d avg_pool2d batch_norm layer_norm rms_norm"
-    return layer.name in (*kinds.split(), "rnn", "lstm", "gru", "attention")
+    return layer.name in (
+        *kinds.split(),
+        "rnn",
+        "lstm",
+        "gru",
+        "attention",
+        "group_norm",
+        "conv_transpose2d",
+        "silu",
+    )
+
+
+def well_conditioned(name):
+    """Just before a norm, a gradient is what is left of large terms that cancel."""
+    net, draw = NETWORKS[name]
+    if name == "norm before a branch":
+        net = net[0] >> net[1] >> net[2] >> fn.tanh() >> net[3] >> fn.tanh() >> net[4]
+    return net, draw
 
 
 def everything(net, mode):
@@ -121,7 +153,7 @@ def test_each_row_of_the_table_that_has_a_kernel_is_the_vjp_of_its_oracle(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["conv, relu, pool", "norm before a branch", "sequences"])
 def test_vmap_grad_and_second_derivatives(name):
-    net, draw = NETWORKS[name]
+    net, draw = well_conditioned(name)
     weights, x, dy = arguments(net, draw, gain=0.5)
 
     def transformed(net):
@@ -168,9 +200,7 @@ def test_nan_reaches_the_same_places(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["conv, relu, pool", "norm before a branch", "sequences"])
 def test_backward_uses_the_weights_that_it_is_given(name):
-    net, draw = NETWORKS[name]
-    if "norm" in name:  # Just before a norm, a gradient is what is left of large terms that cancel.
-        net = net[0] >> net[1] >> net[2] >> fn.tanh() >> net[3] >> fn.tanh() >> net[4]
+    net, draw = well_conditioned(name)
     (weights, x, dy), others = arguments(net, draw, gain=0.5), arguments(net, draw, seed=1, gain=0.5)[0]
 
     def run(net, *args):
@@ -282,11 +312,54 @@ def test_a_combinator_whose_rebuild_is_wrong_still_computes_what_it_did():
     assert_close(everything(fn.native(net), TRAINING)(*args), everything(net, TRAINING)(*args))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
-def test_other_dtypes_stay_on_xla(dtype, float64):
+def test_float64_stays_on_xla(float64):
     net = NETWORKS["norm before a branch"][0]
-    x = jax.ShapeDtypeStruct((2, 3, 3, 9), dtype)
+    x = jax.ShapeDtypeStruct((2, 3, 3, 9), "float64")
     assert kernels_in(by_hand(fn.native(net), TRAINING), jax.eval_shape(net.init, KEY, x), x, x) == []
+
+
+def test_in_bfloat16_nothing_is_rounded_between_two_kernels_and_a_user_s_code_sees_that_dtype():
+    seen, x = [], jnp.ones((2, 4, 3, 9))
+    spy = fn.activation(lambda x: seen.append(x.dtype) or x, jnp.ones_like)
+    net = fn.residual(BLOCK) >> fn.relu() >> fn.global_avg_pool() >> spy
+    recipe = Recipe(net, LOSS, None, compute_dtype=jnp.bfloat16, kernels=library.choice().instruction_set)
+    weights, seen[:] = jax.eval_shape(net.init, KEY, x), []
+    step = jax.jit(lambda weights, x: one_pass(recipe, weights, (x, jnp.zeros(2, int)), TRAINING)[0].means)
+    assert "bf16[2,4,3,9]" not in step.lower(weights, x).compile().as_text()
+    assert set(seen) == {jnp.dtype("bfloat16")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
+def test_in_bfloat16_results_are_at_least_about_as_exact_as_xla_s(name):
+    net, draw = NETWORKS[name]
+    rounded = cast_floats(arguments(net, draw, gain=0.5), jnp.bfloat16)
+    exact = everything(net, TRAINING)(*cast_floats(rounded, jnp.float32))
+    ours, theirs = (everything(each, TRAINING)(*rounded) for each in (fn.native(net), net))
+    assert jax.tree.map(jnp.result_type, ours) == jax.tree.map(jnp.result_type, theirs)
+    errors = [
+        optax.tree.norm(jax.tree.map(lambda a, b: np.float32(a) - b, side, exact)) for side in (ours, theirs)
+    ]
+    assert errors[0] < 2 * errors[1]
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.slow), None])
+def test_a_stack_s_large_caches_are_written_by_the_kernels_and_each_is_kept_once(dtype):
+    net = fn.repeat(fn.residual(fn.layer_norm() >> fn.attention(2, True)), 3) >> fn.dense(4)
+    x, labels = np.random.default_rng(0).standard_normal((2, 64, 128), np.float32), np.zeros((2, 64), int)
+    weights = net.init(KEY, x)
+
+    def step(kernels):
+        recipe = Recipe(net, LOSS, None, compute_dtype=dtype if kernels else None, kernels=kernels)
+        return lambda weights: one_pass(recipe, weights, (x, labels), TRAINING)[0].means.grads
+
+    fast = step(library.choice().instruction_set)
+    found, expected = jax.jit(fast)(weights), jax.jit(step(None))(weights)
+    assert optax.tree.norm(optax.tree.sub(found, expected)) < (2e-2 if dtype else 1e-5) * optax.tree.norm(
+        expected
+    )
+    # The inputs of the norm and of attention, q, k, v and what they mix, and the gradients of four kernels.
+    assert kernels_in(fast, weights).count("unset") == 6 + 4
 
 
 def test_the_network_that_was_built_stays_pure_xla_and_a_native_one_exports_with_any_batch():
@@ -414,10 +487,11 @@ def no_such_file(name):
     ("load", "said"),
     [
         (library._library, r"native \((portable|avx2|avx512)\)"),
-        (no_such_file, "XLA's, .* they were not built; install a C.. compiler"),
+        (no_such_file, "XLA's, .* they were not built; .*install funnet again"),
         (lambda name: ctypes.CDLL(__file__), "XLA's, .* they do not suit this machine or JAX"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:funnet runs on XLA")
 def test_the_command_says_which_path_runs_and_why(load, said, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(library, "_library", load)
     monkeypatch.setattr(library, "_choice", library._choice.__wrapped__)
@@ -426,3 +500,27 @@ def test_the_command_says_which_path_runs_and_why(load, said, monkeypatch, capsy
     with pytest.raises(pytest.fail.Exception, match="far enough"):
         main(["train", "--data", str(table)])
     assert re.search(f"^Kernels: {said}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_kernels_that_cannot_load_warn_once(monkeypatch):
+    monkeypatch.setattr(library, "_library", lambda name: ctypes.CDLL(__file__))
+    monkeypatch.setattr(library, "_choice", functools.cache(library._choice.__wrapped__))
+    with pytest.warns(RuntimeWarning, match="do not suit this machine.*install funnet again") as caught:
+        assert fn.native(DENSE) is fn.native(DENSE) is DENSE
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("system", "compiler", "advice"),
+    [
+        ("linux", None, "; install GCC or Clang"),
+        ("linux", "c++", "; install funnet again"),
+        ("darwin", "c++", "xcode-select"),
+        ("win32", None, "cannot be built on Windows"),
+    ],
+)
+def test_the_advice_on_missing_kernels_suits_the_system(system, compiler, advice, monkeypatch):
+    monkeypatch.setattr(library, "_library", no_such_file)
+    monkeypatch.setattr(library, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(library.shutil, "which", lambda name: compiler)
+    assert advice in library._choice.__wrapped__("").reason
