@@ -134,7 +134,7 @@ def pytorch_forms(may_compile):
 def _pytorch(form, work, weights):
     import torch
 
-    from torch_layers import as_a_graph, on_the_device
+    from torch_layers import as_a_graph, mean_loss, on_the_device, tensors_of
 
     model, device = on_the_device(work.layers, weights)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -144,11 +144,7 @@ def _pytorch(form, work, weights):
     else:
         optimizer = torch.optim.SGD(model.parameters(), work.rate, fused=True)
 
-    def loss_of(x, labels):
-        logits = model(x)
-        rows = (logits.movedim(1, -1) if logits.ndim == 4 else logits).flatten(0, -2)
-        return torch.nn.functional.cross_entropy(rows, labels.flatten(), reduction="sum") / len(x)
-
+    loss_of = partial(mean_loss, model)
     if "compiled" in form:
         torch.compiler.reset()
         loss_of = torch.compile(loss_of, dynamic=False)
@@ -163,9 +159,7 @@ def _pytorch(form, work, weights):
         step = as_a_graph(step)
 
     def prepare(x, labels):
-        x, labels = torch.tensor(x, device=device), torch.tensor(labels, device=device).long()
-        x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x  # Its channels stay last in memory.
-        batches = list(zip(x.split(work.batch), labels.split(work.batch), strict=True))
+        batches = tensors_of(x, labels, work.batch, device)
         if "graph" in form:
             step(*batches[0])  # Recording moves the weights, so it comes before they are set.
 

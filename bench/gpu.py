@@ -1,7 +1,8 @@
 """Everything that needs a GPU, in under ten minutes, with no install and no network: `python bench/gpu.py`.
 
-It runs the layers in float32 and bfloat16, `check`, training, and the paper's two tables beside Flax and
-PyTorch. A part that fails is recorded, and the rest go on. The JSON is written again after every result.
+It runs the layers in float32 and bfloat16, `check` and training. It then times the paper's two tables and the
+large workloads, beside Flax and PyTorch. A part that fails is recorded, and the rest go on. The JSON is
+written again after every result.
 """
 
 import argparse
@@ -88,11 +89,11 @@ def training(dtype):
 
 
 def table_row(work, torch_forms, peak, is_rehearsal):
-    """Whole epochs of 54,000 digits, 200 steps on other data, or a few steps in a rehearsal."""
-    work = replace(work, steps=4 if is_rehearsal else 200)
+    """Whole epochs of 54,000 digits, 64 or 200 steps on other data, or a few steps in a rehearsal."""
+    work = replace(work, steps=4 if is_rehearsal else 64 if work.is_large else 200)
     left_out = "funnet on XLA", "automatic twin", "Equinox"
     field = [contender for contender in field_of(work, torch_forms) if contender.library not in left_out]
-    rows = race(work, field, 5, not is_rehearsal, peak)
+    rows = race(work, field, 1 if is_rehearsal else 5, not is_rehearsal, peak)
     show(work.name, rows)
     return {"contenders": rows, "passed": True}
 
@@ -130,12 +131,13 @@ def main():
                 facts |= {"seconds": time.monotonic() - BEGAN, "results": results}
                 (options.out / "gpu.json").write_text(json.dumps(facts, indent=1))
 
-    # These mostly compile, so they go side by side. What is timed runs alone, the largest batches first.
+    # These mostly compile, so they go side by side. What is timed runs alone, and what tells most goes first.
     parts = {"check": check} | {f"training in {dtype}": partial(training, dtype) for dtype in TOLERANCES}
     run(parts | {f"layer {name}": partial(layer, name) for name in SWEEP}, min(os.cpu_count() or 1, 8))
     forms = pytorch_forms(may_compile=options.compiled)
     timed = partial(table_row, torch_forms=forms, peak=product_rate(), is_rehearsal=options.rehearse)
-    tables = sorted((work for work in WORKLOADS if work.is_the_paper_s), key=lambda work: -work.batch)
+    paper = sorted((work for work in WORKLOADS if work.is_the_paper_s), key=lambda work: -work.batch)
+    tables = paper[:2] + [work for work in WORKLOADS if work.is_large] + paper[2:]
     tables += [work for work in WORKLOADS if work.name in ("resnet-8", "lstm", "transformer")]
     run({f"table {work.name}": partial(timed, work) for work in tables}, 1)
     failed = [name for name, result in results.items() if not result["passed"]]

@@ -28,6 +28,20 @@ def on_the_device(layers, weights):
     return in_pytorch(layers, weights).to(device, memory_format=torch.channels_last), device
 
 
+def tensors_of(x, labels, size, device):
+    """The batches of two NumPy arrays."""
+    x, labels = torch.tensor(x, device=device), torch.tensor(labels, device=device).long()
+    x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x  # Its channels stay last in memory.
+    return list(zip(x.split(size), labels.split(size), strict=True))
+
+
+def mean_loss(model, x, labels):
+    """The cross-entropy, summed over an example's places."""
+    logits = model(x)
+    rows = (logits.movedim(1, -1) if logits.ndim == 4 else logits).flatten(0, -2)
+    return nn.functional.cross_entropy(rows, labels.flatten(), reduction="sum") / len(x)
+
+
 def as_a_graph(function):
     """`function` of tensors as a CUDA graph. The first call runs it a few times, and then records it."""
     graph, inputs, output = torch.cuda.CUDAGraph(), None, None
