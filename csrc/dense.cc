@@ -6,10 +6,6 @@
 namespace funnet {
 namespace {
 
-// A block's share of both factors stays in the second-level cache.
-constexpr Index kBlockRows = 512, kBlockColumns = 256;
-constexpr Index kCachedFloats = kBlockRows * kBlockColumns;
-
 struct Product {
   Index rows, depth, columns;
   Matrix left, right;
@@ -20,25 +16,30 @@ struct Product {
   bool is_paired = false;       // Only it can take pairs of bfloat16, too.
 };
 
-Span rows_of(const float* array, Range rows, Index width) {
-  return {array + rows.start * width, rows.size() * width};
+// A block of the right factor stays in the second-level cache. Few rows would not repay a wide one.
+constexpr Index widest_block(Index rows) { return rows > 128 ? 384 : 256; }
+
+Span span_of(Matrix matrix, Range rows, Range columns) {
+  if (matrix.column_step != 1) return span_of(matrix.transposed(), columns, rows);
+  const float* first = matrix.from(rows.start, columns.start).data;
+  if (columns.size() == matrix.row_step) return {first, rows.size() * columns.size()};
+  return {first, columns.size(), rows.size(), matrix.row_step};
 }
 
-// Lines that are a multiple of 4 kB apart evict each other from the cache.
-bool is_aliased(Matrix matrix) { return std::max(matrix.row_step, matrix.column_step) % 1024 == 0; }
-
+// The right factor is packed a block of terms at a time, and stays in the cache. The left factor and the result
+// go past it in strips of rows. Meanwhile the next strips are fetched, and a share of the next block.
 void multiply_block(const Product& p, Range rows, Range columns) {
-  Index most = std::min(p.depth, kDepth), width = columns.size();
-  // An aliased left factor that will be read many times is copied, with other steps between its lines.
-  bool is_copied = is_aliased(p.left) && width >= 128 && rows.size() >= 64;
-  bool is_transposed = p.left.column_step != 1;
-  Index step = round_up(is_transposed ? rows.size() : most, 32) + 16;
-  Scratch copied(is_copied ? step * (is_transposed ? most : rows.size()) : 0);
-  Matrix own = !is_copied ? p.left : is_transposed ? Matrix{copied, 1, step} : Matrix{copied, step, 1};
-  Offsets left_rows = evenly(rows.size(), own.row_step), left_columns = evenly(most, own.column_step);
-  Offsets result_rows = evenly(rows.size(), p.columns);
-  Result result{p.result + rows.start * p.columns + columns.start, result_rows.data(), p.is_added_to};
-  result.bias = p.bias ? p.bias + columns.start : nullptr;
+  constexpr Index kStrip = 48, kStep = kDepth + 16;
+  Index most = std::min(p.depth, kDepth), width = columns.size(), strips = divide_up(rows.size(), kStrip);
+  // A transposed strip has each term in another line of the cache. If it will be read often, it is copied.
+  bool is_copied = p.left.column_step != 1 && width > kPanel && most > 32;
+  Scratch copied(is_copied ? kStrip * kStep : 0);
+  Offsets left_rows = evenly(kStrip, is_copied ? kStep : p.left.row_step);
+  Offsets left_columns = evenly(most, is_copied ? 1 : p.left.column_step);
+  auto strip = [&](Index at) {
+    return Range{rows.start + at * kStrip, std::min(rows.start + (at + 1) * kStrip, rows.stop)};
+  };
+  Offsets result_rows = evenly(kStrip, p.columns);
   float* sums = p.right_sums && rows.start == 0 ? p.right_sums + columns.start : nullptr;
   if (sums) std::fill_n(sums, width, 0.f);
 
@@ -47,61 +48,52 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   Scratch room(is_packed ? packed_size(most, width) : 0);
   Index blocks = std::max<Index>(divide_up(p.depth, kDepth), 1);
   for (Index block = 0; block < blocks; ++block) {
-    Range terms = part_of(p.depth, block, blocks);
+    Range terms = part_of(p.depth, block, blocks), later = part_of(p.depth, block + 1, blocks);
     Matrix given = p.right.from(terms.start, columns.start);
     Right right = is_packed ? pack(terms.size(), width, given, room) : Right{given.data, given.row_step};
     right.is_paired = p.is_paired;
-    const float* left = p.left.from(rows.start, terms.start).data;
-    if (is_copied && is_transposed)
-      copy(terms.size(), rows.size(), {left, p.left.column_step, 1}, copied, step);
-    if (is_copied && !is_transposed)
-      copy(rows.size(), terms.size(), {left, p.left.row_step, 1}, copied, step);
-    multiply(rows.size(), terms.size(), width,
-             {is_copied ? copied : left, left_rows.data(), left_columns.data()}, right, result);
+    for (Index at = 0; at < strips; ++at) {
+      Range own = strip(at), next = strip((at + 1) % strips);
+      Matrix left = p.left.from(own.start, terms.start);
+      if (is_copied) copy(own.size(), terms.size(), left, copied, kStep);
+      Result result{p.result + own.start * p.columns + columns.start, result_rows.data(), p.is_added_to || block > 0};
+      result.bias = p.bias ? p.bias + columns.start : nullptr;
+      Upcoming upcoming{{span_of(p.left, next, at + 1 < strips ? terms : later)}};
+      // A short sum leaves little time to fetch its own place in the result.
+      upcoming.spans[1] = p.depth <= 128 ? span_of({p.result, p.columns, 1}, next, columns)
+                                         : span_of(p.right, later, columns).share(at, strips);
+      upcoming.pace = std::min(p.depth, width) <= 128 ? kLanes / 2 : kLanes / 4;
+      multiply(own.size(), terms.size(), width, {is_copied ? copied : left.data, left_rows.data(), left_columns.data()},
+               right, result, rows.size() >= 32 && (strips > 1 || blocks > 1) ? &upcoming : nullptr);
+    }
     if (sums) add_rows(terms.size(), width, right, sums);
-    result.is_added_to = true;
   }
 }
 
+// Each block packs its own columns of the right factor, and reads its own rows of the left. That costs as much
+// as some more rows and columns would. Of the ways to cut the result, this takes the one that would end first.
 void multiply_in_blocks(Call& call, const Product& p) {
   if (p.columns == 0) return;
-  // Columns are cut first, since blocks that share their columns each pack the same panels.
-  Index tasks = call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes));
-  Index across = std::clamp(tasks, divide_up(p.columns, kBlockColumns), divide_up(p.columns, kPanel));
-  // If there are enough of the widest blocks for every thread, they read the left factor less often.
-  Index widest = round_up(divide_up(p.columns, kBlockColumns), call.threads());
-  if (p.rows >= 256 && p.columns >= 2 * call.threads() * kBlockColumns) tasks = across = widest;
-  Index down = std::min(divide_up(tasks, across), p.rows / (across < 2 * call.threads() ? 32 : 128));
+  Index panels = divide_up(p.columns, kPanel), fewest = divide_up(p.columns, widest_block(p.rows));
+  Index threads = std::min(call.threads(), call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes)));
+  Index more_rows = p.right.column_step == 1 ? 24 : 48, more_columns = p.left.column_step == 1 ? 12 : 48;
+  Index across = 0, down = 0, soonest = INT64_MAX;
+  for (Index cuts = fewest; cuts <= std::min(panels, fewest + 2 * threads); ++cuts) {
+    for (Index turns = 1; turns <= 4; ++turns) {
+      Index bands = std::max<Index>(std::min(turns * threads / cuts, p.rows / 8), 1);
+      Index time = divide_up(bands * cuts, threads) * (divide_up(p.rows, bands) + more_rows) *
+                   (divide_up(panels, cuts) * kPanel + more_columns);
+      if (time < soonest) soonest = time, across = cuts, down = bands;
+    }
+  }
   // A kernel's gradient over a small batch has little to pack. So each thread takes a band of its rows, as in
   // XLA's update of that kernel, and less of it has to pass from one core's cache to another's.
   if (p.right_sums && p.depth <= 128 && p.rows >= 48 * call.threads()) {
-    across = divide_up(p.columns, kBlockColumns);
-    down = divide_up(std::min(tasks, call.threads()), across);
+    across = fewest;
+    down = threads;
   }
-  down = std::max({down, divide_up(p.rows, is_aliased(p.left) ? kBlockRows / 2 : kBlockRows), Index(1)});
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
-  });
-}
-
-// For many rows, and a right factor that fits the cache. Each task packs it once, and then goes through its
-// rows a strip at a time, while the next strip is fetched. The bits are those of `multiply_in_blocks`.
-void multiply_many_rows(Call& call, const Product& p) {
-  constexpr Index kStrip = 24;
-  Offsets left_rows = evenly(kStrip, p.depth), in_order = evenly(p.depth, 1);
-  Offsets result_rows = evenly(kStrip, p.columns);
-  Index tasks = std::min(call.tasks_for(p.rows * p.depth * p.columns), p.rows / 256);
-  call.parallel(tasks, [&](Index task) {
-    Scratch room(packed_size(p.depth, p.columns));
-    Right right = pack(p.depth, p.columns, p.right, room);
-    Range rows = part_of(p.rows, task, tasks, kStrip);
-    for (Index row = rows.start; row < rows.stop; row += kStrip) {
-      Index count = std::min(kStrip, rows.stop - row);
-      Range next{row + count, std::min(row + count + kStrip, p.rows)};
-      Upcoming upcoming{{rows_of(p.left.data, next, p.depth), rows_of(p.result, next, p.columns)}};
-      multiply(count, p.depth, p.columns, {p.left.from(row, 0).data, left_rows.data(), in_order.data()},
-               right, {p.result + row * p.columns, result_rows.data(), false, p.bias}, &upcoming);
-    }
   });
 }
 
@@ -123,7 +115,7 @@ void multiply_many_terms(Call& call, const Product& p) {
     for (Index k = terms.start; k < terms.stop; k += kStrip, result.is_added_to = true) {
       Index count = std::min(kStrip, terms.stop - k);
       Range next{k + count, std::min(k + count + kStrip, p.depth)};
-      Upcoming upcoming{{rows_of(p.right.data, next, p.columns), rows_of(p.left.data, next, p.rows)}};
+      Upcoming upcoming{{span_of(p.right, next, {0, p.columns}), span_of(p.left, {0, p.rows}, next)}};
       Right right = pack(count, p.columns, p.right.from(k, 0), room);
       multiply(rows.size(), count, p.columns,
                {p.left.from(rows.start, k).data, in_order.data(), left_columns.data()}, right, result,
@@ -214,11 +206,9 @@ bool multiply_in_bfloat16(Call& call, Product p) {
   return true;
 }
 
-// The best way for a left factor whose rows lie in order in memory.
+// The usual way for a left factor whose rows lie in order in memory.
 void multiply_rows(Call& call, const Product& p) {
-  if (multiply_in_bfloat16(call, p)) return;
-  bool are_many = p.rows >= 512 * call.threads() && p.depth * p.columns <= kCachedFloats;
-  (are_many ? multiply_many_rows : multiply_in_blocks)(call, p);
+  if (!multiply_in_bfloat16(call, p)) multiply_in_blocks(call, p);
 }
 
 // For a few rows times a transposed factor, which is then read once and in order, as dot products.
@@ -277,7 +267,7 @@ void multiply_by_x(Call& call, bool is_added_to) {
   Product product{inputs,  rows,    outputs, {x, 1, inputs}, {dy, outputs, 1},
                   dkernel, nullptr, dbias,   is_added_to};
   if (multiply_in_bfloat16(call, product)) return;
-  bool are_many = !is_added_to && rows >= 1024 && inputs > 0 && inputs * outputs <= kCachedFloats / 2;
+  bool are_many = !is_added_to && rows >= 1024 && inputs > 0 && inputs * outputs <= 256 * 256;
   (are_many ? multiply_many_terms : multiply_in_blocks)(call, product);
 }
 
@@ -297,7 +287,7 @@ FUNNET_KERNEL(dense_example_gradients) {
   const float* x = call.input(batch, rows, inputs);
   const float* dy = call.input(batch, rows, outputs);
   float* each = call.output(batch, inputs, outputs);
-  Index down = divide_up(inputs, kBlockRows), across = divide_up(outputs, kBlockColumns);
+  Index down = divide_up(inputs, 512), across = divide_up(outputs, widest_block(inputs));
   Index blocks = down * across;
   if (blocks == 0) return;
   call.share(batch * blocks, (rows + kCostOfMemory) * inputs * outputs / blocks, [&](Range own) {

@@ -1,7 +1,6 @@
 #include "multiply.h"
 
 #include <algorithm>
-#include <array>
 
 namespace funnet {
 namespace {
@@ -10,13 +9,10 @@ namespace {
 // More than eight rows would not leave a register for each row's address.
 constexpr Index tile_rows(Index vectors) { return std::min<Index>(8, (kRegisters - 1) / vectors - 1); }
 
-// For each term of its sums, a tile fetches this many upcoming floats. Memory is not much faster than that.
-constexpr Index kFetched = kLanes / 2;
-
 // The micro-kernel. The last vector of each row has `last_lanes` columns.
 template <Index kRows, Index kVectors, bool kIsPaired>
 void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right, const Result& result,
-                   const float* upcoming) {
+                   Upcoming* upcoming) {
   const float* rows[kRows];
   Vector sums[kRows][kVectors];
 #pragma GCC unroll 8
@@ -46,15 +42,16 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
     ++column;
     right_row += right.row_step;
   };
-  if (upcoming) {
-    while (column != end) {
+  while (upcoming && column != end) {
+    const Index pace = upcoming->pace;
+    const Span fetched = upcoming->take((end - column) * pace);
+    if (fetched.count == 0) break;
+    for (const float* next = fetched.data; next < fetched.data + fetched.count; next += pace) {
       add_term();
-      __builtin_prefetch(upcoming, 0, 2);
-      upcoming += kFetched;
+      __builtin_prefetch(next, 0, 2);
     }
-  } else {
-    while (column != end) add_term();
   }
+  while (column != end) add_term();
 
 #pragma GCC unroll 8
   for (Index i = 0; i < kRows; ++i) {
@@ -84,7 +81,7 @@ void multiply_panel(Index rows, Index depth, Index columns, Left left, Right rig
     Index count = rows <= most ? rows : std::min(most, (rows + 1) / 2);
     kTiles[right.is_paired][8 * (vectors - 1) + count - 1](
         depth, columns - (vectors - 1) * kLanes, left, right, result,
-        upcoming ? upcoming->take(depth * kFetched) : nullptr);
+        upcoming);
     left.rows += count;
     result.rows += count;
     rows -= count;

@@ -4,6 +4,7 @@
 // transpose, or the patches of an image, and it is never copied. The right factor is read in vectors.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "call.h"
@@ -49,23 +50,33 @@ struct Result {
   const float* bias = nullptr;
 };
 
-// Some floats in a row.
+// Some floats in a row, or in each of several rows that are `step` apart.
 struct Span {
   const float* data = nullptr;
-  Index count = 0;
+  Index count = 0, rows = 1, step = 0;
+
+  Span share(Index part, Index parts) const {
+    Range own = part_of(rows > 1 ? rows : count, part, parts);
+    return rows > 1 ? Span{data + own.start * step, count, own.size(), step} : Span{data + own.start, own.size() * rows};
+  }
 };
 
 // Memory that a kernel will read or write next. `multiply` fetches it into the cache as it works, so the
 // time for memory is hidden behind the time for arithmetic. It never changes a result.
 struct Upcoming {
-  std::vector<Span> spans;
+  std::array<Span, 2> spans;
+  Index pace = kLanes / 2;  // Floats for each term of a tile's sums. Memory is not much faster than that.
+  Index at = 0, taken = 0;
 
-  // Where the next `count` floats to fetch start, or null if none is left.
-  const float* take(Index count) {
-    for (Span& span : spans) {
-      if (span.count > 0) return std::exchange(span, {span.data + count, span.count - count}).data;
+  // Up to `most` of the next floats to fetch, in one row.
+  FUNNET_INLINE Span take(Index most) {
+    for (; at < 2; ++at, taken = 0) {
+      Span& span = spans[at];
+      if (taken == span.count && --span.rows > 0) span.data += span.step, taken = 0;
+      Index count = span.rows > 0 ? std::min(most, span.count - taken) : 0;
+      if (count > 0) return {span.data + std::exchange(taken, taken + count), count};
     }
-    return nullptr;
+    return {};
   }
 };
 

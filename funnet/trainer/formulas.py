@@ -141,6 +141,8 @@ def _results(step: Any, operands: list[_Value]) -> list[_Value]:
 def _term_of(step: Any, first: _Term, *others: _Term) -> _Term | None:
     """A step of a traced program, in the kernel's operations."""
     name, minus_one = step.primitive.name, _Term(given=-1)
+    if name == "div" and _is_scalar(others[0]):  # A division takes twenty times as long as a product.
+        return _Term("mul", (first, _Term(given=1 / jnp.float32(others[0].given))))
     if name in _OPERATIONS:
         return _Term(name, (first, *(others or [first])))
     if name in ("square", "integer_pow"):
