@@ -16,8 +16,9 @@ struct Product {
   bool is_paired = false;       // Only it can take pairs of bfloat16, too.
 };
 
-// A block of the right factor stays in the second-level cache. Few rows would not repay a wide one.
-constexpr Index widest_block(Index rows) { return rows > 128 ? 384 : 256; }
+// A panel of a large right factor stays in the first-level cache, and a block of it in the second.
+Index most_terms(const Product& p) { return p.depth >= kDepth && p.columns > 128 ? std::min(kDepth, 8192 / kPanel) : kDepth; }
+Index most_columns(const Product& p) { return p.rows > 128 ? 384 * kDepth / most_terms(p) : 256; }
 
 Span span_of(Matrix matrix, Range rows, Range columns) {
   if (matrix.column_step != 1) return span_of(matrix.transposed(), columns, rows);
@@ -26,11 +27,11 @@ Span span_of(Matrix matrix, Range rows, Range columns) {
   return {first, columns.size(), rows.size(), matrix.row_step};
 }
 
-// The right factor is packed a block of terms at a time, and stays in the cache. The left factor and the result
-// go past it in strips of rows. Meanwhile the next strips are fetched, and a share of the next block.
+// The right factor is packed a block of terms at a time, and stays in the cache. The left factor and the
+// result go past it in strips of rows. Meanwhile the next strips are fetched, and a share of the next block.
 void multiply_block(const Product& p, Range rows, Range columns) {
   constexpr Index kStrip = 48, kStep = kDepth + 16;
-  Index most = std::min(p.depth, kDepth), width = columns.size(), strips = divide_up(rows.size(), kStrip);
+  Index most = std::min(p.depth, most_terms(p)), width = columns.size(), strips = divide_up(rows.size(), kStrip);
   // A transposed strip has each term in another line of the cache. If it will be read often, it is copied.
   bool is_copied = p.left.column_step != 1 && width > kPanel && most > 32;
   Scratch copied(is_copied ? kStrip * kStep : 0);
@@ -46,7 +47,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   // With few rows, packing the right factor would cost more than it saves.
   bool is_packed = rows.size() > 8 || p.right.column_step != 1 || width % kLanes;
   Scratch room(is_packed ? packed_size(most, width) : 0);
-  Index blocks = std::max<Index>(divide_up(p.depth, kDepth), 1);
+  Index blocks = std::max<Index>(divide_up(p.depth, most_terms(p)), 1);
   for (Index block = 0; block < blocks; ++block) {
     Range terms = part_of(p.depth, block, blocks), later = part_of(p.depth, block + 1, blocks);
     Matrix given = p.right.from(terms.start, columns.start);
@@ -56,26 +57,30 @@ void multiply_block(const Product& p, Range rows, Range columns) {
       Range own = strip(at), next = strip((at + 1) % strips);
       Matrix left = p.left.from(own.start, terms.start);
       if (is_copied) copy(own.size(), terms.size(), left, copied, kStep);
-      Result result{p.result + own.start * p.columns + columns.start, result_rows.data(), p.is_added_to || block > 0};
+      Result result{p.result + own.start * p.columns + columns.start, result_rows.data(),
+                    p.is_added_to || block > 0};
       result.bias = p.bias ? p.bias + columns.start : nullptr;
       Upcoming upcoming{{span_of(p.left, next, at + 1 < strips ? terms : later)}};
       // A short sum leaves little time to fetch its own place in the result.
       upcoming.spans[1] = p.depth <= 128 ? span_of({p.result, p.columns, 1}, next, columns)
                                          : span_of(p.right, later, columns).share(at, strips);
       upcoming.pace = std::min(p.depth, width) <= 128 ? kLanes / 2 : kLanes / 4;
-      multiply(own.size(), terms.size(), width, {is_copied ? copied : left.data, left_rows.data(), left_columns.data()},
-               right, result, rows.size() >= 32 && (strips > 1 || blocks > 1) ? &upcoming : nullptr);
+      multiply(own.size(), terms.size(), width,
+               {is_copied ? copied : left.data, left_rows.data(), left_columns.data()}, right, result,
+               rows.size() >= 32 && (strips > 1 || blocks > 1) ? &upcoming : nullptr);
     }
     if (sums) add_rows(terms.size(), width, right, sums);
   }
 }
 
-// Each block packs its own columns of the right factor, and reads its own rows of the left. That costs as much
-// as some more rows and columns would. Of the ways to cut the result, this takes the one that would end first.
+// Each block packs its own columns of the right factor, and reads its own rows of the left. That costs as
+// much as some more rows and columns would. Of the ways to cut the result, this takes the one that would end
+// first.
 void multiply_in_blocks(Call& call, const Product& p) {
   if (p.columns == 0) return;
-  Index panels = divide_up(p.columns, kPanel), fewest = divide_up(p.columns, widest_block(p.rows));
-  Index threads = std::min(call.threads(), call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes)));
+  Index panels = divide_up(p.columns, kPanel), fewest = divide_up(p.columns, most_columns(p));
+  Index threads = std::min(call.threads(),
+                           call.tasks_for((p.rows + kCostOfMemory) * p.depth * round_up(p.columns, kLanes)));
   Index more_rows = p.right.column_step == 1 ? 24 : 48, more_columns = p.left.column_step == 1 ? 12 : 48;
   Index across = 0, down = 0, soonest = INT64_MAX;
   for (Index cuts = fewest; cuts <= std::min(panels, fewest + 2 * threads); ++cuts) {
@@ -287,7 +292,7 @@ FUNNET_KERNEL(dense_example_gradients) {
   const float* x = call.input(batch, rows, inputs);
   const float* dy = call.input(batch, rows, outputs);
   float* each = call.output(batch, inputs, outputs);
-  Index down = divide_up(inputs, 512), across = divide_up(outputs, widest_block(inputs));
+  Index down = divide_up(inputs, 512), across = divide_up(outputs, 256);
   Index blocks = down * across;
   if (blocks == 0) return;
   call.share(batch * blocks, (rows + kCostOfMemory) * inputs * outputs / blocks, [&](Range own) {

@@ -69,7 +69,8 @@ struct Bounds {
   }
 };
 
-constexpr Index kStripLength = 128, kLines = kStripLength / 16;
+// A strip fills half the registers. It stays there if the next step takes it, since a store is slow.
+constexpr Index kStripVectors = kRegisters / 2, kStripLength = kStripVectors * kLanes;
 
 struct Formula {
   struct Step {
@@ -79,6 +80,12 @@ struct Formula {
   std::vector<const float*> arrays;
   const float* scalars;
   std::vector<Step> steps;
+  // A step as it is run. Its `held` operand is in registers, where the step before left it if it `follows`.
+  struct Move {
+    Index operation, held, other;
+    bool is_swapped, follows;
+  };
+  std::vector<Move> plan;
   std::vector<Index> results;
 
   explicit Formula(Call& call) {
@@ -89,6 +96,10 @@ struct Formula {
       Step step{call.setting("steps", 3 * at), call.setting("steps", 3 * at + 1),
                 call.setting("steps", 3 * at + 2)};
       require(step.operation < kOperations && std::max(step.a, step.b) < values(), "a step is out of range");
+      Index last = at ? values() - 1 : -1, other = step.operation == kRoot ? 0 : step.b;
+      plan.push_back(step.a != last && other == last
+                         ? Move{step.operation, last, step.a, true, true}
+                         : Move{step.operation, step.a, other, false, step.a == last});
       steps.push_back(step);
     }
     for (Index at = 0; at < call.setting("counts", 2); ++at) results.push_back(call.setting("results", at));
@@ -103,7 +114,16 @@ struct Formula {
   template <class F>
   void for_strips(Range own, F f) const {
     const Index inputs = arrays.size(), given = inputs + scalar_count;
-    const Index lines_a_step = divide_up(inputs * kLines, steps.size());
+    std::vector<char> is_stored(values());
+    for (Index at : results) is_stored[at] = true;
+    for (auto [operation, held, other, is_swapped, follows] : plan)
+      is_stored[other] = true, is_stored[held] |= !follows;
+    std::vector<const float*> lines;
+    for (Index j = 0; j < kStripLength; j += 16) {
+      for (const float* array : arrays) lines.push_back(array + j);
+    }
+    const Index lines_a_step = divide_up(lines.size(), steps.size());
+    lines.resize(lines_a_step * steps.size(), lines[0]);
     Scratch room(values() * kStripLength);
     std::vector<const float*> strips(values());
     for (Index at = 0; at < values(); ++at) strips[at] = room + at * kStripLength;
@@ -117,17 +137,25 @@ struct Formula {
           room[at * kStripLength + j] = arrays[at][start + j % count];
       }
       // Each step fetches a few cache lines of a later strip, so that memory and arithmetic overlap.
-      Index later = std::max<Index>(std::min(start + 4 * kStripLength, size - kStripLength), 0);
-      for (Index at = 0, turns = steps.size(); at < turns; ++at) {
-        const float *a = strips[steps[at].a], *b = strips[steps[at].b];
-        float* to = room + (given + at) * kStripLength;
-        for (Index line = (at * lines_a_step); line < std::min((at + 1) * lines_a_step, inputs * kLines);
-             ++line) {
-          __builtin_prefetch(arrays[line / kLines] + later + line % kLines * 16);
-        }
-        with_operation(steps[at].operation, [&](auto operation) FUNNET_INLINE {
-          for (Index j = 0; j < kStripLength; j += kLanes) store(to + j, operation(load(a + j), load(b + j)));
+      Index later = std::max<Index>(std::min(start + 512, size - kStripLength), 0), number = given;
+      const float* const* line = lines.data();
+      Vector held[kStripVectors] = {};
+      auto for_strip = [&](auto action) FUNNET_INLINE {
+#pragma GCC unroll 16
+        for (Index j = 0; j < kStripVectors; ++j) action(held[j], j * kLanes);
+      };
+      for (const Move& move : plan) {
+        for (Index n = 0; n < lines_a_step; ++n) __builtin_prefetch(*line++ + later);
+        const float *first = strips[move.held], *other = strips[move.other];
+        if (!move.follows) for_strip([&](Vector& v, Index j) { v = load(first + j); });
+        with_operation(move.operation, [&](auto operation) FUNNET_INLINE {
+          if (move.is_swapped)
+            return for_strip([&](Vector& v, Index j) { v = operation(load(other + j), v); });
+          for_strip([&](Vector& v, Index j) { v = operation(v, load(other + j)); });
         });
+        if (is_stored[number])
+          for_strip([to = room + number * kStripLength](Vector v, Index j) { store(to + j, v); });
+        ++number;
       }
       f(start, count, strips.data());
     }

@@ -19,10 +19,7 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
   for (Index i = 0; i < kRows; ++i) {
     rows[i] = left.data + left.rows[i];
 #pragma GCC unroll 4
-    for (Index j = 0; j < kVectors; ++j) {
-      sums[i][j] = Vector{};
-      __builtin_prefetch(result.data + result.rows[i] + j * kLanes, 1);
-    }
+    for (Index j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
   }
 
   const Index *column = left.columns, *end = column + depth;
@@ -42,6 +39,13 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
     ++column;
     right_row += right.row_step;
   };
+  // The tile's place in the result is fetched first. All at once, that would hold up the terms of a long sum.
+  const Index terms = kVectors == kTileVectors && depth >= 96 ? 8 : 0;
+#pragma GCC unroll 1
+  for (Index i = 0; i < kRows; ++i) {
+    for (Index j = 0; j < kVectors; ++j) __builtin_prefetch(result.data + result.rows[i] + j * kLanes, 1);
+    for (const Index* stop = column + terms; column != stop;) add_term();
+  }
   while (upcoming && column != end) {
     const Index pace = upcoming->pace;
     const Span fetched = upcoming->take((end - column) * pace);
@@ -79,9 +83,8 @@ void multiply_panel(Index rows, Index depth, Index columns, Left left, Right rig
   while (rows > 0) {
     // The last two tiles share their rows, since a tile of one or two rows is slow.
     Index count = rows <= most ? rows : std::min(most, (rows + 1) / 2);
-    kTiles[right.is_paired][8 * (vectors - 1) + count - 1](
-        depth, columns - (vectors - 1) * kLanes, left, right, result,
-        upcoming);
+    kTiles[right.is_paired][8 * (vectors - 1) + count - 1](depth, columns - (vectors - 1) * kLanes, left,
+                                                           right, result, upcoming);
     left.rows += count;
     result.rows += count;
     rows -= count;

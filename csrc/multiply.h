@@ -57,7 +57,8 @@ struct Span {
 
   Span share(Index part, Index parts) const {
     Range own = part_of(rows > 1 ? rows : count, part, parts);
-    return rows > 1 ? Span{data + own.start * step, count, own.size(), step} : Span{data + own.start, own.size() * rows};
+    return rows > 1 ? Span{data + own.start * step, count, own.size(), step}
+                    : Span{data + own.start, own.size() * rows};
   }
 };
 
