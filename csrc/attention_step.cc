@@ -8,24 +8,23 @@
 namespace funnet {
 
 FUNNET_KERNEL(attention_step) {
-  Index batch = kAny, heads = kAny, kv_heads = kAny, width = kAny, blocks = kAny, columns = kAny;
+  Index batch = kAny, heads = kAny, kv_heads = kAny, width = kAny, columns = kAny;
   const float* all_q = call.input(batch, heads, width);
   const float* k = call.input(batch, kv_heads, width);
   const float* v = call.input(batch, kv_heads, width);
-  const float* keys = call.input(blocks, batch, kv_heads, columns, width);
-  const float* values = call.input(blocks, batch, kv_heads, columns, width);
-  const Index block = *call.input<std::int32_t>();
+  const float* keys = call.input(batch, kv_heads, columns, width);
+  const float* values = call.input(batch, kv_heads, columns, width);
   const std::int32_t* firsts = call.input<std::int32_t>(batch);
   const Index stop = *call.input<std::int32_t>();
   float* all_out = call.output(batch, heads, width);
   require(kv_heads > 0 && heads % kv_heads == 0, "the key heads must divide the heads");
-  require(block >= 0 && block < blocks && stop >= 0 && stop <= columns, "the place is out of range");
+  require(stop >= 0 && stop <= columns, "the place is out of range");
 
   call.share(batch * heads, (stop + 1) * width * kCostOfMemory, [&](Range own) {
     Scratch p(round_up(stop + 1, kLanes));
     for (Index head = own.start; head < own.stop; ++head) {
       Index shared = head / (heads / kv_heads), first = std::clamp<Index>(firsts[head / heads], 0, stop);
-      Index count = stop - first + 1, start = ((block * batch * kv_heads + shared) * columns + first) * width;
+      Index count = stop - first + 1, start = (shared * columns + first) * width;
       // The new step's own row comes last.
       auto row = [&](const float* earlier, const float* latest, Index j) {
         return j + 1 < count ? earlier + start + j * width : latest + shared * width;

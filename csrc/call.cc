@@ -87,6 +87,17 @@ void Call::run(std::string_view name) {
   found->second(*this);
 }
 
+Array Call::array(Role role, Index number) {
+  Array own = buffer(role, number);
+  Index at = role == Role::kInput ? setting("in_stacks", number) : 0;
+  if (at <= number) return own;
+  Index block = *checked<std::int32_t>(role, at);
+  require(own.type == Type::kFloat32 && own.rank && block >= 0 && block < own.shape[0],
+          "there is no such block");
+  return {static_cast<float*>(own.data) + block * product_of(own.shape + 1, own.rank - 1), own.type,
+          own.shape + 1, own.rank - 1};
+}
+
 void Call::parallel(Index count, const std::function<void(Index)>& task) {
   if (count == 1) return task(0);
   auto job = std::make_shared<Job>(task, count, std::min(count, threads()));

@@ -101,8 +101,8 @@ class Call {
     return static_cast<T*>(own.data);
   }
 
-  // An array as it is, with no check.
-  virtual Array array(Role role, Index number) = 0;
+  // An array, with no check. An input may come in a stack, if "in_stacks" names another that has its number.
+  Array array(Role role, Index number);
 
   // Every setting is a list of whole numbers, none of them negative.
   virtual Index setting(const char* name, Index at = 0) = 0;
@@ -125,6 +125,8 @@ class Call {
 
  protected:
   ~Call() = default;
+
+  virtual Array buffer(Role role, Index number) = 0;
 
   // Has another thread run `work`, sooner or later.
   virtual void schedule(std::function<void()> work) = 0;

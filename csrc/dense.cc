@@ -17,21 +17,27 @@ struct Product {
 };
 
 // A panel of a large right factor stays in the first-level cache, and a block of it in the second.
-Index most_terms(const Product& p) { return p.depth >= kDepth && p.columns > 128 ? std::min(kDepth, 8192 / kPanel) : kDepth; }
+Index most_terms(const Product& p) {
+  bool is_large = p.depth >= kDepth && p.columns > 128 && p.right.column_step == 1;
+  return is_large ? std::min(kDepth, 8192 / kPanel) : kDepth;
+}
 Index most_columns(const Product& p) { return p.rows > 128 ? 384 * kDepth / most_terms(p) : 256; }
 
-Span span_of(Matrix matrix, Range rows, Range columns) {
-  if (matrix.column_step != 1) return span_of(matrix.transposed(), columns, rows);
-  const float* first = matrix.from(rows.start, columns.start).data;
-  if (columns.size() == matrix.row_step) return {first, rows.size() * columns.size()};
-  return {first, columns.size(), rows.size(), matrix.row_step};
+// The memory of a block of a matrix, or one of several parts of it.
+Span span_of(Matrix matrix, Range rows, Range columns, Index part = 0, Index parts = 1) {
+  if (matrix.column_step != 1) return span_of(matrix.transposed(), columns, rows, part, parts);
+  Range own = part_of(rows.size(), part, parts);
+  const float* first = matrix.from(rows.start + own.start, columns.start).data;
+  if (columns.size() == matrix.row_step) return {first, own.size() * columns.size()};
+  return {first, columns.size(), own.size(), matrix.row_step};
 }
 
 // The right factor is packed a block of terms at a time, and stays in the cache. The left factor and the
 // result go past it in strips of rows. Meanwhile the next strips are fetched, and a share of the next block.
 void multiply_block(const Product& p, Range rows, Range columns) {
   constexpr Index kStrip = 48, kStep = kDepth + 16;
-  Index most = std::min(p.depth, most_terms(p)), width = columns.size(), strips = divide_up(rows.size(), kStrip);
+  Index most = std::min(p.depth, most_terms(p)), width = columns.size(),
+        strips = divide_up(rows.size(), kStrip);
   // A transposed strip has each term in another line of the cache. If it will be read often, it is copied.
   bool is_copied = p.left.column_step != 1 && width > kPanel && most > 32;
   Scratch copied(is_copied ? kStrip * kStep : 0);
@@ -63,7 +69,7 @@ void multiply_block(const Product& p, Range rows, Range columns) {
       Upcoming upcoming{{span_of(p.left, next, at + 1 < strips ? terms : later)}};
       // A short sum leaves little time to fetch its own place in the result.
       upcoming.spans[1] = p.depth <= 128 ? span_of({p.result, p.columns, 1}, next, columns)
-                                         : span_of(p.right, later, columns).share(at, strips);
+                                         : span_of(p.right, later, columns, at, strips);
       upcoming.pace = std::min(p.depth, width) <= 128 ? kLanes / 2 : kLanes / 4;
       multiply(own.size(), terms.size(), width,
                {is_copied ? copied : left.data, left_rows.data(), left_columns.data()}, right, result,
@@ -73,9 +79,8 @@ void multiply_block(const Product& p, Range rows, Range columns) {
   }
 }
 
-// Each block packs its own columns of the right factor, and reads its own rows of the left. That costs as
-// much as some more rows and columns would. Of the ways to cut the result, this takes the one that would end
-// first.
+// Each block packs its own columns of the right factor, and reads its own rows of the left, which costs as
+// much as some more rows and columns would. This cuts the result in the way that would end soonest.
 void multiply_in_blocks(Call& call, const Product& p) {
   if (p.columns == 0) return;
   Index panels = divide_up(p.columns, kPanel), fewest = divide_up(p.columns, most_columns(p));
@@ -93,10 +98,7 @@ void multiply_in_blocks(Call& call, const Product& p) {
   }
   // A kernel's gradient over a small batch has little to pack. So each thread takes a band of its rows, as in
   // XLA's update of that kernel, and less of it has to pass from one core's cache to another's.
-  if (p.right_sums && p.depth <= 128 && p.rows >= 48 * call.threads()) {
-    across = fewest;
-    down = threads;
-  }
+  if (p.right_sums && p.depth <= 128 && p.rows >= 48 * call.threads()) across = fewest, down = threads;
   call.parallel(down * across, [&](Index at) {
     multiply_block(p, part_of(p.rows, at / across, down), part_of(p.columns, at % across, across, kPanel));
   });
@@ -211,11 +213,6 @@ bool multiply_in_bfloat16(Call& call, Product p) {
   return true;
 }
 
-// The usual way for a left factor whose rows lie in order in memory.
-void multiply_rows(Call& call, const Product& p) {
-  if (!multiply_in_bfloat16(call, p)) multiply_in_blocks(call, p);
-}
-
 // For a few rows times a transposed factor, which is then read once and in order, as dot products.
 void multiply_by_dot_products(Call& call, const Product& p) {
   constexpr Index kAtOnce = 4;
@@ -236,16 +233,12 @@ void multiply_by_dot_products(Call& call, const Product& p) {
   });
 }
 
-// Either product with the kernel. If that comes `in_parts`, it is one block of a stack, and the narrow
-// product `left @ right` of an adapter is added to the result.
+// Either product with the kernel. If that comes `in_parts`, an adapter's `left @ right` is added.
 void multiply_by_kernel(Call& call, bool is_back, bool in_parts) {
-  Index rows = kAny, depth = kAny, columns = kAny, blocks = kAny, rank = kAny;
+  Index rows = kAny, depth = kAny, columns = kAny, rank = kAny;
   Index &inputs = is_back ? columns : depth, &outputs = is_back ? depth : columns;
   const float* given = call.input(rows, depth);
-  const float* kernels = in_parts ? call.input(blocks, inputs, outputs) : call.input(inputs, outputs);
-  const Index block = in_parts ? *call.input<std::int32_t>() : 0;
-  require(!in_parts || (block >= 0 && block < blocks), "the block is out of range");
-  const Matrix kernel{kernels + block * inputs * outputs, outputs, 1};
+  const Matrix kernel{call.input(inputs, outputs), outputs, 1};
   const float* bias = is_back ? nullptr : call.input(columns);
   const float* left = in_parts ? call.input(rows, rank) : nullptr;
   const float* right = in_parts ? call.input(rank, columns) : nullptr;
@@ -253,8 +246,9 @@ void multiply_by_kernel(Call& call, bool is_back, bool in_parts) {
 
   bool are_few =
       depth >= 256 && (is_back ? rows <= 4 : rows <= 32 && columns >= 128 && columns % kLanes == 0);
-  auto way = !are_few ? multiply_rows : is_back ? multiply_by_dot_products : multiply_few_rows;
-  way(call, {rows, depth, columns, {given, depth, 1}, is_back ? kernel.transposed() : kernel, result, bias});
+  Product p{rows, depth, columns, {given, depth, 1}, is_back ? kernel.transposed() : kernel, result, bias};
+  if (are_few) (is_back ? multiply_by_dot_products : multiply_few_rows)(call, p);
+  if (!are_few && !multiply_in_bfloat16(call, p)) multiply_in_blocks(call, p);
   if (rank <= 0) return;
   multiply_in_blocks(
       call, {rows, rank, columns, {left, rank, 1}, {right, columns, 1}, result, nullptr, nullptr, true});

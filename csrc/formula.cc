@@ -14,18 +14,7 @@
 namespace funnet {
 namespace {
 
-enum Operation {
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kMaximum,
-  kMinimum,
-  kRoot,
-  kSign,
-  kOnlyIf,
-  kOperations
-};
+enum Operation { kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kRoot, kSign, kOnlyIf };
 
 // Calls `f` with the operation, as a function of two vectors.
 template <class F>
@@ -73,19 +62,15 @@ struct Bounds {
 constexpr Index kStripVectors = kRegisters / 2, kStripLength = kStripVectors * kLanes;
 
 struct Formula {
+  // A step's `held` operand is in registers. The step before left it there, if this one `follows`.
   struct Step {
-    Index operation, a, b;
+    Index operation, a, b, held = a, other = b;
+    bool follows = false;
   };
   Index size = 0, scalar_count = kAny;
   std::vector<const float*> arrays;
   const float* scalars;
   std::vector<Step> steps;
-  // A step as it is run. Its `held` operand is in registers, where the step before left it if it `follows`.
-  struct Move {
-    Index operation, held, other;
-    bool is_swapped, follows;
-  };
-  std::vector<Move> plan;
   std::vector<Index> results;
 
   explicit Formula(Call& call) {
@@ -95,11 +80,11 @@ struct Formula {
     for (Index at = 0; at < call.setting("counts", 1); ++at) {
       Step step{call.setting("steps", 3 * at), call.setting("steps", 3 * at + 1),
                 call.setting("steps", 3 * at + 2)};
-      require(step.operation < kOperations && std::max(step.a, step.b) < values(), "a step is out of range");
-      Index last = at ? values() - 1 : -1, other = step.operation == kRoot ? 0 : step.b;
-      plan.push_back(step.a != last && other == last
-                         ? Move{step.operation, last, step.a, true, true}
-                         : Move{step.operation, step.a, other, false, step.a == last});
+      require(step.operation <= kOnlyIf && std::max(step.a, step.b) < values(), "a step is out of range");
+      Index last = at ? values() - 1 : -1;
+      if (step.operation == kRoot) step.other = 0;  // It is ignored, so nothing need be stored for it.
+      if (step.other == last) std::swap(step.held, step.other);
+      step.follows = step.held == last;
       steps.push_back(step);
     }
     for (Index at = 0; at < call.setting("counts", 2); ++at) results.push_back(call.setting("results", at));
@@ -116,8 +101,7 @@ struct Formula {
     const Index inputs = arrays.size(), given = inputs + scalar_count;
     std::vector<char> is_stored(values());
     for (Index at : results) is_stored[at] = true;
-    for (auto [operation, held, other, is_swapped, follows] : plan)
-      is_stored[other] = true, is_stored[held] |= !follows;
+    for (Step step : steps) is_stored[step.other] = true, is_stored[step.held] |= !step.follows;
     std::vector<const float*> lines;
     for (Index j = 0; j < kStripLength; j += 16) {
       for (const float* array : arrays) lines.push_back(array + j);
@@ -144,12 +128,12 @@ struct Formula {
 #pragma GCC unroll 16
         for (Index j = 0; j < kStripVectors; ++j) action(held[j], j * kLanes);
       };
-      for (const Move& move : plan) {
+      for (const Step& step : steps) {
         for (Index n = 0; n < lines_a_step; ++n) __builtin_prefetch(*line++ + later);
-        const float *first = strips[move.held], *other = strips[move.other];
-        if (!move.follows) for_strip([&](Vector& v, Index j) { v = load(first + j); });
-        with_operation(move.operation, [&](auto operation) FUNNET_INLINE {
-          if (move.is_swapped)
+        const float *first = strips[step.held], *other = strips[step.other];
+        if (!step.follows) for_strip([&](Vector& v, Index j) { v = load(first + j); });
+        with_operation(step.operation, [&](auto operation) FUNNET_INLINE {
+          if (step.held != step.a)
             return for_strip([&](Vector& v, Index j) { v = operation(load(other + j), v); });
           for_strip([&](Vector& v, Index j) { v = operation(v, load(other + j)); });
         });
@@ -166,7 +150,7 @@ struct Formula {
   // corners.
   bool is_surely_finite(std::vector<float> bounds) const {
     for (Index at = 0; at < scalar_count; ++at) bounds.insert(bounds.end(), 2, scalars[at]);
-    for (auto [operation, a, b] : steps) {
+    for (auto [operation, a, b, held, other, follows] : steps) {
       Vector left, right;
       for (Index at = 0; at < kLanes; ++at)
         left[at] = bounds[2 * a + at % 2], right[at] = bounds[2 * b + at / 2 % 2];

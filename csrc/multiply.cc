@@ -14,13 +14,9 @@ template <Index kRows, Index kVectors, bool kIsPaired>
 void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right& right, const Result& result,
                    Upcoming* upcoming) {
   const float* rows[kRows];
-  Vector sums[kRows][kVectors];
+  Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 8
-  for (Index i = 0; i < kRows; ++i) {
-    rows[i] = left.data + left.rows[i];
-#pragma GCC unroll 4
-    for (Index j = 0; j < kVectors; ++j) sums[i][j] = Vector{};
-  }
+  for (Index i = 0; i < kRows; ++i) rows[i] = left.data + left.rows[i];
 
   const Index *column = left.columns, *end = column + depth;
   const float* right_row = right.data;

@@ -54,12 +54,6 @@ struct Result {
 struct Span {
   const float* data = nullptr;
   Index count = 0, rows = 1, step = 0;
-
-  Span share(Index part, Index parts) const {
-    Range own = part_of(rows > 1 ? rows : count, part, parts);
-    return rows > 1 ? Span{data + own.start * step, count, own.size(), step}
-                    : Span{data + own.start, own.size() * rows};
-  }
 };
 
 // Memory that a kernel will read or write next. `multiply` fetches it into the cache as it works, so the

@@ -26,7 +26,7 @@ class XlaCall final : public Call {
 
   void schedule(std::function<void()> work) override { pool_.Schedule(std::move(work)); }
 
-  Array array(Role role, Index at) override {
+  Array buffer(Role role, Index at) override {
     bool is_output = role == Role::kOutput;
     require(at < Index(is_output ? outputs_.size() : inputs_.size()), "an array is missing");
     ffi::AnyBuffer buffer =

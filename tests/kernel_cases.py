@@ -18,7 +18,6 @@ from funnet.ops import products as per_example
 from funnet.ops.window import Window
 from funnet.ops.xla_attention import Attended
 from funnet.trainer import chunks, formulas
-from funnet.utils.origins import Block
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
     CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}
@@ -137,14 +136,10 @@ def dense_calls(draw, n, i, o):
     y, dx = product(x, kernel) + bias, product(dy, kernel.T)
     yield dense._affine, (x, kernel, bias), {}, y
     yield dense._times_transposed, (dy, kernel), {}, dx
-    number, rank = draw.one_of(0, 1), draw.one_of(0, 1, 8, 300)
-    block, left = (
-        Block(np.stack([kernel, -kernel][:: 1 - 2 * number]), np.int32(number)),
-        draw.values(n, rank),
-    )
+    left = draw.values(n, rank := draw.one_of(0, 1, 8, 300))
     up, down = draw.values(rank, o), draw.values(rank, i)
-    yield dense._affine_of_parts, (x, block, bias, left, up), {}, y + product(left, up)
-    yield dense._times_transposed_parts, (dy, block, left, down), {}, dx + product(left, down)
+    yield dense._affine_of_parts, (x, kernel, bias, left, up), {}, y + product(left, up)
+    yield dense._times_transposed_parts, (dy, kernel, left, down), {}, dx + product(left, down)
     dkernel, dbias = product(x.T, dy), dy.sum(axis=0)
     yield dense._weight_gradients, (x, dy), {}, (dkernel, dbias)
     yield dense.add_weight_gradients, (kernel, x, dy), {}, (kernel + dkernel, dbias)
@@ -456,22 +451,22 @@ def attention_case(draw):
 
 def attention_step_case(draw):
     n, kv_heads, each, width = draw.batch(), draw.one_of(1, 3), draw.one_of(1, 2), max(draw.size(), 1)
-    columns, block = max(draw.size(300), 1), draw.one_of(0, 1)
+    columns = max(draw.size(300), 1)
     stop = draw.rng.integers(columns + 1)
     first = draw.rng.integers(stop + 1, size=n)
     q, k, v = (
         draw.values(n, heads, width, spoilers=[np.nan]) for heads in (each * kv_heads, kv_heads, kv_heads)
     )
-    keys, values = (draw.values(2, n, kv_heads, columns, width, spoilers=[0]) for _ in range(2))
+    keys, values = (draw.values(n, kv_heads, columns, width, spoilers=[0]) for _ in range(2))
     out = np.zeros_like(q)
     for at, head in np.ndindex(q.shape[:2]):
         own_keys, own_values = (
-            np.vstack([old[block, at, head // each, first[at] : stop], new[at, head // each]])
+            np.vstack([old[at, head // each, first[at] : stop], new[at, head // each]])
             for old, new in ((keys, k), (values, v))
         )
         powers = np.exp(summed("kw,w->k", own_keys, q[at, head]) / width**0.5)
         out[at, head] = summed("k,kw->w", powers / powers.sum(), own_values)
-    yield attention.attention_step, (q, k, v, keys, values, np.int32(block), first, np.int32(stop)), {}, out
+    yield attention.attention_step, (q, k, v, keys, values, first, np.int32(stop)), {}, out
 
 
 def gather_case(draw):

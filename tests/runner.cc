@@ -52,7 +52,7 @@ struct Runner final : Call {
   Index setting(const char* name, Index at) override { return settings.at(name).at(at); }
   Index threads() override { return thread_count; }
 
-  Array array(Role role, Index at) override {
+  Array buffer(Role role, Index at) override {
     Buffer& own = buffers.at(role == Role::kOutput ? inputs + at : at);
     return {bytes_of(own).data(), Type(own.type), own.shape.data(), Index(own.shape.size())};
   }

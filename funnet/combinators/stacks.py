@@ -33,7 +33,7 @@ def repeat(layer: Layer, times: int) -> Layer:
 def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
     def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
         own, number, cache = each
-        with noting_blocks(own, weights, number):
+        with noting_blocks((own, cache), (weights, caches), number):
             return part.backward(own, cache, dy)
 
     return scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)

@@ -31,7 +31,6 @@ from funnet.ops.backend import computed_once
 from funnet.ops.xla_attention import AttentionMask, DroppedScores
 from funnet.utils.arguments import positive_number, require_flag, whole_number
 from funnet.utils.gradients import wide
-from funnet.utils.origins import as_block
 from funnet.utils.padded import Mask, masked, step_numbers
 from funnet.validation.guarded import Shapes, guarded
 from funnet.validation.inputs import floats, is_pair
@@ -198,9 +197,9 @@ def attention(
             visible = AttentionMask(at.positions, masked(at.positions, at.mask, x.shape[1]), ordered=True)
             mixed, _ = mix(q, shared(k, heads), shared(v, heads), visible, None)
         else:
-            keys, values = (as_block(each.values) for each in kv_cache)
-            where = keys.number, jnp.int32(at.column - at.positions[:, 0]), jnp.int32(at.column)
-            mixed = attention_step(q[:, 0], k[:, 0], v[:, 0], keys.stack, values.stack, *where)[:, None]
+            keys, values = (each.values for each in kv_cache)
+            where = jnp.int32(at.column - at.positions[:, 0]), jnp.int32(at.column)
+            mixed = attention_step(q[:, 0], k[:, 0], v[:, 0], keys, values, *where)[:, None]
         new = Appended(k.swapaxes(1, 2)), Appended(v.swapaxes(1, 2))
         return _project(weights["out"], merge_heads(mixed)), new
 

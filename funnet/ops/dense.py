@@ -12,7 +12,7 @@ from funnet.ops.backend import choose, expected_size
 from funnet.ops.cross_entropy import MANY_CLASSES
 from funnet.ops.native import as_rows, kernel, runs_on_kernels
 from funnet.utils.gradients import wide
-from funnet.utils.origins import Block, LowRank, Masked, as_block, is_same, noted, origin_of, original
+from funnet.utils.origins import LowRank, Masked, is_same, noted, origin_of, original
 
 
 class Affine(NamedTuple):
@@ -46,23 +46,20 @@ def bias_of(weights: Weights, features: int, like: jax.Array) -> jax.Array:
 
 def affine(x: jax.Array, matrix: jax.Array, bias: jax.Array) -> jax.Array:
     """`x @ matrix + bias`, in the dtype of the bias."""
-    if not _is_read_in_parts(x, matrix):
+    if not (parts := _parts_of(matrix, x)):
         y = _affine(x, matrix, bias)
         return noted(y, Affine(x, matrix, bias)) if y.shape[-1] >= MANY_CLASSES else y
-    base, down, up = _parts_of(matrix)
-    narrow = _affine(x, down, jnp.zeros(len(up), x.dtype)) if len(up) else x[..., :0]
-    return _affine_of_parts(x, base, bias, narrow, up)
+    base, down, up = parts
+    return _affine_of_parts(x, base, bias, _affine(x, down, jnp.zeros(len(up), x.dtype)), up)
 
 
 def times_transposed(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     """`rows @ matrixᵀ`, summed in float32 or wider."""
     if (known := _answer_for(rows)) and is_same(known.of.matrix, matrix):
         return known.dx
-    if not _is_read_in_parts(rows, matrix):
+    if not (parts := _parts_of(matrix, rows)):
         return _times_transposed(rows, matrix)
-    base, down, up = _parts_of(matrix)
-    narrow = _times_transposed(rows, up) if len(up) else rows[..., :0]
-    return _times_transposed_parts(rows, base, narrow, down.T)
+    return _times_transposed_parts(rows, parts.base, _times_transposed(rows, parts.up), parts.down.T)
 
 
 def weight_gradients(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -114,26 +111,22 @@ def add_weight_gradients(so_far: jax.Array, x: jax.Array, dy: jax.Array) -> tupl
 
 
 @kernel("dense_of_parts", as_rows)
-def _affine_of_parts(x: jax.Array, base: Block, bias: jax.Array, left: jax.Array, right: jax.Array) -> Any:
-    return _affine(x, base.stack[base.number], bias) + left @ right
+def _affine_of_parts(
+    x: jax.Array, base: jax.Array, bias: jax.Array, left: jax.Array, right: jax.Array
+) -> Any:
+    return _affine(x, base, bias) + left @ right
 
 
 @kernel("dense_input_gradient_of_parts", as_rows)
-def _times_transposed_parts(rows: jax.Array, base: Block, left: jax.Array, right: jax.Array) -> jax.Array:
-    return rows @ base.stack[base.number].T + left @ right
+def _times_transposed_parts(rows: jax.Array, base: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    return rows @ base.T + left @ right
 
 
-def _is_read_in_parts(rows: jax.Array, matrix: jax.Array) -> bool:
-    has_parts = isinstance(origin_of(matrix), Block | LowRank)
-    return has_parts and runs_on_kernels(rows, matrix) and _has_columns(rows, matrix)
-
-
-def _parts_of(matrix: jax.Array) -> tuple[Block, jax.Array, jax.Array]:
-    """`matrix` as `base + down @ up`. Without an adapter, the rank is 0."""
-    if isinstance(origin := origin_of(matrix), LowRank):
-        return as_block(origin.base), origin.down, origin.up
-    inputs, outputs = matrix.shape
-    return as_block(matrix), jnp.zeros((inputs, 0), matrix.dtype), jnp.zeros((0, outputs), matrix.dtype)
+def _parts_of(matrix: jax.Array, rows: jax.Array) -> LowRank | None:
+    """What an adapted `matrix` is the sum of, if the kernels can multiply these rows by that."""
+    origin = origin_of(matrix)
+    is_fit = isinstance(origin, LowRank) and runs_on_kernels(rows, matrix) and _has_columns(rows, matrix)
+    return origin if is_fit else None
 
 
 def summed_outer(left: jax.Array, right: jax.Array) -> jax.Array:

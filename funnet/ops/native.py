@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funnet.core import Tree
+from funnet.utils.origins import Block, copied_out, in_its_stack, is_block
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int, ...]
@@ -111,6 +112,7 @@ def kernel(
 
     Arrays go by position, and static settings by name. The function gives the shapes of the kernel's results,
     and is what JAX differentiates or maps with `vmap`. The kernel alone stays at hand as `.compiled`.
+    It reads an array that a scan took from a stack where that lies, so XLA need not copy it out.
 
     Args:
         view: The shape in which the kernel sees a result, or an array that is an argument by itself.
@@ -119,6 +121,9 @@ def kernel(
     """
 
     def viewed(argument: Tree) -> Tree:
+        if is_block(argument):
+            stack, number = argument
+            return Block(stack.reshape(len(stack), *view(stack.shape[1:])), number)
         return argument.reshape(view(argument.shape)) if isinstance(argument, jax.Array) else argument
 
     def decorate(definition: F) -> F:
@@ -126,7 +131,7 @@ def kernel(
         def run(settings: tuple[tuple[str, Any], ...], *arrays: Tree) -> Tree:
             def on_xla(*arrays: Tree) -> Tree:
                 with using_xla(), jax.numpy_rank_promotion("allow"):
-                    return definition(*arrays, **dict(settings))
+                    return definition(*copied_out(arrays), **dict(settings))
 
             likes, structure = jax.tree.flatten(jax.eval_shape(on_xla, *arrays))
             call = jax.ffi.ffi_call(
@@ -137,8 +142,9 @@ def kernel(
 
             @jax.custom_batching.custom_vmap
             def in_cpp(*arrays: Tree) -> Tree:
-                given = jax.tree.leaves(list(map(viewed, arrays)))
-                numbers = _as_numbers((*settings, ("bfloat16", _PRODUCTS_IN_BFLOAT16.value)))
+                given, in_stacks = _as_inputs(list(map(viewed, arrays)))
+                others = ("in_stacks", in_stacks), ("bfloat16", _PRODUCTS_IN_BFLOAT16.value)
+                numbers = _as_numbers((*settings, *others))
                 results = zip(call(*given, kernel=name, **numbers), likes, strict=True)
                 return jax.tree.unflatten(structure, [result.reshape(like.shape) for result, like in results])
 
@@ -152,7 +158,9 @@ def kernel(
             return differentiable(*arrays)
 
         def compiled(*arrays: Tree, **settings: Any) -> Tree:
-            return run(tuple(settings.items()), *arrays)
+            (leaves, structure), written = jax.tree.flatten(arrays), in_place(**settings)
+            leaves[written:] = map(in_its_stack, leaves[written:])
+            return run(tuple(settings.items()), *jax.tree.unflatten(structure, leaves))
 
         @functools.wraps(definition)
         def operation(*arrays: Tree, **settings: Any) -> Tree:
@@ -166,6 +174,16 @@ def kernel(
         return cast(F, operation)
 
     return decorate
+
+
+def _as_inputs(arrays: Tree) -> tuple[list[jax.Array], list[int]]:
+    """A kernel's inputs, and for each that is a stack, the place of the one that has the block's number."""
+    inputs, in_stacks = jax.tree.leaves(arrays, is_leaf=is_block), {}
+    for at, each in enumerate(list(inputs)):
+        if is_block(each):
+            inputs[at], in_stacks[at] = each.stack, len(inputs)
+            inputs.append(each.number.astype("int32"))
+    return inputs, [in_stacks.get(at, 0) for at in range(len(inputs))]
 
 
 def _as_numbers(settings: tuple[tuple[str, Any], ...]) -> dict[str, np.ndarray]:

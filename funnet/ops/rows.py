@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from funnet.ops.native import as_rows, kernel
 from funnet.utils.gradients import wide
+from funnet.utils.origins import Scattered, noted
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -14,7 +15,8 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def add_to_rows(shape: tuple[int, ...], ids: jax.Array, rows: jax.Array) -> jax.Array:
     """A table of zeros, with each of `rows` added at its id, in float32 or wider."""
-    return _add_to_rows(ids.astype(int)[..., None], rows.astype(wide(rows.dtype)), shape=shape)
+    table = _add_to_rows(ids.astype(int)[..., None], rows.astype(wide(rows.dtype)), shape=shape)
+    return noted(table, Scattered(rows))
 
 
 @kernel("add_to_rows", as_rows, gains=lambda ids, rows, shape: ids.dtype == "int32" and rows.ndim > 1)

@@ -19,6 +19,7 @@ from funnet.core import Tree
 from funnet.ops.backend import copy_of
 from funnet.ops.native import kernel, runs_on_kernels
 from funnet.utils.jaxprs import follow
+from funnet.utils.origins import Scattered, origin_of, original
 
 LEAST_ELEMENTS = 2**14  # XLA is as fast on a smaller weight.
 
@@ -218,7 +219,7 @@ class FusedUpdate:
         """For each weight with a formula, whether it would be spoiled. `bounds` has those of each leaf."""
         found = {}
         for at, (formula, arrays, scalars, places) in self._calls.items():
-            known = [bounds[n] for n in places] + [no_bounds()] * (len(arrays) - len(places))
+            known = [bounds[n] for n in places] + list(map(_bounds_by_origin, arrays[len(places) :]))
             found[at] = spoils(arrays, scalars, jnp.stack(known), formula=formula)
         return found
 
@@ -235,6 +236,17 @@ class FusedUpdate:
 def no_bounds() -> jax.Array:
     """The bounds of an array of which nothing is known."""
     return jnp.full(2, jnp.nan, jnp.float32)
+
+
+def _bounds_by_origin(gradient: jax.Array) -> jax.Array:
+    """A large table's gradient is bounded by the few rows that it was summed from, so it need not be read.
+
+    Rounding changes a sum of under 2²³ terms by less than a factor of 2.
+    """
+    origin = origin_of(original(gradient))
+    if not isinstance(origin, Scattered) or origin.source.size >= min(gradient.size / 8, 2**23):
+        return no_bounds()
+    return jnp.float32([-4, 4]) * jnp.abs(origin.source).sum(dtype="float32")
 
 
 def _call(parts: list[_Term], places: list[int], replaced: list[jax.Array], results: list[Any]) -> _Call:

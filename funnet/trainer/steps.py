@@ -24,6 +24,7 @@ from funnet.transforms.objective import penalties_in
 from funnet.utils.gradients import zero_gradient
 from funnet.utils.jaxprs import operations_in
 from funnet.utils.jit import compiled
+from funnet.utils.origins import noting
 
 _STEPS_WITHOUT_THE_HOST = 16
 
@@ -143,6 +144,7 @@ def _steps(
     def unless_skipped(old: Tree, new: Tree) -> Tree:
         return None if new is None else jax.tree.map(partial(jnp.where, skip), old, new)
 
+    @noting()  # The update asks what the gradients were made of.
     def one(loop: _Loop) -> _Loop:
         whole, batch = joined(recipe, loop.carry, bases), batch_at(loop.at, stacked)
         found, update = learn(recipe, whole, batch, key, in_place)

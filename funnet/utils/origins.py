@@ -1,6 +1,6 @@
 """What an array was made of, so that an operation can use that in its place.
 
-A scan copies each block's weights out of their stack, and an adapter adds a product to a kernel. With few
+A scan copies each block's arrays out of their stack, and an adapter adds a product to a kernel. With few
 rows, either takes about as long as the layer does. So while a layer is traced, such an array is noted with
 its origin. An operation that asks for the origin reads the parts, and XLA drops the array that nothing uses.
 Any other code takes the array as it is, and the results differ only by rounding.
@@ -38,6 +38,12 @@ class Copy(NamedTuple):
 
 class Transposed(NamedTuple):
     """`source.T`."""
+
+    source: jax.Array
+
+
+class Scattered(NamedTuple):
+    """Zeros, to which each value of `source` was added in one place."""
 
     source: jax.Array
 
@@ -82,10 +88,20 @@ def origin_of(array: Any) -> Any:
     return (_ORIGINS.get() or {}).get(id(array), (None, None))[1]
 
 
-def as_block(array: jax.Array) -> Block:
-    """Where `array` lies. One that is from no stack is the only block of its own."""
+def in_its_stack(array: Any) -> Any:
+    """The `Block` that a float32 array is, or else the array."""
     origin = origin_of(array)
-    return origin if isinstance(origin, Block) else Block(array[None], jnp.int32(0))
+    return origin if isinstance(origin, Block) and array.dtype == jnp.float32 else array
+
+
+def copied_out(tree: Any) -> Any:
+    """`tree`, with an array in place of each `Block`."""
+    return jax.tree.map(lambda a: a.stack[a.number] if is_block(a) else a, tree, is_leaf=is_block)
+
+
+def is_block(node: Any) -> bool:
+    """For use as `is_leaf`."""
+    return isinstance(node, Block)
 
 
 def cast(array: Any, dtype: Any) -> jax.Array:

@@ -21,6 +21,7 @@ from funnet.ops import native as library
 from funnet.ops.convolution import Convolution
 from funnet.ops.native import using_kernels
 from funnet.ops.window import Window
+from funnet.utils.origins import Block
 from kernel_cases import CASES, Draw
 from support import ROOT
 
@@ -217,6 +218,16 @@ def test_sizes_whose_product_would_overflow_are_refused(kernels):
     op = Convolution(Window((1, 1), (1, 1), (far, far), (1, 1), ((far, far), (far, far))))
     with using_kernels(), pytest.raises(Exception, match="its sizes are too large"):
         op.output({"kernel": np.ones((1, 1, 8, 8), np.float32)}, x)[0].block_until_ready()
+
+
+def test_any_input_may_be_a_block_of_a_stack(kernels):
+    rng, affine = np.random.default_rng(0), in_cpp(dense._affine)
+    x, matrix, bias = (rng.standard_normal((3, *shape), np.float32) for shape in ((2, 4, 5), (5, 7), (7,)))
+    found = affine(Block(x, np.int32(2)), Block(matrix, np.int32(0)), Block(bias, np.int32(1)))
+    assert_agrees(found, x[2] @ matrix[0] + bias[1], "")
+    for number in -1, 3:
+        with pytest.raises(Exception, match="there is no such block"):
+            affine(x[0], Block(matrix, np.int32(number)), bias[0]).block_until_ready()
 
 
 def test_a_row_out_of_range_is_refused(kernels):

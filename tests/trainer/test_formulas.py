@@ -130,6 +130,18 @@ def test_zero_over_zero_in_one_row_is_found_and_an_old_infinity_is_no_fault():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dy", [np.nan, 1e38])
+def test_a_table_s_gradient_that_is_not_read_is_still_found_to_spoil_it(dy):
+    """The loss is finite. So is each row at 1e38, but not their sum."""
+    table = fn.embedding(300, 64)
+    net = table >> fn.identity().replace(backward=lambda weights, cache, given: (given * 0 + dy, ()))
+    weights, data = net.init(KEY, ids := np.full((1, 8), 7)), (ids, np.ones((1, 8, 64), np.float32))
+    with pytest.raises(fn.Diverged, match="step 1") as caught:
+        fn.train(net, weights, data, loss=LOSS, optimizer=optax.sgd(1e-3), batch_size=1, epochs=1, key=KEY)
+    assert_identical(caught.value.run.weights, weights)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_traceable", [True, False])
 def test_a_state_that_starts_as_the_weights_does_not_use_them_up(is_traceable):
     def init(weights):

@@ -224,12 +224,12 @@ def test_neighbours_are_fused_and_the_first_input_gradient_is_dropped():
     ]
 
 
-def test_a_stack_s_kernels_are_read_in_place_and_never_copied():
+def test_a_stack_s_kernels_and_caches_are_read_in_place_and_never_copied():
     gated = fn.wire(lambda x, f: x * f(x), f=fn.dense(7) >> fn.dense(5))
     net, x = fn.native(fn.repeat(fn.residual(gated), 3)), jnp.zeros((2, 5))
     program = jax.jit(by_hand(net, TRAINING)).lower(jax.eval_shape(net.init, KEY, x), x, x).as_text()
-    assert program.count('kernel = "dense_of_parts"') == program.count('"dense_input_gradient_of_parts"') == 2
-    assert not re.search(r"dynamic_slice.*-> tensor<1x(5x7|7x5)xf32>", program)
+    assert program.count('kernel = "dense"') == program.count('"dense_input_gradient"') == 2
+    assert not re.search(r"dynamic_slice.*-> tensor<1x(5x7|7x5|2x7)xf32>", program)
 
 
 def test_a_batch_norm_s_output_is_not_kept():
