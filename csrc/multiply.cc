@@ -40,7 +40,8 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
 #pragma GCC unroll 1
   for (Index i = 0; i < kRows; ++i) {
     for (Index j = 0; j < kVectors; ++j) __builtin_prefetch(result.data + result.rows[i] + j * kLanes, 1);
-    for (const Index* stop = column + terms; column != stop;) add_term();
+    const Index* stop = column + terms;
+    while (column != stop) add_term();
   }
   while (upcoming && column != end) {
     const Index pace = upcoming->pace;

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from funnet.core import Mode, Tree, Weights
@@ -235,8 +236,15 @@ def _cause(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> tuple[
         return None, f"the output is finite, but the loss ({recipe.loss.name}) or its gradient is not"
     if not made:
         return None
+    # A layer such as tanh turns an infinity into a finite value, and the harm then shows only going backward.
+    if not forward and not _finite(x) and not _cause(recipe, weights, (_made_finite(x), target), mode):
+        return None, "the batch's input holds NaN or an infinity"
     what, at = (forward or [(what, at) for what, at in made if at.direction == "backward"] or made)[0]
     return at.path, f"{label(at.path, at.name)} is the first to make {what}, going {at.direction}"
+
+
+def _made_finite(tree: Tree) -> Tree:
+    return jax.tree.map(lambda a: jnp.nan_to_num(a, nan=1, posinf=1, neginf=-1) if is_float(a) else a, tree)
 
 
 def _finite(tree: Tree) -> bool:

@@ -139,6 +139,7 @@ LATE_INFINITY = optax.scale_by_schedule(lambda step: jnp.where(step == 3, jnp.in
         (ROOT, -1, {"microbatch_size": 2}, "body/1", "(root) is the first to make NaN, going forward"),
         (SHARP, 0, {}, "body/1", "layer body/1 (sharp) is the first to make NaN, going backward"),
         (SHARP, np.nan, {}, None, "the batch's input holds NaN"),
+        (fn.tanh(), np.inf, {}, None, "the batch's input holds NaN or an infinity"),
         (SHARP, 1, {"optimizer": LATE_INFINITY}, None, "but the update to body/0/gain is not"),
     ],
 )
