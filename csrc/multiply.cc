@@ -28,8 +28,8 @@ void multiply_tile(Index depth, Index last_lanes, const Left& left, const Right&
     for (Index i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
       for (Index j = 0; j < kVectors; ++j) {
-        if (kIsPaired) add_pair_products(sums[i][j], splat(rows[i][*column]), factors[j]);
-        if (!kIsPaired) sums[i][j] += rows[i][*column] * factors[j];
+        sums[i][j] = kIsPaired ? plus_pairs(sums[i][j], splat(rows[i][*column]), factors[j])
+                               : sums[i][j] + rows[i][*column] * factors[j];
       }
     }
     ++column;

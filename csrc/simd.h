@@ -133,9 +133,10 @@ FUNNET_INLINE inline Vector paired(Vector low, Vector high) {
 #if defined(__AVX512F__)
 constexpr bool kMayHavePairs = true;
 
-// Adds both products of each lane's pairs.
-FUNNET_INLINE inline void add_pair_products(Vector& sums, Vector a, Vector b) {
+// Adds both products of each lane's pairs. Given a reference to the sums, GCC would keep them in memory.
+FUNNET_INLINE inline Vector plus_pairs(Vector sums, Vector a, Vector b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 
 // AMD's processors do that as fast as one product of floats. On Intel's it is no faster than two.
@@ -148,7 +149,7 @@ inline bool gains_by_pairs() {
 }
 #else
 constexpr bool kMayHavePairs = false;
-inline void add_pair_products(Vector&, Vector, Vector) {}
+inline Vector plus_pairs(Vector sums, Vector, Vector) { return sums; }
 inline bool gains_by_pairs() { return false; }
 #endif
 
