@@ -24,6 +24,7 @@ from funnet.ops.native import using_kernels
 from funnet.trainer.shards import with_each_call
 from funnet.utils.gradients import abstract, zero_gradient
 from funnet.utils.jaxprs import follow, operations_in, programs_in
+from funnet.utils.origins import cast, noting_blocks
 from funnet.utils.trees import by_path, is_under, join
 
 Owned = dict[str, list[jax.Array]]
@@ -74,14 +75,16 @@ class EarlyUpdates:
         others = _with_leaves(weights, paths, dict.fromkeys(stacks))
 
         def step(carried: Tree, each: Tree) -> tuple[Tree, Weights]:
-            (dy, stacks, unwritten), (number, others, cache) = carried, each
+            (dy, stacks, unwritten), (number, own, cache) = carried, each
             stacks = _with_block(stacks, unwritten, jnp.minimum(number + 1, times - 1))
-            block, given = _block(stacks, number), iter(jax.tree.leaves(others))
+            block, given = _block(stacks, number), iter(jax.tree.leaves(own))
             leaves = [
-                block[at][0][0].astype(weight.dtype) if at in block else next(given)
+                cast(block[at][0][0], weight.dtype) if at in block else next(given)
                 for at, weight in zip(paths, jax.tree.leaves(weights), strict=True)
             ]
-            dx, grads = part.backward(jax.tree.unflatten(jax.tree.structure(weights), leaves), cache, dy)
+            with noting_blocks((own, cache), (others, caches), number):
+                whole = jax.tree.unflatten(jax.tree.structure(weights), leaves)
+                dx, grads = part.backward(whole, cache, dy)
             by_own_path = {join(path, at): grad for at, grad in by_path(opened(grads)[0]).items()}
             return (dx, stacks, self._updated(block, by_own_path)), grads
 
