@@ -165,7 +165,8 @@ def _is_scalar(term: _Term) -> bool:
 
 def _values_of(function: Callable[[], Tree]) -> tuple[list[_Value], Any]:
     program, like = jax.make_jaxpr(function, return_shape=True)()
-    return _run(program.jaxpr, program.consts, []), jax.tree.structure(like)
+    values = _run(program.jaxpr, program.consts, [])  # A result can be a plain Python number.
+    return [_Value(jnp.asarray(array), term) for array, term in values], jax.tree.structure(like)
 
 
 def made_by_kernels(function: Callable[[], Tree]) -> Tree:
