@@ -1,5 +1,7 @@
 """A dense head and its cross-entropy in blocks of rows: the same results, without all the logits."""
 
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import optax
 import pytest
 
 import funnet as fn
+from funnet.trainer import stepper
 from funnet.transforms import head
 from support import KEY, assert_same
 
@@ -85,14 +88,13 @@ def test_the_output_is_there_for_whoever_asks_and_a_bad_label_gives_nan():
 @pytest.mark.parametrize("name", ["plain", "tied and padded"])
 def test_training_in_bfloat16_goes_in_blocks_too(name, monkeypatch):
     net, loss, x, target = CASES[name]
-    weights, answers = net.init(KEY, x), []
-    asked = fn.ops.dense._answer_for
-    monkeypatch.setattr(fn.ops.dense, "_answer_for", lambda dy: answers.append(asked(dy)) or answers[-1])
+    weights, steps = net.init(KEY, x), stepper.steps
+    monkeypatch.setattr(stepper, "steps", watched := Mock(wraps=steps))
     options = dict(
         loss=loss, optimizer=optax.sgd(1.0), batch_size=3, epochs=1, key=KEY, compute_dtype="bfloat16"
     )
     run = fn.train(net, weights, (x, target), **options)
-    assert sum(answer is not None for answer in answers) == 2
+    assert not holds_all_logits(steps.trace(*watched.call_args.args))
     assert_same(optax.tree.sub(weights, run.weights), loss_and_grads(net, loss)(weights, x, target)[1], 3e-2)
 
 
