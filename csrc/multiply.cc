@@ -154,9 +154,6 @@ void copy(Index rows, Index columns, Matrix matrix, float* to, Index step) {
   for (Index j = 0; j < columns; j += kLanes) {
     for (Index i = 0; i < rows; i += kLanes) {
       const float* from = matrix.from(i, j).data;
-      for (Index next = kLanes; next < std::min(2 * kLanes, columns - j); ++next) {
-        __builtin_prefetch(from + next * matrix.column_step, 0, 2);
-      }
       if (i + kLanes <= rows && j + kLanes <= columns) {
         transpose_square(kLanes, kLanes, from, matrix.column_step, to + i * step + j, step);
       } else {

@@ -93,9 +93,8 @@ void max_pool_rows(const Window& given, Range rows, Index channels, Index step, 
     Integers winner{};
     for_taps(window, row, column, [&](int tap, Index pixel) FUNNET_INLINE {
       Vector value = load(image + pixel * channels + channel, lanes);
-      Vector rival = best == best ? value : splat(-INFINITY), bar = best == best ? best : splat(INFINITY);
-      winner = bar >= rival ? winner : tap + Integers{};
-      best = bar >= rival ? best : value;
+      winner = best >= value || best != best ? winner : tap + Integers{};
+      best = best >= value || best != best ? best : value;
     });
     store(y + at, is_rectified ? relu(best) : best, lanes);
     store(winners + at, !is_rectified ? winner : best > 0 ? winner : Integers{} - 1, lanes);
