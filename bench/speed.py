@@ -77,8 +77,10 @@ def race(work, field, rounds, whole, peak):
         if not is_hopeless and steps != FEW:
             runs[at], row["steps"] = contender.prepare(*work.data(steps)), steps
             runs[at]()
+    # The order changes, since whoever is the first to ask for memory that has lain idle pays more for it.
+    shuffle = np.random.default_rng(0).permutation
     for turn in range(rounds):
-        for row, run in zip(rows, runs, strict=True):
+        for row, run in ((rows[at], runs[at]) for at in shuffle(len(rows))):
             if turn == 0 or not is_behind(row, lambda row: row["ms"][0], 1.6):
                 row["ms"].append(timed(run)[0] / row["steps"] * 1000)
     floor = operations(work.layers, batch[0], work.predicts) / peak * 1000

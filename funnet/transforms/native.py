@@ -287,6 +287,8 @@ def _without_input(cache: Cache, x: jax.Array, of_a_norm: Cache) -> Cache:
     mark = _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark))))
     while isinstance(of_a_norm, Wrapped):
         of_a_norm = of_a_norm.inner
+    if of_a_norm.rest.activation.value == Activation.SILU:  # Its exponentials are too slow to make twice.
+        return cache
     marked_cache = jax.tree.map(lambda leaf: mark if leaf is x else leaf, cache)
     return _WithoutInput(marked_cache, of_a_norm.rest, mark)
 
