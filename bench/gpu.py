@@ -1,17 +1,22 @@
-"""Everything that needs a GPU, in under ten minutes, with no install and no network: `python bench/gpu.py`.
+"""Everything that needs a GPU, with no install and no network: `python bench/gpu.py`.
 
 It runs the layers in float32 and bfloat16, `check` and training. It then times the paper's two tables and the
 large workloads, beside Flax and PyTorch. A part that fails is recorded, and the rest go on. The JSON is
 written again after every result.
+
+Most of the time goes to compiling, so parts run side by side, each in a process. Timing waits until all of
+them have compiled, and they then take turns.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,10 +38,11 @@ from layers import SWEEP
 from speed import field_of, product_rate, race, show
 from workloads import WORKLOADS
 
-BEGAN, KEY = time.monotonic(), jax.random.key(0)
+KEY = jax.random.key(0)
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
 """Of the length of a result's error, over the length of the result."""
-LATEST_START = 510  # Seconds, after which nothing new is begun.
+OTHERS = "resnet-8", "lstm", "transformer"
+"""The workloads that are timed besides the paper's and the large ones."""
 
 
 def layer(name):
@@ -88,23 +94,36 @@ def training(dtype):
     return {"accuracy": accuracy, "passed": accuracy > 0.96}
 
 
-def table_row(work, torch_forms, peak, is_rehearsal):
-    """Whole epochs of 54,000 digits, 64 or 200 steps on other data, or a few steps in a rehearsal."""
-    work = replace(work, steps=4 if is_rehearsal else 64 if work.is_large else 200)
-    left_out = "funnet on XLA", "automatic twin", "Equinox"
-    field = [contender for contender in field_of(work, torch_forms) if contender.library not in left_out]
-    rows = race(work, field, 1 if is_rehearsal else 5, not is_rehearsal, peak)
-    show(work.name, rows)
+def table_row(work, options, peak, compiled, lock):
+    """Whole epochs of 54,000 digits, at least 200 steps on other data, or a few steps in a rehearsal."""
+    has_waited = False
+
+    @contextmanager
+    def alone():
+        nonlocal has_waited
+        has_waited = True
+        compiled.wait()
+        with lock:
+            yield
+
+    try:
+        work = replace(work, steps=4 if options.rehearse else max(200, 20 * work.steps))
+        field = field_of(work, pytorch_forms(may_compile=options.compiled))
+        field = [each for each in field if each.library not in ("funnet on XLA", "automatic twin", "Equinox")]
+        rows = race(work, field, 1 if options.rehearse else 5, not options.rehearse, peak, alone)
+    finally:
+        if not has_waited:  # The others must not wait for ever for one that has failed.
+            compiled.wait()
     return {"contenders": rows, "passed": True}
 
 
 def attempt(part):
-    if time.monotonic() - BEGAN > LATEST_START:
-        return {"passed": False, "error": "there was no time left for it"}
+    began = time.monotonic()
     try:
-        return part()
+        result = part()
     except (Exception, SystemExit):  # `race` exits if the losses disagree.
-        return {"passed": False, "error": traceback.format_exc()}
+        result = {"passed": False, "error": traceback.format_exc()}
+    return result | {"seconds": time.monotonic() - began}
 
 
 def main():
@@ -115,33 +134,44 @@ def main():
     )
     parser.add_argument("--compiled", action="store_true", help="time torch.compile too, which takes longer")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the parts with one of these")
+    parser.add_argument(
+        "--jobs", type=int, default=2, help="processes, of up to 8 GB of the GPU (default: 2)"
+    )
     options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
     if jax.default_backend() != "gpu" and not options.rehearse:
         parser.error("JAX sees no GPU; to try this script on the CPU, add --rehearse")
     options.out.mkdir(parents=True, exist_ok=True)
-    results = {}
+    began, results, processes = time.monotonic(), {}, multiprocessing.get_context("spawn")
 
-    def run(parts, threads):
-        chosen = {name: part for name, part in parts.items() if any(word in name for word in options.only)}
-        with ThreadPoolExecutor(threads) as pool:
-            for name, result in zip(chosen, pool.map(attempt, chosen.values()), strict=True):
+    def is_chosen(name):
+        return any(word in name for word in options.only)
+
+    def run(parts):
+        with ProcessPoolExecutor(options.jobs, processes) as pool:
+            names = {pool.submit(attempt, part): name for name, part in parts.items() if is_chosen(name)}
+            for future in as_completed(names):
+                name, result = names[future], future.result()
                 results[name] = result
+                if "contenders" in result:
+                    show(name, result["contenders"])
                 print(f"{name}: {'passed' if result['passed'] else result}", flush=True)
-                facts = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-                facts |= {"seconds": time.monotonic() - BEGAN, "results": results}
-                (options.out / "gpu.json").write_text(json.dumps(facts, indent=1))
+                facts = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "peak": peak}
+                (options.out / "gpu.json").write_text(json.dumps(facts | {"results": results}, indent=1))
 
-    # These mostly compile, so they go side by side. What is timed runs alone, and what tells most goes first.
+    peak = product_rate()
     parts = {"check": check} | {f"training in {dtype}": partial(training, dtype) for dtype in TOLERANCES}
-    run(parts | {f"layer {name}": partial(layer, name) for name in SWEEP}, min(os.cpu_count() or 1, 8))
-    forms = pytorch_forms(may_compile=options.compiled)
-    timed = partial(table_row, torch_forms=forms, peak=product_rate(), is_rehearsal=options.rehearse)
-    paper = sorted((work for work in WORKLOADS if work.is_the_paper_s), key=lambda work: -work.batch)
-    tables = paper[:2] + [work for work in WORKLOADS if work.is_large] + paper[2:]
-    tables += [work for work in WORKLOADS if work.name in ("resnet-8", "lstm", "transformer")]
-    run({f"table {work.name}": partial(timed, work) for work in tables}, 1)
+    run(parts | {f"layer {name}": partial(layer, name) for name in SWEEP})
+    tables = [work for work in WORKLOADS if work.is_the_paper_s or work.is_large or work.name in OTHERS]
+    tables = [work for work in tables if is_chosen(f"table {work.name}")]
+    with processes.Manager() as shared:
+        for start in range(0, len(tables), options.jobs):
+            group = tables[start : start + options.jobs]
+            turns = shared.Barrier(len(group)), shared.Lock()
+            run({f"table {work.name}": partial(table_row, work, options, peak, *turns) for work in group})
     failed = [name for name, result in results.items() if not result["passed"]]
-    print(f"{len(results) - len(failed)} of {len(results)} passed in {time.monotonic() - BEGAN:.0f} s")
+    print(f"{len(results) - len(failed)} of {len(results)} passed in {time.monotonic() - began:.0f} s")
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
@@ -48,8 +49,11 @@ def field_of(work, torch_forms):
     return list((predictors if work.predicts else contenders)(work, x, torch_forms))
 
 
-def race(work, field, rounds, whole, peak):
-    """A row for each contender. The first is the one that the others are compared with."""
+def race(work, field, rounds, whole, peak, alone=nullcontext):
+    """A row for each contender. The first is the one that the others are compared with.
+
+    The rounds are timed inside the context `alone()`, once everything is compiled.
+    """
     few, rows, runs = work.data(FEW), [], []
     batch = [array[: work.batch] for array in few]
     for contender in field:
@@ -65,25 +69,27 @@ def race(work, field, rounds, whole, peak):
         raise SystemExit(f"{work.name}: the losses disagree: {[(who(row), row['loss']) for row in rows]}")
 
     # A form that is far behind its library's best cannot count, and would take most of the time. One that is
-    # hopeless keeps its few steps, and any other is left out after the first round.
+    # hopeless on a CPU keeps its few steps, and any other is left out after the first round.
     def is_behind(row, cost, factor):
         best = min(cost(other) for other in rows if other["library"] == row["library"])
         return row is not rows[0] and cost(row) > factor * best
 
     steps = EPOCH // work.batch if whole and work.is_the_paper_s else work.steps
+    data = work.data(steps)
     for at, (contender, row) in enumerate(zip(field, rows, strict=True)):
         is_hopeless = row["trial"] > 0.1 and is_behind(row, lambda row: row["trial"], 3)
         is_hopeless |= row["trial"] > max(2, 5 * rows[0]["trial"])
-        if not is_hopeless and steps != FEW:
-            runs[at], row["steps"] = contender.prepare(*work.data(steps)), steps
+        if not (is_hopeless and jax.default_backend() == "cpu") and steps != FEW:
+            runs[at], row["steps"] = contender.prepare(*data), steps
             runs[at]()
     # The order changes, since whoever is the first to ask for memory that has lain idle pays more for it.
     shuffle = np.random.default_rng(0).permutation
-    for turn in range(rounds):
-        for row, run in ((rows[at], runs[at]) for at in shuffle(len(rows))):
-            if turn == 0 or not is_behind(row, lambda row: row["ms"][0], 1.6):
-                row["ms"].append(timed(run)[0] / row["steps"] * 1000)
     floor = operations(work.layers, batch[0], work.predicts) / peak * 1000
+    with alone():
+        for turn in range(rounds):
+            for row, run in ((rows[at], runs[at]) for at in shuffle(len(rows))):
+                if turn == 0 or not is_behind(row, lambda row: row["ms"][0], 1.6):
+                    row["ms"].append(timed(run)[0] / row["steps"] * 1000)
     for row in rows:
         row["speedup"] = [theirs / ours for theirs, ours in zip(row["ms"], rows[0]["ms"], strict=False)]
         row["share"] = floor / median(row["ms"])

@@ -186,7 +186,7 @@ def _head_by_head(
 
     def shard_by_shard(*args: Any) -> Any:
         """A loop over a sharded axis would gather it. So each possible shard has a loop of its own."""
-        batch, devices = k.shape[0], range(1, jax.device_count() + 1)
+        batch, devices = k.shape[0], range(1, _cpu_count() + 1)
         shards = math.gcd(batch, math.lcm(*devices)) if isinstance(batch, int) and batch else 1
         if shards == 1:
             return in_turn(*args)
@@ -203,6 +203,14 @@ def _head_by_head(
         gpu=partial(_every_head, partial(f, _GPU_BLOCK)),
         is_small=is_small,
     )
+
+
+def _cpu_count() -> int:
+    """`jax.device_count()` would count the GPUs, where there are any."""
+    try:
+        return jax.device_count("cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return 1
 
 
 def _in_blocks(

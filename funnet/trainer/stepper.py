@@ -61,7 +61,7 @@ class Stepper:
         self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
         # The ids of the carry's arrays that someone else may hold. A new run's state is its own.
         self._lent = _ids(self._carry if run.steps else self._carry._replace(optimizer_state=None))
-        self._is_in_place = _suits_in_place(recipe, self._carry)
+        self._is_in_place = _suits_in_place(recipe, self._carry, devices)
         if self._is_in_place:  # An early update cannot be tried first, and a copy costs more than it saves.
             self._recipe = recipe._replace(update_in_backward=False)
         self._looped: bool | None = None
@@ -177,10 +177,13 @@ def _ids(carry: Carry) -> set[int]:
     return set(map(id, jax.tree.leaves(carry)))
 
 
-def _suits_in_place(recipe: Recipe, carry: Carry) -> bool:
-    """Whether the run is large, and its update can be tried before it is made."""
+def _suits_in_place(recipe: Recipe, carry: Carry, devices: Devices) -> bool:
+    """Whether the run is large, and its update can be tried before it is made.
+
+    On a GPU, trying it costs several launches for each weight, so a run is copied while there is ample room.
+    """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    if recipe.statistics or size <= _MOST_BYTES_TO_COPY / 8:
+    if recipe.statistics or size <= max(_MOST_BYTES_TO_COPY, devices.room(kernels=None)) / 8:
         return False
     weights, state = abstract(carry[:2])
     found = fitness.eval_shape(recipe.optimizer, recipe.kernels, weights, state, weights).value

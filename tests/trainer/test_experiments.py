@@ -297,12 +297,13 @@ def test_another_funnet_may_compute_otherwise_and_draw_other_first_weights(tmp_p
 
 
 def test_an_injected_rate_is_the_new_optimiser_s_or_else_the_state_s():
-    old, new = (optax.inject_hyperparams(optax.sgd)(rate) for rate in (0.1, 0.3))
-    expected = train(epochs=2, resume=train(), optimizer=optax.sgd(0.3)).weights
+    # A product with a power of two is exact, whether or not the compiler knows the rate.
+    old, new = (optax.inject_hyperparams(optax.sgd)(rate) for rate in (0.125, 0.25))
+    expected = train(epochs=2, resume=train(optimizer=optax.sgd(0.125)), optimizer=optax.sgd(0.25)).weights
     first = train(optimizer=old)
     assert_same(train(epochs=2, resume=first, optimizer=new).weights, expected)
-    assert first.optimizer_state.hyperparams["learning_rate"] == np.float32(0.1)
-    first.optimizer_state.hyperparams["learning_rate"] = 0.3
+    assert first.optimizer_state.hyperparams["learning_rate"] == 0.125
+    first.optimizer_state.hyperparams["learning_rate"] = 0.25
     assert_same(train(epochs=2, resume=first, optimizer=old).weights, expected)
 
 
