@@ -115,7 +115,7 @@ def test_a_costly_update_is_never_computed_twice(monkeypatch, optimizer, is_in_p
     weights = NET.init(KEY, X)
     with jax.numpy_rank_promotion("allow"):
         carry = Carry(weights, optimizer.init(weights), jnp.int32(0))
-        assert stepper._suits_in_place(Recipe(NET, LOSS, optimizer), carry) == is_in_place
+        assert stepper._suits_in_place(Recipe(NET, LOSS, optimizer), carry, room=0) == is_in_place
 
 
 @pytest.mark.parametrize("fault", ["input", "update"])
