@@ -1,4 +1,4 @@
-"""SmolLM2-135M beside Transformers and PEFT, in float32: decoding, and a step of LoRA.
+"""SmolLM2-135M and T5-small beside Transformers and PEFT, in float32: decoding, and a step of LoRA.
 
 The contenders take turns, round after round, and each figure is a median. PyTorch gets its best of eager and
 `torch.compile`, and Transformers its best of `generate` and a bare loop over its own cache.
@@ -22,8 +22,10 @@ import funnet as fn
 
 sys.path.append(str(Path(__file__).parent.parent / "examples" / "pretrained"))
 import smollm2
+import t5
 
 KEY, NEW, BATCH, CONTEXT, STEPS = jax.random.key(0), 32, 2, 128, 4
+PARTS = ["decoding", "translating", "lora"]
 ADAPTED = {
     "query and value": (["*/query", "*/value"], ["q_proj", "v_proj"]),
     "every kernel": (None, "all-linear"),
@@ -31,7 +33,7 @@ ADAPTED = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=7)
-parser.add_argument("--only", nargs="+", choices=["decoding", "lora"], default=["decoding", "lora"])
+parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
 args = parser.parse_args()
 weights, rng = jax.device_put(smollm2.port(smollm2.published())), np.random.default_rng(0)
@@ -114,6 +116,44 @@ def decoding():
     )
 
 
+@torch.no_grad()
+def bare_translation(model, step, source, steps):
+    encoded, cache = model.encoder(**source), None
+    tokens = [torch.full((len(source["input_ids"]), 1), t5.START)]
+    for forward in [model] + [step] * (steps - 1):
+        given = dict(attention_mask=source["attention_mask"], encoder_outputs=encoded, cache=cache)
+        found = forward(decoder_input_ids=tokens[-1], **given)
+        cache = found.cache
+        tokens.append(found.logits[:, -1].argmax(-1, keepdim=True))
+    return torch.cat(tokens[1:], 1).numpy()
+
+
+def translating(batch, length):
+    """Sources of up to `length` tokens, padded to that."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(t5.NAME, dtype=torch.float32).eval()
+    ids, mask = (
+        rng.integers(100, 30000, (batch, length)),
+        np.arange(length) < length - np.arange(batch)[:, None],
+    )
+    source = dict(input_ids=torch.tensor(ids), attention_mask=torch.tensor(mask).long())
+    own, starts = jax.device_put(t5.port(t5.published())), np.full((batch, 1), t5.START)
+    options = dict(max_new_tokens=NEW, eos_token_id=None, do_sample=False, num_beams=1)
+    contenders = {
+        "funnet": lambda: np.asarray(
+            fn.generate(t5.net, own, starts, context=fn.Padded(ids, mask), steps=NEW)
+        ),
+        "Transformers, generate": lambda: model.generate(**source, **options)[:, 1:].numpy(),
+        "Transformers, bare loop": partial(bare_translation, model, model, source, NEW),
+    }
+    if not args.no_compile:
+        torch.compiler.reset()
+        compiled = torch.compile(model)
+        contenders["Transformers, compiled"] = partial(bare_translation, model, compiled, source, NEW)
+    seconds, tokens = medians(contenders)
+    assert all((each == tokens["funnet"]).all() for each in tokens.values()), "the tokens differ"
+    report(f"T5: {NEW} tokens from a source of {length}, batch {batch}", seconds)
+
+
 def lora(title, path, modules):
     spans = rng.integers(100, 40000, (STEPS * BATCH, CONTEXT + 1))
     net, start = fn.lora(smollm2.net, weights, rank=8, alpha=16, path=path, key=KEY)
@@ -148,6 +188,9 @@ def lora(title, path, modules):
 
 if "decoding" in args.only:
     decoding()
+if "translating" in args.only:
+    for sizes in (1, 32), (8, 32), (8, 256):
+        translating(*sizes)
 if "lora" in args.only:
     for title, choices in ADAPTED.items():
         lora(title, *choices)

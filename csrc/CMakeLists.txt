@@ -30,7 +30,7 @@ target_include_directories(handler SYSTEM PRIVATE "${jaxlib}/include")
 function(add_kernels name)
   add_library(${name} MODULE $<TARGET_OBJECTS:handler> activations.cc attention.cc attention_step.cc
               channel_norm.cc convolution.cc convolution_gradients.cc copies.cc dense.cc depthwise.cc formula.cc
-              layer_norm.cc multiply.cc pooling.cc recurrent.cc winners.cc winograd.cc)
+              layer_norm.cc multiply.cc pooling.cc quantize.cc recurrent.cc winners.cc winograd.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS ${name} DESTINATION funnet/ops)

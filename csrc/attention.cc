@@ -1,10 +1,11 @@
-// softmax(q @ transpose(k) / sqrt(width)) @ v and its gradients, one head at a time, in blocks that stay in
-// the cache. Arrays are (batch, time, heads * width), as the projections leave them.
+// softmax(q @ transpose(k) / sqrt(width) + bias) @ v and its gradients, one head at a time, in blocks that
+// stay in the cache. Arrays are (batch, time, heads * width), as the projections leave them.
 //
 // A block's scores are (keys, queries), so that vectors run across the queries, and the softmax needs no sum
-// across lanes. Query i sees key j if `numbers[j] <= limits[i]`. Keys at the end of a block that no
-// query sees are skipped, which for causal attention is half of them. Dropout only zeroes probabilities,
-// by the hash of ops/xla_attention.py. The caller has already scaled the values.
+// across lanes. Query i sees key j if `numbers[j] <= limits[i]`, and by less than the span unless that is 0.
+// Keys at either end of a block that no query sees are skipped, which for causal attention is half of them.
+// Dropout only zeroes probabilities, by the hash of ops/hashing.py. The caller has already scaled the
+// values.
 #include <cfloat>
 #include <cmath>
 
@@ -16,13 +17,17 @@
 namespace funnet {
 namespace {
 
-constexpr Index kQueries = 64, kKeys = 96;  // In a block.
+constexpr Index kQueries = 64, kKeys = 96;    // In a block.
+constexpr float kMostAboveTheTop = 1.f / 16;  // As in ops/xla_attention.py.
 
 struct Attention {
   Index batch = kAny, queries = kAny, keys = kAny, features = kAny;
   const float *q, *k, *v;
   const std::int32_t *limits, *numbers, *seeds = nullptr;
-  const Index heads, threshold;
+  const Index heads, threshold, span;
+  // The bias is (batch, heads, keys, queries), like the scores. Any size of it but the keys may be 1.
+  const float* bias = nullptr;
+  Index bias_batch = kAny, bias_heads = kAny, bias_queries = kAny;
   Index width = 0, step = 0;  // A head's features, and that rounded up to whole vectors.
   float scale = 0;
   Offsets in_order, by_step, by_queries;
@@ -34,9 +39,16 @@ struct Attention {
         limits(call.input<std::int32_t>(batch, queries)),
         numbers(call.input<std::int32_t>(batch, keys)),
         heads(call.setting("heads")),
-        threshold(call.setting("threshold")) {
+        threshold(call.setting("threshold")),
+        span(call.setting("span")) {
     require(heads > 0 && features > 0 && features % heads == 0, "the heads must divide the features");
     seeds = call.input<std::int32_t>(batch, heads, queries);
+    if (call.setting("biased")) {
+      bias = call.input(bias_batch, bias_heads, keys, bias_queries);
+      require((bias_batch == 1 || bias_batch == batch) && (bias_heads == 1 || bias_heads == heads) &&
+                  (bias_queries == 1 || bias_queries == queries),
+              "the bias must broadcast to the scores");
+    }
     width = features / heads;
     step = round_up(width, kLanes);
     scale = 1 / std::sqrt(float(width));
@@ -50,21 +62,47 @@ struct Attention {
     return (head / heads * time + row) * features + head % heads * width;
   }
 
-  // Calls `task(head, part)` for each of a head's parts.
-  void for_heads(Call& call, Index parts, const std::function<void(Index, Index)>& task) const {
-    Index cost = product_of({queries, keys}) * (width + kCostOfMemory) / parts;
-    call.share(batch * heads * parts, cost, [&](Range own) {
-      for (Index at = own.start; at < own.stop; ++at) task(at / parts, at % parts);
+  // Where a key's row starts in the bias or, if `count` is the number of heads, in its gradient.
+  Index bias_offset(Index head, Index key, Index count) const {
+    return ((head / heads % bias_batch * count + head % count) * keys + key) * bias_queries;
+  }
+
+  // Calls `task(head, part)` for each of a head's parts. With `turns`, which is 1 or the batch, one thread
+  // takes that many examples in order, so they may add to one array.
+  void for_heads(Call& call, Index parts, Index turns, const std::function<void(Index, Index)>& task) const {
+    Index cost = product_of({turns, queries, keys}) * (width + kCostOfMemory) / parts;
+    call.share(batch / turns * heads * parts, cost, [&](Range own) {
+      for (Index at = own.start; at < own.stop; ++at) {
+        for (Index turn = 0; turn < turns; ++turn) task(turn * heads + at / parts, at % parts);
+      }
     });
   }
 
   // In how many parts each head must be done, for every thread to have work. Part p has every so many blocks
   // from the p-th on, which evens out causal attention.
-  Index parts_for(Call& call, Index blocks) const {
-    bool are_enough = batch * heads >= call.threads();
-    return are_enough
-               ? 1
-               : std::max<Index>(std::min(divide_up(2 * call.threads(), batch * heads + !batch), blocks), 1);
+  Index parts_for(Call& call, Index blocks, Index turns) const {
+    Index tasks = std::max<Index>(batch / turns * heads, 1);
+    if (tasks >= call.threads()) return 1;
+    return std::max<Index>(std::min(divide_up(2 * call.threads(), tasks), blocks), 1);
+  }
+
+  void add_bias(Index head, Range own, Range block, float* scores) const {
+    for (Index j = 0; j < block.size(); ++j) {
+      const float* row = bias + bias_offset(head, block.start + j, bias_heads);
+      for_vectors(own.size(), [&](Index i, Index lanes) {
+        add_to(scores + j * kQueries + i, bias_queries == 1 ? splat(*row) : load(row + own.start + i, lanes));
+      });
+    }
+  }
+
+  void add_to_bias_gradient(Index head, Range own, Range block, const float* dscores, float* dbias) const {
+    for (Index j = 0; j < block.size(); ++j) {
+      float* row = dbias + bias_offset(head, block.start + j, heads);
+      for_vectors(own.size(), [&](Index i, Index lanes) {
+        Vector terms = load(dscores + j * kQueries + i, lanes);
+        bias_queries == 1 ? void(*row += sum_of_lanes(terms)) : add_to(row + own.start + i, terms, lanes);
+      });
+    }
   }
 
   // Zeroes the entries of a block of (keys, queries) that dropout drops.
@@ -73,11 +111,9 @@ struct Attention {
     for_vectors(own.size(), [&](Index i, Index lanes) {
       Unsigned seed = load_as<Unsigned>(seeds + head * queries + own.start + i, lanes);
       for (Index j = 0; j < block.size(); ++j) {
-        Unsigned h = seed + std::uint32_t(block.start + j) * 0x9E3779B9u;
-        h = (h ^ h >> 16) * 0x85EBCA6Bu;
-        h = (h ^ h >> 13) * 0xC2B2AE35u;
+        Integers bits = hashed(seed, Unsigned{} + std::uint32_t(block.start + j));
         float* entry = entries + j * kQueries + i;
-        store(entry, Integers((h ^ h >> 16) >> 8) < std::int32_t(threshold) ? load(entry) : Vector{});
+        store(entry, bits < std::int32_t(threshold) ? load(entry) : Vector{});
       }
     });
   }
@@ -134,18 +170,25 @@ void for_scores(const Attention& a, Index head, Range queries, const float* q_co
   const std::int32_t* limits = a.limits + head / a.heads * a.queries + queries.start;
   const std::int32_t* numbers = a.numbers + head / a.heads * a.keys;
   auto [lowest_limit, highest_limit] = std::minmax_element(limits, limits + queries.size());
+  auto is_past = [&](Index number, Index limit) { return a.span && limit - number >= a.span; };
   alignas(64) float scores[kKeys * kQueries];
   for (Index start = part * kKeys; start < a.keys; start += parts * kKeys) {
     Range block{start, std::min(start + kKeys, a.keys)};
     while (may_be_skipped && block.size() && numbers[block.stop - 1] > *highest_limit) --block.stop;
+    while (may_be_skipped && block.size() && is_past(numbers[block.start], *lowest_limit)) ++block.start;
     if (!block.size()) continue;
     a.key_by_query(k, block, q_columns, queries.size(), scores);
-    if (*std::max_element(numbers + block.start, numbers + block.stop) > *lowest_limit) {
+    if (a.bias) a.add_bias(head, queries, block, scores);
+    auto [lowest, highest] = std::minmax_element(numbers + block.start, numbers + block.stop);
+    if (*highest > *lowest_limit || is_past(*lowest, *highest_limit)) {
+      // Unsigned, the gap to a key beyond the limit is larger than any span.
+      const std::uint32_t span = a.span ? a.span : 1u << 31;
       for_vectors(queries.size(), [&](Index i, Index lanes) {
-        Integers limit = load_as<Integers>(limits + i, lanes);
+        Unsigned limit = load_as<Unsigned>(limits + i, lanes);
         for (Index j = 0; j < block.size(); ++j) {
           float* score = scores + j * kQueries + i;
-          store(score, numbers[start + j] <= limit ? load(score) : splat(-INFINITY));
+          store(score,
+                limit - std::uint32_t(numbers[block.start + j]) < span ? load(score) : splat(-INFINITY));
         }
       });
     }
@@ -162,8 +205,8 @@ FUNNET_KERNEL(attention) {
   float* out = call.output(a.batch, a.queries, a.features);
   float* tops = call.output(a.batch, a.heads, a.queries);
   float* totals = call.output(a.batch, a.heads, a.queries);
-  Index parts = a.parts_for(call, divide_up(a.queries, kQueries));
-  a.for_heads(call, parts, [&](Index head, Index part) {
+  Index parts = a.parts_for(call, divide_up(a.queries, kQueries), 1);
+  a.for_heads(call, parts, 1, [&](Index head, Index part) {
     Rows k(a, a.k + a.offset(head, a.keys), a.keys), v(a, a.v + a.offset(head, a.keys), a.keys);
     for (Index start = part * kQueries; start < a.queries; start += parts * kQueries) {
       Index count = std::min(kQueries, a.queries - start);
@@ -219,8 +262,11 @@ FUNNET_KERNEL(attention_gradients) {
   float* all_dq = call.output(a.batch, a.queries, a.features);
   float* all_dk = call.output(a.batch, a.keys, a.features);
   float* all_dv = call.output(a.batch, a.keys, a.features);
-  Index parts = a.parts_for(call, std::min(divide_up(a.queries, kQueries), divide_up(a.keys, kKeys)));
-  a.for_heads(call, parts > 1 ? 2 * parts : 1, [&](Index head, Index task) {
+  float* dbias = a.bias ? call.output(a.bias_batch, a.heads, a.keys, a.bias_queries) : nullptr;
+  if (dbias) std::fill_n(dbias, a.bias_batch * a.heads * a.keys * a.bias_queries, 0.f);
+  Index turns = a.bias_batch == 1 ? std::max<Index>(a.batch, 1) : 1;
+  Index parts = a.parts_for(call, std::min(divide_up(a.queries, kQueries), divide_up(a.keys, kKeys)), turns);
+  a.for_heads(call, parts > 1 ? 2 * parts : 1, turns, [&](Index head, Index task) {
     const bool has_queries = task < parts, has_keys = parts == 1 || !has_queries;
     const Index query_parts = has_queries ? parts : 1, key_parts = has_keys ? parts : 1;
     Index of_queries = a.offset(head, a.queries), of_keys = a.offset(head, a.keys);
@@ -249,13 +295,16 @@ FUNNET_KERNEL(attention_gradients) {
                    a.drop(head, {start, start + count}, block, dscores);
                    for (Index i = 0; i < count; i += kLanes) {
                      for (Index at = i; at < block.size() * kQueries; at += kQueries) {
-                       Vector p = exp(load(scores + at) - top[i / kLanes]) * share[i / kLanes];
+                       Vector gap = load(scores + at) - top[i / kLanes];
+                       Vector p =
+                           exp(gap > kMostAboveTheTop ? splat(kMostAboveTheTop) : gap) * share[i / kLanes];
                        store(scores + at, p);
                        store(dscores + at, p * (load(dscores + at) - mean_dp[i / kLanes]));
                      }
                    }
                    if (has_queries) a.add_over_keys(k, block, dscores, count, dq);
                    if (!has_keys) return;
+                   if (dbias) a.add_to_bias_gradient(head, {start, start + count}, block, dscores, dbias);
                    a.drop(head, {start, start + count}, block, scores);
                    a.add_over_queries(scores, block, dout + start * a.step, count, dv);
                    a.add_over_queries(dscores, block, q + start * a.step, count, dk);

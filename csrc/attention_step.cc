@@ -1,4 +1,5 @@
 // Attention for one new step. It reads the earlier keys and values where they lie, and only those in use.
+#include <cfloat>
 #include <cmath>
 
 #include "call.h"
@@ -16,6 +17,7 @@ FUNNET_KERNEL(attention_step) {
   const float* values = call.input(batch, kv_heads, columns, width);
   const std::int32_t* firsts = call.input<std::int32_t>(batch);
   const Index stop = *call.input<std::int32_t>();
+  const float* bias = call.setting("biased") ? call.input(batch, heads, columns + 1) : nullptr;
   float* all_out = call.output(batch, heads, width);
   require(kv_heads > 0 && heads % kv_heads == 0, "the key heads must divide the heads");
   require(stop >= 0 && stop <= columns, "the place is out of range");
@@ -30,16 +32,18 @@ FUNNET_KERNEL(attention_step) {
         return j + 1 < count ? earlier + start + j * width : latest + shared * width;
       };
       const float* q = all_q + head * width;
-      float scale = 1 / std::sqrt(float(width)), top = -INFINITY, total = 0;
+      float scale = 1 / std::sqrt(float(width)), top = -FLT_MAX, total = 0;
       for (Index j = 0; j < count; ++j) {
         const float* key = row(keys, k, j);
         Vector sum{};
         for_vectors(width, [&](Index w, Index lanes) { sum += load(q + w, lanes) * load(key + w, lanes); });
         p[j] = scale * sum_of_lanes(sum);
+        if (bias) p[j] += bias[head * (columns + 1) + (j + 1 < count ? first + j : columns)];
         top = std::max(top, p[j]);
       }
       for_vectors(count, [&](Index j, Index lanes) { store(p + j, exp(load(p + j, lanes) - top), lanes); });
       for (Index j = 0; j < count; ++j) total += p[j];
+      if (total == 0) total = 1;  // The bias hides every key.
       for_vectors(width, [&](Index w, Index lanes) {
         Vector sum{};
         for (Index j = 0; j < count; ++j) sum += p[j] * load(row(values, v, j) + w, lanes);

@@ -64,4 +64,12 @@ inline bool all_finite(Call& call, const float* values, Index count) {
   return is_finite;
 }
 
+// 24 random bits for each seed and counter, as in ops/hashing.py.
+FUNNET_INLINE inline Integers hashed(Unsigned seed, Unsigned counter) {
+  Unsigned h = seed + counter * 0x9E3779B9u;
+  h = (h ^ h >> 16) * 0x85EBCA6Bu;
+  h = (h ^ h >> 13) * 0xC2B2AE35u;
+  return Integers((h ^ h >> 16) >> 8);
+}
+
 }  // namespace funnet

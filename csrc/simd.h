@@ -153,6 +153,13 @@ inline Vector plus_pairs(Vector sums, Vector, Vector) { return sums; }
 inline bool gains_by_pairs() { return false; }
 #endif
 
+inline float largest_lane(Vector v) {
+#pragma GCC unroll 4
+  for (Index left = kLanes; left > 1; left /= 2)
+    v = zip<0>(v, v) > zip<1>(v, v) ? zip<0>(v, v) : zip<1>(v, v);
+  return v[0];
+}
+
 inline float sum_of_lanes(Vector v) {
 #pragma GCC unroll 4
   for (Index left = kLanes; left > 1; left /= 2) v = zip<0>(v, v) + zip<1>(v, v);

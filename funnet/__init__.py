@@ -10,11 +10,11 @@ from funnet.combinators.tied import tied
 from funnet.combinators.wire import wire
 from funnet.combinators.wrappers import frozen, recompute, residual
 from funnet.core.chain import connect
-from funnet.core.decoding import Appended, Cursor
+from funnet.core.decoding import Appended, Cursor, Held
 from funnet.core.layer import Layer, rewrite
 from funnet.core.mode import INFERENCE, Mode, training
 from funnet.core.part import Part
-from funnet.core.state import Kept, State, Static, next_state, update_state
+from funnet.core.state import Exact, Kept, State, Static, next_state, update_state
 from funnet.gradcheck.check import check
 from funnet.gradcheck.check_gradient import check_gradient
 from funnet.inspect.compare import compare
@@ -43,8 +43,9 @@ from funnet.layers.attention import attention
 from funnet.layers.batch_norm import batch_norm
 from funnet.layers.convolution import conv1d, conv2d, conv_transpose2d
 from funnet.layers.dense import dense
+from funnet.layers.dot_product_attention import dot_product_attention
 from funnet.layers.dropout import dropout
-from funnet.layers.embedding import embedding, position_embedding
+from funnet.layers.embedding import class_token, embedding, position_embedding
 from funnet.layers.group_norm import group_norm
 from funnet.layers.losses import (
     absolute_error,
@@ -58,6 +59,7 @@ from funnet.layers.norms import layer_norm, rms_norm
 from funnet.layers.pooling import (
     avg_pool1d,
     avg_pool2d,
+    first_step,
     global_avg_pool,
     global_max_pool,
     last_step,
@@ -68,9 +70,11 @@ from funnet.layers.recurrent import gru, lstm, rnn
 from funnet.layers.shapes import add, concat, flatten, reshape
 from funnet.layers.upsampling import upsample1d, upsample2d
 from funnet.trainer.backprop import backprop, statistics
+from funnet.trainer.by_block import by_block
 from funnet.trainer.evaluate import accuracy, mean_loss, predict, r_squared, rmse
 from funnet.trainer.train import train
 from funnet.transforms.automatic import as_function, automatic, lift
+from funnet.transforms.caches import compress, swap_cache
 from funnet.transforms.generate import generate
 from funnet.transforms.lora import lora, merge_lora
 from funnet.transforms.loss import loss, penalty
@@ -86,15 +90,15 @@ __version__ = "0.3.0"
 __all__ = [  # noqa: RUF022
     # The contract
     "Layer", "LayerError", "Mode", "INFERENCE", "training", "Padded", "Kept", "State", "Static", "next_state",
-    "update_state", "rewrite", "guarded", "Part", "Cursor", "Appended",
+    "update_state", "rewrite", "guarded", "Part", "Cursor", "Appended", "Held", "Exact",
     # Layers with weights
     "dense", "conv1d", "conv2d", "conv_transpose2d", "embedding", "position_embedding", "rnn", "lstm", "gru",
-    "attention", "batch_norm", "group_norm", "layer_norm", "rms_norm",
+    "attention", "batch_norm", "group_norm", "layer_norm", "rms_norm", "class_token",
     # Layers without
     "activation", "identity", "relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "softplus", "tanh",
     "softmax", "log_softmax", "dropout", "flatten", "reshape", "add", "concat", "avg_pool1d", "avg_pool2d",
     "max_pool1d", "max_pool2d", "global_avg_pool", "global_max_pool", "last_step", "stop_gradient",
-    "upsample1d", "upsample2d",
+    "upsample1d", "upsample2d", "dot_product_attention", "first_step",
     # Losses
     "softmax_cross_entropy", "sigmoid_cross_entropy", "categorical_cross_entropy", "sum_of_squares",
     "absolute_error", "huber", "loss", "penalty",
@@ -103,11 +107,10 @@ __all__ = [  # noqa: RUF022
     "bidirectional", "tied", "wire",
     # Autodiff, rules and reports
     "automatic", "lift", "as_function", "swap_backward", "tap", "check", "check_gradient",
-    "compare", "probe", "summary",
-    "diagram", "step_through",
+    "swap_cache", "compress", "compare", "probe", "summary", "diagram", "step_through",
     # Learning
     "backprop", "statistics", "train", "Diverged", "Interrupted", "predict", "accuracy", "rmse", "r_squared",
-    "mean_loss", "save", "load", "load_metadata", "native",
+    "mean_loss", "save", "load", "load_metadata", "native", "by_block",
     # Fine-tuning and generating
     "lora", "merge_lora", "generate",
     # Modules

@@ -424,8 +424,11 @@ def attention_case(draw):
     numbers += 9999 * (draw.rng.random(numbers.shape) < draw.one_of(0, 0.3))
     shapes = ((n, length, heads, width) for length in (time, keys, keys, time))
     q, k, v, dout = (draw.values(*shape, spoilers=[np.nan]) for shape in shapes)
-    is_seen = numbers[:, None, None] <= limits[:, None, :, None]
-    scores = np.where(is_seen, summed("nqhw,nkhw->nhqk", q, k) / width**0.5, -np.inf)
+    gaps, span = limits[:, None, :, None] - numbers[:, None, None], draw.one_of(0, 0, 1, 20, 110)
+    is_seen, biased = (gaps >= 0) & (gaps < (span or np.inf)), draw.one_of(False, True, True)
+    sizes = draw.one_of(1, n), draw.one_of(1, heads), draw.one_of(1, time, time), keys
+    bias = draw.values(*sizes, spoilers=[-np.inf]) if biased else 0
+    scores = np.where(is_seen, summed("nqhw,nkhw->nhqk", q, k) / width**0.5 + bias, -np.inf)
     top = np.fmax.reduce(scores, axis=-1, initial=np.finfo(np.float32).min)
     total = np.exp(scores - top[..., None]).sum(axis=-1)
     total[total == 0] = 1
@@ -434,18 +437,25 @@ def attention_case(draw):
     is_kept = oracles.kept_scores(seeds, keys, keep)
     out = summed("nhqk,nkhw->nqhw", np.where(is_kept, p, 0), v)
     dp = is_kept * summed("nqhw,nkhw->nhqk", dout, v)
-    dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True)) / width**0.5
-    dq, dk = summed("nhqk,nkhw->nqhw", dscores, k), summed("nhqk,nqhw->nkhw", dscores, q)
+    dscores = p * (dp - (p * dp).sum(axis=-1, keepdims=True))
+    dq, dk = (
+        summed("nhqk,nkhw->nqhw", dscores, k / width**0.5),
+        summed("nhqk,nqhw->nkhw", dscores, q / width**0.5),
+    )
+    dbias = dscores.sum(axis=tuple(axis for axis in (0, 2) if sizes[axis] == 1), keepdims=True)
     dv = summed("nhqk,nqhw->nkhw", np.where(is_kept, p, 0), dout)
     q, k, v, out, dout, *grads = (
         a.reshape(*a.shape[:2], heads * width) for a in (q, k, v, out, dout, dq, dk, dv)
     )
     given, mixed = (
-        attention.Projected(q, k, v, limits, numbers, seeds.view(np.int32)),
+        attention.Projected(
+            q, k, v, limits, numbers, seeds.view(np.int32), fn.Exact(bias.mT) if biased else None
+        ),
         Attended(out, top, total),
     )
-    settings = dict(heads=heads, threshold=round(keep * 2**24))
+    settings = dict(heads=heads, threshold=round(keep * 2**24), span=span, biased=biased)
     yield attention._attention, (given,), settings, mixed
+    grads += [dbias.mT] if biased else []
     yield attention._attention_back, (given, mixed, dout), settings, grads
 
 
@@ -458,15 +468,19 @@ def attention_step_case(draw):
         draw.values(n, heads, width, spoilers=[np.nan]) for heads in (each * kv_heads, kv_heads, kv_heads)
     )
     keys, values = (draw.values(n, kv_heads, columns, width, spoilers=[0]) for _ in range(2))
-    out = np.zeros_like(q)
+    out, biased = np.zeros_like(q), draw.one_of(False, True)
+    bias = draw.values(*q.shape[:2], columns + 1, spoilers=[0])
+    bias[draw.rng.random(bias.shape) < draw.one_of(0, 0.5, 1)] = -np.inf
     for at, head in np.ndindex(q.shape[:2]):
         own_keys, own_values = (
             np.vstack([old[at, head // each, first[at] : stop], new[at, head // each]])
             for old, new in ((keys, k), (values, v))
         )
         powers = np.exp(summed("kw,w->k", own_keys, q[at, head]) / width**0.5)
-        out[at, head] = summed("k,kw->w", powers / powers.sum(), own_values)
-    yield attention.attention_step, (q, k, v, keys, values, first, np.int32(stop)), {}, out
+        powers *= np.exp(bias[at, head, [*range(first[at], stop), -1]]) if biased else 1
+        out[at, head] = summed("k,kw->w", powers / (powers.sum() or 1), own_values)
+    arrays = q, k, v, keys, values, first, np.int32(stop), bias if biased else None
+    yield attention.attention_step, arrays, dict(biased=biased), out
 
 
 def gather_case(draw):

@@ -3,7 +3,9 @@
 An error is the length of the difference over the length of PyTorch's array. One over 1e-3 fails.
 
 ResNet-18 in training mode is compared in float64. There, float32 rounding alone moves some of
-PyTorch's own gradients by several percent, so two float32 results say little about each other.
+PyTorch's own gradients by several percent, so two float32 results say little about each other. For T5,
+funnet's float32 is held against PyTorch's float64, since PyTorch's float32 may put a ReLU's input on the
+other side of zero.
 """
 
 import sys
@@ -18,6 +20,7 @@ import distilgpt2
 import funnet as fn
 import resnet18
 import smollm2
+import t5
 
 LIMIT = 1e-3
 
@@ -54,7 +57,9 @@ def report(title, module, model, x, target, mode, theirs, loss):
     parameters = dict(model.named_parameters())
     grads = in_pytorch_layout(found.grads, module.port, parameters, tensors)
     errors = {name: error(grads[name], parameter.grad) for name, parameter in parameters.items()}
-    output = error(found.output.values[x.mask] if isinstance(x, fn.Padded) else found.output, theirs)
+    output = error(
+        found.output.values[target.mask] if isinstance(target, fn.Padded) else found.output, theirs
+    )
     worst = max(errors, key=errors.get)
     print(f"{title}: output {output:.1e}; {len(errors)} gradients, at worst {errors[worst]:.1e} ({worst})")
     return all(value <= LIMIT for value in (output, *errors.values()))
@@ -86,6 +91,41 @@ def same_tokens(module, model, prompts):
     return same.all()
 
 
+def translation():
+    """One padded batch in both libraries. The first sentence is longer than the farthest bucket."""
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(t5.NAME, dtype=torch.float32).eval()
+    first = "A layer is three pure functions, and the network learns from the errors that it makes. " * 8
+    texts = [first, "The house is wonderful.", "Gradients add up.", "We will meet at the station at noon."]
+    texts[2] += (
+        " The committee met on Tuesday, but its members could not agree on how much to spend on schools."
+    )
+    words = transformers.AutoTokenizer.from_pretrained(t5.NAME)
+    given = words(
+        [f"translate English to German: {text}" for text in texts], padding=True, return_tensors="pt"
+    )
+    source = fn.Padded(given.input_ids.numpy(), given.attention_mask.numpy() == 1)
+
+    theirs = model.generate(**given, max_new_tokens=150, do_sample=False, num_beams=1).tolist()
+    ours = fn.generate(
+        t5.net, t5.port(t5.published()), [[t5.START]] * 4, context=source, steps=150, stop=t5.END
+    )
+    rows = [row[: row.index(t5.END) + 1] if t5.END in row else row for row in theirs]
+    same = np.concatenate(
+        [np.equal(row[1:], own[: len(row) - 1]) for row, own in zip(rows, ours, strict=True)]
+    )
+
+    ids, target = fn.Padded.stack(row[:-1] for row in rows), fn.Padded.stack(row[1:] for row in rows)
+    logits = model.double()(**given, decoder_input_ids=torch.tensor(ids.values)).logits[
+        torch.tensor(ids.mask)
+    ]
+    following = torch.tensor(target.values[target.mask]).roll(1)  # Its own tokens would leave tiny gradients.
+    target.values[target.mask] = following
+    loss = torch.nn.functional.cross_entropy(logits, following, reduction="sum") / len(rows)
+    is_close = report(t5.NAME, t5, model, (source, ids), target, fn.INFERENCE, logits, loss)
+    print(f"  {same.sum()} of {same.size} greedy tokens are the same")
+    return same.all() and is_close
+
+
 def vision(mode, dtype):
     model = timm.create_model(resnet18.NAME.removeprefix("timm/"), pretrained=True).train(mode.training)
     model, rng = model.to(getattr(torch, dtype)), np.random.default_rng(0)
@@ -97,6 +137,6 @@ def vision(mode, dtype):
         return report(title, resnet18, model, x, labels, mode, logits, loss)
 
 
-languages = [language(smollm2), language(distilgpt2)]
+languages = [language(smollm2), language(distilgpt2), translation()]
 if not all([*languages, vision(fn.INFERENCE, "float32"), vision(fn.training(jax.random.key(0)), "float64")]):
     sys.exit(f"an error is over {LIMIT:g}, or a token differs")

@@ -2,87 +2,168 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Cache, Cursor, Decode, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core import (
+    Backward,
+    Cache,
+    Cursor,
+    Decode,
+    Layer,
+    LayerError,
+    Mode,
+    Part,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+)
+from funnet.core.channels import Note
 from funnet.core.combinator import ONLY_ROUTES, combinator, conforming
 from funnet.core.mode import stacked
 from funnet.core.part import output_like
+from funnet.core.state import State, Wrapped, record
 from funnet.ops.stacking import scan
-from funnet.utils.arguments import whole_number
-from funnet.utils.gradients import ShapeTree
+from funnet.utils.arguments import require_flag, whole_number
+from funnet.utils.gradients import ShapeTree, add_gradients, wide, zero_gradient
+from funnet.utils.jaxprs import follow
 from funnet.utils.origins import noting_blocks
-from funnet.utils.trees import shapes_by_path
+from funnet.utils.trees import by_place, shapes_by_path, with_leaves
+from funnet.validation.inputs import is_pair
 
 _WIDTH = "change the width before the stack"
 
 
+@record
+class _StackCache(Wrapped):
+    """The blocks' caches, without what they all share."""
+
+    shared: dict[str, jax.Array]
+    x: ShapeTree
+
+
 @builtin
-def repeat(layer: Layer, times: int) -> Layer:
+def repeat(layer: Layer, times: int, *, side: bool = False) -> Layer:
     """Chain `times` copies of a layer, each with its own weights, and compile the layer only once.
 
     The weights are those of `layer`, stacked along a new first axis. The layer's output must have the shape
     and dtype of its input. The backward pass is that of a chain, run as a `jax.lax.scan` in reverse.
+
+    Args:
+        side: If true, the input is the pair `(x, side)`. Every block gets that same `side` beside its own
+            `x`, and returns only the next `x`. The side input may be any pytree, such as an encoder's output.
+            It is kept once, and its gradient is the sum of the blocks'.
     """
-    return stack(layer, whole_number(times, "repeat's times"), _back_through)
+    require_flag(side, "repeat's side")
+    return stack(layer, whole_number(times, "repeat's times"), side, _back_through)
 
 
-def _back_through(part: Part, times: int, weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
+def _back_through(
+    backward: Backward, times: int, weights: Weights, caches: Cache, dy: Tree
+) -> tuple[Tree, Weights]:
     def step(dy: Tree, each: Tree) -> tuple[Tree, Weights]:
         own, number, cache = each
         with noting_blocks((own, cache), (weights, caches), number):
-            return part.backward(own, cache, dy)
+            return backward(own, cache, dy)
 
     return scan(step, dy, (weights, jnp.arange(times, dtype=jnp.int32), caches), reverse=True)
 
 
-def stack(layer: Layer, times: int, back_through: Callable[..., tuple[Tree, Weights]]) -> Layer:
+def stack(
+    layer: Layer, times: int, has_side: bool, back_through: Callable[..., tuple[Tree, Weights]]
+) -> Layer:
     """`repeat`, with this loop as its backward."""
     part = Part(layer)
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        return stacked_init(part, times, key, x, _WIDTH)
+        return stacked_init(part, times, key, x, _WIDTH, _parted(x, has_side)[0])
 
-    def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        def step(x: Tree, each: Tree) -> tuple[Tree, Cache]:
-            own, number, mode = each
+    def forward(weights: Weights, given: Tree, mode: Mode) -> tuple[Tree, Cache]:
+        x, with_side = _parted(given, has_side)
+
+        def step(carried: Tree, each: Tree) -> tuple[Tree, Cache]:
+            (x, shared), (own, number, mode) = carried, each
             with noting_blocks(own, weights, number):
-                y, cache = part.forward(own, x, mode)
-            return same_as_input(x, y, _WIDTH), cache
+                y, cache = part.forward(own, with_side(x), mode)
+            shared = {at: leaf for at, leaf in by_place(cache).items() if at in shared}
+            return (same_as_input(x, y, _WIDTH), shared), with_leaves(cache, dict.fromkeys(shared))
 
-        numbers = jnp.arange(times, dtype=jnp.int32)
-        return scan(step, x, (stack_of(times, weights), numbers, stacked(mode, times)))
+        each = stack_of(times, weights), jnp.arange(times, dtype=jnp.int32), stacked(mode, times)
+        room = _room_for_shared(part, weights, given, mode) if has_side else {}
+        (y, shared), caches = scan(step, (x, room), each)
+        return y, _StackCache(caches, shared, ShapeTree.of(given))
 
-    def backward(weights: Weights, caches: Cache, dy: Tree) -> tuple[Tree, Weights]:
-        return back_through(part, times, weights, caches, dy)
+    def backward(weights: Weights, cache: _StackCache, dy: Tree) -> tuple[Tree, Weights]:
+        if not has_side:
+            return back_through(part.backward, times, weights, cache.inner, dy)
 
-    fields = ONLY_ROUTES | {"routing": "stacked", "decode": partial(decode_blocks, part.decode, times)}
-    bare = wrapper("repeat", layer, lambda layer: repeat(layer, times), init, forward, backward, **fields)
-    return combinator(conforming(bare))
+        def block(own: Weights, own_cache: Cache, carried: Tree) -> tuple[Tree, Weights]:
+            (dx, dside), grads = part.backward(own, with_leaves(own_cache, cache.shared), carried[0])
+            return (dx, add_gradients(carried[1], dside)), grads
+
+        zeros = jax.tree.map(lambda zero: zero.astype(wide(zero.dtype)), zero_gradient(cache.x.tree[1]))
+        return back_through(block, times, weights, cache.inner, (dy, zeros))
+
+    def decode(weights: Weights, given: Tree, states: Tree, at: Cursor) -> tuple[Tree, Tree]:
+        x, with_side = _parted(given, has_side)
+        return decode_blocks(part.decode, times, weights, x, states, at, with_side)
+
+    fields = ONLY_ROUTES | {"routing": "stacked", "decode": decode}
+    again = partial(repeat, times=times, side=has_side)
+    return combinator(conforming(wrapper("repeat", layer, again, init, forward, backward, **fields)))
+
+
+def _parted(given: Tree, has_side: bool) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """What goes from block to block, and the function that makes a block's input of that."""
+    if not has_side:
+        return given, lambda x: x
+    if not is_pair(given):
+        raise LayerError(f"with side=True, the input must be the pair (x, side), not {describe(given)}")
+    return given[0], lambda x: (x, given[1])
+
+
+def _room_for_shared(part: Part, stacks: Weights, given: Tree, mode: Mode) -> dict[str, jax.Array]:
+    """Zeros for each array of a block's cache that comes from the side input alone, and so needs no stack."""
+
+    def cache_of(side: Tree, x: Tree, stacks: Weights, mode: Mode) -> dict[str, jax.Array]:
+        cache = part.forward(jax.tree.map(lambda stack: stack[0], stacks), (x, side), mode)[1]
+        # The code around the stack looks for notes and state, and expects one for each block.
+        leaves = by_place(cache, is_leaf=lambda node: isinstance(node, Note | State))
+        return {at: leaf for at, leaf in leaves.items() if not isinstance(leaf, Note | State)}
+
+    def sources(operation: Any, operands: list[set[str]]) -> list[set[str]]:
+        return [set[str]().union(*operands)] * len(operation.outvars)
+
+    program, likes = jax.make_jaxpr(cache_of, return_shape=True)(given[1], given[0], stacks, mode)
+    others = [{"block"} for _ in jax.tree.leaves((given[0], stacks, mode))]
+    first = [{"side"} for _ in jax.tree.leaves(given[1])] + others
+    found = zip(sorted(likes), follow(program.jaxpr, first, sources, lambda constant: set()), strict=True)
+    return {at: jnp.zeros_like(likes[at]) for at, own in found if own == {"side"}}
 
 
 def decode_blocks(
-    block: Decode, times: int, weights: Weights, x: Tree, states: Tree, at: Cursor
+    block: Decode, times: int, weights: Weights, x: Tree, states: Tree, at: Cursor, given: Any = lambda x: x
 ) -> tuple[Tree, Tree]:
-    """Decode by each block in turn. Their states are stacked as their weights are."""
+    """Decode by each block in turn, on `given(x)`. Their states are stacked as their weights are."""
 
     def step(x: Tree, each: Tree) -> tuple[Tree, Tree]:
         own, state, number = each
         with noting_blocks((own, state), (weights, states), number):
-            return block(own, x, state, at)
+            return block(own, given(x), state, at)
 
     return scan(step, x, (weights, states, jnp.arange(times, dtype=jnp.int32)))
 
 
-def stacked_init(part: Part, times: int, key: jax.Array, x: Tree, advice: str) -> Weights:
-    """`times` sets of the part's weights, on a new first axis."""
+def stacked_init(part: Part, times: int, key: jax.Array, x: Tree, advice: str, y: Tree = None) -> Weights:
+    """`times` sets of the part's weights, on a new first axis. Its output must be like `y`, or else `x`."""
 
     def one(key: jax.Array) -> Weights:
         weights = part.init(key, x)
-        same_as_input(x, output_like(part.layer, weights, x), advice)
+        same_as_input(x if y is None else y, output_like(part.layer, weights, x), advice)
         return weights
 
     return jax.vmap(one)(jax.random.split(key, times))

@@ -1,9 +1,11 @@
 """An embedding whose table is also the output layer."""
 
+from functools import partial
 from typing import Any
 
 import jax
 
+from funnet.combinators.wire import wire
 from funnet.core import (
     INFERENCE,
     Cache,
@@ -26,9 +28,10 @@ from funnet.core.state import Wrapped, find_next_values, record
 from funnet.layers.dense import dense
 from funnet.ops.dense import times_transposed
 from funnet.ops.products import Outer, showing
+from funnet.utils.arguments import require_flag
 from funnet.utils.origins import Transposed, as_constants, noted
 from funnet.utils.padded import values_of
-from funnet.validation.inputs import floats
+from funnet.validation.inputs import floats, is_pair
 
 _TABLE = "embedding/table"
 
@@ -39,7 +42,7 @@ class _TiedCache(Wrapped):
 
 
 @builtin
-def tied(embedding: Layer, body: Layer) -> Layer:
+def tied(embedding: Layer, body: Layer, *, context: bool = False) -> Layer:
     """A language model with tied weights, whose embedding table is also its output layer.
 
     It computes `logits = body(embedding(ids)) @ tableᵀ`. The weights are a dict of `embedding`, which holds
@@ -52,10 +55,13 @@ def tied(embedding: Layer, body: Layer) -> Layer:
     Args:
         embedding: An `embedding` layer.
         body: The layers in between. Their output must be as wide as a row of the table.
+        context: If true, the input is the pair `(context, ids)`, as for an encoder with a decoder. Both are
+            looked up in the one table, and the body gets the pair of their vectors.
     """
     require_layer(embedding, "tied's embedding")
     require_layer(body, "tied's body")
-    chain = connect(embedding=embedding, body=body)
+    require_flag(context, "tied's context")
+    chain = (partial(wire, _embedding_both) if context else connect)(embedding=embedding, body=body)
 
     def init(key: jax.Array, x: Tree) -> Weights:
         weights = chain.init(key, x)
@@ -88,10 +94,17 @@ def tied(embedding: Layer, body: Layer) -> Layer:
 
     fields: dict[str, Any] = ONLY_ROUTES | {
         "parts": chain.parts,
-        "rebuild": Rebuild(tied, by_name=True),
+        "rebuild": Rebuild(partial(tied, context=context), by_name=True),
+        "routing": chain.routing,
         "decode": decode,
     }
     return combinator(Layer(init, forward, backward, name="tied", **fields))
+
+
+def _embedding_both(x: Tree, embedding: Any, body: Any) -> Tree:
+    if not is_pair(x):
+        raise LayerError("with context=True, the input must be the pair (context, ids)")
+    return body(embedding(x[0]), embedding(x[1]))
 
 
 def _table_product(scores: Layer, *arguments: Tree) -> Message:

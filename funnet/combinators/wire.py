@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
 from funnet.core.channels import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.combinator import Parts, Rebuild, combinator
+from funnet.core.context import as_context, is_context
 from funnet.core.part import PartCache, call
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
 from funnet.graph.layer import initial_value
@@ -222,6 +223,9 @@ class Wiring:
                 title = f"{node._label} = {operation.name}" if node._label else operation.name
                 values = checkpoint_name(values_of(y := self._values[node]), OPERATION + title)
                 self._values[node] = with_padding(values, mask_of(y))
+                pairs = zip(operands, node.operands, strict=True)
+                if all(is_context(x) or n.kind in ("const", "parameter") for x, n in pairs):
+                    as_context(values)
             elif isinstance(node, _Pick):
                 self._run(node, _picker(node._index), (self._values[node.operands[0]],))
             elif node.kind == "parameter":

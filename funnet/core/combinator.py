@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -19,6 +20,12 @@ from funnet.utils.trees import Cache, PartKey, Tree, Weights
 
 ONLY_ROUTES: dict[str, Any] = dict(independent="steps", takes_padded=True, routing="once")
 """What a combinator states if it only carries values to and from its parts, and calls each of them once."""
+_MEMO = ContextVar[dict[int, Any] | None]("memo", default=None)
+
+
+def memo_of_the_pass() -> dict[int, Any]:
+    """A dict that the layers of one forward pass share, for work on an array that several of them have."""
+    return {} if (memo := _MEMO.get()) is None else memo
 
 
 def combinator(bare: Layer) -> Layer:
@@ -30,7 +37,11 @@ def combinator(bare: Layer) -> Layer:
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
         require_mode(mode)
-        y, cache = bare.forward(weights, x, mode)
+        token = _MEMO.set(memo_of_the_pass())
+        try:
+            y, cache = bare.forward(weights, x, mode)
+        finally:
+            _MEMO.reset(token)
         return y, numbered(cache)
 
     return locating(dataclasses.replace(bare, init=init, forward=forward))

@@ -31,6 +31,16 @@ class Static(Generic[T]):
     value: T
 
 
+@record
+class Exact:
+    """Wraps an array in a cache that `compress` must not round, such as one that may hold −∞.
+
+    Read it as `.value`.
+    """
+
+    value: jax.Array
+
+
 @dataclass(frozen=True)
 class State:
     """Marks a weight that `forward` updates and no gradient trains, such as a running mean.

@@ -36,6 +36,7 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
 
     parts = {
         "net": {"facts": {"network": notes["network"]}},
+        "augment": {"facts": {"augment": None}},
         "batch_size": among_the_facts("batch size"),
         "shuffle": among_the_facts("shuffle"),
         "key": among_the_facts("key"),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.core.state import Exact
 from funnet.ops.backend import barrier
 from funnet.ops.native import as_vector, kernel, runs_on_kernels
 from funnet.utils.arguments import real_number, require_flag
@@ -208,11 +209,11 @@ def log_softmax() -> Layer:
         dx = dy − softmax(x) × Σᵢ dyᵢ
     """
 
-    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        return jax.nn.log_softmax(x), x
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Exact]:
+        return jax.nn.log_softmax(x), Exact(x)  # Scores may be masked with −∞.
 
-    def backward(weights: Weights, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Weights]:
-        return dy - jax.nn.softmax(x) * jnp.sum(dy, axis=-1, keepdims=True), ()
+    def backward(weights: Weights, x: Exact, dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return dy - jax.nn.softmax(x.value) * jnp.sum(dy, axis=-1, keepdims=True), ()
 
     bare = Layer(no_weights, forward, backward, name="log_softmax")
     return guarded(bare, takes=floats("...", "features"), precision="wide", independent="steps")

@@ -80,7 +80,7 @@ def bare_batch_norm(momentum: float, epsilon: float, names: list[str], activatio
         return cache.output(), Kept(running, cache)
 
     def backward(weights: Weights, kept: Kept, dy: Array) -> tuple[Array, Weights]:
-        cache, (scale, _) = kept.rest, scale_and_bias(weights, dy)
+        cache, (scale, _) = kept.rest.reusing_x(), scale_and_bias(weights, dy)
         dscale, dbias = cache.sums(dy)
         means = (None if cache.share is None else total * scale * cache.share for total in (dbias, dscale))
         grads = {"scale": dscale.ravel(), "bias": dbias.ravel()}

@@ -13,7 +13,9 @@ from jax import Array
 
 from funnet.core.state import Static
 from funnet.layers.activations import silu_derivative
-from funnet.ops.native import as_rows, kernel
+from funnet.ops.backend import barrier
+from funnet.ops.native import as_rows, kernel, runs_on_kernels
+from funnet.utils.origins import Unpacked, origin_of
 from funnet.utils.padded import Mask, real_mean
 
 
@@ -41,6 +43,14 @@ class NormCache(NamedTuple):
     given: Normalized
     share: Array | None
     activation: Static[Activation]
+    overwrites: bool | None = None
+
+    def reusing_x(self) -> "NormCache":
+        """If `x` was unpacked for this backward alone, `dx` `overwrites` it. So XLA must make it once."""
+        if not (isinstance(origin_of(x := self.given.x), Unpacked) and runs_on_kernels(x)):
+            return self
+        x = barrier(x.reshape(as_rows(x.shape))).reshape(x.shape)
+        return self._replace(given=self.given._replace(x=x), overwrites=True)
 
     def output(self) -> Array:
         """The norm's output, which is cheap to make again."""
@@ -55,6 +65,7 @@ class NormCache(NamedTuple):
     ) -> Array:
         """`(g − mean(g) − x̂ × mean(g × x̂)) / s`, with `g = dy × scale`. Constant statistics have no means."""
         settings = dict[str, Any](activation=self.activation.value, measured=mean_g is not None)
+        settings["overwrites"] = self.overwrites is not None
         return _input_gradient(*self.given, dy, scale, mean_g, mean_g_x_hat, **settings)
 
 
@@ -89,8 +100,8 @@ def _sums(*arrays: Array, activation: int) -> tuple[Array, Array]:
     return jnp.sum(dy * x_hat, axes, keepdims=True), jnp.sum(dy, axes, keepdims=True)
 
 
-@kernel("channel_norm_input_gradient", as_rows)
-def _input_gradient(*arrays: Any, activation: int, measured: bool) -> Array:
+@kernel("channel_norm_input_gradient", as_rows, in_place=lambda overwrites=False, **others: overwrites)
+def _input_gradient(*arrays: Any, activation: int, measured: bool, overwrites: bool = False) -> Array:
     given, (dy, scale, mean_g, mean_g_x_hat) = Normalized(*arrays[:5]), arrays[5:]
     x_hat, dy = _before_activation(given, dy, activation)
     return (dy * scale - (mean_g + x_hat * mean_g_x_hat) if measured else dy * scale) * given.inverse

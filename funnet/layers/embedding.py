@@ -14,7 +14,7 @@ from funnet.ops.rows import add_to_rows, take_rows
 from funnet.utils.arguments import whole_number
 from funnet.validation.guarded import Shapes, guarded
 from funnet.validation.inputs import floats, ids
-from funnet.validation.padding import from_the_first_step
+from funnet.validation.padding import from_the_first_step, with_a_step_in_front
 
 # Normal, with rows of length near 1.
 _UNIT_ROWS = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
@@ -113,3 +113,32 @@ def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> 
         precision="fastest",
         independent="examples",
     )
+
+
+@builtin
+def class_token(*, token_init: Initializer = _UNIT_ROWS) -> Layer:
+    """Put a learned token in front of each sequence, as BERT and the vision transformer do.
+
+    It maps `(batch, time, features)` to `(batch, 1 + time, features)`, and its weight is
+    `token (1, features)`. `first_step` reads what has become of it.
+
+    Every sequence has a copy of the token, so `dtoken = Σₙ dy[n, 0]`. `dx` is the rest of `dy`.
+    """
+    require_options("class_token", token_init=token_init)
+
+    def init(key: jax.Array, x: jax.Array) -> Weights:
+        return {"token": draw(token_init, key, (1, x.shape[-1]), x.dtype)}
+
+    def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, tuple[()]]:
+        tokens = jnp.broadcast_to(weights["token"], (x.shape[0], 1, x.shape[2]))
+        return jnp.concatenate([tokens, x], axis=1), ()
+
+    def backward(weights: Weights, cache: tuple[()], dy: jax.Array) -> tuple[jax.Array, Weights]:
+        return dy[:, 1:], {"token": summed_rows(dy[:, :1], kept_axes=2)}
+
+    def products(weights: Weights, cache: tuple[()], dy: jax.Array) -> tuple[jax.Array, Tree]:
+        return dy[:, 1:], {"token": Each(dy[:, :1])}
+
+    bare = Layer(init, forward, backward, name="class_token", products=products)
+    takes = floats("batch", "time", "features")
+    return guarded(bare, takes=takes, padding=with_a_step_in_front, independent="examples")

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Cache, Cursor, Layer, Mode, Tree, Weights, builtin, no_weights
+from funnet.core import Cache, Layer, Mode, Weights, builtin, no_weights
 from funnet.core.state import Static
 from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
 from funnet.ops.window import Window
 from funnet.utils.padded import Mask, count_real
 from funnet.validation.guarded import guarded
 from funnet.validation.inputs import arrays, floats
-from funnet.validation.padding import averaged, maximized, to_the_last_step, windowed
+from funnet.validation.padding import Rule, averaged, maximized, to_the_first_step, to_the_last_step, windowed
 from funnet.validation.windows import Padding, Size, sliding
 
 
@@ -174,25 +174,34 @@ def global_max_pool() -> Layer:
 
 
 @builtin
+def first_step() -> Layer:
+    """Take the first step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
+
+    In a `Padded` sequence, that is the first real step. It gets `dy`, and the other steps get zero.
+    """
+    return _one_step("first_step", 0, to_the_first_step, decode=None)
+
+
+@builtin
 def last_step() -> Layer:
     """Take the last step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
 
     In a `Padded` sequence, that is the last real step. It gets `dy`, and the other steps get zero.
     """
+    return _one_step("last_step", -1, to_the_last_step, decode=lambda weights, x, state, at: (x[:, -1], ()))
 
+
+def _one_step(name: str, step: int, padding: Rule, decode: Any) -> Layer:
     def forward(weights: Weights, x: jax.Array, mode: Mode) -> tuple[jax.Array, Static[int]]:
-        return x[:, -1], Static(x.shape[1])
+        return x[:, step], Static(x.shape[1])
 
     def backward(weights: Weights, steps: Static[int], dy: jax.Array) -> tuple[jax.Array, Weights]:
-        earlier = jnp.zeros((dy.shape[0], steps.value - 1, *dy.shape[1:]), dy.dtype)
-        return jnp.concatenate([earlier, dy[:, None]], axis=1), ()
+        others = jnp.zeros((dy.shape[0], steps.value - 1, *dy.shape[1:]), dy.dtype)
+        return jnp.concatenate([dy[:, None], others] if step == 0 else [others, dy[:, None]], axis=1), ()
 
-    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, tuple[()]]:
-        return x[:, -1], ()
-
-    bare = Layer(no_weights, forward, backward, name="last_step", decode=decode)
+    bare = Layer(no_weights, forward, backward, name=name, decode=decode)
     takes = arrays("batch", "time", "...")
-    return guarded(bare, takes=takes, padding=to_the_last_step, precision="given", independent="examples")
+    return guarded(bare, takes=takes, padding=padding, precision="given", independent="examples")
 
 
 def _as_places(x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Tree, Weights
-from funnet.ops.native import as_vector, kernel, runs_on_kernels, using_kernels
+from funnet.ops.native import as_vector, kernel, runs_on_kernels, suit_the_kernels, using_kernels
 
 # JAX keeps this value in its cache keys, so a program that was traced for one back end never serves another.
 _FORCED = jax.make_user_context(default_value=None)
@@ -51,6 +51,14 @@ def expected_size(size: Any) -> int:
 def barrier(x: jax.Array, after: Tree = ()) -> jax.Array:
     """`x`. On the kernels, it is computed once, and is not available until the arrays of `after` are."""
     return x
+
+
+def only_after(tree: Tree, other: Tree) -> Tree:
+    """`tree`, from which nothing is computed until `other` has been."""
+    if not runs_on_kernels():
+        return jax.lax.optimization_barrier((tree, other))[0]
+    held = vars(barrier)["compiled"]  # The kernel takes bfloat16 too.
+    return jax.tree.map(lambda leaf: held(leaf, other) if suit_the_kernels(leaf) else leaf, tree)
 
 
 def computed_once(x: jax.Array) -> jax.Array:

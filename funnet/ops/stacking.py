@@ -40,17 +40,23 @@ def scan(
     step: Callable[[Tree, Tree], tuple[Tree, Tree]], first: Tree, each: Tree, reverse: bool = False
 ) -> Any:
     """As `lax.scan`."""
-    if not (runs_on_kernels() and jit.is_traced(())):
-        return jit.scan(step, first, each, reverse=reverse)
-    times, layouts = len(jax.tree.leaves(each)[0]), []
+    layouts = []
 
-    @jax.jit  # So it is traced only once.
-    def flat_step(carried: Tree, own: Tree) -> tuple[Tree, list[jax.Array]]:
+    def distinct_step(carried: Tree, own: Tree) -> tuple[Tree, list[jax.Array]]:
         carried, result = step(carried, own)
         leaves, structure = jax.tree.flatten(result)
         distinct = {id(leaf): leaf for leaf in leaves}
         layouts.append((structure, [list(distinct).index(id(leaf)) for leaf in leaves]))
         return carried, list(distinct.values())
+
+    loop = _scan_on_kernels if runs_on_kernels() and jit.is_traced(()) else jit.scan
+    last, stacks = loop(distinct_step, first, each, reverse=reverse)
+    structure, places = layouts[-1]
+    return last, jax.tree.unflatten(structure, [stacks[at] for at in places])
+
+
+def _scan_on_kernels(step: Callable[[Tree, Tree], Tree], first: Tree, each: Tree, reverse: bool) -> Any:
+    times, flat_step = len(jax.tree.leaves(each)[0]), jax.jit(step)  # So it is traced only once.
 
     def turn(loop: Tree, numbered: Tree) -> tuple[Tree, Tree]:
         (carried, stacks), (number, own) = loop, numbered
@@ -69,5 +75,4 @@ def scan(
     }
     numbered = jnp.arange(times, dtype=jnp.int32), each
     (last, stacks), others = jax.lax.scan(turn, (first, stacks), numbered, reverse=reverse)
-    structure, places = layouts[-1]
-    return last, jax.tree.unflatten(structure, [(stacks | others)[at] for at in places])
+    return last, stacks | others

@@ -20,9 +20,9 @@ _FORMS = "the pair (x, target), or an iterable of such batches (a list, not a tu
 def is_pair(data: Data) -> bool:
     """Whether `data` is one `(x, target)` pair, as opposed to an iterable of batches."""
     if isinstance(data, list):
-        return len(data) == 2 and all(hasattr(item, "shape") for item in data)
+        return len(data) == 2 and all(item is None or hasattr(item, "shape") for item in data)
     if not isinstance(data, Iterable) or isinstance(data, str | dict) or hasattr(data, "shape"):
-        raise TypeError(f"data must be {_FORMS}, not {describe(data)}")
+        raise TypeError(f"data must be {_FORMS}, not {describe(data)}; with no target, pass (x, None)")
     return isinstance(data, tuple)
 
 
@@ -52,10 +52,12 @@ def on_host(tree: Tree, what: str) -> Tree:
 
 
 def as_batch(pair: Any) -> Batch:
-    """`(x, target)` on the host, with as many targets as examples."""
+    """`(x, target)` on the host, with as many targets as examples, or with the target `None`."""
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise TypeError(f"data must be {_FORMS}, but this is not a pair: {describe(pair)}")
     x, target = as_arrays(pair)
+    if target is None:
+        return on_host(x, "x"), None
     x, target = on_host(x, "x"), on_host(target, "the target")
     if count(x) != count(target):
         raise ValueError(f"unequal numbers of examples and targets: {count(x)} and {count(target)}")

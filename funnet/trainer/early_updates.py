@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from funnet.combinators.stacks import repeat, stack
-from funnet.core import Cache, Layer, Part, Tree, Weights
+from funnet.core import Backward, Cache, Layer, Tree, Weights
 from funnet.core.channels import Message, message, of_kind, opened, sent
 from funnet.core.state import without_state
 from funnet.layers.convolution import conv1d, conv2d
@@ -57,7 +57,12 @@ class EarlyUpdates:
             needs_dx = is_past_weights
             is_past_weights = needs_dx or any(is_under(at, path) for at in by_path(self._weights))
             if layer.made_by is repeat:
-                return stack(layer[""], layer.settings["times"], partial(self._back_through, path))
+                return stack(
+                    layer[""],
+                    layer.settings["times"],
+                    layer.settings["side"],
+                    partial(self._back_through, path),
+                )
             return _grads_after_dx(layer) if needs_dx else layer
 
         return with_each_call(net, change)
@@ -68,7 +73,7 @@ class EarlyUpdates:
         return self._with(done, weights, state)
 
     def _back_through(
-        self, path: str, part: Part, times: int, weights: Weights, caches: Cache, dy: Tree
+        self, path: str, backward: Backward, times: int, weights: Weights, caches: Cache, dy: Tree
     ) -> tuple[Tree, Weights]:
         stacks = self._stacks(path, weights)
         paths = [join(path, at) for at in by_path(weights)]
@@ -84,7 +89,7 @@ class EarlyUpdates:
             ]
             with noting_blocks((own, cache), (others, caches), number):
                 whole = jax.tree.unflatten(jax.tree.structure(weights), leaves)
-                dx, grads = part.backward(whole, cache, dy)
+                dx, grads = backward(whole, cache, dy)
             by_own_path = {join(path, at): grad for at, grad in by_path(opened(grads)[0]).items()}
             return (dx, stacks, self._updated(block, by_own_path)), grads
 

@@ -23,13 +23,13 @@ from funnet.trainer.data import batches, is_pair, take
 from funnet.trainer.devices import Devices
 from funnet.trainer.feed import Feed
 from funnet.trainer.fingerprints import Record, are_alike, of_examples
-from funnet.trainer.passes import Recipe
+from funnet.trainer.passes import Recipe, augmented_like
 from funnet.trainer.plan import Watch
 from funnet.utils.gradients import abstract
 
 _ARGUMENTS = (
     *("net", "weights", "data", "loss", "optimizer", "batch_size", "key", "shuffle", "validation", "resume"),
-    *("microbatch_size", "compute_dtype", "clip_examples", "keep_best", "average"),
+    *("microbatch_size", "compute_dtype", "clip_examples", "keep_best", "average", "augment"),
 )
 _DRIFT = 0.05  # The share by which a run's losses may differ when it is repeated on other devices.
 _MOST_EXAMPLES, _MOST_BATCHES = 64, 1000  # How many of a loader's examples are looked for, and how far.
@@ -75,7 +75,7 @@ class Experiment:
         self._parts: dict[str, Record] = {
             **fingerprints.of_functions(recipe, like, self._batch),
             **{name: {"facts": {name.replace("_", " "): value}} for name, value in plain.items()},
-            "weights": fingerprints.of_weights(recipe.net, weights, self._batch[0]),
+            "weights": fingerprints.of_weights(recipe.net, weights, augmented_like(recipe, self._batch)[0]),
             "data": fingerprints.of_data(feed.known_batches(), "data", readers) | {"facts": feed.sizes()},
         }
         self._parts["data"]["examples"] = of_examples(take(feed.first_batch, slice(_MOST_EXAMPLES)))

@@ -32,7 +32,7 @@ from funnet.io.run import Run
 from funnet.io.transfers import bytes_of, whole_on_host
 from funnet.trainer.data import Batch, count
 from funnet.trainer.optimizers import first_state, trial_update
-from funnet.trainer.passes import Recipe, one_pass
+from funnet.trainer.passes import Recipe, augmented_like, one_pass
 from funnet.transforms.lora import without_bases
 from funnet.transforms.objective import example_losses
 from funnet.utils.gradients import abstract, is_float
@@ -143,10 +143,12 @@ Record = dict[str, Any]
 
 
 def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Record]:
-    """The parts for the network, the loss and the optimiser, each traced without the other two."""
+    """The parts for `augment`, the network, the loss and the optimiser, each traced without the others."""
     net, loss, optimizer = recipe.net, recipe.loss, recipe.optimizer
     weights, state, key = abstract((like.weights, like.optimizer_state, jax.random.key(0)))
     trained, statistics = without_bases(net, weights), {}
+    augment = of_program(recipe.augmented, batch, training(key)) if recipe.augment else {}
+    batch = augmented_like(recipe, batch)
 
     def network(weights: Weights, batch: Batch, key: jax.Array) -> Tree:
         alone = Recipe(net, _ECHO, optimizer, statistics=recipe.statistics)
@@ -168,6 +170,7 @@ def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Record]:
 
     output = output_like(net, weights, batch[0], training(jax.random.key(0)))
     return {
+        "augment": augment | {"facts": {"augment": recipe.augment and "a function"}},
         "net": of_program(network, weights, batch, key) | {"facts": _settings(net, "network")},
         "loss": of_program(losses, output, batch[1], key) | {"facts": _settings(loss, "loss")},
         "optimizer": of_program(update, trained, state, statistics),
@@ -176,7 +179,9 @@ def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Record]:
 
 def _echo_forward(weights: Weights, pair: Batch, mode: Mode) -> tuple[jax.Array, Tree]:
     output, target = pair
-    return jnp.zeros(count(target)), jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, output)
+    return jnp.zeros(count(output if target is None else target)), jax.tree.map(
+        lambda leaf: leaf if is_float(leaf) else None, output
+    )
 
 
 # This stands in for the loss. It hands the network's output back as the gradient.

@@ -30,12 +30,11 @@ from funnet.trainer.averaging import averaged_weights
 from funnet.trainer.devices import Devices
 from funnet.trainer.evaluate import ignoring_as, mean_loss
 from funnet.trainer.feed import Feed, Supply
-from funnet.trainer.passes import Recipe
+from funnet.trainer.passes import Recipe, augmented_like
 from funnet.trainer.plan import Budget, Watch
 from funnet.trainer.signals import Signals, Terminated
 from funnet.trainer.stepper import Stepper
 from funnet.utils.display import printable
-from funnet.utils.gradients import abstract
 
 
 class Loop:
@@ -94,7 +93,7 @@ class Loop:
         run = self._devices.gathered(self._stepper.run(to_keep=True))
         if self._watch.average is None:
             return run
-        x = abstract(self._feed.first_batch[0])
+        x = augmented_like(self._recipe, self._feed.first_batch)[0]
         return replace(run, averaged_weights=averaged_weights(self._recipe.net, run, self._watch.average, x))
 
     def _is_finished(self) -> bool:

@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jax.sharding import NamedSharding
 
-from funnet.core import Layer, Mode, Tree, Weights
+from funnet.core import Layer, Mode, Tree, Weights, describe
 from funnet.core.channels import Message
 from funnet.core.mode import training
 from funnet.core.state import Kept, is_state, next_state, state_of, update_state
@@ -20,7 +20,8 @@ from funnet.trainer.data import Batch, count, take
 from funnet.trainer.shards import Shards, gathering_in_turn, ways
 from funnet.transforms.lora import with_bases
 from funnet.transforms.native import native
-from funnet.utils.gradients import wide
+from funnet.utils.gradients import abstract, wide
+from funnet.utils.jit import compiled
 from funnet.validation.guarded import cast_floats
 
 
@@ -45,6 +46,21 @@ class Recipe(NamedTuple):
     """How each step moves the average that the run keeps, if it keeps one."""
     programs: tuple[str, ...] = ()
     """What a checkpoint records of the functions. Code that was compiled for others is not used."""
+    augment: Callable[[jax.Array, Batch], Batch] | None = None
+
+    def augmented(self, batch: Batch, mode: Mode) -> Batch:
+        """The batch that the step with this mode trains on. Its key is none that the network gets."""
+        if self.augment is None:
+            return batch
+        assert mode.key is not None
+        new = self.augment(jax.random.fold_in(mode.key, 2**31 - 2), batch)
+        sizes = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(new)}
+        if not (isinstance(new, tuple | list) and len(new) == 2 and len(sizes) == 1 and sizes != {()}):
+            raise TypeError(
+                "augment must return the pair (x, target), whose arrays all have the batch as their first "
+                f"axis, but turns {describe(batch)} into {describe(new)}"
+            )
+        return new[0], new[1]
 
     def on_its_kernels(self) -> Layer:
         """The network as a step runs it."""
@@ -91,6 +107,19 @@ class Pass(NamedTuple):
 def mode_of(key: jax.Array, number: jax.Array | int) -> Mode:
     """The mode of the step, or of the microbatch, with this number."""
     return training(jax.random.fold_in(key, number))
+
+
+def augmented_like(recipe: Recipe, batch: Batch) -> Batch:
+    """The shapes of what the steps train on, for a batch like this."""
+    return abstract(jax.eval_shape(recipe.augmented, batch, mode_of(jax.random.key(0), 0)))
+
+
+def augmented_on_host(recipe: Recipe, batch: Batch, mode: Mode) -> Batch:
+    """What a step trains on, for checks and errors that need the values."""
+    return batch if recipe.augment is None else jax.device_get(_augmented(recipe, batch, mode))
+
+
+_augmented = compiled(fixed=1)(Recipe.augmented)
 
 
 def accumulated(recipe: Recipe, weights: Weights, batch: Batch, mode: Mode) -> Pass:

@@ -18,7 +18,7 @@ from funnet.trainer.devices import Devices
 from funnet.trainer.evaluate import explain_nan, require_fit
 from funnet.trainer.feed import Placed, Supply
 from funnet.trainer.in_place import fitness, own_copy, release_freed_memory
-from funnet.trainer.passes import Recipe, mode_of
+from funnet.trainer.passes import Recipe, augmented_on_host, mode_of
 from funnet.trainer.signals import Signals
 from funnet.trainer.steps import Carry, Losses, is_skipped, joined, steps, steps_in_place, suits_a_loop
 from funnet.transforms.lora import with_bases, without_bases
@@ -61,7 +61,7 @@ class Stepper:
         self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
         # The ids of the carry's arrays that someone else may hold. A new run's state is its own.
         self._lent = _ids(self._carry if run.steps else self._carry._replace(optimizer_state=None))
-        self._is_in_place = _suits_in_place(recipe, self._carry, devices)
+        self._is_in_place = _suits_in_place(recipe, self._carry, devices.room(kernels=None))
         if self._is_in_place:  # An early update cannot be tried first, and a copy costs more than it saves.
             self._recipe = recipe._replace(update_in_backward=False)
         self._looped: bool | None = None
@@ -103,6 +103,7 @@ class Stepper:
         """Deal with the next step, which is not finite. A label out of range is never skipped."""
         recipe, devices, batch = self._recipe, self._devices, placed.chunk.batch(placed.done)
         carry = joined(recipe, self._carry, self._bases)
+        batch = augmented_on_host(recipe, batch, mode_of(self._key, self.progress.steps))
         with devices.processes.sharing_errors():
             if devices.sees_all:
                 explain_nan(recipe.net, recipe.loss, devices.gathered(self.run(to_keep=False)).weights, batch)
@@ -177,13 +178,13 @@ def _ids(carry: Carry) -> set[int]:
     return set(map(id, jax.tree.leaves(carry)))
 
 
-def _suits_in_place(recipe: Recipe, carry: Carry, devices: Devices) -> bool:
+def _suits_in_place(recipe: Recipe, carry: Carry, room: float) -> bool:
     """Whether the run is large, and its update can be tried before it is made.
 
     On a GPU, trying it costs several launches for each weight, so a run is copied while there is ample room.
     """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    if recipe.statistics or size <= max(_MOST_BYTES_TO_COPY, devices.room(kernels=None)) / 8:
+    if recipe.statistics or size <= max(_MOST_BYTES_TO_COPY, room) / 8:
         return False
     weights, state = abstract(carry[:2])
     found = fitness.eval_shape(recipe.optimizer, recipe.kernels, weights, state, weights).value

@@ -146,7 +146,8 @@ def _steps(
 
     @noting()  # The update asks what the gradients were made of.
     def one(loop: _Loop) -> _Loop:
-        whole, batch = joined(recipe, loop.carry, bases), batch_at(loop.at, stacked)
+        whole = joined(recipe, loop.carry, bases)
+        batch = recipe.augmented(batch_at(loop.at, stacked), mode_of(key, whole.step))
         found, update = learn(recipe, whole, batch, key, in_place)
         losses, next_values = (
             noted(loop.losses, loop.at, (found.means.loss, found.means.penalties)),
@@ -214,7 +215,8 @@ steps_in_place = compiled(fixed=1, static_argnames=("in_place", "looped"), donat
 @compiled(fixed=1)
 def is_skipped(recipe: Recipe, carry: Carry, stacked: Batch, index: int, key: jax.Array) -> jax.Array:
     """Whether the gradients of a batch are not finite, and the optimiser keeps that out of all it returns."""
-    found, update = learn(recipe, carry, batch_at(index, stacked), key)
+    batch = recipe.augmented(batch_at(index, stacked), mode_of(key, carry.step))
+    found, update = learn(recipe, carry, batch, key)
     grads, (weights, state) = without_bases(recipe.net, found.means.grads), update()
     is_harmed = any_of(nonfinite((carry.weights, carry.optimizer_state), (weights, state)))
     return recipe.divided(any_of(nonfinite(zero_gradient(grads), grads)) & ~is_harmed)

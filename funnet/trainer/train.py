@@ -23,7 +23,7 @@ from funnet.io.transfers import whole_on_host
 from funnet.ops.native import choice, on_one_device, using_kernels, using_xla
 from funnet.trainer import plan
 from funnet.trainer.averaging import Average, average_dtype, first_average, is_kept
-from funnet.trainer.data import Data, batches, is_pair
+from funnet.trainer.data import Batch, Data, batches, is_pair
 from funnet.trainer.devices import Devices, ordinary
 from funnet.trainer.evaluate import require_fit
 from funnet.trainer.experiment import Experiment, allowed_changes
@@ -31,7 +31,7 @@ from funnet.trainer.feed import Feed
 from funnet.trainer.formulas import made_by_kernels
 from funnet.trainer.loop import Loop, report_resumption
 from funnet.trainer.optimizers import first_state
-from funnet.trainer.passes import Recipe
+from funnet.trainer.passes import Recipe, augmented_on_host, mode_of
 from funnet.trainer.shards import Shard
 from funnet.transforms.lora import loras_in, without_bases
 from funnet.utils.arguments import positive_number, real_number, require_arrays, require_flag, whole_number
@@ -73,6 +73,7 @@ def train(
     shard: Shard | None = None,
     local_data: bool = False,
     allow_changes: str | Iterable[str] = (),
+    augment: Callable[[jax.Array, Batch], Batch] | None = None,
 ) -> Run:
     """Train a network on data, and return a `Run` that holds the new weights and the history of the loss.
 
@@ -82,7 +83,7 @@ def train(
         net: The network to train.
         weights: The weights to start from. They are not changed.
         data: The pair `(x, target)`, with one example in each row. Or an iterable of such batches, which is
-            read once for each epoch.
+            read once for each epoch. The target may be `None`.
         loss: The loss to minimise, such as `softmax_cross_entropy()`. It is a layer that maps
             `(prediction, target)` to one value for each example.
         optimizer: An Optax optimiser, such as `optax.adam(1e-3)`.
@@ -131,6 +132,8 @@ def train(
         local_data: If true, each of several processes passes only its own share of the data.
         allow_changes: The names of the arguments that may differ from those of the run in `checkpoints`,
             such as `["optimizer"]`. Training then carries on from that run's weights, with the new arguments.
+        augment: A JAX function of `(key, (x, target))` that returns the pair to train on, as for noise or
+            random crops. It runs on the device, with a new key in each step. Validation data is not changed.
 
     Raises:
         Interrupted: On Ctrl-C or SIGTERM. The error's `run` holds the work done so far.
@@ -138,6 +141,8 @@ def train(
     """
     recipe = _recipe(net, loss, optimizer, microbatch_size, compute_dtype)
     recipe = _with_backward_options(recipe, clip_examples, statistics, update_in_backward)
+    if not (augment is None or callable(augment)):
+        raise TypeError(f"augment must be a function of (key, batch), not {describe(augment)}")
     budget = plan.budget(epochs, steps, every)
     watch = plan.watch(validation, metrics, average, keep_best, callback, log)
     allowed = allowed_changes(allow_changes)
@@ -145,6 +150,7 @@ def train(
     seconds, given = real_number(checkpoint_seconds, "checkpoint_seconds", 0), _given(weights, resume, budget)
     devices = Devices(mesh, shard, local_data, given.weights)
     recipe = recipe._replace(
+        augment=augment,
         sharding=devices.sharding,
         shards=devices.shards,
         kernels=choice().instruction_set if mesh is None and on_one_device(given.weights) else None,
@@ -158,7 +164,8 @@ def train(
         plan.require_enough_passes(data, watch, budget, given)
         order_key, step_key = jax.random.split(key)
         feed = Feed(data, batch_size, order_key if shuffle else None, devices.readers)
-        require_fit(net, loss, like.weights, feed.first)
+        first = feed.first if augment is None else feed.first_batch
+        require_fit(net, loss, like.weights, augmented_on_host(recipe, first, mode_of(step_key, given.steps)))
         if validation is not None and is_pair(validation):
             require_fit(net, loss, like.weights, next(batches(validation)))
         devices.warn_if_uneven(min(feed.batch_size, recipe.microbatch_size or feed.batch_size))

@@ -1,7 +1,6 @@
 """Between layers and autodiff: a network's twin, a layer of any JAX function, and a function of a layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,21 +13,13 @@ from funnet.core.layer import Independent, Wrapping, run_plain, set_fields
 from funnet.core.mode import require_key, require_mode
 from funnet.core.part import input_like, locating
 from funnet.core.plain import constant
-from funnet.core.state import Kept, is_state, state_of
+from funnet.core.state import Kept, Static, is_state, state_of
 from funnet.ops.native import using_xla
 from funnet.transforms.custom_rules import without_custom_rules
 from funnet.utils.foreign import as_arrays
 from funnet.utils.gradients import ShapeTree, as_gradient, is_float
-from funnet.utils.trees import by_path, nested_as
+from funnet.utils.trees import by_path, by_place, nested_as, with_leaves
 from funnet.validation.guarded import weightless
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Weight:
-    """Stands in a cache for the weight with this index, which `backward` is given anyway."""
-
-    index: int
 
 
 @builtin
@@ -145,18 +136,16 @@ def _differentiated(
 
         with using_xla():
             (y, _), pull, found = jax.vjp(differentiable, weights, x, has_aux=True)
-        own = {id(leaf): _Weight(index) for index, leaf in enumerate(jax.tree.leaves(weights))}
-        kept = jax.tree.map(lambda leaf: own.get(id(leaf), leaf), pull)
-        return y, Kept(found.next, (kept, ShapeTree.of(y), found.rest))
+        # The pullback holds weights too. `backward` is given those anyway, so only their numbers are kept.
+        numbers = {id(leaf): number for number, leaf in enumerate(jax.tree.leaves(weights))}
+        held = {at: numbers[id(leaf)] for at, leaf in by_place(pull).items() if id(leaf) in numbers}
+        kept = with_leaves(pull, dict.fromkeys(held)), Static(tuple(held.items()))
+        return y, Kept(found.next, (*kept, ShapeTree.of(y), found.rest))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
-        kept, output, penalties = cache.rest
+        kept, held, output, penalties = cache.rest
         own, y = jax.tree.leaves(weights), output.tree
-        pull = jax.tree.map(
-            lambda leaf: own[leaf.index] if isinstance(leaf, _Weight) else leaf,
-            kept,
-            is_leaf=lambda node: isinstance(node, _Weight),
-        )
+        pull = with_leaves(kept, {at: own[number] for at, number in held.value})
         dvalues = [
             jnp.zeros_like(each.values) if each.dvalues is None else each.dvalues for each in penalties
         ]

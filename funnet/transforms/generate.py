@@ -24,7 +24,7 @@ from funnet.utils.foreign import as_arrays
 from funnet.utils.gradients import ShapeTree, abstract, is_float, wide
 from funnet.utils.jit import compiled, known
 from funnet.utils.padded import Padded, at_the_front, is_padded, moved, values_of
-from funnet.validation.inputs import real_values
+from funnet.validation.inputs import is_array, real_values
 
 # Lengths are rounded up to multiples of these, so that calls of similar lengths share one compiled program.
 _PROMPT_COLUMNS, _NEW_COLUMNS = 16, 64
@@ -36,6 +36,7 @@ def generate(
     ids: Any,
     *,
     steps: int,
+    context: Any = None,
     temperature: float = 0.0,
     key: jax.Array | None = None,
     top_k: int | None = None,
@@ -53,6 +54,8 @@ def generate(
         ids: The prompts, of shape `(batch, time)`. Give prompts of unequal length as a list of lists, or as
             `Padded`.
         steps: The number of tokens to generate for each prompt.
+        context: For a network of `(context, ids)`, such as an encoder with a decoder. It may be any pytree
+            of arrays or `Padded`, or a list of lists of ids. Layers that read the context alone run once.
         temperature: Tokens are drawn from `softmax(logits / temperature)`. At 0, the likeliest is taken.
         key: The random key for those draws. It is needed if the temperature is above 0.
         top_k: Draw only from this many of the likeliest tokens.
@@ -73,10 +76,14 @@ def generate(
     lengths = known(prompts.mask)
     longest = prompts.mask.shape[1] if lengths is None else int(lengths.sum(axis=1).max())
     columns, room = _rounded_up(longest, _PROMPT_COLUMNS), _rounded_up(steps, _NEW_COLUMNS)
-    rank = _rank_of_logits(net, weights, longest, steps, columns + room)
+    context = _stacked(as_arrays(context)) if isinstance(context, list) else as_arrays(context)
+    if not all(map(is_array, jax.tree.leaves(context))):
+        raise TypeError(f"the context must be arrays, Padded, or a list of lists, not {describe(context)}")
+    batch = 1 if context is None else len(prompts.mask)  # With no context, one trace serves every batch.
+    rank = _rank_of_logits(net, weights, context, batch, longest, steps, columns + room)
     aligned, first = _ending_together(prompts, columns)
     tokens, saw_nan, vocabulary = _decode(
-        net, choice().instruction_set, room, rank, weights, aligned, first, steps, sampler, stops
+        net, choice().instruction_set, room, rank, weights, context, aligned, first, steps, sampler, stops
     )
     if (stops >= vocabulary.value).any():
         raise ValueError(
@@ -85,9 +92,9 @@ def generate(
         )
     given = real_values(prompts.values, prompts.mask)
     if given is not None and (known(saw_nan) or given.min() < 0 or given.max() >= vocabulary.value):
-        _require_in_table(net, weights, given)
+        _require_in_table(net, weights, context, batch, given)
     if known(saw_nan):
-        _require_in_table(net, weights, np.asarray(tokens[:, :steps]))
+        _require_in_table(net, weights, context, batch, np.asarray(tokens[:, :steps]))
         raise ValueError(
             "the network's logits hold NaN, or are all -inf; fn.probe can find the layer at fault"
         )
@@ -141,6 +148,7 @@ def _decode(
     room: int,
     rank: int,
     weights: Weights,
+    context: Tree,
     ids: jax.Array,
     first: jax.Array,
     steps: jax.Array,
@@ -152,12 +160,13 @@ def _decode(
     `rank` is that of the network's output. `kernels` is here so that a change compiles anew.
     """
     (net, weights), (batch, columns) = without_adapters(net, weights), ids.shape
-    require_decodable(net, abstract(weights), batch, columns + room)
+    require_decodable(net, abstract(weights), abstract(context), batch, columns + room)
 
     def read(ids: jax.Array, column: jax.Array | int, state: Tree) -> tuple[jax.Array, Tree]:
         """The logits after these ids, and what the layers keep of them."""
         positions = column + jnp.arange(ids.shape[1], dtype=jnp.int32)[None] - first[:, None]
-        y, new = decode_pass(net, weights, ids, state, Cursor(positions, column, _only_last=rank == 3))
+        at = Cursor(positions, column, _columns=0 if state is None else columns + room, _only_last=rank == 3)
+        y, new = decode_pass(net, weights, ids, state, at, context)
         if y.ndim != rank:
             raise LayerError(f"{CANNOT}: some decode drops or adds an axis, so the logits are {describe(y)}")
         return y[:, -1] if rank == 3 else y, new
@@ -182,9 +191,7 @@ def _decode(
 
 def _prompts(ids: Any) -> Padded:
     """The prompts with a mask, in any of the forms that they may take."""
-    ids = as_arrays(ids)
-    if isinstance(ids, list | tuple) and ids and all(np.ndim(row) == 1 for row in ids):
-        ids = Padded.stack(ids) if any(map(len, ids)) else np.zeros((len(ids), 0), int)
+    ids = _stacked(as_arrays(ids))
     values = values_of(ids, needs_time=True)
     if not (
         getattr(values, "ndim", 0) == 2 and values.shape[0] != 0 and jnp.issubdtype(values.dtype, jnp.integer)
@@ -197,6 +204,13 @@ def _prompts(ids: Any) -> Padded:
     if (real := known(mask)) is not None and not real.any(axis=1).all():
         raise ValueError(f"prompt {real.any(axis=1).argmin()} is empty; start it with at least one token")
     return Padded(values, mask)
+
+
+def _stacked(ids: Any) -> Any:
+    """A list of lists as `Padded`, and anything else as it is."""
+    if isinstance(ids, list | tuple) and ids and all(np.ndim(row) == 1 for row in ids):
+        return Padded.stack(ids) if any(map(len, ids)) else np.zeros((len(ids), 0), int)
+    return ids
 
 
 @partial(jax.jit, static_argnums=1)
@@ -229,13 +243,15 @@ def _stops(stop: Any) -> np.ndarray:
     return np.array([whole_number(each, "a stop token's id", 0) for each in given], np.int64)
 
 
-def _rank_of_logits(net: Layer, weights: Weights, longest: int, steps: int, rounded: int) -> int:
+def _rank_of_logits(
+    net: Layer, weights: Weights, context: Tree, batch: int, longest: int, steps: int, rounded: int
+) -> int:
     """Refuse a network that gives no logits, or could not take the whole sequence, as for lack of positions.
 
     The rounded length is tried first, since many calls share its trace.
     """
-    if isinstance(y := _output_at.eval_shape(net, rounded, weights).value, LayerError):
-        y = _output_at.eval_shape(net, longest + steps - 1, weights).value
+    if isinstance(y := _output_at.eval_shape(net, (batch, rounded), weights, context).value, LayerError):
+        y = _output_at.eval_shape(net, (batch, longest + steps - 1), weights, context).value
     if isinstance(y, LayerError):
         reason = f"on a prompt of {longest} tokens and {steps} steps, as a plain array: {y.reason}"
         raise LayerError(reason, y.path, y.name)
@@ -248,22 +264,24 @@ def _rank_of_logits(net: Layer, weights: Weights, longest: int, steps: int, roun
 
 
 @compiled(fixed=2)
-def _output_at(net: Layer, length: int, weights: Weights) -> Static[Any]:
-    """The shapes of the output for one sequence of this length, or the error that it gives."""
+def _output_at(net: Layer, shape: tuple[int, int], weights: Weights, context: Tree) -> Static[Any]:
+    """The shapes of the output for ids of this shape, or the error that it gives."""
     try:
-        ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
-        return Static(
-            ShapeTree.of(
-                output_like(locating(net, errors=(*MISMATCHES, AssertionError, AttributeError)), weights, ids)
-            )
-        )
+        located = locating(net, errors=(*MISMATCHES, AssertionError, AttributeError))
+        x = _input(context, jax.ShapeDtypeStruct(shape, jnp.int32))
+        return Static(ShapeTree.of(output_like(located, weights, x)))
     except LayerError as error:
         return Static(LayerError(error.reason, error.path, error.name))  # Its traceback would hold `net`.
 
 
-def _require_in_table(net: Layer, weights: Weights, ids: np.ndarray) -> None:
+def _require_in_table(net: Layer, weights: Weights, context: Tree, batch: int, ids: np.ndarray) -> None:
     """Compiled, an embedding can only answer an id out of range with NaN. Here it sees the values."""
-    jax.eval_shape(partial(locating(net), x=ids.reshape(-1, 1)), weights)
+    for extreme in ids.min(), ids.max():
+        jax.eval_shape(partial(locating(net), x=_input(context, np.full((batch, 1), extreme))), weights)
+
+
+def _input(context: Tree, ids: Any) -> Tree:
+    return ids if context is None else (context, ids)
 
 
 def _rounded_up(number: int, unit: int) -> int:

@@ -38,6 +38,7 @@ def lora(
     key: jax.Array,
     path: Patterns = None,
     alpha: float | None = None,
+    experts: Patterns = None,
 ) -> tuple[Layer, Weights]:
     """Add low-rank adapters (LoRA) to a network for fine-tuning, and return the new network and its weights.
 
@@ -53,6 +54,8 @@ def lora(
             default, every kernel that is not frozen is adapted. To adapt another matrix, such as an
             embedding's `table`, give the path of that weight itself.
         alpha: The change is multiplied by `alpha / rank`. By default `alpha` is the rank, so the factor is 1.
+        experts: The paths of those chosen kernels that are stacks, `(experts, in, out)`. Each expert then
+            gets an adapter of its own. Any other kernel with more axes is one matrix, as a convolution's is.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -70,7 +73,13 @@ def lora(
         raise ValueError("the network has adapters already; fold them in with merge_lora first")
     rank = whole_number(rank, "lora's rank")
     alpha = float(rank) if alpha is None else positive_number(alpha, "lora's alpha")
-    plan = _Plan(chosen_kernels(net, weights, path), rank, alpha)
+    kernels = chosen_kernels(net, weights, path)
+    for at, axes in ({} if experts is None else chosen_kernels(net, weights, experts)).items():
+        if by_path(weights)[at].ndim > axes + 2 and at in kernels:
+            kernels[at] += 1
+    if experts is not None and kernels == chosen_kernels(net, weights, path):
+        raise ValueError(f"experts={experts!r} matches no chosen kernel of the shape (experts, in, out)")
+    plan = _Plan(kernels, rank, alpha)
 
     statistics = by_path(state_of(weights)).keys() - by_path(state_of(weights, RuleState)).keys()
 
@@ -141,7 +150,7 @@ def showing_adapters(layer: Layer) -> Layer | None:
 class _Plan:
     """What `lora` has chosen. It makes the layer of its part, and so is that layer's `rebuild`.
 
-    `kernels` has the number of each chosen kernel's axes that stack blocks, by path.
+    `kernels` has the number of each chosen kernel's axes that stack blocks or experts, by path.
     """
 
     kernels: Mapping[str, int]
@@ -222,6 +231,15 @@ class _Plan:
             "down": (*kernel[:-1], self.rank),
             "up": (*kernel[: self.kernels[path]], self.rank, kernel[-1]),
         }
+
+
+def stacked_axes(net: Layer, weight: str) -> int:
+    """How many first axes of the weight at this path stack the blocks of a `repeat`, or adapters."""
+    for path, layer in loras_in(net).items():
+        for kernel, axes in _plan_of(layer).kernels.items():
+            if is_under(weight, join(path, "adapters", kernel)):
+                return _stacks_around(net, path) + axes
+    return _stacks_around(net, weight)
 
 
 def _stacks_around(net: Layer, path: str) -> int:

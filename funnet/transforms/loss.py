@@ -10,10 +10,12 @@ from funnet.core import Layer, LayerError, Mode, Part, Tree, Weights, builtin, d
 from funnet.core.channels import PenaltyNote
 from funnet.core.part import PartCache, output_like, weights_of
 from funnet.transforms.automatic import lift
+from funnet.utils.arguments import require_flag
 from funnet.utils.errors import MISMATCHES
-from funnet.utils.gradients import ShapeTree, abstract, add_gradients, as_gradient, is_float, wide
+from funnet.utils.gradients import ShapeTree, abstract, add_gradients, as_gradient, has_floats, is_float, wide
 from funnet.utils.padded import Mask, masked
 from funnet.validation.guarded import guarded, weightless
+from funnet.validation.inputs import floats, is_pair
 from funnet.validation.padding import real_in_both
 from funnet.validation.targets import as_values, prediction_and_target
 
@@ -30,7 +32,8 @@ def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer
     """Make a loss from a formula of your own. An example's loss is the sum of `function(prediction, target)`.
 
     The function gets two arrays of the prediction's shape, in float32 or wider. An integer label becomes a
-    one-hot row, and a target `(n,)` is reshaped to fit a prediction `(n, 1)`. Nothing is broadcast.
+    one-hot row, and a target `(n,)` is reshaped to fit a prediction `(n, 1)`. Nothing is broadcast. If the
+    data has no target, the function gets `None` for it.
 
     It returns a term for each element, or it may sum over the last axes itself. Terms on padding are left
     out. The terms are added up, so each gets its example's `dy`, which then goes back through `function`.
@@ -53,7 +56,7 @@ def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer
         prediction, target = x
         y = prediction.astype(wide(prediction.dtype))
         with jax.numpy_rank_promotion("allow"):
-            t = as_values(target, y, "values")
+            t = None if target is None else as_values(target, y, "values")
         terms, own = part.forward(weights_of(layer, y, t), (y, t), mode)
         _require_terms(terms, y.shape, mask)
         _require_kept_axes(layer, y, terms, mask)
@@ -65,12 +68,18 @@ def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer
         dterms = jnp.broadcast_to(jnp.expand_dims(dy, range(1, terms.ndim)), terms.shape)
         own_weights = weights_of(layer, *cache.own.x.tree)
         (dprediction, dt), _ = part.backward(own_weights, cache.own, masked(dterms, cache.mask))
-        return (dprediction, dt.reshape(target.shape) if is_float(target) else None), ()
+        return (dprediction, dt.reshape(target.shape) if has_floats(target) else None), ()
 
     bare = Layer(
         no_weights, forward, backward, name="loss", parts={"": layer}, rebuild=lambda parts: loss(parts[""])
     )
-    return guarded(bare, takes=prediction_and_target("values"), padding=real_in_both, independent="examples")
+    return guarded(bare, takes=_prediction_and_any_target, padding=real_in_both, independent="examples")
+
+
+def _prediction_and_any_target(x: Tree) -> None:
+    if is_pair(x) and x[1] is None:
+        return floats("batch", "...")(x[0])
+    return prediction_and_target("values")(x)
 
 
 def _require_kept_axes(layer: Layer, y: jax.Array, terms: jax.Array, mask: Mask) -> None:
@@ -109,7 +118,9 @@ class _PenaltyCache(NamedTuple):
 
 
 @builtin
-def penalty(f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty") -> Layer:
+def penalty(
+    f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty", whole_batch: bool = False
+) -> Layer:
     """A layer that returns its input `x` unchanged, and adds `f(x)` to the loss.
 
     `backprop`, `train` and `mean_loss` include the penalty in the loss. Anywhere else, the layer acts as
@@ -120,6 +131,7 @@ def penalty(f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty") ->
         f: A JAX function, which autodiff differentiates, or a layer without weights. It must return one value
             for each example.
         name: The name under which `backprop` and `train` report the penalty.
+        whole_batch: If true, `f` returns one number for the whole batch, as a load-balancing loss does.
 
     Examples:
         >>> import funnet as fn
@@ -130,6 +142,7 @@ def penalty(f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty") ->
         raise TypeError(f"a penalty takes a function of x, or a layer, not {f!r}")
     if not (isinstance(name, str) and name):
         raise ValueError(f"a penalty's name must be a string that is not empty, not {name!r}")
+    require_flag(whole_batch, "a penalty's whole_batch")
     part = Part(f if isinstance(f, Layer) else lift(f))
 
     def no_weights_for(x: Tree) -> Weights:
@@ -143,18 +156,22 @@ def penalty(f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty") ->
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, _PenaltyCache]:
         values, own = part.forward(no_weights_for(x), x, mode)
         batch = jnp.shape(jax.tree.leaves(x)[0])[:1]
+        if whole_batch:
+            if getattr(values, "shape", None) != () or not is_float(values):
+                raise LayerError(f"with whole_batch=True it must give one float, not {describe(values)}")
+            values = jnp.broadcast_to(values, batch)  # Each example has it, so their mean does.
         if getattr(values, "shape", None) != batch or not batch or not is_float(values):
             raise LayerError(
                 f"it must give one float an example, but turns {describe(x)} into {describe(values)}; "
-                "sum the other axes, and leave the mean over the batch to the loss"
+                "sum the other axes, and leave the mean over the batch to the loss, or pass whole_batch=True"
             )
         return x, _PenaltyCache(PenaltyNote(values, jnp.ones(batch, bool), None, name), own)
 
     def backward(weights: Weights, cache: _PenaltyCache, dy: Tree) -> tuple[Tree, Weights]:
         if cache.note.dvalues is None:
             return dy, ()
-        x = cache.own.x.tree
-        through_f, _ = part.backward(no_weights_for(x), cache.own, cache.note.dvalues)
+        x, dvalues = cache.own.x.tree, cache.note.dvalues
+        through_f, _ = part.backward(no_weights_for(x), cache.own, dvalues.sum() if whole_batch else dvalues)
         return add_gradients(as_gradient(dy, x), through_f), ()
 
     return weightless(forward, backward, "penalty", decode=lambda weights, x, state, at: (x, ()))

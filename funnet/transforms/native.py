@@ -11,7 +11,8 @@ error is being located, can still go back from a fused forward pass.
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ from funnet.ops.products import convolution_products, is_showing, showing
 from funnet.ops.window import Sizes
 from funnet.utils.gradients import ShapeTree
 from funnet.utils.origins import cast
-from funnet.utils.trees import join
+from funnet.utils.trees import by_place, join, with_leaves
 from funnet.validation.guarded import cast_floats, casting, checked_dy
 from funnet.validation.inputs import is_array
 from funnet.validation.windows import sliding
@@ -205,6 +206,9 @@ class _Fusion(NamedTuple):
 def _fusion_of(layers: Sequence[Layer]) -> _Fusion | None:
     """The longest run at the start of `layers` that has a kernel. Only the first of a run has weights."""
     first, kinds = layers[0], [layer.made_by for layer in layers]
+    if first.name == "compress" and first.made_by is not None:
+        alike = takewhile(lambda each: (each.name, each.settings) == (first.name, first.settings), layers)
+        return _compressed_fusion(first, [each[""] for each in alike])
     if kinds[0] in (batch_norm, group_norm) and kinds[1:] and (activation := _AFTER_A_NORM.get(kinds[1])):
         epsilon = float(first.settings["epsilon"])
         if kinds[0] is batch_norm:
@@ -227,6 +231,14 @@ def _fusion_of(layers: Sequence[Layer]) -> _Fusion | None:
     if count == 1:
         return None
     return _as_a_fusion(casting(_fused_convolution(first, pool, relu), "fastest"), first, count)
+
+
+def _compressed_fusion(first: Layer, layers: Sequence[Layer]) -> _Fusion | None:
+    """A ReLU that ends a pair stays apart. Its output shows exactly which units were on, and is shared."""
+    fusion = _fusion_of(layers)
+    if fusion is None or first.rebuild is None or (fusion.length, layers[1].made_by) == (2, activations.relu):
+        return None
+    return fusion._replace(layer=first.rebuild({"": fusion.layer}))
 
 
 def _as_a_fusion(formula: Layer, first: Layer, length: int) -> _Fusion:
@@ -266,31 +278,21 @@ def _fused_convolution(convolution: Layer, pool: Sizes | None, relu: bool) -> La
     return Layer(convolution.init, forward, backward, name=convolution.name, products=products)
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Input:
-    """Stands in a cache for the layer's input. The number tells it from the marks of chains inside."""
-
-    number: int
-
-
 @record
 class _WithoutInput(Wrapped):
     norm: NormCache
-    mark: _Input
+    places: Static[tuple[str, ...]]
 
 
 def _without_input(cache: Cache, x: jax.Array, of_a_norm: Cache) -> Cache:
-    """`cache`, with a mark wherever it holds the very array `x`, which a norm's cache can make again."""
-    if not any(leaf is x for leaf in jax.tree.leaves(cache)):
+    """`cache`, with `None` wherever it holds the very array `x`, which a norm's cache can make again."""
+    if not (places := tuple(at for at, leaf in by_place(cache).items() if leaf is x)):
         return cache
-    mark = _Input(sum(map(_is_mark, jax.tree.leaves(cache, is_leaf=_is_mark))))
     while isinstance(of_a_norm, Wrapped):
         of_a_norm = of_a_norm.inner
     if of_a_norm.rest.activation.value == Activation.SILU:  # Its exponentials are too slow to make twice.
         return cache
-    marked_cache = jax.tree.map(lambda leaf: mark if leaf is x else leaf, cache)
-    return _WithoutInput(marked_cache, of_a_norm.rest, mark)
+    return _WithoutInput(with_leaves(cache, dict.fromkeys(places)), of_a_norm.rest, Static(places))
 
 
 def _with_input(cache: Cache, dy: Tree) -> Cache:
@@ -304,10 +306,4 @@ def _with_input(cache: Cache, dy: Tree) -> Cache:
         given, dy = cast_floats((cache.norm.given, dy), jnp.float32)
         norm = cache.norm._replace(given=given._replace(scale=barrier(given.scale, dy)))
         x = cast(norm.output(), cache.norm.given.x.dtype)
-    return jax.tree.map(
-        lambda leaf: x if _is_mark(leaf) and leaf == cache.mark else leaf, cache.inner, is_leaf=_is_mark
-    )
-
-
-def _is_mark(node: object) -> bool:
-    return isinstance(node, _Input)
+    return with_leaves(cache.inner, dict.fromkeys(cache.places.value, x))

@@ -61,7 +61,7 @@ def swap_backward(
         raise TypeError(f"the rule must be a function of (weights, seen, dy), not {rule!r}")
     if not (init is None or callable(init)):
         raise TypeError(f"init must be a function of (key, weights, x), not {init!r}")
-    return _edited(net, path, name, lambda at, layer: _swapped(at, rule, exact, init, layer))
+    return edited(net, path, name, lambda at, layer: _swapped(at, rule, exact, init, layer))
 
 
 def tap(
@@ -85,7 +85,7 @@ def tap(
     """
     if not callable(f):
         raise TypeError(f"a tap must be a function of (weights, seen, dy), not {f!r}")
-    tapped = _edited(net, path, name, lambda at, layer: _tapped(at, f, layer))
+    tapped = edited(net, path, name, lambda at, layer: _tapped(at, f, layer))
     tapped_paths(tapped)  # This refuses two taps on one path.
     return tapped
 
@@ -101,7 +101,7 @@ def tapped_paths(net: Layer) -> dict[str, str]:
     return found
 
 
-def _edited(net: Layer, path: Paths, name: Names, edit: Callable[[str, Layer], Layer]) -> Layer:
+def edited(net: Layer, path: Paths, name: Names, edit: Callable[[str, Layer], Layer]) -> Layer:
     """`net`, with `edit(path, layer)` for each chosen layer, even under a combinator that has a rule."""
     if path is None and name is None:
         raise ValueError("choose the layers with path=, name= or both; the whole network's path is ''")

@@ -36,6 +36,10 @@ class Copy(NamedTuple):
     source: jax.Array
 
 
+class Unpacked(Copy):
+    """Nearly the values of `source`, made again for one layer's backward, which may write over them."""
+
+
 class Transposed(NamedTuple):
     """`source.T`."""
 

@@ -109,3 +109,15 @@ def serializable(kind: type[T]) -> type[T]:
         serialize_auxdata=lambda static_fields: json.dumps(static_fields).encode(),
         deserialize_auxdata=read,
     )
+
+
+def by_place(tree: Tree, is_leaf: Any = None) -> dict[str, Any]:
+    """The leaves of any pytree, such as a cache, each under a text that is its own place alone."""
+    return {jax.tree_util.keystr(at): leaf for at, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:
+    """`tree`, with the `new` leaves in their places. A `None` takes one out, and it can be put back."""
+    return jax.tree.map_with_path(
+        lambda at, leaf: new.get(jax.tree_util.keystr(at), leaf), tree, is_leaf=lambda node: node is None
+    )

@@ -133,6 +133,18 @@ def from_the_first_step(mask: jax.Array) -> Plan:
 
 
 @rule
+def to_the_first_step(mask: jax.Array) -> Plan:
+    """For a formula that reads the first step alone. It finds the real steps at the front."""
+    return Plan([Layout(mask, at_the_front(mask))])
+
+
+@rule
+def with_a_step_in_front(mask: jax.Array) -> Plan:
+    """For a formula that puts one more step before the others."""
+    return Plan([Layout(mask)], Layout(jnp.pad(mask, ((0, 0), (1, 0)), constant_values=True)))
+
+
+@rule
 def to_the_last_step(mask: jax.Array) -> Plan:
     """For a formula that reads the last step alone. It finds the real steps at the back."""
     return Plan([Layout(mask, at_the_front(mask)[:, ::-1])])
@@ -157,6 +169,19 @@ def attending(mask: Mask, *memory: Mask) -> Plan:
     nonempty = None if memory_mask is None else memory_mask.any(axis=1)
     masks = {"mask": mask, "memory_mask": memory_mask}
     return Plan([Layout(mask), *map(Layout, memory)], Layout(mask), nonempty, masks)
+
+
+@rule
+def querying(mask: Mask, keys: Mask, values: Mask, *bias: Mask) -> Plan:
+    """For `dot_product_attention`, whose forward takes `mask=` and `key_mask=`."""
+    layouts, key_mask = keys_and_values(keys, values)
+    inputs = [Layout(mask), *layouts, *map(Layout, bias)]
+    return Plan(inputs, Layout(mask), masks={"mask": mask, "key_mask": key_mask})
+
+
+def keys_and_values(keys: Mask, values: Mask) -> tuple[list[Layout], Mask]:
+    """As `paired`, for two masks of which both may be `None`."""
+    return ([Layout(), Layout()], None) if keys is None and values is None else paired([keys, values])
 
 
 @rule

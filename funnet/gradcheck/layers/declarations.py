@@ -186,7 +186,8 @@ def _decoding(case: _Case) -> str | None:
         prompt = max(time - 2, 1)
 
         def at(column: int, count: int) -> Cursor:
-            return Cursor(jnp.broadcast_to(column - 2 + jnp.arange(count), (batch, count)), column)
+            positions = jnp.broadcast_to(column - 2 + jnp.arange(count), (batch, count))
+            return Cursor(positions, column, _columns=time + 3 if column else 0)
 
         padded = jnp.concatenate([x[:, -1:], x[:, -1:], x[:, :prompt]], axis=1)
         first, state = decode_pass(layer, weights, padded, None, at(0, prompt + 2))
@@ -198,6 +199,9 @@ def _decoding(case: _Case) -> str | None:
         def joined(like: jax.Array, *pieces: jax.Array) -> jax.Array:
             if pieces[0].shape == pieces[-1].shape == like.shape:
                 return pieces[-1]  # It has no time axis, as after `last_step`.
+            if like.ndim == 4 and pieces[-1].shape[2:] != like.shape[2:]:  # It is a bias for attention.
+                rows = [jnp.pad(each, [(0, 0)] * 3 + [(0, time)])[..., 2 : time + 2] for each in pieces]
+                return jnp.tril(jnp.concatenate(rows, axis=2)[: len(like), :, 2:]) + jnp.triu(like, 1)
             return jnp.concatenate(pieces, axis=1)[:, 2:]
 
         return y, jax.tree.map(joined, y, *outputs)

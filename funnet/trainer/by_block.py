@@ -1,0 +1,44 @@
+"""An optimiser that sees the weights of a stack one block at a time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from funnet.core import Layer, Tree, Weights, describe
+from funnet.core.layer import require_layer
+from funnet.transforms.lora import stacked_axes
+from funnet.utils.trees import join, keys_of
+
+
+def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Return `optimizer`, made to see each stacked weight of `net` as a list with an array for each block.
+
+    `repeat` and `reversible` stack their blocks' weights, so a kernel has three axes and a bias has two. An
+    optimiser that goes by shapes or norms, such as Muon, LAMB or a mask for weight decay, would mistake
+    them. With this, it does what it would do to a chain of the blocks.
+
+    Examples:
+        >>> import funnet as fn
+        >>> net = fn.repeat(fn.residual(fn.dense(8)), 4)
+        >>> optimizer = by_block(net, optax.lamb(1e-3))
+    """
+    require_layer(net, "the network")
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"the optimizer must be optax's, such as optax.lamb(1e-3), not {describe(optimizer)}")
+
+    def apart(tree: Weights) -> Tree:
+        return jax.tree.map_with_path(
+            lambda at, leaf: _blocks(leaf, stacked_axes(net, join(*keys_of(at)))), tree
+        )
+
+    def update(grads: Weights, state: Tree, weights: Weights = None) -> tuple[Weights, Tree]:
+        updates, state = optimizer.update(apart(grads), state, apart(weights))
+        return jax.tree.map(lambda grad, blocks: jnp.asarray(blocks), grads, updates), state
+
+    return optax.GradientTransformation(lambda weights: optimizer.init(apart(weights)), update)
+
+
+def _blocks(stack: jax.Array, axes: int) -> Any:
+    return [_blocks(block, axes - 1) for block in stack] if axes else stack
