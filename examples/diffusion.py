@@ -18,19 +18,19 @@ args = parser.parse_args()
 WIDTH, LEVELS = 64, 100
 
 
-def turned(first, second, level):
-    """From all `first` at level 0 to all `second` at the last level, along a quarter of a circle."""
+def shares(level):
+    """How much of the digit and of the noise there is at each level. The last level is all noise."""
     angle = (level * np.pi / 2 / LEVELS)[:, None, None, None]
-    return jnp.cos(angle) * first + jnp.sin(angle) * second
+    return jnp.cos(angle), jnp.sin(angle)
 
 
 def add_noise(key, batch):
-    """The network sees a noisy digit and its level, and must give the velocity along that circle."""
+    """The network sees a noisy digit and its level, and must give the clean digit."""
     level_key, noise_key = jax.random.split(key)
     clean = 2 * batch[0] - 1
     level = jax.random.randint(level_key, clean.shape[:1], 1, LEVELS + 1)
-    noise = jax.random.normal(noise_key, clean.shape)
-    return (turned(clean, noise, level), level), turned(noise, -clean, level)
+    signal, noise = shares(level)
+    return (signal * clean + noise * jax.random.normal(noise_key, clean.shape), level), clean
 
 
 def convolution():
@@ -42,20 +42,11 @@ def block(given, first, shift, second):
     return x + second(first(x) + shift(time)[:, None, None])
 
 
-def denoiser(given, down, time, blocks, up, detail):
-    noisy, level = given
-    coarse = up(blocks(down(noisy), time(level)))
-    return detail(np.concatenate([coarse, noisy], axis=-1))
-
-
 blocks = fn.wire(block, first=convolution(), shift=fn.dense(WIDTH), second=convolution())
-net = fn.wire(
-    denoiser,
-    down=fn.conv2d(WIDTH, 8, stride=4, padding=2),
-    time=fn.embedding(LEVELS + 1, WIDTH) >> fn.silu(),
-    blocks=fn.repeat(blocks, 4, side=True),
-    up=fn.conv_transpose2d(15, 8, stride=4, padding=2),
-    detail=fn.conv2d(16, 3, padding="same") >> fn.silu() >> fn.conv2d(1, 3, padding="same"),
+net = fn.connect(
+    fn.parallel(fn.conv2d(WIDTH, 8, stride=4, padding=2), fn.embedding(LEVELS + 1, WIDTH) >> fn.silu()),
+    fn.repeat(blocks, 4, side=True),
+    fn.conv_transpose2d(16, 8, stride=4, padding=2) >> fn.silu() >> fn.conv2d(1, 3, padding="same"),
 )
 
 init_key, train_key, test_key, sample_key = jax.random.split(jax.random.key(0), 4)
@@ -78,10 +69,10 @@ print("Held-out loss:", ", then ".join(f"{entry.validation_loss:.1f}" for entry 
 
 @jax.jit
 def step_back(weights, noisy, level):
-    """One level less noise (DDIM): the velocity tells the digit from the noise, and they are mixed again."""
-    velocity = net(weights, (noisy, level))
-    clean, noise = turned(noisy, -velocity, level), turned(velocity, noisy, level)
-    return turned(clean.clip(-1, 1), noise, level - 1)
+    """One level less noise (DDIM): guess the digit, see what noise that leaves, and mix the two again."""
+    clean, (signal, noise) = net(weights, (noisy, level)).clip(-1, 1), shares(level)
+    next_signal, next_noise = shares(level - 1)
+    return next_signal * clean + next_noise * (noisy - signal * clean) / noise
 
 
 samples = jax.random.normal(sample_key, (48, 28, 28, 1))

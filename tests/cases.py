@@ -48,6 +48,11 @@ def both(first, second):
     return lambda rng: (first(rng), second(rng))
 
 
+def heads(q, k, *bias):
+    """Queries, keys and values of these shapes, and a bias if its shape is given."""
+    return lambda rng: tuple(0.7 * rng.normal(size=shape) for shape in (q, k, k, *bias))
+
+
 def same(name, draw, *args, **options):
     """The case of the layer and the oracle of this name."""
     return Case(getattr(fn, name)(*args, **options), getattr(oracles, name)(*args, **options), draw)

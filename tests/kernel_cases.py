@@ -13,7 +13,7 @@ import numpy as np
 import funnet as fn
 import oracles
 from funnet.layers import activations, channel_norm, norms, through_time
-from funnet.ops import attention, backend, convolution, cross_entropy, dense, pooling, rows
+from funnet.ops import attention, backend, convolution, cross_entropy, dense, pooling, quantize, rows
 from funnet.ops import products as per_example
 from funnet.ops.window import Window
 from funnet.ops.xla_attention import Attended
@@ -481,6 +481,25 @@ def attention_step_case(draw):
         out[at, head] = summed("k,kw->w", powers / (powers.sum() or 1), own_values)
     arrays = q, k, v, keys, values, first, np.int32(stop), bias if biased else None
     yield attention.attention_step, arrays, dict(biased=biased), out
+
+
+def quantize_case(draw):
+    """Whole numbers from a group's least up to its top level need no rounding, so the draws do not matter."""
+    n, bits, (count, size) = draw.batch(), draw.one_of(2, 4, 8), draw.one_of((33, 64), (192, 192), (700, 256))
+    groups, top = -(-count // size), 2**bits - 1
+    codes = draw.rng.integers(0, top + 1, (n, groups * size))
+    codes[:, ::size], codes[:, 1::size], codes[:, 2::size], codes[:, count:] = (
+        0,
+        1,
+        top,
+        codes[:, [count - 1]],
+    )
+    is_relu = draw.one_of(False, True)
+    x = np.where(codes == 0, 0, codes / 2 + 3) if is_relu else codes / 2 - 1
+    pieces = codes.reshape(n, groups, 8 // bits, size * bits // 8)
+    packed = (pieces * (2 ** np.arange(0, 8, bits))[:, None]).sum(axis=2).astype(np.uint8).view(np.int8)
+    scales = np.broadcast_to([3.5, -0.5] if is_relu else [-1, 0.5], (n, groups, 2))
+    yield quantize._quantize, (x[:, :count], np.array(7)), dict(bits=bits, count=count), (packed, scales)
 
 
 def gather_case(draw):

@@ -337,6 +337,60 @@ def attention(heads, causal=False, bias=True, kv_heads=None, head_features=None,
     return plain
 
 
+def dot_product_attention(causal=False, window=None, scale=None, dropout=0):
+    def plain(weights, x, mode):
+        (q, k, v, *bias), mixed = x, []
+        (batch, time, heads, width), keys = q.shape, k.shape[1]
+        bias = jnp.broadcast_to(bias[0] if bias else 0, (batch, heads, time, keys))
+        seen = np.array(
+            [
+                [(j <= i or not causal) and abs(i - j) < (window or 1e9) for j in range(keys)]
+                for i in range(time)
+            ]
+        )
+        for head in range(heads):
+            own = head * k.shape[2] // heads
+            scores = q[:, :, head] @ k[:, :, own].mT * (scale or width**-0.5) + bias[:, head]
+            p = jax.nn.softmax(jnp.where(seen[None], scores, -1e30)) * seen[None]
+            if dropout and mode.training:
+                seeds = jax.random.bits(mode.key, (batch, heads, time), "uint32")[:, head]
+                p = p * kept_scores(seeds, keys, 1 - dropout) / (1 - dropout)
+            mixed.append(p @ v[:, :, own])
+        return jnp.stack(mixed, 2)
+
+    return plain
+
+
+def windowed_attention(heads, **options):
+    def plain(weights, x, mode):
+        q, k, v = (
+            dense(weights[at], x, mode).reshape(*x.shape[:2], heads, -1) for at in ("query", "key", "value")
+        )
+        return dense(
+            weights["out"], dot_product_attention(**options)((), (q, k, v), mode).reshape(x.shape), mode
+        )
+
+    return plain
+
+
+def first_step(weights, x, mode):
+    return x[:, 0]
+
+
+def class_token(weights, x, mode):
+    return jnp.stack([jnp.vstack([weights["token"], row]) for row in x])
+
+
+def repeat_with_side(part, times):
+    def plain(weights, given, mode):
+        x, side = given
+        for at, own_mode in enumerate(modes(mode, times)):
+            x = part(jax.tree.map(lambda stack, at=at: stack[at], weights), (x, side), own_mode)
+        return x
+
+    return plain
+
+
 def residual(part):
     return lambda weights, x, mode: jax.tree.map(jnp.add, x, part(weights, x, mode))
 

@@ -13,6 +13,7 @@ from cases import (
     bare,
     both,
     cross_entropy,
+    heads,
     ignoring,
     labels,
     negative,
@@ -124,6 +125,31 @@ LAYERS = {
     "attention with dropout, in blocks": same("attention", normal(1, 259, 4), 2, True, dropout=0.25)._replace(
         gain=0.25
     ),
+    "attention in a window": Case(
+        fn.attention(2, True, window=3, scale=0.4),
+        oracles.windowed_attention(2, causal=True, window=3, scale=0.4),
+        small(2, 5, 6),
+    ),
+    "dot product": same("dot_product_attention", heads((2, 5, 4, 3), (2, 6, 2, 3), (4, 5, 6)), scale=0.9),
+    "dot product, no bias": same("dot_product_attention", heads((2, 5, 2, 3), (2, 5, 2, 3)), window=2),
+    "dot product, a bias for each query": same(
+        "dot_product_attention", heads((2, 3, 2, 3), (2, 4, 1, 3), (2, 1, 3, 1)), causal=True
+    ),
+    "dot product, a window in blocks": same(
+        "dot_product_attention",
+        heads((1, 530, 2, 2), (1, 530, 1, 2), (1, 1, 530)),
+        causal=True,
+        window=40,
+        dropout=0.25,
+    ),
+    "dot product, both ways in blocks": same(
+        "dot_product_attention", heads((2, 259, 1, 2), (2, 300, 1, 2), (259, 300)), window=9
+    ),
+    "dot product, a bias in bands": same(
+        "dot_product_attention", heads((1, 259, 1, 2), (1, 259, 1, 2), (259, 259)), causal=True
+    ),
+    "first_step": bare("first_step", normal(2, 5, 3)),
+    "class_token": bare("class_token", normal(2, 5, 3)),
     "dense": Case(fn.dense(3), oracles.dense, normal(5, 7)),
     "dense square": Case(fn.dense(4), oracles.dense, normal(4, 4)),
     "dense on steps, no bias": Case(fn.dense(2, bias=False), oracles.dense, normal(3, 5, 7)),
@@ -239,6 +265,8 @@ VARIATIONS = {
     *("pool with a remainder", "pool stride past the window", "pool gaps and overlaps"),
     *("pool same, below zero", "pool uneven padding", "pool with many taps", "average, gaps and overlaps"),
     *("rms_norm, bare", "group_norm, no bias", "upsample1d of one step"),
+    *("dot product, no bias", "dot product, a bias for each query", "dot product, a bias in bands"),
+    *("dot product, both ways in blocks", "attention in a window", "first_step", "padded first_step"),
     *("dense square", "dense on one image", "relu", "flatten", "batch_norm of one row"),
     *(
         "lstm",

@@ -111,6 +111,27 @@ def spreads_plainly(weights, x, mode):
     return jnp.where(x[:, 0, :1] > 0, variance, 0) + deviation[:, None]
 
 
+def with_side(given, own, other):
+    x, (memory, _) = given
+    return own(x) * other(memory)
+
+
+def side_inputs(rng):
+    return small(5, 3)(rng), (normal(5, 2)(rng), labels(3, 5)(rng))
+
+
+def tied_pair(weights, x, mode):
+    table = weights["embedding"]["table"]
+    return (
+        oracles.dense(weights["body"]["mix"], table[x[0]].sum(1, keepdims=True) * table[x[1]], mode) @ table.T
+    )
+
+
+def negated(cache):
+    return jax.tree.map(lambda a: ~a if a.dtype == bool else -a, cache)
+
+
+SIDE = wired(with_side, own=block(3), other=normed(3))
 DENSE, TANH = (fn.dense(3), oracles.dense), (fn.tanh(), oracles.tanh)
 EMBEDDING = fn.embedding(5, 3, float), oracles.embedding
 RNN, GRU = ((getattr(fn, name)(2), oracles.recurrent(name, 2)) for name in ("rnn", "gru"))
@@ -143,6 +164,21 @@ COMBINED = {
     ),
     "repeat": Case(*around("repeat", around("residual", block(3)), 2), small(5, 3)),
     "repeat with state": Case(*around("repeat", normed(3), 2), normal(7, 3)),
+    "repeat with a side input": Case(
+        fn.repeat(SIDE[0], 3, side=True), oracles.repeat_with_side(SIDE[1], 3), side_inputs, 0.5
+    ),
+    "swap_cache": Case(
+        fn.swap_cache(normed(4)[0], negated, negated, path="", exact=True), normed(4)[1], normal(5, 3)
+    ),
+    "tied, with a context": Case(
+        fn.tied(
+            EMBEDDING[0],
+            fn.wire(lambda x, mix: mix(x[0].sum(1, keepdims=True) * x[1]), mix=DENSE[0]),
+            context=True,
+        ),
+        tied_pair,
+        both(labels(5, 2, 3), labels(5, 2, 4)),
+    ),
     "reversible": Case(*of_two("reversible", block(3), TANH, 2), small(5, 6)),
     "recurrence": Case(
         *around("recurrence", wired(leaky_cell, inner=block(3), outer=DENSE), (3, 3), True),

@@ -64,6 +64,28 @@ def across(weights, x, mode):
     return gathered(rows, MASK, x[0].values)
 
 
+def biased(weights, x, mode):
+    """The bias has entries for the padding too. Each sequence takes those of its real steps."""
+    (q, k, v, bias), rows = x, {}
+    for at in 0, 1, 3:
+        own = (
+            each.values[at, real][None] for each, real in ((q, MASK[at]), (k, MEMORY[at]), (v, MEMORY[at]))
+        )
+        own_bias = bias[:, MASK[at]][:, :, MEMORY[at]]
+        rows[at] = oracles.dot_product_attention(window=2)((), (*own, own_bias), mode)
+    return gathered(rows, MASK, q.values)
+
+
+def four_inputs(rng):
+    keys = padded(normal, 1, 3, mask=MEMORY)
+    return padded(normal, 2, 3)(rng), keys(rng), keys(rng), rng.normal(size=(2, 5, 4))
+
+
+def with_a_token(weights, x, mode):
+    rows = {at: oracles.class_token(weights, x.values[at, real][None], mode) for at, real in enumerate(MASK)}
+    return gathered(rows, np.pad(MASK, ((0, 0), (1, 0)), constant_values=True), x.values)
+
+
 def carried(oracle):
     def plain(weights, x, mode):
         x, first = x
@@ -162,6 +184,9 @@ PADDED = {
         "attention across": Case(
             ATTENTION[0], across, both(padded(normal, 4), padded(normal, 3, mask=MEMORY)), gain=0.25
         ),
+        "dot product": Case(fn.dot_product_attention(window=2), biased, four_inputs),
+        "first_step": each(fn.first_step(), oracles.first_step),
+        "class_token": Case(fn.class_token(), with_a_token, padded(normal, 3)),
         "reversible": each(*of_two("reversible", CONV, TANH, 2)),
         "wire": each(*wired(gated, read=ATTENTION, mix=DENSE)),
         "softmax loss": loss("softmax_cross_entropy", padded(normal, 3), padded(labels, classes=3)),

@@ -12,6 +12,7 @@ from support import ROOT
 SHOWS = {
     "binary_network": r"true gradient\. Test accuracy: 8.*straight-through\. Test accuracy: 9[4-9]",
     "feedback_alignment": r"(alignment: cosine from -?0\.0\d to 0\.[5-9].*){2}",
+    "diffusion": r"Held-out loss: (\d+\.\d, then ){3}[3-5]\d\.",
     "dp_sgd": r"0\.0\. Test accuracy: 9.*1\.0\. Test accuracy: 9.*3\.0\. Test accuracy: 8",
     "gradient_penalty": r"On nudged images: [012]?\d\..*On nudged images: [5-9]\d\.",
     "kfac": r"K-FAC, 160 steps .* loss: 0\.00.*Adam, 160 steps .* loss: 0\.0[4-9]",
@@ -27,6 +28,7 @@ SHOWS = {
     "vae": r"Negative ELBO of the test digits: 1[0-5]\d\.",
 }
 BRIEFLY = {
+    "diffusion": "--steps 200",
     "ionosphere": "--epochs 20",
     "sentiment": "--epochs 2",
     "shakespeare": "--steps 60",

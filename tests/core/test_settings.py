@@ -18,12 +18,12 @@ def unedited(layer):
 def test_settings_are_the_arguments_by_name_with_their_defaults():
     assert fn.max_pool2d(3, padding="same").settings == {"window": 3, "stride": None, "padding": "same"}
     assert fn.relu().settings == fn.flatten().settings == {}
-    assert fn.repeat(block := fn.tanh(), 3).settings == {"layer": block, "times": 3}
+    assert fn.repeat(block := fn.tanh(), 3).settings == {"layer": block, "times": 3, "side": False}
 
 
 def test_every_built_in_has_all_its_arguments_and_its_mark():
     built = {case.layer.name: case.layer for case in CASES.values()}
-    for name in built.keys() - {"swap_backward", "tap", "graph", "multiply", "lora"}:
+    for name in built.keys() - {"swap_backward", "swap_cache", "tap", "graph", "multiply", "lora"}:
         assert list(built[name].settings) == list(inspect.signature(getattr(fn, name)).parameters)
         assert unedited(built[name]) == name
 

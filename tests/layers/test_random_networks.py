@@ -55,5 +55,6 @@ def test_the_networks_hold_every_layer():
         fn.rewrite(network(seed)[0], lambda path, layer: names.add(layer.name) or layer)
     others = "automatic", "lift", "swap_backward", "graph", "multiply", *LOSSES
     others += "tap", "penalty", "stop_gradient"  # These have tests of their own, through the combinators.
-    others += "upsample1d", "upsample2d", "lora"
+    others += "upsample1d", "upsample2d", "lora", "swap_cache"
+    others += "dot_product_attention", "first_step", "class_token"
     assert names == {case.layer.name for case in CASES.values() if not case.layer.name.endswith(others)}

@@ -209,6 +209,6 @@ def test_every_layer_is_in_the_table():
     functions = {name: getattr(fn, name) for name in fn.__all__ if inspect.isfunction(getattr(fn, name))}
     layers = {name for name, function in functions.items() if function.__annotations__["return"] is fn.Layer}
     assert CASES.keys() >= {*VARIATIONS, *EAGER, *TWICE}
-    assert layers - {"rewrite", "native", "guarded"} | {"graph", "multiply", "lora"} == {
+    assert layers - {"rewrite", "native", "guarded", "compress"} | {"graph", "multiply", "lora"} == {
         case.layer.name for case in CASES.values()
     }
