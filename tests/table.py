@@ -288,4 +288,7 @@ VARIATIONS = {
     *("padded lstm", "residual"),
     *("padded sigmoid loss, target alone", "padded squares, prediction alone"),
 }
+# In these, the examples share a bias. It has no batch axis, and its gradient is a sum over the examples.
+SHARED_BIAS = {"dot product", "dot product, a window in blocks", "dot product, both ways in blocks"}
+SHARED_BIAS |= {"dot product, a bias in bands", "padded dot product"}
 CODE_PATHS = [name for name in CASES if name not in VARIATIONS]

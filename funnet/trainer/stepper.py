@@ -61,7 +61,7 @@ class Stepper:
         self.progress = with_arrays(run, weights=None, optimizer_state=None, moving_average=None)
         # The ids of the carry's arrays that someone else may hold. A new run's state is its own.
         self._lent = _ids(self._carry if run.steps else self._carry._replace(optimizer_state=None))
-        self._is_in_place = _suits_in_place(recipe, self._carry, devices.room(kernels=None))
+        self._is_in_place = _suits_in_place(recipe, self._carry, devices.room(None))
         if self._is_in_place:  # An early update cannot be tried first, and a copy costs more than it saves.
             self._recipe = recipe._replace(update_in_backward=False)
         self._looped: bool | None = None

@@ -8,7 +8,7 @@ import pytest
 import funnet as fn
 from funnet.transforms.per_example.separable import _require_apart
 from support import KEY, arguments, assert_same, by_autodiff, by_hand, scale, skip, stack
-from table import CASES
+from table import CASES, SHARED_BIAS
 
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
 MASK = np.array([[1, 1, 0, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], bool)
@@ -309,7 +309,12 @@ def test_mixing_is_refused_whatever_the_values(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [at for at, case in CASES.items() if case.layer.independent and "revers" not in at]
+    "name",
+    [
+        at
+        for at, case in CASES.items()
+        if case.layer.independent and "revers" not in at and at not in SHARED_BIAS
+    ],
 )
 def test_the_analysis_bears_out_what_a_built_in_states(name):
     """It meets one that a user's layer calls. `reversible` does look at the whole batch, to measure drift."""

@@ -13,7 +13,7 @@ from jax import export
 import funnet as fn
 from funnet.ops.backend import backend
 from support import KEY, MODES, ROOT, arguments, assert_same, by_hand
-from table import CASES, CODE_PATHS, WINDOWED
+from table import CASES, CODE_PATHS, SHARED_BIAS, WINDOWED
 
 X = jax.random.normal(KEY, (5, 3, 4))
 
@@ -56,6 +56,9 @@ def test_every_layer_exports(name):
         return layer(weights, x), trained
 
     weights, x, dy = arguments(layer, draw, gain=gain)
+    if name in SHARED_BIAS:
+        layer, x = fn.lift(lambda x, bias=x[3]: (*x, bias)) >> layer, x[:3]
+        weights = (), ()
     assert_exports(passes, weights, x, dy, own_size=len(jax.tree.leaves(x)[0]) == 1)
 
 
