@@ -57,8 +57,10 @@ def test_every_layer_exports(name):
 
     weights, x, dy = arguments(layer, draw, gain=gain)
     if name in SHARED_BIAS:
-        layer, x = fn.lift(lambda x, bias=x[3]: (*x, bias)) >> layer, x[:3]
-        weights = (), ()
+        with_bias = fn.Layer(
+            lambda key, x: (), lambda w, x, mode, bias=x[3]: ((*x, bias), ()), lambda w, _, dy: (dy[:3], ())
+        )
+        layer, weights, x = with_bias >> layer, ((), ()), x[:3]
     assert_exports(passes, weights, x, dy, own_size=len(jax.tree.leaves(x)[0]) == 1)
 
 
