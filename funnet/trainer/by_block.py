@@ -1,5 +1,6 @@
 """An optimiser that sees the weights of a stack one block at a time."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import optax
 
 from funnet.core import Layer, Tree, Weights, describe
 from funnet.core.layer import require_layer
-from funnet.transforms.lora import stacked_axes
-from funnet.utils.trees import join, keys_of
+from funnet.transforms.lora import stacks_in
+from funnet.utils.trees import is_under, join, keys_of
 
 
 def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -28,10 +29,12 @@ def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.Gradi
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"the optimizer must be optax's, such as optax.lamb(1e-3), not {describe(optimizer)}")
 
-    def apart(tree: Weights) -> Tree:
-        return jax.tree.map_with_path(
-            lambda at, leaf: _blocks(leaf, stacked_axes(net, join(*keys_of(at)))), tree
-        )
+    stacks = stacks_in(net)
+
+    def in_blocks(key_path: Any, weight: jax.Array) -> Any:
+        return _blocks(weight, sum(is_under(join(*keys_of(key_path)), path) for path in stacks))
+
+    apart = partial(jax.tree.map_with_path, in_blocks)
 
     def update(grads: Weights, state: Tree, weights: Weights = None) -> tuple[Weights, Tree]:
         updates, state = optimizer.update(apart(grads), state, apart(weights))

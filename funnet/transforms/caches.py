@@ -1,6 +1,8 @@
 """Layers that keep something else in place of their caches: `swap_cache`, and `compress`, a use of it."""
 
+import itertools
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -142,20 +144,19 @@ def _conformed(cache: Cache, like: Cache) -> Cache:
 def _rounded(bits: int, cache: Cache, weights: Weights, ends: Tree, mode: Mode) -> Tree:
     """An activation is at least half as large as the layer's input or output, and a statistic is not."""
     least = max(min(max(map(_per_example, jax.tree.leaves(end)), default=0) for end in ends) / 2, 32)
-    done, trace, of_weights = (
-        memo_of_the_pass(),
-        get_opaque_trace_state(),
-        set(map(id, jax.tree.leaves(weights))),
-    )
+    done, trace, numbers = memo_of_the_pass(), get_opaque_trace_state(), itertools.count()
+    of_weights = set(map(id, jax.tree.leaves(weights)))
     # The key's own bits serve as the seed. Drawing from it takes so many steps that XLA would round later.
-    seed = jnp.uint32(0) if mode.key is None else jax.random.key_data(mode.key).sum(dtype=jnp.uint32)
+    seed = jnp.uint32(len(done)) if mode.key is None else jax.random.key_data(mode.key).sum(dtype=jnp.uint32)
 
     def one(leaf: Any) -> Any:
         can_shrink = isinstance(leaf, jax.Array) and (is_float(leaf) or leaf.dtype == bool)
         if not can_shrink or id(leaf) in of_weights or _per_example(leaf) < least:
             return leaf
-        if id(leaf) not in done or done[id(leaf)][0] != trace:  # The array is held, so its id stays its own.
-            done[id(leaf)] = trace, leaf, quantized(leaf, hashed(seed, jnp.uint32(len(done))), bits)
+        # The reference is weak, so that outside `jit` the array goes once the pass has finished with it.
+        if id(leaf) not in done or done[id(leaf)][0]() is not leaf or done[id(leaf)][1] != trace:
+            own_seed = hashed(seed, jnp.uint32(next(numbers)))
+            done[id(leaf)] = weakref.ref(leaf), trace, quantized(leaf, own_seed, bits)
         return done[id(leaf)][2]
 
     return jax.tree.map(one, cache, is_leaf=lambda node: isinstance(node, Exact | State))

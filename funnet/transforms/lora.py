@@ -233,13 +233,13 @@ class _Plan:
         }
 
 
-def stacked_axes(net: Layer, weight: str) -> int:
-    """How many first axes of the weight at this path stack the blocks of a `repeat`, or adapters."""
+def stacks_in(net: Layer) -> list[str]:
+    """A path for each first axis that stacks blocks or adapters. It is on all the weights under that path."""
+    stacks = [path for path, layer in _distinct(net) if layer.routing == "stacked"]
     for path, layer in loras_in(net).items():
         for kernel, axes in _plan_of(layer).kernels.items():
-            if is_under(weight, join(path, "adapters", kernel)):
-                return _stacks_around(net, path) + axes
-    return _stacks_around(net, weight)
+            stacks += [join(path, "adapters", kernel)] * axes
+    return stacks
 
 
 def _stacks_around(net: Layer, path: str) -> int:
