@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from funnet.combinators.wrappers import wrapper
 from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
@@ -15,13 +16,14 @@ from funnet.core.decoding import examined
 from funnet.core.mode import stacked
 from funnet.core.part import PartCache
 from funnet.core.state import Kept, RuleState, after_call, latest_values, state_of, with_state
-from funnet.layers.through_time import require_no_carry, swap_time
+from funnet.layers.through_time import first_state_in, swap_time
 from funnet.utils.arguments import require_flag, whole_number
 from funnet.utils.gradients import ShapeTree, add_gradients, float_dtype, wide, zero_gradient
 from funnet.utils.jit import scan
 from funnet.utils.padded import Mask, is_padded, masked, values_of, where_real, with_padding
 from funnet.utils.trees import by_path
 from funnet.validation.guarded import guarded
+from funnet.validation.independence import LAST_STEP
 from funnet.validation.inputs import arrays, is_pair, sequence_and_state, starting_state
 from funnet.validation.padding import with_mask
 
@@ -117,11 +119,13 @@ def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
         grads = sent(grads, [_of_all_steps(each, rule_state) for each in messages])
         return (swap_time(drows), dfirst) if carry else swap_time(drows), grads
 
-    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
-        require_no_carry(carry)
+    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
+        x, first = first_state_in(x, carry, at)
         given = with_padding(x, at.mask if state is None else None)
-        y, state = recurrence(examined(cell, at), widths, carry=True)(weights, (given, state))
-        return values_of(y), state
+        y, state = recurrence(examined(cell, at), widths, carry=True)(
+            weights, (given, first if state is None else state)
+        )
+        return (values_of(y), checkpoint_name(state, LAST_STEP)) if carry else values_of(y), state
 
     again, fields = partial(recurrence, features=widths, carry=carry), dict(routing="shared", decode=decode)
     bare = wrapper("recurrence", cell, again, init, forward, backward, **fields)

@@ -35,7 +35,7 @@ from funnet.utils.origins import noting_blocks
 from funnet.utils.trees import by_place, shapes_by_path, with_leaves
 from funnet.validation.inputs import is_pair
 
-_WIDTH = "change the width before the stack"
+_WIDTH = "change the width before the stack, or pass side=True if the blocks share an input"
 
 
 @record
@@ -77,23 +77,27 @@ def stack(
     layer: Layer, times: int, has_side: bool, back_through: Callable[..., tuple[Tree, Weights]]
 ) -> Layer:
     """`repeat`, with this loop as its backward."""
-    part = Part(layer)
+    part, advice = Part(layer), "with side=True, a block returns only the next x" if has_side else _WIDTH
 
     def init(key: jax.Array, x: Tree) -> Weights:
-        return stacked_init(part, times, key, x, _WIDTH, _parted(x, has_side)[0])
+        return stacked_init(part, times, key, x, advice, _parted(x, has_side)[0])
 
     def forward(weights: Weights, given: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        x, with_side = _parted(given, has_side)
+        x, side = _parted(given, has_side)
 
-        def step(carried: Tree, each: Tree) -> tuple[Tree, Cache]:
-            (x, shared), (own, number, mode) = carried, each
+        def block(side: Tree, x: Tree, own: Weights, number: jax.Array, mode: Mode) -> tuple[Tree, Cache]:
             with noting_blocks(own, weights, number):
-                y, cache = part.forward(own, with_side(x), mode)
-            shared = {at: leaf for at, leaf in by_place(cache).items() if at in shared}
-            return (same_as_input(x, y, _WIDTH), shared), with_leaves(cache, dict.fromkeys(shared))
+                y, cache = part.forward(own, (x, side) if has_side else x, mode)
+            return same_as_input(x, y, advice), cache
 
         each = stack_of(times, weights), jnp.arange(times, dtype=jnp.int32), stacked(mode, times)
-        room = _room_for_shared(part, weights, given, mode) if has_side else {}
+        run, room = _with_room_for_shared(block, side, x, each) if has_side else (block, {})
+
+        def step(carried: Tree, own: Tree) -> tuple[Tree, Cache]:
+            y, cache = run(side, carried[0], *own)
+            shared = {at: leaf for at, leaf in by_place(cache).items() if at in room}
+            return (y, shared), with_leaves(cache, dict.fromkeys(shared))
+
         (y, shared), caches = scan(step, (x, room), each)
         return y, _StackCache(caches, shared, ShapeTree.of(given))
 
@@ -109,40 +113,41 @@ def stack(
         return back_through(block, times, weights, cache.inner, (dy, zeros))
 
     def decode(weights: Weights, given: Tree, states: Tree, at: Cursor) -> tuple[Tree, Tree]:
-        x, with_side = _parted(given, has_side)
-        return decode_blocks(part.decode, times, weights, x, states, at, with_side)
+        x, side = _parted(given, has_side)
+        return decode_blocks(
+            part.decode, times, weights, x, states, at, lambda x: (x, side) if has_side else x
+        )
 
     fields = ONLY_ROUTES | {"routing": "stacked", "decode": decode}
     again = partial(repeat, times=times, side=has_side)
     return combinator(conforming(wrapper("repeat", layer, again, init, forward, backward, **fields)))
 
 
-def _parted(given: Tree, has_side: bool) -> tuple[Tree, Callable[[Tree], Tree]]:
-    """What goes from block to block, and the function that makes a block's input of that."""
-    if not has_side:
-        return given, lambda x: x
-    if not is_pair(given):
+def _parted(given: Tree, has_side: bool) -> Tree:
+    if has_side and not is_pair(given):
         raise LayerError(f"with side=True, the input must be the pair (x, side), not {describe(given)}")
-    return given[0], lambda x: (x, given[1])
+    return given if has_side else (given, None)
 
 
-def _room_for_shared(part: Part, stacks: Weights, given: Tree, mode: Mode) -> dict[str, jax.Array]:
-    """Zeros for each array of a block's cache that comes from the side input alone, and so needs no stack."""
-
-    def cache_of(side: Tree, x: Tree, stacks: Weights, mode: Mode) -> dict[str, jax.Array]:
-        cache = part.forward(jax.tree.map(lambda stack: stack[0], stacks), (x, side), mode)[1]
-        # The code around the stack looks for notes and state, and expects one for each block.
-        leaves = by_place(cache, is_leaf=lambda node: isinstance(node, Note | State))
-        return {at: leaf for at, leaf in leaves.items() if not isinstance(leaf, Note | State)}
+def _with_room_for_shared(block: Any, side: Tree, x: Tree, each: Tree) -> tuple[Any, dict[str, jax.Array]]:
+    """`block`, traced, and zeros for each array of its cache that comes from the side input alone."""
 
     def sources(operation: Any, operands: list[set[str]]) -> list[set[str]]:
         return [set[str]().union(*operands)] * len(operation.outvars)
 
-    program, likes = jax.make_jaxpr(cache_of, return_shape=True)(given[1], given[0], stacks, mode)
-    others = [{"block"} for _ in jax.tree.leaves((given[0], stacks, mode))]
-    first = [{"side"} for _ in jax.tree.leaves(given[1])] + others
-    found = zip(sorted(likes), follow(program.jaxpr, first, sources, lambda constant: set()), strict=True)
-    return {at: jnp.zeros_like(likes[at]) for at, own in found if own == {"side"}}
+    def run(*given: Tree) -> Tree:
+        results = jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(given))
+        return jax.tree.unflatten(jax.tree.structure(like), results)
+
+    others = x, *jax.tree.map(lambda stack: stack[0], each)
+    program, like = jax.make_jaxpr(block, return_shape=True)(side, *others)
+    first = [{"side"} for _ in jax.tree.leaves(side)] + [{"block"} for _ in jax.tree.leaves(others)]
+    _, found = jax.tree.unflatten(
+        jax.tree.structure(like), follow(program.jaxpr, first, sources, lambda _: set())
+    )
+    # The code around the stack looks for notes and state, and expects one for each block.
+    found = by_place(found, is_leaf=lambda node: isinstance(node, Note | State))
+    return run, {at: jnp.zeros_like(a) for at, a in by_place(like[1]).items() if found.get(at) == {"side"}}
 
 
 def decode_blocks(

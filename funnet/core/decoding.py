@@ -169,7 +169,7 @@ def _by_forward(layer: Layer, weights: Weights, x: Tree, state: Tree, at: Cursor
         y, own = decode_layer(part, weights, x, own, at, key, is_last=False)
         if jax.tree.leaves(own) and trace != get_opaque_trace_state():
             raise LayerError(f"it calls {part.name} inside a scan, jit or vmap, so it needs its own decode")
-        if jax.tree.leaves(own) or not calls:  # A scan may trace a part twice, but then the state is empty.
+        if trace == get_opaque_trace_state() or not calls:  # A scan may trace a part twice, with no state.
             calls.append(own)
         return y, ()
 

@@ -33,12 +33,12 @@ class Static(Generic[T]):
 
 @record
 class Exact:
-    """Wraps an array in a cache that `compress` must not round, such as one that may hold −∞.
+    """Wraps arrays in a cache that `compress` must not round, such as a divisor, or scores that may be −∞.
 
-    Read it as `.value`.
+    Read them as `.value`.
     """
 
-    value: jax.Array
+    value: Tree
 
 
 @dataclass(frozen=True)

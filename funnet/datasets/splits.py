@@ -21,7 +21,8 @@ def hold_out(
 ) -> tuple[tuple[Tree, Tree], tuple[Tree, Tree]]:
     """Split `(x, labels)` at random into a training set and a held-out set, and return the two pairs.
 
-    Either part may be an array, a `Padded`, or any other pytree of arrays with a row for each example.
+    Either part may be an array, a `Padded`, or any other pytree of arrays with a row for each example. The
+    labels may be `None`.
     The split depends on the contents of the rows and on the seed, but not on the order of the rows.
 
     Args:
@@ -39,7 +40,7 @@ def hold_out(
         stratify = is_plain and not (labels.dtype.kind == "f" and _are_quantities(labels))
     require_flag(stratify, "stratify")
     sizes = {leaf.shape[:1] for leaf in inputs + targets}
-    is_paired = bool(inputs and targets) and len(sizes) == 1 and sizes != {()}
+    is_paired = bool(inputs and (targets or labels is None)) and len(sizes) == 1 and sizes != {()}
     if not is_paired or (stratify and not (is_plain and labels.ndim == 1)):
         hint = "; for several targets a row, pass stratify=False" if is_paired else ""
         x_shape, shape = (", ".join(str(leaf.shape) for leaf in own) for own in (inputs, targets))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
 from funnet.core import (
@@ -180,7 +181,7 @@ def attention(
         x, memory = given if is_pair(given) else (given, None)
         if memory is not None and at.from_context != (False, True):
             raise LayerError("it reads from a memory that does not come from context= by way of layers alone")
-        q, turns = queries(weights, x, at.positions)
+        q, turns = queries(weights, x, at.positions[:, :1] + jnp.arange(x.shape[1]))
         if memory is None:
             mixed, state = mixing.decode(Inputs(q, *keys(weights, x, turns)), state, at)
         elif state is None:

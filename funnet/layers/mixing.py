@@ -92,8 +92,11 @@ class Mixing:
         """Self-attention. The KV cache has the keys and the values, as `(batch, kv_heads, rows, width)`."""
         if not self.causal:
             raise LayerError("each step reads from later ones too; use causal=True")
-        if x.k.shape[1] != x.q.shape[1]:
-            raise LayerError("its keys are neither from these steps, nor from the context by way of layers")
+        if not x.q.shape[1] == x.k.shape[1] == at.positions.shape[1]:
+            raise LayerError(
+                "its queries and keys are not one for each of the ids. A context cannot be joined to the ids "
+                "along time, and cross-attention must get it by way of layers"
+            )
         q, k, v = (masked(each, at.mask) for each in x[:3])
         new = tuple(Appended(each.swapaxes(1, 2), self.window) for each in (k, v))
         if kv_cache is None:

@@ -220,11 +220,12 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
         dx, dfirst, terms = _back_in_time(cell, weights, cache, swap_time(dy), start(dlast, dy))
         return (swap_time(dx), dfirst) if carry else swap_time(dx), finish(terms)
 
-    def decode(weights: Weights, x: jax.Array, state: Tree, at: Cursor) -> tuple[jax.Array, Arrays]:
-        require_no_carry(carry)
-        mask, state = (at.mask, start(None, x)) if state is None else (None, state)
+    def decode(weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Arrays]:
+        x, first = first_state_in(x, carry, at)
+        mask, state = (at.mask, start(first, x)) if state is None else (None, state)
         hs, state, _ = _forward_in_time(cell, weights, swap_time(masked(x, mask)), state, swap_time(mask))
-        return swap_time(hs).astype(x.dtype), tuple(state)
+        y, last = cast_floats((swap_time(hs), tuple(state) if cell.states == 2 else state[0]), x.dtype)
+        return (y, last) if carry else y, tuple(state)
 
     products = partial(backward, finish=_by_example)
     bare = Layer(init, forward, backward, name=name, plain=plain, products=products, decode=decode)
@@ -234,12 +235,11 @@ def recurrent_layer(name: str, cell: Cell, features: int, carry: bool, *initiali
     )
 
 
-def require_no_carry(carry: bool) -> None:
-    """Refuse to decode by a layer whose state is the caller's to pass."""
-    if carry:
-        raise LayerError(
-            "generate carries the state itself; the layer with carry=False takes the same weights"
-        )
+def first_state_in(given: Tree, carry: bool, at: Cursor) -> tuple[Tree, Tree]:
+    """For a `decode`: the sequence, and any state to start from, which must be the same in every pass."""
+    if carry and (at.from_context[0] or not all(at.from_context[1:])):
+        raise LayerError("its first state must be None, or come from context= by way of layers")
+    return given if carry else (given, None)
 
 
 def swap_time(tree: Tree) -> Tree:

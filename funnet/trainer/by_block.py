@@ -10,7 +10,7 @@ import optax
 from funnet.core import Layer, Tree, Weights, describe
 from funnet.core.layer import require_layer
 from funnet.transforms.lora import stacks_in
-from funnet.utils.trees import is_under, join, keys_of
+from funnet.utils.trees import is_under, join, keys_of, subtree
 
 
 def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -40,7 +40,15 @@ def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.Gradi
         updates, state = optimizer.update(apart(grads), state, apart(weights))
         return jax.tree.map(lambda grad, blocks: jnp.asarray(blocks), grads, updates), state
 
-    return optax.GradientTransformation(lambda weights: optimizer.init(apart(weights)), update)
+    def init(weights: Weights) -> Tree:
+        for path in stacks:
+            if (own := subtree(weights, path)) is None or any(not w.ndim for w in jax.tree.leaves(own)):
+                raise ValueError(
+                    f"the weights have no stack at {path!r}; give by_block the network that you train"
+                )
+        return optimizer.init(apart(weights))
+
+    return optax.GradientTransformation(init, update)
 
 
 def _blocks(stack: jax.Array, axes: int) -> Any:

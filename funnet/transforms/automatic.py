@@ -13,7 +13,7 @@ from funnet.core.layer import Independent, Wrapping, run_plain, set_fields
 from funnet.core.mode import require_key, require_mode
 from funnet.core.part import input_like, locating
 from funnet.core.plain import constant
-from funnet.core.state import Kept, Static, is_state, state_of
+from funnet.core.state import Exact, Kept, Static, is_state, state_of
 from funnet.ops.native import using_xla
 from funnet.transforms.custom_rules import without_custom_rules
 from funnet.utils.foreign import as_arrays
@@ -137,15 +137,16 @@ def _differentiated(
         with using_xla():
             (y, _), pull, found = jax.vjp(differentiable, weights, x, has_aux=True)
         # The pullback holds weights too. `backward` is given those anyway, so only their numbers are kept.
+        # It may also hold divisors, which rounding would ruin.
         numbers = {id(leaf): number for number, leaf in enumerate(jax.tree.leaves(weights))}
         held = {at: numbers[id(leaf)] for at, leaf in by_place(pull).items() if id(leaf) in numbers}
-        kept = with_leaves(pull, dict.fromkeys(held)), Static(tuple(held.items()))
+        kept = Exact(with_leaves(pull, dict.fromkeys(held))), Static(tuple(held.items()))
         return y, Kept(found.next, (*kept, ShapeTree.of(y), found.rest))
 
     def backward(weights: Weights, cache: Kept, dy: Tree) -> tuple[Tree, Weights]:
         kept, held, output, penalties = cache.rest
         own, y = jax.tree.leaves(weights), output.tree
-        pull = with_leaves(kept, {at: own[number] for at, number in held.value})
+        pull = with_leaves(kept.value, {at: own[number] for at, number in held.value})
         dvalues = [
             jnp.zeros_like(each.values) if each.dvalues is None else each.dvalues for each in penalties
         ]

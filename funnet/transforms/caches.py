@@ -75,7 +75,7 @@ def compress(net: Layer, bits: int = 8, *, path: Paths = None, name: Names = Non
 
     The weights and outputs do not change. The rounding is stochastic and unbiased, so the gradients get
     noise. An array that several layers keep is kept once. Small arrays such as a norm's statistics stay as
-    they are, and so do weights, integers and whatever is wrapped in `Exact`. A boolean takes one bit.
+    they are, and so do weights, integers, what `lift` keeps, and whatever is wrapped in `Exact`.
 
     Args:
         path: One or several paths, as for `swap_backward`. A combinator stands for all the layers in it.
@@ -114,12 +114,12 @@ def _swapped(maker: Any, settings: dict[str, Any], pack: Any, unpack: Any, layer
         bare = map_notes(cache, Note, lambda note: _Gap())
         with kernels(x):
             packed = pack(bare, weights, (x, y), mode)
-        return y, Kept(find_next_values(weights, cache), (packed, ShapeTree.of(bare), notes_in(cache)))
+        return y, Kept(find_next_values(weights, cache), (Exact(packed), ShapeTree.of(bare), notes_in(cache)))
 
     def backward(weights: Weights, kept: Kept, dy: Tree) -> tuple[Tree, Weights]:
         packed, like, notes = kept.rest
         with kernels(dy):
-            cache = _conformed(unpack(packed, dy), like.tree)
+            cache = _conformed(unpack(packed.value, dy), like.tree)
         return call(layer, "backward", weights, with_notes(cache, notes), dy)
 
     again, exact = partial(_swapped, maker, settings, pack, unpack), settings.get("exact", False)
@@ -167,5 +167,5 @@ def _per_example(array: Any) -> int:
 
 
 def _restored(packed: Tree, dy: Tree) -> Cache:
-    leaves, structure = jax.tree.flatten(packed, is_leaf=lambda node: isinstance(node, Quantized))
+    leaves, structure = jax.tree.flatten(packed, is_leaf=lambda node: isinstance(node, Quantized | Exact))
     return jax.tree.unflatten(structure, [a.restored(dy) if isinstance(a, Quantized) else a for a in leaves])

@@ -100,7 +100,9 @@ def _traced(
             if is_trusted and decodes and not (layer.parts or layer.wrapping):
                 y = named(y, LAST_STEP)  # If it has no axis for the steps.
         if is_telling and decodes and not is_trusted and jax.tree.leaves(state):
-            raise LayerError("the first axes of its input are not the prompts and the steps")
+            raise LayerError(
+                "the first axes of its input are not the prompts and the steps, or a bias lacks an axis"
+            )
         return y, state
 
     def logits(weights: Weights, context: Tree, ids: jax.Array, positions: jax.Array) -> Tree:

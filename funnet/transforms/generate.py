@@ -253,7 +253,9 @@ def _rank_of_logits(
     if isinstance(y := _output_at.eval_shape(net, (batch, rounded), weights, context).value, LayerError):
         y = _output_at.eval_shape(net, (batch, longest + steps - 1), weights, context).value
     if isinstance(y, LayerError):
-        reason = f"on a prompt of {longest} tokens and {steps} steps, as a plain array: {y.reason}"
+        given = "as a plain array with no context"
+        given = given if context is None else f"with {batch} prompts and the context {describe(context)}"
+        reason = f"on a prompt of {longest} tokens and {steps} steps, {given}: {y.reason}"
         raise LayerError(reason, y.path, y.name)
     if not (getattr(y.tree, "ndim", 0) in (2, 3) and is_float(y.tree)):
         raise LayerError(

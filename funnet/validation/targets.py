@@ -74,7 +74,10 @@ def counted_steps(prediction: Tree, target: Tree) -> Mask:
     """The steps that are real on both sides. NumPy's masks give NumPy's, whose values stay known."""
     shape, values = values_of(prediction).shape, values_of(target)
     if target is None:
-        raise LayerError("the target is None; a loss that needs none is made with fn.loss(lambda y, _: ...)")
+        raise LayerError(
+            "the target is None; a loss that needs none is made with fn.loss(lambda y, _: ...), and "
+            "validation data does not go through augment"
+        )
     if not is_array(values):
         raise LayerError(
             f"the target must be one array, but is a {type(values).__name__}: {describe(values)}"

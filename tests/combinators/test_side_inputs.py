@@ -107,3 +107,9 @@ def test_each_expert_gets_an_adapter_of_its_own():
     assert_same(fn.merge_lora(net, given), merged(own), 1e-6)
     with pytest.raises(ValueError, match="matches no chosen kernel of the shape"):
         fn.lora(fn.dense(2), fn.dense(2).init(KEY, x), rank=1, key=KEY, experts="")
+
+
+def test_the_reports_show_the_block_once_and_find_no_fault():
+    net, x = fn.repeat(READER, 3, side=True), (jnp.ones((2, 3, 4)), jnp.ones((2, 5, 3)))
+    assert [row.name for row in fn.summary(net, x).rows].count("attention") == 1
+    assert not fn.check(net, x).faults

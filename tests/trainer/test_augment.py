@@ -128,3 +128,14 @@ def test_by_block_finds_the_blocks_of_adapters():
         (6, 2),
         (2, 4),
     ]
+    with pytest.raises(ValueError, match="no stack at '0'; give by_block the network that you train"):
+        fn.by_block(base, optax.lamb(0.1)).init(weights)
+
+
+def test_data_with_no_target_can_be_held_out():
+    (kept, none), (held, _) = fn.datasets.hold_out((X, None), 0.2)
+    assert (
+        none is None
+        and sorted([*kept[:, 0, 0, 0], *held[:, 0, 0, 0]]) == sorted(X[:, 0, 0, 0])
+        and len(held) == 9
+    )

@@ -230,3 +230,14 @@ def test_training_follows_that_of_the_plain_network(options):
         runs.train(net=each, optimizer=optax.sgd(0.05), **options) for each in (net, fn.compress(net))
     )
     assert 0 < error(small.weights, plain.weights) < 0.01
+
+
+def test_what_autodiff_keeps_is_not_rounded_since_it_may_be_a_divisor():
+    net = fn.relu() >> fn.lift(lambda x: jnp.log(x + 1e-4))
+    given = arguments(net, normal(4, 90))
+    assert_identical(*(by_hand(each, MODES["training"])(*given) for each in (fn.compress(net, 2), net)))
+
+
+def test_of_two_calls_of_compress_the_later_one_counts():
+    given, twice = arguments(MLP, normal(4, 90)), fn.compress(fn.compress(MLP, 8), 2)
+    assert_identical(*(by_hand(each, MODES["training"])(*given) for each in (twice, fn.compress(MLP, 2))))

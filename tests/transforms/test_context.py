@@ -61,6 +61,20 @@ def conditioned(x, label, ids, rnn):
     return rnn(ids(x[1]) + label(x[0])[:, None])
 
 
+def seq2seq(recurrent, peeks=False):
+    def translate(x, embed, encoder, decoder, head):
+        y, last = decoder(embed(x[1]), encoder(embed(x[0]), None)[1])
+        return head(y + last[:, None] if peeks else y)
+
+    return fn.wire(translate, embed=EMBEDDING, encoder=recurrent, decoder=recurrent, head=fn.dense(WORDS))
+
+
+def one_layer_for_both(x, embed, attend, head):
+    own = embed(x[1])
+    return head(own + attend(attend(own), attend(embed(x[0]))))
+
+
+CELL = fn.wire(lambda x, mix: (np.tanh(mix(np.concatenate(x, axis=-1))),) * 2, mix=fn.dense(WIDTH))
 EMBEDDING = fn.embedding(WORDS, WIDTH)
 ALONE = {
     "a window": language(fn.residual(fn.attention(2, True, window=4, rotary=10.0, scale=0.7))),
@@ -76,6 +90,11 @@ WITH_CONTEXT = {
         fn.attention(4, kv_heads=2, rotary=9.0, window=4), stacked=False
     ),
     "its parts": translator(opened(), fn.bidirectional(fn.gru(4), fn.gru(4))),
+    "an LSTM's state": seq2seq(fn.lstm(WIDTH, carry=True)),
+    "a cell's state": seq2seq(fn.recurrence(CELL, WIDTH, carry=True)),
+    "shared layers": fn.wire(
+        one_layer_for_both, embed=EMBEDDING, attend=fn.attention(2, True), head=fn.dense(WORDS)
+    ),
     "side by side": fn.parallel(EMBEDDING, EMBEDDING)
     >> fn.wire(lambda x, read: read(x[1], x[0]) + x[1], read=fn.attention(2))
     >> fn.dense(WORDS),
@@ -193,4 +212,17 @@ def test_a_memory_that_is_made_of_the_steps_is_refused():
 
     net = fn.wire(peeking, embed=fn.embedding(WORDS, WORDS + 1), read=fn.attention(2))
     with pytest.raises(fn.LayerError, match=r"layer read \(attention\).*does not come from context="):
+        fn.generate(net, weights_of(net), PROMPTS, context=np.ones((3, 2), int), steps=2)
+
+
+@pytest.mark.parametrize("recurrent", [fn.gru(WIDTH, carry=True), fn.recurrence(CELL, WIDTH, carry=True)])
+def test_a_last_state_that_reaches_the_earlier_steps_is_refused(recurrent):
+    net = seq2seq(recurrent, peeks=True)
+    with pytest.raises(fn.LayerError, match="across the steps"):
+        fn.generate(net, weights_of(net), PROMPTS, context=SOURCES, steps=2)
+
+
+def test_a_context_that_is_joined_to_the_ids_is_refused():
+    net = fn.wire(lambda x, body: body(np.concatenate(x, axis=1)), body=ALONE["a window"])
+    with pytest.raises(fn.LayerError, match="cannot be joined to the ids"):
         fn.generate(net, weights_of(net), PROMPTS, context=np.ones((3, 2), int), steps=2)

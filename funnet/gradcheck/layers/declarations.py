@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
 from funnet.core import Cache, Cursor, Layer, LayerError, Mode, PartKey, Tree, Weights
 from funnet.core.channels import opened
@@ -31,7 +30,6 @@ from funnet.transforms.per_example.network import batch_of
 from funnet.transforms.per_example.separable import differ
 from funnet.utils.errors import quote
 from funnet.utils.gradients import is_float
-from funnet.utils.jaxprs import operations_in
 from funnet.utils.jit import jit_quickly
 from funnet.utils.padded import Padded, expand, is_padded, without_masks
 from funnet.utils.trees import by_path, join, keys_of, shapes_by_path, subtree
@@ -248,7 +246,7 @@ def _products(case: _Case) -> str | None:
 
 def _routing(case: _Case) -> str | None:
     """Each part must be called once, on the very weights under its own key, or on one block of them."""
-    layer, call = case.layer, case.call
+    layer, call, counts = case.layer, case.call, Counter[PartKey]()
     if (rebuild := layer.rebuild) is None or layer.routing in (None, "shared"):
         return None
 
@@ -256,16 +254,14 @@ def _routing(case: _Case) -> str | None:
         own, given = by_path(subtree(whole, str(key))), by_path(weights)
         is_same = operator.is_ if layer.routing == "once" else lambda a, b: a.shape == b.shape[1:]
         is_own = own.keys() == given.keys() and all(is_same(given[at], own[at]) for at in own)
-        for _ in range(1 if is_own else 2):  # Calls count in the program, since a part may be traced in vain.
-            checkpoint_name(jnp.zeros(()), f"funnet.part {key}")
+        counts[key] += 1 if is_own else 2
         return layer[key].forward(weights, x, mode)
 
     def run(weights: Weights, x: Tree, mode: Mode) -> Tree:
         parts = {at: part.replace(forward=partial(forward, weights, at)) for at, part in layer.parts.items()}
         return rebuild(parts)(weights, x, mode)
 
-    program = jax.make_jaxpr(run)(call.weights, call.x, call.mode).jaxpr
-    counts = Counter(each.params["name"] for each in operations_in(program) if each.primitive.name == "name")
-    if wrong := [key for key in layer.parts if counts[f"funnet.part {key}"] != 1]:
+    jax.eval_shape(run, call.weights, call.x, call.mode)
+    if wrong := [key for key in layer.parts if counts[key] != 1]:
         return f'its part {wrong[0]!r} is not called as routing="{layer.routing}" says, on its own weights'
     return None
