@@ -80,7 +80,8 @@ def layer(name):
 def check():
     """`check` must pass right layers at the device's usual precision, and still find a wrong one."""
     wrong = fn.activation(jnp.cos, jnp.sin)
-    net = fn.conv2d(8, 3) >> fn.max_pool2d(3, 2) >> fn.reshape((-1, 8)) >> fn.attention(2) >> wrong
+    net = fn.conv2d(8, 3) >> fn.max_pool2d(3, 2) >> fn.reshape((-1, 8))
+    net >>= fn.repeat(fn.attention(2), 2) >> wrong
     report = fn.check(net, jax.ShapeDtypeStruct((2, 9, 9, 3), jnp.float32))
     return {"report": repr(report), "passed": [fault.path for fault in report.faults] == ["4"]}
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -151,9 +151,14 @@ def _from_halves(array: jax.Array, dtype: Any) -> np.ndarray:
 
 
 def run_sending(function: Callable[..., Any], *args: Tree) -> None:
-    """Compile and run `function` on one device, and wait for all that it sends."""
+    """Run `function` on one device, and wait for all that it sends.
+
+    XLA for the GPU aborts the process on some programs that send in order, as with a `repeat` or an LSTM
+    under JAX 0.11. So there, it runs an operation at a time.
+    """
     on_one_device = jax.tree.map(lambda leaf: leaf if is_key(leaf) else jnp.asarray(np.asarray(leaf)), args)
-    jax.block_until_ready(jit_quickly(function)(*on_one_device))
+    with nullcontext() if jax.default_backend() == "cpu" else jax.disable_jit():
+        jax.block_until_ready(jit_quickly(function)(*on_one_device))
     jax.effects_barrier()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
+from funnet.inspect import recording
 from support import KEY, assert_same, fan, held, rows, skip, stack
 
 X = jnp.asarray(np.random.default_rng(0).normal(size=(4, 3)), jnp.float32)
@@ -176,3 +177,21 @@ def test_the_first_infinity_is_named_too():
 def test_what_needs_values_says_so_under_jit():
     with pytest.raises(TypeError, match="return the probe from jit"):
         jax.jit(lambda x: fn.probe(DOUBLE, (), x, x).first_nan)(X)
+
+
+def test_on_a_gpu_no_compiled_program_sends_and_the_readings_are_the_same(monkeypatch):
+    """XLA for the GPU can abort on such a program."""
+    net, x = fn.repeat(fn.dense(3) >> fn.tanh(), 2), jnp.ones((2, 3))
+    weights, are_eager = net.init(jax.random.key(0), x), []
+    expected = fn.probe(net, weights, x, dy=x)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(
+        recording,
+        "jit_quickly",
+        lambda f: jax.jit(lambda *args: are_eager.append(jax.config.jax_disable_jit) or f(*args)),
+    )
+    found = fn.probe(net, weights, x, dy=x)
+    assert are_eager == [True]
+    assert [each.path for each in found.rows] == [each.path for each in expected.rows]
+    for own, other in zip(found.rows, expected.rows, strict=True):
+        np.testing.assert_allclose([own.y, own.dx], [other.y, other.dx], atol=1e-6)

@@ -152,11 +152,11 @@ def test_the_compiled_step_needs_less_memory():
 
 
 def test_a_large_head_s_logits_still_come_in_blocks():
-    net, x = fn.compress(fn.tanh() >> fn.dense(9000)), jax.ShapeDtypeStruct((4096, 64), "float32")
-    run, labels = fn.backprop(net, LOSS), jax.ShapeDtypeStruct((4096,), "int32")
+    net, x = fn.compress(fn.tanh() >> fn.dense(9000)), jax.ShapeDtypeStruct((32768, 64), "float32")
+    run, labels = fn.backprop(net, LOSS), jax.ShapeDtypeStruct((32768,), "int32")
     step = jax.jit(lambda *given: run(*given, MODES["training"]).grads)
     compiled = step.lower(jax.eval_shape(net.init, KEY, x), x, labels).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 9000 * 4
+    assert compiled.memory_analysis().temp_size_in_bytes < 32768 * 9000 * 4
 
 
 def test_the_backward_gets_what_unpack_gives_and_only_in_the_chosen_layers():
