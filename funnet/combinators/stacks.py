@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from funnet.combinators.wrappers import wrapper
 from funnet.core import (
@@ -91,7 +92,10 @@ def stack(
             return same_as_input(x, y, advice), cache
 
         each = stack_of(times, weights), jnp.arange(times, dtype=jnp.int32), stacked(mode, times)
-        run, room = _with_room_for_shared(block, side, x, each) if has_side else (block, {})
+        if not has_side:
+            y, caches = scan(lambda x, own: block(None, x, *own), x, each)
+            return y, _StackCache(caches, {}, ShapeTree.of(x))
+        run, room = _with_room_for_shared(block, side, x, each)
 
         def step(carried: Tree, own: Tree) -> tuple[Tree, Cache]:
             y, cache = run(side, carried[0], *own)
@@ -114,9 +118,11 @@ def stack(
 
     def decode(weights: Weights, given: Tree, states: Tree, at: Cursor) -> tuple[Tree, Tree]:
         x, side = _parted(given, has_side)
-        return decode_blocks(
-            part.decode, times, weights, x, states, at, lambda x: (x, side) if has_side else x
-        )
+
+        def block(own: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[Tree, Tree]:
+            return part.decode(own, (x, side) if has_side else x, state, at)
+
+        return decode_blocks(block, times, weights, x, states, at)
 
     fields = ONLY_ROUTES | {"routing": "stacked", "decode": decode}
     again = partial(repeat, times=times, side=has_side)
@@ -136,7 +142,7 @@ def _with_room_for_shared(block: Any, side: Tree, x: Tree, each: Tree) -> tuple[
         return [set[str]().union(*operands)] * len(operation.outvars)
 
     def run(*given: Tree) -> Tree:
-        results = jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(given))
+        results = jaxpr_as_fun(program)(*jax.tree.leaves(given))
         return jax.tree.unflatten(jax.tree.structure(like), results)
 
     others = x, *jax.tree.map(lambda stack: stack[0], each)
@@ -151,14 +157,14 @@ def _with_room_for_shared(block: Any, side: Tree, x: Tree, each: Tree) -> tuple[
 
 
 def decode_blocks(
-    block: Decode, times: int, weights: Weights, x: Tree, states: Tree, at: Cursor, given: Any = lambda x: x
+    block: Decode, times: int, weights: Weights, x: Tree, states: Tree, at: Cursor
 ) -> tuple[Tree, Tree]:
-    """Decode by each block in turn, on `given(x)`. Their states are stacked as their weights are."""
+    """Decode by each block in turn. Their states are stacked as their weights are."""
 
     def step(x: Tree, each: Tree) -> tuple[Tree, Tree]:
         own, state, number = each
         with noting_blocks((own, state), (weights, states), number):
-            return block(own, given(x), state, at)
+            return block(own, x, state, at)
 
     return scan(step, x, (weights, states, jnp.arange(times, dtype=jnp.int32)))
 

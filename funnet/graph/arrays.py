@@ -22,10 +22,9 @@ from funnet.graph.operator import (
     moving,
     operator,
     require_fixed,
-    unbroadcast,
 )
 from funnet.utils.arguments import whole_number
-from funnet.utils.gradients import wide
+from funnet.utils.gradients import unbroadcast, wide
 
 
 def reshape(x: Any, shape: int | Sequence[int]) -> Any:

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import LayerError
-from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, OnIntegers, Operator, along, operator
 from funnet.utils.display import counted
+from funnet.utils.gradients import unbroadcast
 
 Derivatives = Callable[..., Sequence[Any]]
 """`(y, *operands)` to a derivative for each operand, or `None` where it is always zero."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from funnet.core import Cache, Layer, Mode, Tree, Weights
-from funnet.utils.gradients import is_float, wide
+from funnet.utils.gradients import is_float
 from funnet.validation.guarded import checked_dy, weightless
 
 Axis = int | tuple[int, ...] | None
@@ -152,15 +152,6 @@ def along(axis: Axis) -> FirstMixed:
     return lambda ranks, at: (
         0 if axis is None else min(normalize_axis_tuple(axis, ranks[at]), default=ranks[at])
     )
-
-
-def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Undo broadcasting: an entry that was copied along an axis gets the sum of its copies' gradients."""
-    if array.shape == shape:
-        return array
-    extra = array.ndim - len(shape)
-    axes = [axis for axis in range(array.ndim) if axis < extra or shape[axis - extra] == 1]
-    return jnp.sum(array, axes, wide(array.dtype)).reshape(shape).astype(array.dtype)
 
 
 def require_fixed(argument: Any, what: str) -> None:

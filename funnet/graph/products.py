@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from funnet.graph.operator import Arrays, Changes, operator, unbroadcast
+from funnet.graph.operator import Arrays, Changes, operator
 from funnet.utils.display import counted
+from funnet.utils.gradients import unbroadcast
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
-from funnet.core.state import Static
 from funnet.layers.mixing import Inputs, Mixing
 from funnet.utils.padded import Mask, mask_of, without_masks
 from funnet.validation.guarded import guarded
@@ -46,24 +45,23 @@ def dot_product_attention(
     def forward(
         weights: Weights, x: Tree, mode: Mode, mask: Mask = None, key_mask: Mask = None
     ) -> tuple[jax.Array, Cache]:
-        y, cache = mixing.forward(_inputs(*x), mode, mask, key_mask)
-        return y, (cache, Static(x[-1].shape))
+        return mixing.forward(Inputs(*x), mode, mask, key_mask)
 
     def backward(weights: Weights, cache: Cache, dy: jax.Array) -> tuple[Tree, Weights]:
-        (dq, dk, dv, dbias), last_shape = mixing.backward(cache[0], dy), cache[1].value
-        return (dq, dk, dv) if dbias is None else (dq, dk, dv, dbias.reshape(last_shape)), ()
+        dx = mixing.backward(cache, dy)
+        return dx[:3] if dx.bias is None else tuple(dx), ()
 
     def plain(weights: Weights, x: Tree, mode: Mode, mask: Mask = None, key_mask: Mask = None) -> jax.Array:
-        return mixing.plain(_inputs(*x), mode, mask, key_mask)
+        return mixing.plain(Inputs(*x), mode, mask, key_mask)
 
     def decode(weights: Weights, x: Tree, state: Tree, at: Cursor) -> tuple[jax.Array, Tree]:
         _require_heads(x if state is None else x[:3])  # A later step's bias covers the earlier keys too.
         if not any(at.from_context[:3]):
-            return mixing.decode(_inputs(*x), state, at)
+            return mixing.decode(Inputs(*x), state, at)
         if at.from_context[:3] != (False, True, True):
             raise LayerError("its queries must come from the steps, and its keys and values from one source")
         (k_steps, v_steps), key_mask = keys_and_values(mask_of(x[1]), mask_of(x[2]))
-        given = _inputs(x[0], k_steps.inward(x[1]), v_steps.inward(x[2]), *x[3:])
+        given = Inputs(x[0], k_steps.inward(x[1]), v_steps.inward(x[2]), *x[3:])
         if state is None:
             return mixing.read(given, key_mask, at)
         return mixing.read_again(given.q, given.bias, state, at), state
@@ -71,10 +69,6 @@ def dot_product_attention(
     bare = Layer(no_weights, forward, backward, name="dot_product_attention", plain=plain, decode=decode)
     options: dict[str, Any] = dict(precision="fastest", needs=mixing.needs, independent="examples")
     return guarded(bare, takes=_require_heads, padding=querying, **options)
-
-
-def _inputs(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None = None) -> Inputs:
-    return Inputs(q, k, v, None if bias is None else jnp.expand_dims(bias, range(4 - bias.ndim)))
 
 
 def _require_heads(x: Tree) -> None:

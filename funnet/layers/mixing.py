@@ -12,16 +12,16 @@ from funnet.core.decoding import Appended, Held
 from funnet.core.state import Static
 from funnet.layers.dropout import needs_a_key, share_kept
 from funnet.ops.attention import attention_step, mix, mix_back
-from funnet.ops.xla_attention import AttentionMask, DroppedScores, summed_like
+from funnet.ops.xla_attention import AttentionMask, DroppedScores
 from funnet.utils.arguments import positive_number, require_flag, whole_number
-from funnet.utils.gradients import wide
+from funnet.utils.gradients import unbroadcast, wide
 from funnet.utils.padded import Mask, masked, step_numbers
 
 _FAR = 2**29  # No sequence is this long.
 
 
 class Inputs(NamedTuple):
-    """The keys and values may have fewer heads than the queries. A bias has all four of the scores' axes."""
+    """The keys and values may have fewer heads than the queries. A bias broadcasts to the scores."""
 
     q: jax.Array
     k: jax.Array
@@ -65,13 +65,13 @@ class Mixing:
         dropped = (
             DroppedScores.drawn(mode.key, q.shape, self.keep) if self.keep < 1 and mode.training else None
         )
-        spread = None if bias is None else jnp.broadcast_to(bias, (*bias.shape[:3], k.shape[1]))
+        spread = None if bias is None else _with_four_axes(bias, keys=k.shape[1])
         y, cache = mix(self._scaled(q), shared(k, heads), shared(v, heads), spread, visible, dropped)
         return y, _MixingCache(cache, Static(k.shape[2]), Static(None if bias is None else bias.shape))
 
     def backward(self, cache: _MixingCache, dy: jax.Array) -> Inputs:
         (dq, dk, dv, dbias), kv_heads = mix_back(cache.inner, dy), cache.kv_heads.value
-        dbias = None if dbias is None else summed_like(dbias, cache.bias_shape.value)
+        dbias = None if dbias is None else unbroadcast(dbias, cache.bias_shape.value)
         return Inputs(self._scaled(dq), shared_back(dk, kv_heads), shared_back(dv, kv_heads), dbias)
 
     def plain(self, x: Inputs, mode: Mode, mask: Mask, key_mask: Mask) -> jax.Array:
@@ -122,7 +122,7 @@ class Mixing:
         """One later step of cross-attention. It has no key of its own, so the bias hides a blank one."""
         keys, values, numbers = memory.values
         is_seen = self._visible(at.positions, numbers, is_ordered=False).is_seen()
-        bias = jnp.where(is_seen, 0 if bias is None else bias[:, :, 0], -jnp.inf)
+        bias = jnp.where(is_seen, 0 if bias is None else _with_four_axes(bias)[:, :, 0], -jnp.inf)
         bias = jnp.pad(bias, ((0, 0), (0, 0), (0, 1)), constant_values=-jnp.inf)
         blank = jnp.zeros((*keys.shape[:2], keys.shape[3]), keys.dtype)
         return self._step(q, blank, blank, keys, values, jnp.zeros(len(q), int), keys.shape[2], bias)
@@ -154,7 +154,13 @@ def _numbers(k: jax.Array, mask: Mask) -> jax.Array:
     return masked(positions(k, mask), mask, 2 * _FAR)
 
 
+def _with_four_axes(bias: jax.Array, keys: int = 1) -> jax.Array:
+    """`bias` with all the scores' axes, and with at least this many keys on the last."""
+    return jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, 1, keys)))
+
+
 def _for_every_column(bias: jax.Array, at: Cursor) -> jax.Array:
+    bias = _with_four_axes(bias)
     if bias.shape[3] != at.key_positions.shape[1]:
         raise LayerError(
             "its bias must have a value for each of the earlier steps too; give the layer that makes it a "

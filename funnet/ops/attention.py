@@ -12,7 +12,8 @@ from funnet.core.state import Exact, Static
 from funnet.ops import xla_attention
 from funnet.ops.native import kernel, runs_on_kernels
 from funnet.ops.products import product_of
-from funnet.ops.xla_attention import Attended, AttentionMask, DroppedScores, Heads, summed_like, threshold_of
+from funnet.ops.xla_attention import Attended, AttentionMask, DroppedScores, Heads, threshold_of
+from funnet.utils.gradients import unbroadcast
 from funnet.utils.origins import noted, origin_of
 
 
@@ -98,7 +99,8 @@ def _attention_back(given: Projected, mixed: Attended, dout: jax.Array, **settin
     """The bias's gradient is transposed as the bias is, and has all the heads."""
     cache = Heads.of(*_by_head(given, **settings)), mixed.top[..., None], mixed.total[..., None]
     dq, dk, dv, dbias = xla_attention.mix_back(cache, split_heads(dout, settings["heads"]))
-    dbias = None if given.bias is None else summed_like(dbias, given.bias.value.shape[:1]).mT
+    if given.bias is not None:
+        dbias = unbroadcast(dbias, (given.bias.value.shape[0], *dbias.shape[1:])).mT
     return merge_heads(dq), merge_heads(dk), merge_heads(dv * (settings["threshold"] / 2**24)), dbias
 
 

@@ -19,7 +19,7 @@ from jax import lax
 from funnet.core.state import Exact
 from funnet.ops.backend import choose
 from funnet.ops.hashing import hashed
-from funnet.utils.gradients import wide
+from funnet.utils.gradients import unbroadcast, wide
 
 _BLOCK = 256  # Queries at a time, at most, on the CPU.
 _GPU_BLOCK = 2048  # There, each block is several launches.
@@ -164,7 +164,7 @@ def _attend_back(heads: Heads, top: jax.Array, total: jax.Array, dout: jax.Array
             _product("wq,qk->wk", q.T, dscores.astype(q.dtype)),
             _product("wq,qk->wk", dout.T, _undropped(p, dropped, seen.columns).astype(q.dtype)),
         )
-        dbias = None if seen.bias is None else summed_like(dscores, seen.bias.shape)
+        dbias = None if seen.bias is None else unbroadcast(dscores, seen.bias.shape)
         return _product("qk,kw->qw", dscores, seen.k), sums, dbias
 
     def head(most: int, rows: Any, seen: _Seen) -> Any:
@@ -175,11 +175,6 @@ def _attend_back(heads: Heads, top: jax.Array, total: jax.Array, dout: jax.Array
         head, (heads.q, dout.astype(dtype), top, 1 / total, heads.dropped), heads
     )
     return dq.astype(dtype), dk.mT.astype(dtype), dv.mT.astype(dtype), dbias
-
-
-def summed_like(gradient: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The gradient of an array whose shape begins like this, from that of its broadcast copy."""
-    return gradient.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
 
 
 def _attend(rows: Any, seen: _Seen) -> Attended:
@@ -275,7 +270,7 @@ def _in_blocks(most: int, f: Callable[[Any, _Seen], Any], rows: Any, seen: _Seen
         sums, out = lax.scan(partial(step, slice(stop * size if is_banded else None)), sums, own)
         results.append(out)
     out, dbias = jax.tree.map(lambda *bands: lax.collapse(jnp.concatenate(bands), 0, 2)[:time], *results)
-    return out, sums, None if bias is None or dbias is None else summed_like(dbias, bias.shape)
+    return out, sums, None if bias is None or dbias is None else unbroadcast(dbias, bias.shape)
 
 
 def _added_at(columns: slice | jax.Array, total: jax.Array, term: jax.Array) -> jax.Array:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from funnet.core import Layer, Tree, Weights, describe
+from funnet.core import Layer, Tree, Weights
 from funnet.core.layer import require_layer
+from funnet.trainer.optimizers import require_optimizer
 from funnet.transforms.lora import stacks_in
 from funnet.utils.trees import is_under, join, keys_of, subtree
 
@@ -26,9 +27,7 @@ def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.Gradi
         >>> optimizer = by_block(net, optax.lamb(1e-3))
     """
     require_layer(net, "the network")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"the optimizer must be optax's, such as optax.lamb(1e-3), not {describe(optimizer)}")
-
+    require_optimizer(optimizer)
     stacks = stacks_in(net)
 
     def in_blocks(key_path: Any, weight: jax.Array) -> Any:

@@ -179,9 +179,8 @@ def of_functions(recipe: Recipe, like: Run, batch: Batch) -> dict[str, Record]:
 
 def _echo_forward(weights: Weights, pair: Batch, mode: Mode) -> tuple[jax.Array, Tree]:
     output, target = pair
-    return jnp.zeros(count(output if target is None else target)), jax.tree.map(
-        lambda leaf: leaf if is_float(leaf) else None, output
-    )
+    losses = jnp.zeros(count(output if target is None else target))
+    return losses, jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, output)
 
 
 # This stands in for the loss. It hands the network's output back as the gradient.

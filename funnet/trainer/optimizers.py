@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from funnet.core import Tree, Weights
+from funnet.core import Tree, Weights, describe
 from funnet.utils.gradients import abstract, wide, zero_gradient
 from funnet.utils.jaxprs import operations_in
 from funnet.utils.jit import compiled, is_key
@@ -43,6 +43,12 @@ class Offer(NamedTuple):
     value_fn: Callable[[Weights], jax.Array]
     obj_fn: Callable[[Weights], jax.Array]
     grad_fn: Callable[[Weights, int], Weights]
+
+
+def require_optimizer(optimizer: object) -> None:
+    """Refuse anything without optax's two functions."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"the optimizer must be optax's, such as optax.adam(1e-3), not {describe(optimizer)}")
 
 
 def updated(

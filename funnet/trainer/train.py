@@ -30,7 +30,7 @@ from funnet.trainer.experiment import Experiment, allowed_changes
 from funnet.trainer.feed import Feed
 from funnet.trainer.formulas import made_by_kernels
 from funnet.trainer.loop import Loop, report_resumption
-from funnet.trainer.optimizers import first_state
+from funnet.trainer.optimizers import first_state, require_optimizer
 from funnet.trainer.passes import Recipe, augmented_on_host, mode_of
 from funnet.trainer.shards import Shard
 from funnet.transforms.lora import loras_in, without_bases
@@ -191,8 +191,7 @@ def train(
 def _recipe(net: Layer, loss: Layer, optimizer: Any, microbatch_size: int | None, dtype: Any) -> Recipe:
     require_layer(net, "the network")
     require_layer(loss, "the loss")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"the optimizer must be optax's, such as optax.adam(1e-3), not {describe(optimizer)}")
+    require_optimizer(optimizer)
     known = [jnp.dtype(name) for name in ("bfloat16", "float32")]
     if dtype is not None and dtype not in known:
         raise ValueError(f"compute_dtype must be bfloat16 or float32, not {dtype!r}")

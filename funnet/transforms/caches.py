@@ -129,14 +129,11 @@ def _swapped(maker: Any, settings: dict[str, Any], pack: Any, unpack: Any, layer
 
 
 def _conformed(cache: Cache, like: Cache) -> Cache:
-    if (
-        len({(jax.tree.structure(each), *map(jnp.shape, jax.tree.leaves(each))) for each in (cache, like)})
-        > 1
-    ):
-        found, needed = (describe(jax.tree.leaves(each)) for each in (cache, like))
+    (new, structure), (old, old_structure) = jax.tree.flatten(cache), jax.tree.flatten(like)
+    if (structure, *map(jnp.shape, new)) != (old_structure, *map(jnp.shape, old)):
         raise LayerError(
-            f"unpack must give back the cache's structure and shapes, with the arrays {needed}, but its "
-            f"result has {found}; jax.tree.map keeps the structure"
+            f"unpack must give back the cache's structure and shapes, with the arrays {describe(old)}, "
+            f"but its result has {describe(new)}; jax.tree.map keeps the structure"
         )
     return jax.tree.map(lambda leaf, old: leaf if is_key(leaf) else cast(leaf, old.dtype), cache, like)
 

@@ -16,6 +16,7 @@ from funnet.core.context import is_context
 from funnet.core.decoding import CANNOT, decode_pass
 from funnet.core.layer import own_independence
 from funnet.ops.native import using_xla
+from funnet.transforms.per_example.network import with_batch
 from funnet.utils.gradients import is_float
 from funnet.validation.independence import (
     IN_ORDER,
@@ -33,10 +34,8 @@ def require_decodable(net: Layer, weights: Weights, context: Tree, prompts: int,
     layers: dict[tuple[str, str, bool], int] = {}
 
     def traced(batch: int, length: int) -> Any:
-        def resized(like: Any) -> Any:
-            return like.update(shape=(batch, *like.shape[1:])) if like.shape[:1] == (prompts,) else like
-
-        return _traced(net, weights, jax.tree.map(resized, context), batch, length, layers)
+        _, own = with_batch((jax.ShapeDtypeStruct((prompts,), jnp.int32), context), batch)
+        return _traced(net, weights, own, batch, length, layers)
 
     shorts = traced(prompts, 1), traced(1, 2)
     batch = prime_apart_from(shorts[0].jaxpr, 0)

@@ -74,11 +74,12 @@ def lora(
     rank = whole_number(rank, "lora's rank")
     alpha = float(rank) if alpha is None else positive_number(alpha, "lora's alpha")
     kernels = chosen_kernels(net, weights, path)
-    for at, axes in ({} if experts is None else chosen_kernels(net, weights, experts)).items():
-        if by_path(weights)[at].ndim > axes + 2 and at in kernels:
-            kernels[at] += 1
-    if experts is not None and kernels == chosen_kernels(net, weights, path):
-        raise ValueError(f"experts={experts!r} matches no chosen kernel of the shape (experts, in, out)")
+    if experts is not None:
+        shapes, named = shapes_by_path(weights), chosen_kernels(net, weights, experts)
+        stacks = {at: axes + 1 for at, axes in kernels.items() if at in named and len(shapes[at]) > axes + 2}
+        if not stacks:
+            raise ValueError(f"experts={experts!r} matches no chosen kernel of the shape (experts, in, out)")
+        kernels |= stacks
     plan = _Plan(kernels, rank, alpha)
 
     statistics = by_path(state_of(weights)).keys() - by_path(state_of(weights, RuleState)).keys()
@@ -244,7 +245,7 @@ def stacks_in(net: Layer) -> list[str]:
 
 def _stacks_around(net: Layer, path: str) -> int:
     """How many `repeat`s hold the `lora` at this path. Those inside it have longer paths."""
-    return sum(layer.routing == "stacked" and is_under(path, at) for at, layer in _distinct(net))
+    return sum(is_under(path, at) for at in stacks_in(net))
 
 
 def _distinct(net: Layer) -> list[tuple[str, Layer]]:
@@ -294,9 +295,8 @@ def _divided(layer: Layer, kernels: Collection[str]) -> tuple[list[str], dict[Pa
 
 def chosen_kernels(net: Layer, weights: Weights, patterns: Patterns) -> dict[str, int]:
     """The path of each chosen weight, and how many of its first axes stack the blocks of a `repeat`."""
-    layers = _distinct(net)
-    stacks = [path for path, layer in layers if layer.routing == "stacked"]
-    held = [path for path, layer in layers if layer.made_by is frozen]
+    stacks = stacks_in(net)
+    held = [path for path, layer in _distinct(net) if layer.made_by is frozen]
 
     def around(weight: str, paths: list[str]) -> int:
         return sum(is_under(weight, path) for path in paths)

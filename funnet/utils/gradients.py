@@ -92,5 +92,14 @@ def add_gradients(first: Tree, second: Tree) -> Tree:
     return jax.tree.map(added, first, second)
 
 
+def unbroadcast(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undo broadcasting: an entry that was copied along an axis gets the sum of its copies' gradients."""
+    if array.shape == shape:
+        return array
+    extra = array.ndim - len(shape)
+    axes = [axis for axis in range(array.ndim) if axis < extra or shape[axis - extra] == 1]
+    return jnp.sum(array, axes, wide(array.dtype)).reshape(shape).astype(array.dtype)
+
+
 def _float_shapes(x: Tree) -> dict[str, tuple[int, ...]]:
     return {path: jnp.shape(leaf) for path, leaf in by_path(x).items() if is_float(leaf)}
