@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The C library keeps the memory that XLA frees, which spares the tests many page faults.
 PYTEST := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: train course test test-slow test-long test-all test-default-flags test-sanitized test-threads test-arm lint docs pictures wheel bench gpu pretrained
+.PHONY: train course test test-slow test-long test-all test-default-flags test-sanitized test-threads test-arm lint docs pictures wheel bench gpu pretrained figures
 
 train: $(VENV)/.runtime
 	@$(BIN)/funnet train $(ARGS)
@@ -81,6 +81,9 @@ pretrained: $(VENV)/.pretrained
 	$(BIN)/python examples/pretrained/against_pytorch.py
 	$(BIN)/python examples/pretrained/finetune.py
 	$(BIN)/python bench/llama.py $(ARGS)
+
+figures: $(VENV)/.bench $(VENV)/.pretrained
+	$(BIN)/python bench/figures.py $(ARGS)
 
 # Each stamp in the environment records one install, which a change to pyproject.toml or the kernels repeats.
 $(VENV)/.runtime: pyproject.toml $(wildcard csrc/*)

@@ -1,6 +1,7 @@
 """Work through the course's notebooks with the model answers, in a real Jupyter kernel.
 
-The tests do this. Run as a script, it draws the pictures on the course's pages, for which it needs Graphviz.
+The tests do this. Run as a script, it writes the notebooks in `docs/course` again, and draws the pictures on
+the course's pages, for which it needs Graphviz.
 """
 
 import ast
@@ -12,13 +13,20 @@ import tempfile
 import nbformat
 from nbclient import NotebookClient
 
-from course import ANSWER, CODE, LESSONS, SHOWN, notebook
+from course import ANSWER, CODE, LESSONS, SHOWN, lesson_cells, notebook
 
 
 @contextlib.contextmanager
-def kernel():
-    """A function that runs one cell in a fresh kernel, and returns the cell's outputs."""
-    client = NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", allow_errors=True)
+def kernel(seconds=None):
+    """A function that runs one cell in a fresh kernel, for at most `seconds`, and returns its outputs."""
+    client = NotebookClient(
+        nbformat.v4.new_notebook(),
+        kernel_name="python3",
+        allow_errors=True,
+        timeout=seconds,
+        interrupt_on_timeout=True,
+        shutdown_kernel="immediate",
+    )
 
     def run(code):
         client.nb.cells = [nbformat.v4.new_code_cell(code)]
@@ -29,7 +37,7 @@ def kernel():
 
 
 def code_cells(lesson):
-    return [cell.source for cell in notebook(lesson).cells if cell.cell_type == "code"]
+    return [cell.source for cell in lesson_cells(lesson) if cell.cell_type == "code"]
 
 
 def shown(lesson):
@@ -42,13 +50,24 @@ def is_exercise(code):
     return "raise NotImplementedError" in code
 
 
+def exercises(lesson):
+    """The number of each exercise, by its code."""
+    numbers = re.findall(r"(?m)^### Exercise (\d\.\d+)", lesson.read_text("utf-8"))
+    return dict(zip(filter(is_exercise, code_cells(lesson)), numbers, strict=True))
+
+
+def printed(outputs):
+    """What a cell printed, and the error that ended it."""
+    streams = [output.text for output in outputs if output.get("name") == "stdout"]
+    return "".join(streams + [f"{o.ename}: {o.evalue}" for o in outputs if o.output_type == "error"])
+
+
 def solved(code, lesson):
-    """An exercise's code, with each unwritten function replaced by its latest model answer."""
+    """An exercise's code, with each unwritten function replaced by its model answer."""
     answers = {}
-    for page in LESSONS[: LESSONS.index(lesson) + 1]:
-        for answer in re.findall(ANSWER, page.read_text("utf-8"), flags=re.DOTALL):
-            for block in re.findall(CODE, answer, flags=re.DOTALL):
-                answers |= functions_in(block)
+    for answer in re.findall(ANSWER, lesson.read_text("utf-8"), flags=re.DOTALL):
+        for block in re.findall(CODE, answer, flags=re.DOTALL):
+            answers |= functions_in(block)
     for name, source in functions_in(code).items():
         if is_exercise(source):
             code = code.replace(source, answers[name])
@@ -76,4 +95,5 @@ def draw_pictures(lesson):
 
 if __name__ == "__main__":
     for lesson in LESSONS:
+        nbformat.write(notebook(lesson), lesson.with_suffix(".ipynb"))
         draw_pictures(lesson)

@@ -62,14 +62,14 @@ def _answers(outputs: np.ndarray, classes: list[str]) -> list[dict[str, Any]]:
 
 def _line(place: str, answer: dict[str, Any]) -> str:
     if "value" in answer:
-        return f"{_cell(place)}\t{answer['value']:.7g}"
-    return f"{_cell(place)}\t{_cell(answer['class'])}\t{answer['probability']:.4f}"
+        return f"{as_cell(place)}\t{answer['value']:.7g}"
+    return f"{as_cell(place)}\t{as_cell(answer['class'])}\t{answer['probability']:.4f}"
 
 
-def _cell(text: str) -> str:
+def as_cell(text: str, separator: str = "\t") -> str:
     """`text` as a CSV cell, with an apostrophe before it if a spreadsheet would take it for a formula."""
     text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], f"'{text}" if _FORMULA.match(text) else text)
-    return '"' + text.replace('"', '""') + '"' if re.search(r'["\t\n\r]', text) else text
+    return '"' + text.replace('"', '""') + '"' if any(mark in text for mark in f'"\n\r{separator}') else text
 
 
 def _examples(name: str, model: dict[str, Any], form: dict[str, Any]) -> tuple[np.ndarray, list[str]]:

@@ -9,7 +9,7 @@ import jax
 
 from funnet.combinators.side_by_side import branch
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, builtin
+from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Part, PartKey, Tree, Weights, builtin, formula
 from funnet.core.building import as_made_by
 from funnet.core.combinator import ONLY_ROUTES
 from funnet.core.layer import require_layer, walk
@@ -37,6 +37,10 @@ class _ReversedCache(Wrapped):
 
 
 @builtin
+@formula(
+    "y = concatenate([layer(x), flip(reverse(flip(x)))], axis=-1)",
+    "dx = layer.backward(dy_left) + flip(reverse.backward(flip(dy_right)))",
+)
 def bidirectional(layer: Layer, reverse: Layer | None = None) -> Layer:
     """Read a sequence in both directions, and concatenate the features of the two results.
 

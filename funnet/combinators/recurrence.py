@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from funnet.combinators.wrappers import wrapper
-from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe, formula
 from funnet.core.channels import Message, PenaltyNote, after_messages, map_notes, opened, sent
 from funnet.core.combinator import combinator
 from funnet.core.decoding import examined
@@ -43,6 +43,10 @@ class _LoopCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "y[t], state = cell((x[t], state))",
+    "dx[t], dstate = cell.backward((dy[t], dstate))  # From the last step back.",
+)
 def recurrence(cell: Layer, features: Tree, carry: bool = False) -> Layer:
     """Make a recurrent layer from a cell of your own.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from funnet.combinators.stacks import decode_blocks, same_as_input, stack_of, stacked_init
-from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin
+from funnet.core import Cursor, Layer, LayerError, Mode, Part, Tree, Weights, builtin, formula
 from funnet.core.channels import Note, notes_in, with_notes
 from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.mode import stacked
@@ -34,6 +34,10 @@ class _ReversibleCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "a += f(b)  # In each block, on the two halves of the features.; b += g(a)",
+    "b -= g(a); da += g.backward(db); a -= f(b); db += f.backward(da)",
+)
 def reversible(f: Layer, g: Layer, times: int) -> Layer:
     """A stack of reversible residual blocks, which keeps only its input and output for the backward pass.
 

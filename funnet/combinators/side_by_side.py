@@ -5,12 +5,13 @@ from functools import partial, reduce
 
 import jax
 
-from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, builtin, describe
+from funnet.core import Cache, Layer, LayerError, Mode, Tree, Weights, builtin, describe, formula
 from funnet.core.combinator import Parts
 from funnet.utils.gradients import add_gradients
 
 
 @builtin
+@formula("y[i] = parts[i](x[i])", "dx[i] = parts[i].backward(dy[i])")
 def parallel(*layers: Layer, **named: Layer) -> Layer:
     """Take a tuple of inputs, give each to its own layer, and return a tuple of the outputs.
 
@@ -22,6 +23,7 @@ def parallel(*layers: Layer, **named: Layer) -> Layer:
 
 
 @builtin
+@formula("y = [part(x) for part in parts]", "dx = sum(part.backward(dy[i]) for i, part in enumerate(parts))")
 def branch(*layers: Layer, **named: Layer) -> Layer:
     """Give the same input to every layer, and return a tuple of their outputs.
 

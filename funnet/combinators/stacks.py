@@ -22,6 +22,7 @@ from funnet.core import (
     Weights,
     builtin,
     describe,
+    formula,
 )
 from funnet.core.channels import Note
 from funnet.core.combinator import ONLY_ROUTES, combinator, conforming
@@ -48,6 +49,10 @@ class _StackCache(Wrapped):
 
 
 @builtin
+@formula(
+    "h[0] = x; h[i + 1] = blocks[i](h[i]); y = h[-1]",
+    "dh[-1] = dy; dh[i] = blocks[i].backward(dh[i + 1]); dx = dh[0]",
+)
 def repeat(layer: Layer, times: int, *, side: bool = False) -> Layer:
     """Chain `times` copies of a layer, each with its own weights, and compile the layer only once.
 

@@ -18,6 +18,7 @@ from funnet.core import (
     Weights,
     builtin,
     describe,
+    formula,
 )
 from funnet.core.chain import connect
 from funnet.core.channels import Message, message, of_kind, opened, sent
@@ -42,6 +43,7 @@ class _TiedCache(Wrapped):
 
 
 @builtin
+@formula("h = body(table[x]); y = h @ table.T", "dtable = dy.T @ h; dtable[x] += body.backward(dy @ table)")
 def tied(embedding: Layer, body: Layer, *, context: bool = False) -> Layer:
     """A language model with tied weights, whose embedding table is also its output layer.
 

@@ -13,7 +13,19 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core import (
+    INFERENCE,
+    Cache,
+    Layer,
+    LayerError,
+    Mode,
+    Part,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+    formula,
+)
 from funnet.core.channels import Message, after_messages, of_kind, opened, sent, under
 from funnet.core.combinator import Parts, Rebuild, combinator
 from funnet.core.context import as_context, is_context
@@ -39,6 +51,10 @@ from funnet.validation.guarded import weightless
 
 
 @builtin
+@formula(
+    "y = function(x, **layers)",
+    "du = sum(v.backward(dv) for v in users_of(u))  # For each node u, last first.",
+)
 def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
     """The layer that computes `function(x, **layers)`. Its weights are a dict by name.
 

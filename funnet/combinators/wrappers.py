@@ -6,7 +6,19 @@ from typing import Any
 
 import jax
 
-from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core import (
+    INFERENCE,
+    Cache,
+    Layer,
+    LayerError,
+    Mode,
+    Part,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+    formula,
+)
 from funnet.core.channels import of_kind, opened, sent, with_notes
 from funnet.core.combinator import ONLY_ROUTES, conforming
 from funnet.core.layer import require_layer
@@ -29,6 +41,7 @@ class _ResidualCache(Wrapped):
 
 
 @builtin
+@formula("y = x + layer(x)", "dx = dy + layer.backward(dy)")
 def residual(layer: Layer) -> Layer:
     """Add a skip connection around a layer: `y = x + layer(x)`.
 
@@ -53,6 +66,10 @@ def residual(layer: Layer) -> Layer:
 
 
 @builtin
+@formula(
+    "y = layer(x)  # The layer's cache is thrown away.",
+    "layer(x)  # Again, to make its cache.; dx = layer.backward(dy)",
+)
 def recompute(layer: Layer) -> Layer:
     """Save memory by running `layer` forward again in the backward pass (gradient checkpointing).
 
@@ -76,6 +93,7 @@ def recompute(layer: Layer) -> Layer:
 
 
 @builtin
+@formula("y = layer(x)  # As at inference.", "dx = layer.backward(dy); grads = 0")
 def frozen(layer: Layer) -> Layer:
     """Keep a layer's weights from being trained, and always run it in inference mode.
 

@@ -3,7 +3,7 @@
 The words in which every layer is written are imported from here. Any other name comes from its own module.
 """
 
-from funnet.core.building import builtin
+from funnet.core.building import builtin, formula
 from funnet.core.decoding import Cursor
 from funnet.core.functions import Backward, Decode, Forward, Init, Plain, no_weights
 from funnet.core.layer import Layer
@@ -30,5 +30,6 @@ __all__ = [
     "Weights",
     "builtin",
     "describe",
+    "formula",
     "no_weights",
 ]

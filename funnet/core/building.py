@@ -27,6 +27,20 @@ def builtin(function: Callable[P, Layer]) -> Callable[P, Layer]:
     return make
 
 
+def formula(forward: str, backward: str) -> Callable[[Callable[P, Layer]], Callable[P, Layer]]:
+    """Give each layer that a constructor makes this `formula`, with a line for each part between `; `."""
+    texts = forward.replace("; ", "\n"), backward.replace("; ", "\n")
+
+    def decorate(function: Callable[P, Layer]) -> Callable[P, Layer]:
+        @functools.wraps(function)
+        def make(*args: P.args, **named: P.kwargs) -> Layer:
+            return set_fields(function(*args, **named), formula=texts)
+
+        return make
+
+    return decorate
+
+
 def as_made_by(maker: Callable[..., Any] | None, layer: Layer, settings: Mapping[str, Any]) -> Layer:
     """A copy of `layer` with this origin. A rewrite may trust it to compute just what its settings say."""
     copy = dataclasses.replace(layer, settings={name: _immutable(value) for name, value in settings.items()})
@@ -48,7 +62,7 @@ def wrap(layer: Layer, around_forward: Around, around_backward: Around, **change
     """`layer`, with `around_forward(layer.forward, weights, x, mode)` as its forward, and likewise back.
 
     A plain definition is wrapped as a forward that keeps nothing, and `products` as a backward.
-    `inspect.getsource` of the new backward shows the old one, which has the formula.
+    `inspect.getsource` of the new forward or backward shows the old one, which has the formula.
     """
     definition: Any = layer.plain
 
@@ -59,7 +73,7 @@ def wrap(layer: Layer, around_forward: Around, around_backward: Around, **change
         return around_forward(keeping_nothing, weights, x, mode, **named)[0]
 
     functions: dict[str, Any] = dict(
-        forward=functools.partial(around_forward, layer.forward),
+        forward=functools.wraps(layer.forward)(functools.partial(around_forward, layer.forward)),
         backward=functools.wraps(layer.backward)(functools.partial(around_backward, layer.backward)),
         plain=definition and plain,
         products=layer.products and functools.partial(around_backward, layer.products),

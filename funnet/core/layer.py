@@ -67,7 +67,8 @@ class Layer:
         parts: For a combinator, its layers by name or position. The only part of a wrapper, such as
             `residual`, has the key `""`.
         rebuild: For a combinator, a function that makes it again from a dict like `parts`.
-        settings: The arguments that the layer was made with, by name. They are read-only.
+        settings: The arguments that a built-in layer was made with, by name and read-only. For other
+            settings, call the constructor again, as in `dense(**(layer.settings | {"features": 64}))`.
         products: A version of `backward` that does not sum over the examples. It gives
             the pair `(input, doutput)` for a kernel, and each example's gradient for any other weight. It
             makes `statistics` and `clip_examples` faster.
@@ -79,6 +80,7 @@ class Layer:
             `independent="steps"`, funnet takes the padding off for them and puts it back.
         routing: For a combinator that leaves each part's weights and gradients to that part, how it calls
             them: each `"once"`, as the blocks of a `"stacked"` first axis, or with `"shared"` weights.
+        formula: The forward and the backward as two texts, which `step_through` shows.
         made_by: The built-in function that made the layer, or `None` if it is your own or has been edited.
         wrapping: For a rule, a tap or `automatic`, a record whose `.layer` is the layer that it wraps.
     """
@@ -98,6 +100,7 @@ class Layer:
     decode: Decode | None = None
     takes_padded: bool = False
     routing: Routing = None
+    formula: tuple[str, str] = ("", "")
     # These two say where a layer came from, so a copy with other functions has neither.
     made_by: Callable[..., Any] | None = field(default=None, init=False)
     wrapping: Wrapping | None = field(default=None, init=False)
@@ -115,6 +118,10 @@ class Layer:
         ):
             if (given := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {given!r}")
+        if not (isinstance(self.formula, tuple) and [type(text) for text in self.formula] == [str, str]):
+            raise TypeError(
+                f"formula must be two strings, for the forward and the backward: {self.formula!r}"
+            )
         if not isinstance(self.parts, Mapping):
             raise TypeError("parts must be a dict of layers by key, such as dict(enumerate(layers))")
         if self.parts and self.rebuild is None:
@@ -176,8 +183,8 @@ class Layer:
         """Return a copy of the layer with the given fields changed.
 
         Fields that you do not name keep their values, except for what the old functions promised. A new
-        `forward` or `backward` drops `products` and `independent`, and a new `forward` drops `decode` and
-        `takes_padded` too. If it computes something different, also pass `plain=None`.
+        `forward` or `backward` drops `products`, `independent` and its `formula`, and a new `forward` drops
+        `decode` and `takes_padded` too. If it computes something different, also pass `plain=None`.
 
         If you replace the `init`, `forward` or `backward` of a combinator, the copy has no parts, because
         rebuilding it from them would undo your change. If its `forward` stays, so does its plain definition.
@@ -194,13 +201,13 @@ class Layer:
             else:
                 implied = {"rebuild": lambda parts: rebuild(parts).replace(**changes)}
         if changes.keys() & {"forward", "backward"}:
-            implied |= {"products": None, "independent": None}
+            implied |= {"products": None, "independent": None, "formula": (self.formula[0], "")}
             if changes.get("independent") == "steps":  # The new function is for plain arrays too.
                 implied["takes_padded"] = False
         if "forward" in changes:
-            implied |= {"decode": None, "takes_padded": False}
+            implied |= {"decode": None, "takes_padded": False, "formula": ("", "")}
         copy = dataclasses.replace(self, **implied | changes)
-        if changes.keys() <= {"name", "exact"}:
+        if changes.keys() <= {"name", "exact", "formula"}:
             set_fields(copy, made_by=self.made_by)
             if (old := self.wrapping) is not None:
                 set_fields(copy, wrapping=old._replace(again=lambda new: old.again(new).replace(**changes)))

@@ -23,7 +23,7 @@ from funnet.utils.errors import MISMATCHES, Found, LayerError, describe
 from funnet.utils.foreign import as_arrays, with_known_dtypes
 from funnet.utils.gradients import ShapeTree, abstract, as_gradient, has_floats, require_dx, zero_gradient
 from funnet.utils.padded import has_padded
-from funnet.utils.trees import Cache, PartKey, Tree, Weights, join
+from funnet.utils.trees import PartKey, Tree, Weights, join
 
 
 @record
@@ -98,12 +98,6 @@ class Ends(Wrapped):
 
     x: Tree
     y: Tree
-
-
-def forward_with_ends(layer: Layer, weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-    """`layer.forward`, with `Ends` as its cache."""
-    y, cache = call(layer, "forward", weights, x, mode)
-    return y, Ends(cache, x, y)
 
 
 def round_trip(layer: Layer, weights: Weights, x: Tree, mode: Mode, dy: Tree) -> dict[str, Tree]:

@@ -99,7 +99,7 @@ def stepwise_fields(layer: Any) -> dict[str, Any]:
 
     return dict(
         init=no_weights if own["init"] is no_weights else init,
-        forward=forward,
+        forward=functools.wraps(own["forward"])(forward),
         backward=functools.wraps(own["backward"])(partial(back, "backward")),
         plain=own["plain"] and plain,
         products=own["products"] and partial(back, "products"),

@@ -64,7 +64,7 @@ def elementwise(
 
 
 def primitive(*derivatives: Callable[..., Any] | None) -> Callable[[Callable[..., Any]], Operator]:
-    """Make an operator of a function, given its derivative by each operand, or `None` for zero.
+    """Make an operator of a function, given its partial derivative for each operand, or `None` for zero.
 
     Each derivative takes the function's own arguments. Write them all with `jax.numpy`. The
     function is elementwise, or gives one scalar. The operator is a layer, so `check` takes it.

@@ -45,8 +45,8 @@ class Gradient:
 class Graph:
     """The nodes that `outputs`, a node or a pytree of them, depend on.
 
-    `inputs` gives the order of the inputs, by default that of their first use. Below, Δ(u, w) is the
-    derivative of w by u, an array of the shape `w.shape + u.shape`. An operation is one product
+    `inputs` gives the order of the inputs, by default that of their first use. Below, ∂w/∂u is the
+    derivative of w with respect to u, an array of the shape `w.shape + u.shape`. An operation is one product
     with a local derivative, on one edge.
     """
 
@@ -118,12 +118,12 @@ class Graph:
         return NodeTable(self._labels, values, values, "", len(tape.layers))
 
     def forward(self, source: Node | str) -> NodeTable:
-        """Δ(source, w) for every node w, by forward propagation."""
+        """∂w/∂source for every node w, by forward-mode differentiation."""
         node = tables.find(self._labels, source)
         return self._table(node, lambda tape, change: tape.forward(node, change), is_sink=False)
 
     def backward(self, sink: Node | str | None = None) -> NodeTable:
-        """Δ(u, sink) for every node u, by backward propagation. The sink defaults to the only output."""
+        """∂sink/∂u for every node u, by reverse mode. The sink defaults to the only output."""
         node = self._sink(sink)
         return self._table(node, lambda tape, change: tape.backward([(node, change)]), is_sink=True)
 
@@ -165,7 +165,7 @@ class Graph:
         return Gradient(self.value, derivatives(self.inputs), derivatives(self.parameters), operations)
 
     def listing(self, sink: Node | str | None = None) -> Listing:
-        """Each node's type, value and Δ(node, sink), with its operands indented below it."""
+        """Each node's type, value and ∂sink/∂node, with its operands indented below it."""
         roots = jax.tree.leaves(self.outputs) if sink is None else [self._sink(sink)]
         return Listing(
             "\n".join(line for root in roots for line in tables.indented(root, self.backward(root)))
@@ -264,9 +264,7 @@ class Graph:
             source_last = np.roll(range(delta.ndim), -start.ndim).tolist()
             deltas[node] = result(delta if is_sink else delta.transpose(source_last))
         name = self._labels.by_node[fixed]
-        return NodeTable(
-            self._labels, values, deltas, f"Δ(·, {name})" if is_sink else f"Δ({name}, ·)", counts[0]
-        )
+        return NodeTable(self._labels, values, deltas, f"∂{name}/∂·" if is_sink else f"∂·/∂{name}", counts[0])
 
 
 def require_method(method: object) -> None:

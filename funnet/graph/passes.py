@@ -61,7 +61,7 @@ class Tape:
     caches: Mapping[Node, Cache]
 
     def forward(self, source: Node, change: jax.Array) -> tuple[Deltas, int]:
-        """Operands first: Δ(u, w) = Σ over w's operands v of ∂w/∂v × Δ(u, v)."""
+        """Operands first: ∂w/∂u = Σ over w's operands v of ∂w/∂v × ∂v/∂u."""
         deltas, operations = {source: change}, 0
         for node in self.layers:
             changes = [deltas.get(operand) for operand in node.operands]
@@ -76,7 +76,7 @@ class Tape:
         sinks: Iterable[tuple[Node, jax.Array]],
         after_edge: Callable[[Node, int, jax.Array, Deltas], None] | None = None,
     ) -> tuple[Deltas, int]:
-        """Consumers first: Δ(u, w) = Σ over u's consumers v of ∂v/∂u × Δ(v, w).
+        """Consumers first: ∂w/∂u = Σ over u's consumers v of ∂w/∂v × ∂v/∂u.
 
         `after_edge` gets each edge's node, its operand's position, its contribution, and the totals so far.
         """
@@ -94,7 +94,7 @@ class Tape:
         return deltas, operations
 
     def paths(self, sink: Node, change: jax.Array) -> tuple[Deltas, int]:
-        """Δ(u, w) = Σ over the paths from u to w of the product along the path, one path at a time."""
+        """∂w/∂u = Σ over the paths from u to w of the product along the path, one path at a time."""
         deltas: Deltas = {}
         operations = -1
         for start, _, product in self.each_path(sink, change):

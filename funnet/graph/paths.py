@@ -26,7 +26,7 @@ class PathProduct:
     Attributes:
         nodes: The labels of the nodes along it, the variable's first.
         locals: The local derivative on each of its edges, in the same order. Each is as in a `Step`.
-        product: Their product, which is this path's share of the derivative of the sink by the variable.
+        product: Their product, which is this path's share of ∂sink/∂variable.
     """
 
     nodes: tuple[str, ...]
@@ -104,7 +104,7 @@ class PathTable(NodeTable):
             yield [nodes, (" × " if are_scalars else ", ").join(factors), compact(path.product)]
         if count > len(paths):
             yield [f"… and {counted(count - len(paths), 'more path')}", "", ""]
-        derivative = f"Δ({variable.name}, {self._labels.by_node[self._sink]})"
+        derivative = f"∂{self._labels.by_node[self._sink]}/∂{variable.name}"
         yield [derivative, f"the sum of {counted(count, 'path')}", compact(self[variable])]
 
 

@@ -22,11 +22,11 @@ class Step:
     Attributes:
         node: The label of the node that hands its derivative back.
         operand: The label of the operand that receives it.
-        upstream: The derivative of the sink by the node.
-        local: The derivative of the node by the operand, along this edge alone. Unless the step is
+        upstream: The derivative ∂sink/∂node.
+        local: The derivative ∂node/∂operand, along this edge alone. Unless the step is
             `elementwise` it is a Jacobian, with the node's axes and then the operand's. A very large
             Jacobian is not computed, and a `jax.ShapeDtypeStruct` stands for it.
-        contribution: What this edge adds to the derivative of the sink by the operand.
+        contribution: What this edge adds to ∂sink/∂operand.
         total: The sum of the operand's contributions so far, this one included.
         position: Which of the node's operands it is, from 0.
         elementwise: Whether `contribution` is `upstream * local`, as it always is for scalars.
@@ -95,7 +95,7 @@ class Steps(Printed, Sequence[Step]):
         columns |= {"local": "right", "=": "left", "contribution": "right", "total": "right"}
         sink, lines = printable(self._sink), [render(columns, rows)]
         if self._chosen.start == 0:
-            lines.insert(0, f"Start with Δ({sink}, {sink}) = {compact(self._start)}.")
+            lines.insert(0, f"Start with ∂{sink}/∂{sink} = {compact(self._start)}.")
         if not all(step.elementwise for step in self):
             lines.append("At a ·, local is a Jacobian, and the product is summed over the node's entries.")
         if len(self) < len(self._all):
@@ -143,7 +143,7 @@ def steps_picture(steps: Steps) -> Picture:
     for node, label in labels.by_node.items():
         lines = [title(node, labels, steps._values), number(steps._values[node], _DIGITS)]
         if node.kind != "const":
-            lines.append(f"Δ({label}, {steps._sink}) = {derivative(label)}")
+            lines.append(f"∂{steps._sink}/∂{label} = {derivative(label)}")
         boxes.append(Box(numbers[node], lines, COLOURS[node.kind]))
         for position, operand in enumerate(node.operands):
             arrow = Arrow(numbers[operand], numbers[node])

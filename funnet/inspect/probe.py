@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from funnet.core import INFERENCE, Cache, Layer, LayerError, Mode, Part, Tree, Weights
 from funnet.core.layer import require_layer
 from funnet.core.mode import require_mode
-from funnet.core.part import Ends, call, forward_with_ends, locating
+from funnet.core.part import Ends, call, locating
 from funnet.core.places import Place, rewrite_places
+from funnet.core.state import record
 from funnet.inspect.readings import LossReading, Probe, Reading
 from funnet.inspect.recording import run_sending, send
 from funnet.transforms.objective import objective
@@ -20,6 +21,7 @@ from funnet.utils.errors import MISMATCHES
 from funnet.utils.foreign import as_arrays
 from funnet.utils.gradients import as_gradient, has_floats
 from funnet.utils.jit import is_traced, known, unwrap_key
+from funnet.utils.trees import join, keys_of
 
 
 def probe(
@@ -36,10 +38,11 @@ def probe(
 
     With `loss` and `target` in place of `dy`, it goes back from the batch's mean loss, as `backprop` does.
 
-    The result is a pytree, so a jitted function may return it, or any part of it. There, scans are
-    unrolled, and a part that runs under `vmap` or `cond` is out of reach.
+    Each call compiles the network anew. The result is a pytree, so to probe many times, call it in a jitted
+    function that returns any part of it. There, scans are unrolled, and a part that runs under `vmap`, `cond`
+    or `while_loop` is out of reach. Read `dead` and `first_nan` after that function has returned.
     """
-    log = Log(keeps_weights=False)
+    log = Log(keeps_all=False)
     logged_pass(log, net, weights, x, dy, mode, loss, target)
     return log.result()
 
@@ -48,12 +51,14 @@ def probe(
 class ProbedCall:
     """One call of one layer. `parts` are the calls that it made, in order.
 
-    Only `step_through` fills in `parent`, since the cycle would keep a probe's arrays alive for longer.
+    `cache` has the arrays that it keeps besides its parts' caches. Only `step_through` fills in `parent`,
+    since the cycle would keep a probe's arrays alive for longer.
     """
 
     place: Place
     reading: Reading
     weights: Weights
+    cache: dict[str, Tree]
     is_training: bool
     parent: "ProbedCall | None" = None
     parts: list["ProbedCall"] = field(default_factory=list)
@@ -67,23 +72,24 @@ class Log:
     """One pass as a tree of calls, in which each backward call is paired with its forward call.
 
     Attributes:
-        keeps_weights: Whether the weights of each call are brought to the host too.
+        keeps_all: Whether the weights and the cache of each call are brought to the host too.
         ended: Each direction of each call, in the order that they ended.
     """
 
-    def __init__(self, keeps_weights: bool) -> None:
-        self.keeps_weights = keeps_weights
+    def __init__(self, keeps_all: bool) -> None:
+        self.keeps_all = keeps_all
         self.loss: LossReading | None = None
+        self.loss_cache: dict[str, Tree] = {}
         self.ended: list[tuple[str, ProbedCall]] = []
         self._outermost: list[ProbedCall] = []  # The calls whose combinator has not ended yet.
         self._waiting: dict[int, list[ProbedCall]] = {}
 
-    def finish_forward(self, loss: LossReading) -> None:
-        self.loss = loss
+    def finish_forward(self, values: Tree) -> None:
+        self.loss, self.loss_cache = values
 
     def forward(self, place: Place, is_training: bool, values: Tree) -> None:
-        x, y, weights = values
-        new = ProbedCall(place, Reading(place.path, place.name, x, y), weights, is_training)
+        x, y, weights, cache = values
+        new = ProbedCall(place, Reading(place.path, place.name, x, y), weights, cache, is_training)
         while self._outermost and self._outermost[-1].place.number in place.inside:
             new.parts.insert(0, self._outermost.pop())
         self._outermost.append(new)
@@ -125,8 +131,8 @@ def logged_pass(
     def there_and_back(layer: Layer, weights: Weights, x: Tree, mode: Mode, start: Tree) -> Tree:
         y, cache = Part(layer).forward(weights, x, mode)
         if loss is not None:
-            cache, reading = _through_loss(net, loss, y, cache, start, mode)
-            emit(log.finish_forward, reading)
+            cache, reading, loss_cache = _through_loss(net, loss, y, cache, start, mode)
+            emit(log.finish_forward, (reading, _own_arrays(loss_cache) if log.keeps_all else {}))
             start = reading.dy
         elif start is None and has_floats(y):
             raise LayerError(
@@ -163,20 +169,20 @@ def _at_once(receive: Callable[[Tree], None], values: Tree) -> None:
 
 def _through_loss(
     net: Layer, loss: Layer, y: Tree, cache: Cache, target: Tree, mode: Mode
-) -> tuple[Cache, LossReading]:
-    """Run the loss both ways. Return the network's cache to go back with, and the loss's reading."""
-    located, losses = locating(loss), []
+) -> tuple[Cache, LossReading, Cache]:
+    """Run the loss both ways. Return the network's cache, and the loss's reading and cache."""
+    located, results = locating(loss), []
 
     def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-        each, loss_cache = located.forward(weights, x, mode)
-        losses.append(each)
-        return each, loss_cache
+        results.append(located.forward(weights, x, mode))
+        return results[-1]
 
     found = objective(net, located.replace(forward=forward), y, cache, target, mode)
     ignore = loss.settings.get("ignore") if loss.made_by else None
     ignore = None if ignore is None else int(ignore)
-    values = target, losses[0], found.penalties, found.loss, found.doutput
-    return found.cache, LossReading(loss.name, ignore, *values)
+    losses, loss_cache = results[0]
+    values = target, losses, found.penalties, found.loss, found.doutput
+    return found.cache, LossReading(loss.name, ignore, *values), loss_cache
 
 
 def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
@@ -190,17 +196,33 @@ def _require_one_start(dy: Tree, loss: Layer | None, target: Tree) -> None:
         raise ValueError("give both loss= and target=, or neither")
 
 
+@record
+class _Tapped(Ends):
+    """The cache of a tapped layer, which its combinator's own arrays can be told from."""
+
+
+def _own_arrays(cache: Cache) -> dict[str, Tree]:
+    """The arrays of a cache by path, without its parts' caches. Wrappers add nothing to a path."""
+    wrappers = [jax.tree_util.GetAttrKey(name) for name in ("inner", "rest", "value")]
+    found = {}
+    for keys, leaf in jax.tree.leaves_with_path(cache, is_leaf=lambda node: isinstance(node, _Tapped)):
+        if hasattr(leaf, "dtype"):
+            short = join(*keys_of(tuple(key for key in keys if key not in wrappers)))
+            found[join(*keys_of(keys)) if short in found else short] = leaf
+    return found
+
+
 def _tapped(net: Layer, log: Log, emit: Callable[..., None]) -> Layer:
     """`emit` hands values to a function of the log: at once, or when the compiled pass gets there."""
     going_back = False
 
     def tap(place: Place, layer: Layer) -> Layer:
         def forward(weights: Weights, x: Tree, mode: Mode) -> tuple[Tree, Cache]:
-            y, cache = forward_with_ends(layer, weights, x, mode)
+            y, cache = call(layer, "forward", weights, x, mode)
             if not going_back:  # A combinator that recomputes its part makes no new call of it.
-                values = x, y, weights if log.keeps_weights else None
-                emit(partial(log.forward, place, mode.training), values)
-            return y, cache
+                more = (weights, _own_arrays(cache)) if log.keeps_all else (None, {})
+                emit(partial(log.forward, place, mode.training), (x, y, *more))
+            return y, _Tapped(cache, x, y)
 
         def backward(weights: Weights, cache: Ends, dy: Tree) -> tuple[Tree, Weights]:
             nonlocal going_back

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, formula, no_weights
 from funnet.core.state import Exact
 from funnet.ops.backend import barrier
 from funnet.ops.native import as_vector, kernel, runs_on_kernels
@@ -20,6 +20,7 @@ Elementwise = Callable[[jax.Array], jax.Array]
 
 
 @builtin
+@formula("y = x", "dx = dy")
 def identity() -> Layer:
     """Return the input unchanged, so `dx = dy`. The input may be any pytree."""
 
@@ -33,6 +34,7 @@ def identity() -> Layer:
 
 
 @builtin
+@formula("y = x", "dx = 0 * dy")
 def stop_gradient() -> Layer:
     """Return the input unchanged, but let no gradient back: `dx = 0`. The input may be any pytree."""
 
@@ -46,6 +48,7 @@ def stop_gradient() -> Layer:
 
 
 @builtin
+@formula("y = maximum(x, 0)", "dx = dy * (x > 0)")
 def relu() -> Layer:
     """The rectified linear unit, `y = max(x, 0)`. The derivative is 1 where `x > 0`, and 0 where `x ≤ 0`."""
 
@@ -63,6 +66,7 @@ def relu() -> Layer:
 
 
 @builtin
+@formula("y = 1 / (1 + exp(-x))", "dx = dy * y * (1 - y)")
 def sigmoid() -> Layer:
     """`y = 1 / (1 + e⁻ˣ)`. The derivative is e⁻ˣ / (1 + e⁻ˣ)², so `dx = dy × y × (1 − y)`."""
 
@@ -77,6 +81,7 @@ def sigmoid() -> Layer:
 
 
 @builtin
+@formula("y = tanh(x)", "dx = dy * (1 - y**2)")
 def tanh() -> Layer:
     """`y = tanh(x)`. The derivative is 1 − tanh²(x), so `dx = dy × (1 − y) × (1 + y)`."""
 
@@ -91,6 +96,7 @@ def tanh() -> Layer:
 
 
 @builtin
+@formula("y = where(x > 0, x, slope * x)", "dx = dy * where(x > 0, 1, slope)")
 def leaky_relu(slope: float = 0.01) -> Layer:
     """`y = x` where `x > 0`, and `y = slope × x` elsewhere. At exactly zero, the gradient uses `slope`."""
     slope = real_number(slope, "leaky_relu's slope")
@@ -99,6 +105,7 @@ def leaky_relu(slope: float = 0.01) -> Layer:
 
 
 @builtin
+@formula("y = where(x > 0, x, alpha * (exp(x) - 1))", "dx = dy * where(x > 0, 1, alpha * exp(x))")
 def elu(alpha: float = 1.0) -> Layer:
     """The exponential linear unit: `y = x` where `x > 0`, and `y = alpha (eˣ − 1)` elsewhere.
 
@@ -110,12 +117,14 @@ def elu(alpha: float = 1.0) -> Layer:
 
 
 @builtin
+@formula("y = log(1 + exp(x))", "dx = dy * sigmoid(x)")
 def softplus() -> Layer:
     """A smooth ReLU, `y = ln(1 + eˣ)`. The derivative is eˣ / (1 + eˣ), which is the sigmoid of `x`."""
     return guarded(_of("softplus", jax.nn.softplus, jax.nn.sigmoid), precision="wide", independent="steps")
 
 
 @builtin
+@formula("y = x * sigmoid(x)", "dx = dy * sigmoid(x) * (1 + x * (1 - sigmoid(x)))")
 def silu() -> Layer:
     """The sigmoid linear unit, also called swish: `y = x σ(x)`, where σ is the sigmoid.
 
@@ -138,6 +147,10 @@ def silu_derivative(x: jax.Array) -> jax.Array:
 
 
 @builtin
+@formula(
+    "y = x * normal_cdf(x)  # Or its approximation with tanh.",
+    "dx = dy * (normal_cdf(x) + x * normal_pdf(x))",
+)
 def gelu(approximate: bool = True) -> Layer:
     """The Gaussian error linear unit: `y = x Φ(x)`, where Φ is the standard normal distribution function.
 
@@ -180,6 +193,7 @@ def _approximate_gelu_derivative(x: jax.Array) -> jax.Array:
 
 
 @builtin
+@formula("y = exp(x) / sum(exp(x))  # The sum is along each row.", "dx = y * (dy - sum(dy * y))")
 def softmax() -> Layer:
     """Turn scores into probabilities along the last axis: `yᵢ = exp(xᵢ) / Σⱼ exp(xⱼ)`.
 
@@ -201,10 +215,11 @@ def softmax() -> Layer:
 
 
 @builtin
+@formula("y = x - log(sum(exp(x)))  # The sum is along each row.", "dx = dy - exp(y) * sum(dy)")
 def log_softmax() -> Layer:
     """The logarithm of the softmax along the last axis: `yᵢ = xᵢ − ln Σⱼ exp(xⱼ)`.
 
-    The second term is subtracted from every output, and its derivative by xⱼ is softmax(x)ⱼ. So
+    The second term is subtracted from every output, and its derivative with respect to xⱼ is softmax(x)ⱼ. So
 
         dx = dy − softmax(x) × Σᵢ dyᵢ
     """
@@ -220,6 +235,7 @@ def log_softmax() -> Layer:
 
 
 @builtin
+@formula("y = f(x)", "dx = dy * df(x)")
 def activation(f: Elementwise, df: Elementwise, *, name: str = "activation") -> Layer:
     """Make an activation layer from a function and its derivative: `y = f(x)` and `dx = dy × df(x)`.
 

@@ -19,6 +19,7 @@ from funnet.core import (
     Weights,
     builtin,
     describe,
+    formula,
 )
 from funnet.layers import dense
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
@@ -44,6 +45,13 @@ class _AttentionCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "q, k, v = query(x), key(x), value(x)  # Dense layers, whose outputs are split into heads.; "
+    "p = softmax(scale * q @ k.T); y = out(p @ v)",
+    "du = out.backward(dy); dp = du @ v.T; ds = p * (dp - sum(dp * p)); "
+    "dq, dk, dv = scale * ds @ k, scale * ds.T @ q, p.T @ du; "
+    "dx = query.backward(dq) + key.backward(dk) + value.backward(dv)",
+)
 def attention(
     heads: int,
     causal: bool = False,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Layer, LayerError, Mode, Weights, builtin
+from funnet.core import Layer, LayerError, Mode, Weights, builtin, formula
 from funnet.core.mode import require_mode
 from funnet.core.state import Kept, State, Static, is_state
 from funnet.layers.channel_norm import Activation, Normalized, NormCache, moments
@@ -18,6 +18,12 @@ from funnet.validation.padding import with_mask
 
 
 @builtin
+@formula(
+    "# Each mean is over the batch. Inference uses the running mean and variance instead.; "
+    "s = sqrt(mean((x - mean(x))**2) + epsilon); z = (x - mean(x)) / s; y = z * scale + bias",
+    "g = dy * scale; dx = (g - mean(g) - z * mean(g * z)) / s if training else g / s; "
+    "dscale = sum(dy * z, axis=0); dbias = sum(dy, axis=0)",
+)
 def batch_norm(
     momentum: float = 0.9, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True
 ) -> Layer:

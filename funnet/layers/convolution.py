@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin
+from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin, formula
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.convolution import Convolution
 from funnet.ops.dense import summed_rows
@@ -26,6 +26,11 @@ from funnet.validation.windows import Padding, Size, Sliding, sliding
 
 
 @builtin
+@formula(
+    "y[p] = sum(x[p + t] @ kernel[t] for t in window) + bias  # With no stride or padding.",
+    "dx[p + t] += dy[p] @ kernel[t].T  # For each position p, and each t in the window.; "
+    "dkernel[t] += x[p + t].T @ dy[p]; dbias += sum(dy[p], axis=0)",
+)
 def conv1d(
     features: int,
     window: Size,
@@ -48,6 +53,11 @@ def conv1d(
 
 
 @builtin
+@formula(
+    "y[p] = sum(x[p + t] @ kernel[t] for t in window) + bias  # With no stride or padding.",
+    "dx[p + t] += dy[p] @ kernel[t].T  # For each position p, and each t in the window.; "
+    "dkernel[t] += x[p + t].T @ dy[p]; dbias += sum(dy[p], axis=0)",
+)
 def conv2d(
     features: int,
     window: Size,
@@ -149,6 +159,12 @@ def _convolution(
 
 
 @builtin
+@formula(
+    "y[p * stride + t] += x[p] @ mirrored_kernel[t]  # For each position p, and each t.; y += bias",
+    "dx[p] += dy[p * stride + t] @ mirrored_kernel[t].T; "
+    "dmirrored_kernel[t] += x[p].T @ dy[p * stride + t]; "
+    "dbias = sum(dy)  # Over examples and positions.",
+)
 def conv_transpose2d(
     features: int,
     window: Size,

@@ -3,7 +3,7 @@
 import jax
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer, Mode, Tree, Weights, builtin
+from funnet.core import Layer, Mode, Tree, Weights, builtin, formula
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS, draw_each, kernel_and_bias, require_options
 from funnet.ops.dense import affine, bias_of, times_transposed, weight_gradients
 from funnet.ops.products import Each, Outer
@@ -13,6 +13,7 @@ from funnet.validation.inputs import floats
 
 
 @builtin
+@formula("y = x @ kernel + bias", "dx = dy @ kernel.T; dkernel = x.T @ dy; dbias = sum(dy, axis=0)")
 def dense(
     features: int,
     bias: bool = True,

@@ -5,7 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Cache, Cursor, Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.core import (
+    Cache,
+    Cursor,
+    Layer,
+    LayerError,
+    Mode,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+    formula,
+    no_weights,
+)
 from funnet.layers.mixing import Inputs, Mixing
 from funnet.utils.padded import Mask, mask_of, without_masks
 from funnet.validation.guarded import guarded
@@ -14,6 +26,11 @@ from funnet.validation.padding import keys_and_values, querying
 
 
 @builtin
+@formula(
+    "p = softmax(scale * q @ k.T + bias)  # For each head.; y = p @ v",
+    "dp = dy @ v.T; ds = p * (dp - sum(dp * p)); "
+    "dq, dk, dv = scale * ds @ k, scale * ds.T @ q, p.T @ dy; dbias = ds",
+)
 def dot_product_attention(
     *, causal: bool = False, window: int | None = None, scale: float | None = None, dropout: float = 0.0
 ) -> Layer:

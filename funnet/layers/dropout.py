@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Weights, builtin, no_weights
+from funnet.core import Layer, LayerError, Mode, Weights, builtin, formula, no_weights
 from funnet.core.mode import require_mode
 from funnet.validation.guarded import guarded
 
 
 @builtin
+@formula("y = x * mask / (1 - rate) if training else x", "dx = dy * mask / (1 - rate) if training else dy")
 def dropout(rate: float) -> Layer:
     """In training, set each element to zero with probability `rate`. At inference, do nothing.
 

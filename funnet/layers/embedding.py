@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin
+from funnet.core import Cursor, Layer, LayerError, Mode, Tree, Weights, builtin, formula
 from funnet.layers.initializers import draw, require_options
 from funnet.ops.dense import summed_rows
 from funnet.ops.products import Each, Outer
@@ -21,6 +21,7 @@ _UNIT_ROWS = jax.nn.initializers.variance_scaling(1.0, "fan_out", "normal")
 
 
 @builtin
+@formula("y = table[x]", "dtable[x] += dy  # A row that is used twice gets both.")
 def embedding(
     vocabulary: int, features: int, dtype: Any = jnp.float32, *, table_init: Initializer = _UNIT_ROWS
 ) -> Layer:
@@ -65,6 +66,7 @@ def embedding(
 
 
 @builtin
+@formula("y = x + table[:steps]", "dx = dy; dtable[:steps] = sum(dy, axis=0)")
 def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> Layer:
     """Add a learned vector for each position in a sequence: `y[n, t] = x[n, t] + table[t]`.
 
@@ -116,6 +118,7 @@ def position_embedding(length: int, *, table_init: Initializer = _UNIT_ROWS) -> 
 
 
 @builtin
+@formula("y[:, :1], y[:, 1:] = token, x", "dx = dy[:, 1:]; dtoken = sum(dy[:, :1], axis=0)")
 def class_token(*, token_init: Initializer = _UNIT_ROWS) -> Layer:
     """Put a learned token in front of each sequence, as BERT and the vision transformer do.
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, formula
 from funnet.core.state import Static
 from funnet.layers.channel_norm import Activation, Normalized, NormCache, moments
 from funnet.layers.norms import checked_epsilon, init_of, learnt, per_channel, scale_and_bias
@@ -18,6 +18,12 @@ from funnet.validation.padding import with_mask
 
 
 @builtin
+@formula(
+    "# Each mean is over one group of one example.; s = sqrt(mean((x - mean(x))**2) + epsilon); "
+    "z = (x - mean(x)) / s; y = z * scale + bias",
+    "g = dy * scale; dx = (g - mean(g) - z * mean(g * z)) / s; dscale = sum(dy * z, axis=0); "
+    "dbias = sum(dy, axis=0)",
+)
 def group_norm(groups: int, epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
     """Group normalisation: normalise each group of channels, over all the pixels or steps of one example.
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from funnet.core import Cache, Layer, Mode, Tree, Weights, builtin, no_weights
+from funnet.core import Cache, Layer, Mode, Tree, Weights, builtin, formula, no_weights
 from funnet.ops.cross_entropy import MANY_CLASSES, loss_and_softmax
 from funnet.utils.arguments import positive_number, real_number
 from funnet.utils.gradients import is_float, wide
@@ -42,6 +42,10 @@ class _LossCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "losses = -sum(t * log(softmax(z)))  # z is the logits, and t the target as rows.",
+    "dz = dlosses * (softmax(z) * sum(t) - t)  # For a one-hot t, that is softmax(z) - t.",
+)
 def softmax_cross_entropy(
     *,
     smoothing: float = 0.0,
@@ -53,7 +57,7 @@ def softmax_cross_entropy(
     The classes are on the last axis. The target is integer labels, or one-hot or soft rows. This loss applies
     the softmax itself, so it refuses a network that ends with one.
 
-    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the derivative by `z` is `softmax(z) Σt − t`. For a target that
+    Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the derivative ∂/∂z is `softmax(z) Σt − t`. For a target that
     sums to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
 
     Args:
@@ -96,13 +100,17 @@ def softmax_cross_entropy(
 
 
 @builtin
+@formula(
+    "losses = -sum(t * log(sigmoid(z)) + (1 - t) * log(sigmoid(-z)))  # z is the logits.",
+    "dz = dlosses * (sigmoid(z) - t)",
+)
 def sigmoid_cross_entropy() -> Layer:
     """Binary cross-entropy: `−Σ [t ln σ(z) + (1 − t) ln σ(−z)]`, for logits `z` and the target `t`.
 
     Each logit answers a yes-or-no question of its own. This loss applies the sigmoid σ itself, so it refuses
     a network that ends with one.
 
-    The derivative of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's derivative by `z` is `σ(z) − t`.
+    The derivative of ln σ(z) is σ(−z) = 1 − σ(z), so the loss's derivative ∂/∂z is `σ(z) − t`.
     """
 
     def terms(z: jax.Array, t: jax.Array) -> jax.Array:
@@ -115,10 +123,11 @@ def sigmoid_cross_entropy() -> Layer:
 
 
 @builtin
+@formula("losses = -sum(t * log(p))  # p is the prediction, and t the target.", "dp = dlosses * -t / p")
 def categorical_cross_entropy() -> Layer:
     """Cross-entropy for a network that outputs probabilities `p`: `−Σ t ln p`, for the target `t`.
 
-    The classes are on the last axis. The derivative by `p` is `−t / p`.
+    The classes are on the last axis. The derivative ∂/∂p is `−t / p`.
 
     To keep the loss finite, a probability below 1e-30 counts as 1e-30 and gets no gradient.
     `softmax_cross_entropy` needs no such floor, so prefer it. A `p` outside 0 to 1 raises an error or, under
@@ -139,6 +148,7 @@ def categorical_cross_entropy() -> Layer:
 
 
 @builtin
+@formula("losses = sum((p - t)**2) / 2  # p is the prediction, and t the target.", "dp = dlosses * (p - t)")
 def sum_of_squares() -> Layer:
     """Squared error, `½ Σ (y − t)²`, of the prediction `y` and the target `t`. Its derivative is `y − t`."""
 
@@ -152,10 +162,11 @@ def sum_of_squares() -> Layer:
 
 
 @builtin
+@formula("losses = sum(abs(p - t))  # p is the prediction, and t the target.", "dp = dlosses * sign(p - t)")
 def absolute_error() -> Layer:
     """The absolute error, or L1 loss: `Σ |y − t|`, for the prediction `y` and the target `t`.
 
-    The derivative by `y` is the sign of `y − t`, which is 0 where the two are equal.
+    The derivative ∂/∂y is the sign of `y − t`, which is 0 where the two are equal.
     """
 
     def terms(y: jax.Array, t: jax.Array) -> jax.Array:
@@ -168,11 +179,16 @@ def absolute_error() -> Layer:
 
 
 @builtin
+@formula(
+    "e = abs(p - t)  # p is the prediction, and t the target.; "
+    "losses = sum(where(e <= delta, e**2 / 2, delta * (e - delta / 2)))",
+    "dp = dlosses * clip(p - t, -delta, delta)",
+)
 def huber(delta: float = 1.0) -> Layer:
     """The Huber loss, which is quadratic for small errors and linear for large ones.
 
     An error `e = y − t` adds `½ e²` to the loss if `|e| ≤ delta`, and `delta (|e| − ½ delta)` otherwise. The
-    derivative by `y` is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
+    derivative ∂/∂y is `e` clipped to ±`delta`, so an outlier pulls no harder than an error of `delta`.
     """
     delta = positive_number(delta, "huber's delta")
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funnet.core import Cache, Init, Layer, Mode, Tree, Weights, builtin
+from funnet.core import Cache, Init, Layer, Mode, Tree, Weights, builtin, formula
 from funnet.ops.dense import bias_of, summed_rows, weighted_mean
 from funnet.ops.native import as_rows, kernel
 from funnet.ops.products import Each
@@ -37,6 +37,12 @@ class _NormCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "# Each mean is along a row.; s = sqrt(mean((x - mean(x))**2) + epsilon); z = (x - mean(x)) / s; "
+    "y = z * scale + bias",
+    "g = dy * scale; dx = (g - mean(g) - z * mean(g * z)) / s; dscale = sum(dy * z, axis=0); "
+    "dbias = sum(dy, axis=0)",
+)
 def layer_norm(epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) -> Layer:
     """Layer normalisation: give the features of each example, step or pixel a mean of 0 and a variance of 1.
 
@@ -56,6 +62,10 @@ def layer_norm(epsilon: float = 1e-5, *, scale: bool = True, bias: bool = True) 
 
 
 @builtin
+@formula(
+    "s = sqrt(mean(x**2) + epsilon)  # The mean is along a row.; z = x / s; y = z * scale",
+    "g = dy * scale; dx = (g - z * mean(g * z)) / s; dscale = sum(dy * z, axis=0)",
+)
 def rms_norm(epsilon: float = 1e-5, *, scale: bool = True) -> Layer:
     """RMS normalisation: divide the features by their root mean square, and multiply by the weight `scale`.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Cache, Layer, Mode, Weights, builtin, no_weights
+from funnet.core import Cache, Layer, Mode, Weights, builtin, formula, no_weights
 from funnet.core.state import Static
 from funnet.ops.pooling import add_up, max_and_winner, route_to_winner, share_out, window_max, window_sum
 from funnet.ops.window import Window
@@ -28,12 +28,20 @@ class _MeanCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "y = x[winner]  # The first of the largest entries in each window.",
+    "dx[winner] += dy  # The other entries get 0.",
+)
 def max_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Max pooling over sequences of shape `(batch, time, channels)`. It works like `max_pool2d`."""
     return _max_pool("max_pool1d", 1, window, stride, padding)
 
 
 @builtin
+@formula(
+    "y = x[winner]  # The first of the largest entries in each window.",
+    "dx[winner] += dy  # The other entries get 0.",
+)
 def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Max pooling: keep the largest element of each window of `(batch, height, width, channels)`.
 
@@ -49,12 +57,14 @@ def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "val
 
 
 @builtin
+@formula("y = sum(x[window]) / count", "dx[window] += dy / count")
 def avg_pool1d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Average pooling over sequences of shape `(batch, time, channels)`. It works like `avg_pool2d`."""
     return _avg_pool("avg_pool1d", 1, window, stride, padding)
 
 
 @builtin
+@formula("y = sum(x[window]) / count", "dx[window] += dy / count")
 def avg_pool2d(window: Size, stride: Size | None = None, padding: Padding = "valid") -> Layer:
     """Average pooling: take the mean of each window of `(batch, height, width, channels)`.
 
@@ -134,6 +144,7 @@ class _GlobalMaxCache(NamedTuple):
 
 
 @builtin
+@formula("y = sum(x) / count  # Over all steps or pixels.", "dx = dy / count  # At every step or pixel.")
 def global_avg_pool() -> Layer:
     """Take the mean over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
 
@@ -153,6 +164,10 @@ def global_avg_pool() -> Layer:
 
 
 @builtin
+@formula(
+    "y = x[winner]  # The first of the largest entries of each channel.",
+    "dx[winner] += dy  # The other entries get 0.",
+)
 def global_max_pool() -> Layer:
     """Take the maximum over all the steps or pixels, from `(batch, ..., features)` to `(batch, features)`.
 
@@ -174,6 +189,7 @@ def global_max_pool() -> Layer:
 
 
 @builtin
+@formula("y = x[:, 0]", "dx[:, 0] = dy  # The other steps get 0.")
 def first_step() -> Layer:
     """Take the first step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
 
@@ -183,6 +199,7 @@ def first_step() -> Layer:
 
 
 @builtin
+@formula("y = x[:, -1]", "dx[:, -1] = dy  # The other steps get 0.")
 def last_step() -> Layer:
     """Take the last step of each sequence, from `(batch, time, ...)` to `(batch, ...)`.
 

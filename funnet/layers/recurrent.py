@@ -11,12 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 
-from funnet.core import Layer, builtin
+from funnet.core import Layer, builtin, formula
 from funnet.layers.initializers import GLOROT_UNIFORM, ZEROS
 from funnet.layers.through_time import Arrays, Cell, StepGradients, recurrent_layer
 
 
 @builtin
+@formula(
+    "y[t] = tanh(x[t] @ input_kernel + y[t - 1] @ hidden_kernel + bias)",
+    "da[t] = (dy[t] + da[t + 1] @ hidden_kernel.T) * (1 - y[t]**2)  # From the last step back.; "
+    "dx[t] = da[t] @ input_kernel.T; dinput_kernel += x[t].T @ da[t]; "
+    "dhidden_kernel += y[t - 1].T @ da[t]; dbias += sum(da[t], axis=0)",
+)
 def rnn(
     features: int,
     carry: bool = False,
@@ -65,6 +71,16 @@ class _LstmCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "a = x[t] @ input_kernel + y[t - 1] @ hidden_kernel + bias; "
+    "i, f, g, o = sigmoid(a_i), sigmoid(a_f), tanh(a_g), sigmoid(a_o); c[t] = f * c[t - 1] + i * g; "
+    "y[t] = o * tanh(c[t])",
+    "dh = dy[t] + da[t + 1] @ hidden_kernel.T  # From the last step back.; "
+    "dc[t] = dh * o * (1 - tanh(c[t])**2) + dc[t + 1] * f[t + 1]; "
+    "di, df, dg, do = dc[t] * g, dc[t] * c[t - 1], dc[t] * i, dh * tanh(c[t]); "
+    "da[t] = di * i * (1 - i), df * f * (1 - f), dg * (1 - g**2), do * o * (1 - o); "
+    "dx[t] = da[t] @ input_kernel.T  # The weights' gradients are as in rnn.",
+)
 def lstm(
     features: int,
     carry: bool = False,
@@ -114,6 +130,14 @@ class _GruCache(NamedTuple):
 
 
 @builtin
+@formula(
+    "a, b = x[t] @ input_kernel + bias, y[t - 1] @ hidden_kernel; "
+    "r, z = sigmoid(a_r + b_r), sigmoid(a_z + b_z); n = tanh(a_n + r * (b_n + hidden_bias)); "
+    "y[t] = (1 - z) * n + z * y[t - 1]",
+    "dh[t] = dy[t] + dh[t + 1] * z[t + 1] + db[t + 1] @ hidden_kernel.T; "
+    "da_n = dh[t] * (1 - z) * (1 - n**2); da_r = db_r = da_n * (b_n + hidden_bias) * r * (1 - r); "
+    "da_z = db_z = dh[t] * (y[t - 1] - n) * z * (1 - z); db_n = da_n * r; dx[t] = da @ input_kernel.T",
+)
 def gru(
     features: int,
     carry: bool = False,

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, no_weights
+from funnet.core import Layer, LayerError, Mode, Tree, Weights, builtin, describe, formula, no_weights
 from funnet.core.state import Static
 from funnet.utils.arguments import whole_number
 from funnet.utils.origins import added
@@ -19,12 +19,14 @@ from funnet.validation.padding import merged, stepwise
 
 
 @builtin
+@formula("y = x.reshape(len(x), -1)", "dx = dy.reshape(x.shape)")
 def flatten() -> Layer:
     """Turn each example into a vector, from `(batch, ...)` to `(batch, features)`."""
     return reshape(-1).replace(name="flatten")
 
 
 @builtin
+@formula("y = x.reshape(len(x), *shape)", "dx = dy.reshape(x.shape)")
 def reshape(shape: int | Sequence[int]) -> Layer:
     """Give each example a new shape.
 
@@ -61,6 +63,7 @@ def _example_shape(shape: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[int,
 
 
 @builtin
+@formula("y = x[0] + x[1] + ...", "dx[i] = dy  # For each input i.")
 def add() -> Layer:
     """Add a tuple of arrays that have the same shape. The gradient of each array is `dy`."""
 
@@ -75,6 +78,7 @@ def add() -> Layer:
 
 
 @builtin
+@formula("y = concatenate(x, axis=-1)", "dx[i] = dy[..., columns_of[i]]  # For each input i.")
 def concat() -> Layer:
     """Concatenate a tuple of arrays along the last axis. The gradient of each is its own slice of `dy`."""
 

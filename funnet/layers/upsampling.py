@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core import Layer, Mode, Weights, builtin, no_weights
+from funnet.core import Layer, Mode, Weights, builtin, formula, no_weights
 from funnet.utils.padded import Mask, masked, where_real
 from funnet.validation.guarded import guarded
 from funnet.validation.padding import stretched
@@ -12,6 +12,10 @@ from funnet.validation.windows import Size, sizes, sliding
 
 
 @builtin
+@formula(
+    "y[p] = sum(share * x[q])  # Over the nearest inputs q. A copy has one share, of 1.",
+    "dx[q] += share * dy[p]",
+)
 def upsample1d(factor: Size, method: str = "nearest") -> Layer:
     """Make sequences of shape `(batch, time, channels)` `factor` times as long.
 
@@ -21,6 +25,10 @@ def upsample1d(factor: Size, method: str = "nearest") -> Layer:
 
 
 @builtin
+@formula(
+    "y[p] = sum(share * x[q])  # Over the nearest inputs q. A copy has one share, of 1.",
+    "dx[q] += share * dy[p]",
+)
 def upsample2d(factor: Size, method: str = "nearest") -> Layer:
     """Enlarge images of shape `(batch, height, width, channels)`, by copying or interpolating pixels.
 

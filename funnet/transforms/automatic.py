@@ -8,7 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funnet.core import INFERENCE, Init, Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe
+from funnet.core import (
+    INFERENCE,
+    Init,
+    Layer,
+    LayerError,
+    Mode,
+    Part,
+    Tree,
+    Weights,
+    builtin,
+    describe,
+    formula,
+)
 from funnet.core.layer import Independent, Wrapping, run_plain, set_fields
 from funnet.core.mode import require_key, require_mode
 from funnet.core.part import input_like, locating
@@ -49,6 +61,7 @@ def _twin(net: Layer, through: Callable[[Any], Any]) -> Layer:
 
 
 @builtin
+@formula("y = function(x)", "dx = jax.vjp(function, x)[1](dy)  # By autodiff.")
 def lift(
     function: Callable[..., Any],
     init: Init | None = None,

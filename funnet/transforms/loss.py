@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funnet.core import Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe, no_weights
+from funnet.core import Layer, LayerError, Mode, Part, Tree, Weights, builtin, describe, formula, no_weights
 from funnet.core.channels import PenaltyNote
 from funnet.core.part import PartCache, output_like, weights_of
 from funnet.transforms.automatic import lift
@@ -28,6 +28,7 @@ class _LossCache(NamedTuple):
 
 
 @builtin
+@formula("losses = sum(function(prediction, target))", "dprediction = function.backward(dlosses)")
 def loss(function: Callable[[jax.Array, jax.Array], jax.Array] | Layer) -> Layer:
     """Make a loss from a formula of your own. An example's loss is the sum of `function(prediction, target)`.
 
@@ -118,6 +119,7 @@ class _PenaltyCache(NamedTuple):
 
 
 @builtin
+@formula("y = x; losses += f(x)", "dx = dy + f.backward(dlosses)")
 def penalty(
     f: Callable[[Tree], jax.Array] | Layer, *, name: str = "penalty", whole_batch: bool = False
 ) -> Layer:

@@ -39,7 +39,7 @@ def test_the_steps_of_a_worked_example():
         "6 s = a + 3 a 16 × 1 = 16 4 + 16 = 20",
         "2 of 6 steps",
     ]
-    assert words(steps)[0] == words(steps[:2])[0] == "Start with Δ(f, f) = 1."
+    assert words(steps)[0] == words(steps[:2])[0] == "Start with ∂f/∂f = 1."
     assert steps[2:][1] is steps[3] and len(steps[:0]) == 0
     with pytest.raises(IndexError, match="among 6 steps"):
         steps[6]
@@ -49,7 +49,7 @@ def test_a_picture_shows_the_state_after_its_steps():
     g = graph.trace(named, 5)
 
     def derivatives(steps):
-        return dict(re.findall(r'Δ\((\w), f\) = (.*?)"', g.picture(steps).dot))
+        return dict(re.findall(r'∂f/∂(\w) = (.*?)"', g.picture(steps).dot))
 
     assert derivatives(g.steps()[:0]) == dict(a="?", s="?", p="?", q="?", f="1")
     assert derivatives(g.steps()[:4]) == dict(a="4 so far", s="8 so far", p="1", q="1", f="1")
@@ -128,8 +128,8 @@ def test_the_paths_of_a_worked_example():
     assert table["a"] == 20 and table["s"] == 16
     assert words(table)[3:6] == [
         "a → q → f 4 × 1 4",
-        "Δ(a, f) the sum of 3 paths 20",
-        "Δ(unused, f) the sum of 0 paths 0",
+        "∂f/∂a the sum of 3 paths 20",
+        "∂f/∂unused the sum of 0 paths 0",
     ]
 
 
@@ -139,7 +139,7 @@ def test_many_paths_and_long_ones_are_cut_only_in_print():
         node = node + node if at < 4 else -node
     table = graph.Graph(node).paths()
     assert len(table.paths) == 16 and len(table.paths[0].nodes) == 21
-    assert words(table)[11:13] == ["… and 6 more paths", "Δ(x, #20) the sum of 16 paths 16"]
+    assert words(table)[11:13] == ["… and 6 more paths", "∂#20/∂x the sum of 16 paths 16"]
     assert words(table)[1].count("…") == 2
 
 
@@ -156,9 +156,9 @@ def test_printing_walks_only_the_paths_that_it_shows(monkeypatch):
     assert all(line.endswith("3 × 1 3") for line in lines[1:11])
     assert lines[11:15] == [
         "… and 246 more paths",
-        "Δ(a, #12) the sum of 256 paths 768",
+        "∂#12/∂a the sum of 256 paths 768",
         "b → #10 → #12 256 × 1 256",
-        "Δ(b, #12) the sum of 1 path 256",
+        "∂#12/∂b the sum of 1 path 256",
     ]
     assert "uses twice" in lines[15]
     assert "uses twice" not in repr(graph.trace(lambda a: np.floor(a * a) + a, 2).paths())

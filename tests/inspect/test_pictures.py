@@ -41,7 +41,7 @@ def test_a_table_prints_each_nodes_formula():
     assert [
         line.split() for line in repr(graph.trace(lambda a: np.exp(1 - a), 1).forward("a")).splitlines()
     ] == [
-        ["node", "is", "value", "Δ(a,", "·)"],
+        ["node", "is", "value", "∂·/∂a"],
         ["a", "input", "1", "1"],
         ["#1", "const", "1", "0"],
         ["#2", "#1", "-", "a", "0", "-1"],
@@ -59,8 +59,8 @@ def test_a_graphs_picture_has_values_derivatives_and_every_edge():
         ("a", square, ""),
         ("a", square, ""),
     ]
-    assert 'a * a\\n9\\nΔ(#1, #3) = 0.5"' in g.picture().dot
-    assert 'a * a\\n9\\nΔ(a, #1) = 6"' in g.picture(g.forward("a")).dot
+    assert 'a * a\\n9\\n∂#3/∂#1 = 0.5"' in g.picture().dot
+    assert 'a * a\\n9\\n∂#1/∂a = 6"' in g.picture(g.forward("a")).dot
 
 
 def test_a_diagram_shows_a_graphs_parameters():

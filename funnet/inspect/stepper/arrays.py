@@ -3,7 +3,7 @@
 import base64
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -22,16 +22,20 @@ _LONGEST_VECTOR, _LONGEST_SIDE = 2048, 96
 
 @dataclass(frozen=True, eq=False)
 class Named:
-    """The array at `path` in one of a layer's values, such as `x`. A `Padded` array has its `mask`."""
+    """The array at `path` in one of a layer's values, such as `x`. A `Padded` array has its `mask`.
+
+    `equals` is the name of another array of that layer, if this one has the same values.
+    """
 
     value: str
     path: str
     array: np.ndarray
     mask: np.ndarray | None
+    equals: str = ""
 
     @property
     def name(self) -> str:
-        return join(self.value, self.path)
+        return join(self.value, self.path) + (self.equals and f" = {self.equals}")
 
 
 def named_arrays(value: str, tree: Tree) -> list[Named]:
@@ -48,6 +52,13 @@ def named_arrays(value: str, tree: Tree) -> list[Named]:
         array, mask = (leaf.values, leaf.mask) if is_padded(leaf) else (leaf, None)
         found.append(Named(value, join(*keys_of(keys)), np.asarray(unwrap_key(array)), mask))
     return found
+
+
+def cached_arrays(cache: dict[str, Tree], known: Sequence[Named]) -> list[Named]:
+    """The arrays of a cache, each marked with the first of `known` that it equals."""
+    names = {fingerprints(each.array): each.name for each in reversed(known)}
+    arrays = named_arrays("cache", cache)
+    return [replace(each, equals=names.get(fingerprints(each.array), "")) for each in arrays]
 
 
 def packed(shown: Sequence[Named], batch: int) -> tuple[list[dict[str, Any]], dict[Named, int]]:

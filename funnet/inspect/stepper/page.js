@@ -1,4 +1,4 @@
-// Moves through the steps that story.py wrote.
+// Moves through the steps that step_through.py wrote.
 
 const { layers, steps, arrays, batch, notes } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
@@ -62,6 +62,8 @@ function show() {
   byId("direction").textContent = step.direction === "forward" ? "↓ Forward" : "↑ Backward";
   byId("title").textContent = step.title;
   byId("sentence").textContent = step.sentence;
+  byId("formula").textContent = step.formula;
+  byId("formula").hidden = !step.formula;
   byId("groups").replaceChildren(...step.groups.map(group));
   byId("tip").hidden = true;
   for (const id of ["first", "previous"]) byId(id).setAttribute("aria-disabled", current === 0);

@@ -1,21 +1,19 @@
 """What each step says is happening. Where a value came from is told only if the values bear it out."""
 
+import inspect
+import textwrap
+from contextlib import suppress
+
 import jax
 
-from funnet.core.layer import made_under
+from funnet.core.layer import Layer, made_under
 from funnet.core.state import State, is_state
 from funnet.inspect.probe import ProbedCall
 from funnet.inspect.recording import fingerprints
 from funnet.inspect.stepper.arrays import Named
 from funnet.layers.dropout import dropout
-from funnet.utils.display import label, printable
+from funnet.utils.display import counted, label, printable
 from funnet.utils.trees import join, keys_of
-
-# What a built-in combinator does itself, going back. An edited one may do anything.
-_BACKWARD_RULES = {
-    "residual": "Its y is x plus the y of the layer inside, so dx is dy plus the dx of the layer inside.",
-    "branch": "Every branch got the same x, so dx is the sum of the dx of its branches.",
-}
 
 
 def is_chain(call: ProbedCall) -> bool:
@@ -50,13 +48,35 @@ def going_back(call: ProbedCall, has_loss: bool) -> str:
     subject = "Its parts have gone back, and it" if call.parts else "The layer"
     if jax.tree.leaves(call.reading.dx):
         action = f"{subject} turns dy into dx, the gradient with respect to its input x."
-        if rule := _BACKWARD_RULES.get(getattr(call.place.layer.made_by, "__name__", "")):
-            action += f" {rule}"
     else:
         action = f"{subject} gives no dx, since only an input of floats has a gradient."
     if jax.tree.leaves(call.reading.grads) and not call.parts:
         action += " It computes grads, the gradient with respect to its weights."
     return f"{_source_of_dy(call, has_loss)} {action}"
+
+
+def formula_of(layer: Layer, direction: str) -> str:
+    """The formula that the layer states for this direction, or else the source of a user's function."""
+    while layer.wrapping and (direction == "forward" or layer.wrapping.by == "tap"):
+        layer = layer.wrapping.layer
+    if stated := layer.formula[direction == "backward"]:
+        return stated
+    function = inspect.unwrap(getattr(layer, direction))
+    is_funnet_s = str(getattr(function, "__module__", "")).startswith("funnet.")
+    # A lambda's source would be its whole line, with whatever else stands there.
+    if inspect.isfunction(function) and function.__name__ != "<lambda>" and not is_funnet_s:
+        with suppress(OSError):  # Code that was typed at a plain prompt has no source.
+            return textwrap.dedent(inspect.getsource(function)).rstrip()
+    return ""
+
+
+def on_cache(cache: list[Named], has_parts: bool) -> str:
+    """A sentence to add on the size of a cache."""
+    whose = "Besides its parts' caches, its cache" if has_parts else "Its cache"
+    if not cache:
+        return f" {whose} holds no array."
+    size = counted(sum(each.array.nbytes for each in cache), "byte")
+    return f" {whose} holds {counted(len(cache), 'array')}, of {size}."
 
 
 def on_state(call: ProbedCall, shown: list[Named]) -> str:

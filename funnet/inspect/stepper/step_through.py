@@ -14,7 +14,7 @@ from funnet.core import INFERENCE, Layer, Mode, Tree, Weights
 from funnet.inspect.probe import Log, ProbedCall, logged_pass
 from funnet.inspect.recording import fingerprints
 from funnet.inspect.stepper import sentences
-from funnet.inspect.stepper.arrays import Named, named_arrays, packed
+from funnet.inspect.stepper.arrays import Named, cached_arrays, named_arrays, packed
 from funnet.utils.display import counted, render
 from funnet.utils.jit import is_traced
 
@@ -24,7 +24,8 @@ _HEADINGS = {
     "gives": "It gives",
     "weights": "Its weights",
     "grads": "It gives, for its weights",
-    "kept": "From its forward pass",
+    "cache": "Its cache holds",
+    "kept": "For comparison, from its forward pass",
 }
 
 
@@ -41,13 +42,13 @@ class _Step:
 class Story:
     """A logged pass, as the data that the page shows and as plain text."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, loss: Layer | None) -> None:
         every = log.calls()
         for call in every:
             for part in call.parts:
                 part.parent = call
         self._log, self._whole, self._shown = log, every[0], _first_and_last(every)
-        self._loss_name = log.loss.name if log.loss else ""
+        self._loss, self._loss_name = loss, loss.name if loss else ""
         taken = [
             (way, call) for way, call in log.ended if call in self._shown and not sentences.is_chain(call)
         ]
@@ -83,6 +84,7 @@ class Story:
                 "direction": step.direction,
                 "title": sentences.title(step.call) if step.call else f"the loss ({self._loss_name})",
                 "sentence": step.sentence,
+                "formula": self._formula(step),
                 "groups": [
                     {
                         "role": role,
@@ -120,14 +122,21 @@ class Story:
         advice = 'To see the values, show this in a notebook, or call .save("steps.html") and open the file.'
         return "\n".join([table, *self._notes, advice])
 
+    def _formula(self, step: _Step) -> str:
+        layer = step.call.place.layer if step.call else self._loss
+        return sentences.formula_of(layer, step.direction) if layer else ""
+
     def _forward(self, call: ProbedCall) -> _Step:
         groups = {
             "gets": named_arrays("x", call.reading.x),
             "gives": named_arrays("y", call.reading.y),
             "weights": _own_weights(call)[0],
+            "cache": _cache(call),
         }
         sentence = sentences.going_forward(call) + sentences.on_state(call, groups["weights"])
-        return _Step(call, "forward", sentence, groups)
+        return _Step(
+            call, "forward", sentence + sentences.on_cache(groups["cache"], bool(call.parts)), groups
+        )
 
     def _backward(self, call: ProbedCall) -> _Step:
         reading, (weights, grads) = call.reading, _own_weights(call)
@@ -135,6 +144,7 @@ class Story:
             "gets": named_arrays("dy", reading.dy),
             "gives": named_arrays("dx", reading.dx),
             "grads": grads,
+            "cache": _cache(call),
             "kept": named_arrays("x", reading.x) + named_arrays("y", reading.y) + weights,
         }
         sentence = sentences.going_back(call, self._log.loss is not None) + sentences.on_state(call, grads)
@@ -150,17 +160,21 @@ class Story:
             "The loss compares the network's output y with the target, and gives one number for each "
             f"example. {total} is {float(loss.mean):.4g}."
         )
-        yield _Step(
-            None, "forward", sentence, {"gets": given, "gives": made + named_arrays("mean", loss.mean)}
-        )
+        cache = cached_arrays(self._log.loss_cache, given)
+        groups = {"gets": given, "gives": made + named_arrays("mean", loss.mean), "cache": cache}
+        yield _Step(None, "forward", sentence + sentences.on_cache(cache, has_parts=False), groups)
         sentence = (
             "The backward pass starts here. The loss gives dy, the gradient of the mean loss with respect to "
             f"the network's output y. The mean is over {counted(len(loss.losses), 'example')}, so each "
-            f"example's own gradient is divided by {len(loss.losses)}."
+            f"example's own gradient is divided by {len(loss.losses)}: dlosses is 1/{len(loss.losses)}."
         )
-        yield _Step(
-            None, "backward", sentence, {"gets": [], "gives": named_arrays("dy", loss.dy), "kept": given}
-        )
+        groups = {"gets": [], "gives": named_arrays("dy", loss.dy), "cache": cache, "kept": given}
+        yield _Step(None, "backward", sentence, groups)
+
+
+def _cache(call: ProbedCall) -> list[Named]:
+    values = {"x": call.reading.x, "y": call.reading.y, "weights": call.weights}
+    return cached_arrays(call.cache, [each for pair in values.items() for each in named_arrays(*pair)])
 
 
 def _depth(call: ProbedCall) -> int:
@@ -233,13 +247,17 @@ def step_through(
 
     The pass goes back from `dy`, or from the batch's mean loss if `loss` and `target` are given, as in
     `probe`. One of the two is required. A notebook shows the view, and its `save` writes it as one HTML
-    file. Large arrays are cut to keep the file small.
+    file, which holds your examples, your weights, and the source of your layers that state no `formula`.
+
+    To keep the file small, it has the first 8 examples and at most 16 channels, long axes are thinned, and
+    of more than 300 calls the middle ones are left out. A chain has no step of its own, and nor have the
+    operations of a `wire`. The pass is compiled, so every layer must be written with `jax.numpy`.
     """
     if is_traced((weights, x, dy, mode, target)):
         raise TypeError("step_through needs real values, so call it outside jit and vmap; probe works there")
-    log = Log(keeps_weights=True)
+    log = Log(keeps_all=True)
     logged_pass(log, net, weights, x, dy, mode, loss, target)
-    story = Story(log)
+    story = Story(log, loss)
     return StepThrough(_page(story.data()), story.text())
 
 
