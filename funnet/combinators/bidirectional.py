@@ -51,6 +51,10 @@ def bidirectional(layer: Layer, reverse: Layer | None = None) -> Layer:
 
     Reversing a sequence only moves its steps, so the backward pass reverses the gradients in the same way.
 
+    Whether an output's second axis is time is learned by tracing the layer on other lengths. If it takes only
+    one length, the axis counts as time, unless it has another size and the layer holds `last_step`, a global
+    pool or `flatten`.
+
     Args:
         layer: The layer that reads from the first step to the last, such as an `lstm`.
         reverse: The layer that reads from the last step to the first. By default it is `layer` again, with

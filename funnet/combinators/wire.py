@@ -64,6 +64,9 @@ def wire(function: Callable[..., Tree], /, **layers: Layer) -> Layer:
     The backward pass is backward propagation on that graph. A node that is used twice gets the sum
     of two gradients. So do the weights of a layer that is called twice, which the calls share.
 
+    Every call of a shared layer needs an input of one width. Each gets its own random key, and updates any
+    running statistics in turn.
+
     Examples:
         >>> import jax.numpy as jnp
         >>> import funnet as fn

@@ -25,6 +25,9 @@ def hold_out(
     labels may be `None`.
     The split depends on the contents of the rows and on the seed, but not on the order of the rows.
 
+    Floats look like a regression's targets if they have over ten different values, or over half as many as
+    there are rows, and either some are fractions or most occur only once or twice.
+
     Args:
         share: The fraction of the rows to hold out.
         seed: An integer that decides which rows are held out.

@@ -63,6 +63,9 @@ def table(
     You need `label`, `decimal`, `keep`, `header`, `separator` and `encoding` only if the file leaves them
     open. An error then says which to give.
 
+    A feature counts as text if it has more words than numbers, or at most ten values of which several cells
+    are words, as with `0`, `1`, `2` and `3+`.
+
     Args:
         path: A CSV or ARFF file, or a text file with tabs, semicolons, bars or spaces between its cells.
         label: The column of labels, by its name or by its number, counting from 1.

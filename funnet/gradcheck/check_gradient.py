@@ -23,6 +23,21 @@ from funnet.utils.jit import jit_quickly
 def check_gradient(f: Any, /, *args: Any, **constants: Any) -> Report:
     """Test a hand-written gradient of `f(*args)`, and report which array is wrong, where, and why.
 
+    - A gradient is named after its parameter, as `dgamma` or `dp/table`, or else after its position, as
+      `darg1`.
+    - A Python float is a setting, unless there is no float array, or a pair's backward gives it a gradient.
+    - The output may be a tuple, a list or a dict. A pair's `dy` has the same form, or the pair may be written
+      as `(h, c, cache)` and `backward(dh, dc, cache)`.
+    - Entries move freely. If `f` needs a symmetric matrix, make it one inside: `lambda a: f(a + a.T)`.
+    - A gradient that is inexact on purpose, such as a straight-through estimator, is a fault here.
+    - Only first derivatives in reverse mode are checked. A complex gradient follows PyTorch's convention for
+      tensors, and JAX's otherwise.
+    - A PyTorch `Function` gets a contiguous `dy` for every output, and one choice of `needs_input_grad`. It
+      may not write into `dy`, or keep values outside `ctx`. Reentrant checkpointing cannot be checked.
+
+    `f` gets copies of the arguments, and the same random draws in every run. It runs hundreds of times, so
+    reset any state that it keeps. An error that it raises is reported as a fault.
+
     Args:
         f: One of three things. A JAX function, with a `custom_vjp` or a `custom_jvp` inside. A function of
             PyTorch's tensors, such as a `Function`'s `apply`. Or a pair `(forward, backward)`, where

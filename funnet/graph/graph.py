@@ -190,7 +190,11 @@ class Graph:
         return steps_picture(table) if isinstance(table, Steps) else tables.picture(table)
 
     def layer(self, name: str = "graph") -> Layer:
-        """The layer that runs this graph. Its weights are the parameters, by name."""
+        """The layer that runs this graph. Its weights are the parameters, by name.
+
+        Several inputs come as a tuple, in the order of the function's arguments or of `inputs=`. On inputs of
+        other shapes, a traced function is called again, and is refused if it builds another graph.
+        """
         if not self._is_ordered:
             raise ValueError(
                 "a layer takes its inputs by position, so give their order: Graph(outputs, inputs=[...])"

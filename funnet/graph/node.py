@@ -35,6 +35,10 @@ class Node(np.lib.mixins.NDArrayOperatorsMixin, Symbolic, metaclass=_Advising):
     As an array does, it has `ndim`, `size`, `T`, `reshape`, `transpose`, `swapaxes`, `squeeze`, `repeat`,
     `astype`, `sum`, `mean`, `max`, `min`, `var` and `std`.
 
+    `pad` has the modes `constant`, `edge`, `reflect`, `symmetric` and `wrap`, and `einsum` takes its
+    subscripts as a string. A comparison of floats gives 1 or 0, with no gradient. A name cannot start with
+    `#` or contain `/`, and no two nodes of a graph may share one.
+
     Attributes:
         kind: `"input"`, `"parameter"`, `"const"` or `"operator"`.
         name: An input's or parameter's name, or an operator's symbol.

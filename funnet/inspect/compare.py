@@ -131,6 +131,10 @@ def compare(
     `custom_jvp` of yours. If the layer has native kernels, they are measured too. The result has a row for
     the whole network and for each layer, and prints as a table.
 
+    Both sides compute `dx`, which training skips for the first layer. The rows do not add up to the whole,
+    because XLA fuses neighbours. Autodiff wins on time only if it is 5% faster, and faster in three rounds
+    out of four. The difference includes rounding and kinks, so use `check` for a verdict.
+
     Args:
         x: A batch of the size that you train on, or `ShapeDtypeStruct`s to fill with random values.
         weights: The weights to use. By default, they come from `net.init`.

@@ -52,6 +52,9 @@ def diagram(net: Layer, x: Tree) -> Picture:
 
     A combinator is a frame around its parts. If it computes its output itself, it has a box too. So has
     each operation and parameter of a `wire` or of a graph's layer.
+
+    The diagram is that of inference. A layer inside a `scan`, as in `repeat`, is drawn once, and constants
+    are not drawn.
     """
     marks = _Marks()
     flow = _Flow(marks)

@@ -80,6 +80,10 @@ def attention(
     The backward pass goes back through those in turn. It keeps no `(time, time)` array, so memory grows only
     linearly with the length of the sequence.
 
+    The kernels' shapes are `(features, heads × w)` for `query`, `(the memory's features, kv_heads × w)` for
+    `key` and `value`, and `(heads × w, features)` for `out`. Padding does not count as distance, and a memory
+    counts its own positions from 0.
+
     Args:
         heads: The number of heads.
         causal: If true, step t attends only to the steps up to and including t.

@@ -89,8 +89,8 @@ def conv2d(
         window: The size of a filter, as one integer or as `(height, width)`.
         stride: How far the window moves from one output to the next.
         padding: The zeros to add around the image. `"valid"` adds none, and `"same"` adds enough to give
-            `ceil(size / stride)` outputs. An integer adds that many on every side. You can also give an
-            integer, or a pair `(before, after)`, for each axis.
+            `ceil(size / stride)` outputs, with any odd one at the end. An integer adds that many on every
+            side. You can also give an integer, or a pair `(before, after)`, for each axis.
         dilation: The distance between the pixels that a filter reads. At 1, they are neighbours.
         groups: The number of blocks that the input channels and the filters are split into. Each block of
             filters sees only its own block of channels.

@@ -60,6 +60,9 @@ def softmax_cross_entropy(
     Since ln softmax(z)ᵢ = zᵢ − ln Σⱼ exp(zⱼ), the derivative ∂/∂z is `softmax(z) Σt − t`. For a target that
     sums to 1, that is `softmax(z) − t`. Smoothing and class weights only change `t`.
 
+    With one-hot or soft targets, an `ignore` that names a real class is an error. Labels of 1,024 classes or
+    more are never made one-hot, unless there is smoothing or `class_weights`.
+
     Args:
         smoothing: Label smoothing, from 0 to 1. This share of each target is spread evenly over the classes.
         class_weights: A number for each class, by which that class's term is multiplied. In a pandas Series,

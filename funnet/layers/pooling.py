@@ -51,7 +51,7 @@ def max_pool2d(window: Size, stride: Size | None = None, padding: Padding = "val
     Args:
         window: The size of a window, as one integer or as `(height, width)`.
         stride: How far the window moves. By default it moves by its own size, so windows do not overlap.
-        padding: Any of the forms that `conv2d` takes. The padding counts as −∞.
+        padding: Any of the forms that `conv2d` takes, if smaller than the window. It counts as −∞.
     """
     return _max_pool("max_pool2d", 2, window, stride, padding)
 

@@ -21,6 +21,9 @@ def by_block(net: Layer, optimizer: optax.GradientTransformation) -> optax.Gradi
     optimiser that goes by shapes or norms, such as Muon, LAMB or a mask for weight decay, would mistake
     them. With this, it does what it would do to a chain of the blocks.
 
+    Give it the network that you train, which for LoRA is the one with the adapters. Write masks as functions
+    of the weights. The optimiser gets no extra arguments, such as `value`.
+
     Examples:
         >>> import funnet as fn
         >>> net = fn.repeat(fn.residual(fn.dense(8)), 4)

@@ -79,6 +79,14 @@ def train(
 
     You must give `epochs`, `steps` or both.
 
+    A run may resume with another recipe. An epoch that has begun keeps its order, unless the data has another
+    size. A stream is read again from its start, so pass a new generator. The best weights are validated once
+    more, so that they compete fairly. Of entries that tie, the earlier is the best.
+
+    The optimiser gets whichever of `value`, `grad`, `value_fn`, `grad_fn` and `obj_fn` it asks for. A metric
+    with the argument `ignore` gets the label that the loss ignores. A function as `average` must be written
+    in JAX if the network has state.
+
     Args:
         net: The network to train.
         weights: The weights to start from. They are not changed.

@@ -46,6 +46,8 @@ def swap_cache(
 
     The weights, the outputs and the running statistics do not change.
 
+    Each chosen layer packs its own cache, so an array that two of them keep is packed twice.
+
     Args:
         pack: A function from a layer's cache, which is a pytree, to any pytree of arrays.
         unpack: A function from that to a cache with the first one's structure and shapes. Each array gets
@@ -76,6 +78,10 @@ def compress(net: Layer, bits: int = 8, *, path: Paths = None, name: Names = Non
     The weights and outputs do not change. The rounding is stochastic and unbiased, so the gradients get
     noise. An array that several layers keep is kept once. Small arrays such as a norm's statistics stay as
     they are, and so do weights, integers, what `lift` keeps, and whatever is wrapped in `Exact`.
+
+    An array counts as small with fewer than 32 values an example, or fewer than half as many as both the
+    layer's input and its output. What a combinator keeps itself stays too. Booleans take one bit. If two
+    calls choose one layer, the later counts.
 
     Args:
         path: One or several paths, as for `swap_backward`. A combinator stands for all the layers in it.

@@ -48,6 +48,10 @@ def generate(
     You get the same tokens as from running the network on the whole sequence for each new token, but earlier
     steps are not computed again. If that is not possible for some layer, the error gives its path.
 
+    A logit of −∞ rules its token out, and tokens with +∞ share all the probability. NaN, or a row that rules
+    every token out, raises an error. Under your own `jit` it gives tokens of −1 instead. A recurrent layer
+    with `carry=True` must start from `None` or from the context.
+
     Args:
         net: A network that maps ids `(batch, time)` to the next token's logits, either for every step or only
             for the last.

@@ -47,6 +47,12 @@ def lora(
     `{"base": weights, "adapters": ...}`, and training leaves the base exactly as it was. A bfloat16 base
     gives the results that its float32 copy would.
 
+    In training, the base's dropout stays on, but its running statistics are used as at inference. Each block
+    of a `repeat` gets its own adapter. An adapted layer computes in float32 or wider.
+
+    The whole kernel's gradient is formed only for a layer with a rule, the table of `tied`, a layer of your
+    own with no `products`, or a combinator of your own with no `routing`.
+
     Args:
         rank: The rank of the change, which is the number of columns of `down` and of rows of `up`.
         key: The random key for the first values of `down`.

@@ -129,6 +129,9 @@ def penalty(
     `identity`. `x` reaches the loss in two ways, so `dx` is `dy` plus the gradient that comes back through
     `f`.
 
+    Penalties with one name are added together. On a `Padded`, `f` must leave out the padding itself. With
+    `whole_batch`, `f` sees one microbatch at a time, and per-example gradients are refused.
+
     Args:
         f: A JAX function, which autodiff differentiates, or a layer without weights. It must return one value
             for each example.

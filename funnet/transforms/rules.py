@@ -39,6 +39,14 @@ def swap_backward(
     The forward pass does not change. Choose the layers with `path`, `name` or both. If you give both, a layer
     must match both.
 
+    A combinator and its parts can both have rules. The parts' run when the combinator's calls
+    `seen.backward`, which it must do if there is a penalty inside. Reports treat a combinator with a rule as
+    one layer. Other weights that you give `seen.backward` are used only for going back, unless the layer is a
+    combinator of your own with no `routing`.
+
+    Each chosen layer has its own state, and so has each block of a `repeat`. It is handed from call to call
+    in the order of the backward pass, is updated after each microbatch, and never changes inside `frozen`.
+
     Args:
         rule: A function of `(weights, seen, dy)` that returns `(dx, grads)`. `seen` is a `Seen`, which has
             the layer's input and output and its original backward.
@@ -71,6 +79,8 @@ def tap(
 
     A tap changes no result. `backprop` returns what was recorded in `.taps`, a dict by path. Each array there
     has a new first axis, with an entry for each call of the layer.
+
+    A path can have only one tap.
 
     Args:
         f: A function of `(weights, seen, dy)` that returns the arrays to record. `seen` is a `Seen`, which

@@ -19,6 +19,8 @@ MISMATCHES = (ValueError, TypeError, LookupError)
 class LayerError(ValueError):
     """The `ValueError` that is raised when a layer is given an input or weights that it cannot use.
 
+    The path is added by the built-in combinators, `summary`, `backprop`, `train` and the scores.
+
     Attributes:
         reason: What is wrong, and how to fix it.
         path: The layer's path in the network, or `None` if the layer was called on its own.

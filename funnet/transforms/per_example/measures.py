@@ -33,6 +33,10 @@ class Factors(NamedTuple):
     Below, `input` is the layer's input, and `doutput` is the gradient of an example's loss with respect to
     the layer's output. A position is a place where the kernel is applied, such as a pixel or a step.
 
+    With the true labels, that mean is the empirical Fisher matrix. A grouped convolution's factors have a
+    first axis for the groups, and those in a `repeat` one for the blocks. A bias, a norm's scale and a tied
+    table have none.
+
     Attributes:
         inputs: The mean of `inputᵀ × input` over all the positions that are not padding. For an embedding
             table, this matrix is diagonal, and only its diagonal is given.
