@@ -4,6 +4,7 @@
 # A second argument is a source to install after that, with no compiler.
 set -euo pipefail
 source=${1:?give the absolute path of a wheel, or a git URL}
+course=$(cd "$(dirname "$0")/../docs/course" && pwd)
 room=$(mktemp -d)
 trap 'rm -rf "$room"' EXIT
 cd "$room"
@@ -33,4 +34,12 @@ if [ -n "${2:-}" ]; then
   env/bin/funnet train --model paper-mlp | tee output
   grep -q '^Kernels: XLA.* were not built' output
   grep -q '^Test accuracy: ' output
+
+  # A class's notebook installs funnet by itself, from the wheel that the page for teachers builds.
+  env/bin/pip uninstall --quiet --yes funnet
+  env/bin/pip install --quiet --no-compile ipykernel matplotlib nbclient
+  CXX=/no/compiler env/bin/pip wheel --quiet "$2" --no-deps --wheel-dir handout --config-settings wheel.cmake=false
+  cp "$course/1-derivatives.ipynb" handout
+  PATH="$room/env/bin:$PATH" jupyter execute --allow-errors --inplace handout/1-derivatives.ipynb
+  grep -q 'it is not written yet (exercise 1.1)' handout/1-derivatives.ipynb
 fi

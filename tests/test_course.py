@@ -1,6 +1,5 @@
 """The course: its notebooks, and what a student sees while working through each in a real Jupyter kernel."""
 
-import re
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 
 import course
 from course import LESSONS, notebook
-from solve_course import code_cells, is_exercise, kernel, shown, solved
+from solve_course import code_cells, exercises, kernel, printed, shown, solved
 from wrong_answers import WRONG_ANSWERS
 
 # What a lesson's text claims of results that are not the same on every machine.
@@ -17,19 +16,9 @@ CLAIMS = {
     "3-dense": "losses[-1] < 0.01 < losses[0]",
     "4-softmax": "0.89 < accuracy < 0.94",
     "5-convolution": "accuracy > 0.96",
+    "7-batch-norm": "max(sizes['without']) < 0.02 and 0.3 < sizes['with'][0] < 3 and sizes['with'][1] > 0.3",
+    "8-time": "reached[0.5][0] < reached[1][0] < reached[1][-1] / 100 and reached[4][0] > 100 * reached[4][-1]",
 }
-
-
-def exercises(lesson):
-    """The number of each exercise, by its code."""
-    numbers = re.findall(r"(?m)^### Exercise (\d\.\d+)", lesson.read_text("utf-8"))
-    return dict(zip(filter(is_exercise, code_cells(lesson)), numbers, strict=True))
-
-
-def printed(outputs):
-    """What a cell printed, and the error that ended it."""
-    streams = [output.text for output in outputs if output.get("name") == "stdout"]
-    return "".join(streams + [f"{o.ename}: {o.evalue}" for o in outputs if o.output_type == "error"])
 
 
 def try_wrong_answers(run, code, answer, number):
@@ -62,7 +51,7 @@ def test_only_right_answers_pass_and_the_notebook_shows_what_the_page_does(lesso
 
 
 def test_every_lesson_has_exercises_and_each_has_wrong_answers():
-    assert len(LESSONS) == 6 and all(exercises(lesson) for lesson in LESSONS)
+    assert len(LESSONS) == 8 and all(exercises(lesson) for lesson in LESSONS)
     assert [number for lesson in LESSONS for number in exercises(lesson).values()] == list(WRONG_ANSWERS)
 
 
@@ -76,7 +65,45 @@ def test_a_notebook_has_the_page_s_code_with_the_answers_as_text_or_left_out(les
     assert texts[0].count("<details") == len(exercises(lesson))
     assert "```" not in texts[1] and "<details" not in texts[1]
     assert "```text" not in texts[0] and "](../" not in texts[0] and ".md)" not in texts[0]
-    assert [cell.source for cell in bare.cells if cell.cell_type == "code"] == code_cells(lesson)
+    assert [cell.source for cell in bare.cells if cell.cell_type == "code"][1:] == code_cells(lesson)
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
+def test_the_committed_notebook_is_the_one_that_the_page_gives(lesson):
+    committed = nbformat.read(lesson.with_suffix(".ipynb"), as_version=4)
+    assert committed == notebook(lesson), "run python scripts/solve_course.py"
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in committed.cells)
+
+
+@pytest.mark.long
+def test_the_first_cell_gives_pip_only_the_teacher_s_wheel_or_url(tmp_path):
+    """pip is replaced by a function that prints its arguments. `scripts/try_install.sh` runs the real one."""
+
+    def installs(source):
+        return printed(run(notebook(LESSONS[0], wheel=source).cells[0].source))
+
+    wheel, url = tmp_path / "my files" / course.WHEEL, f"https://example.edu/{course.WHEEL}"
+    with kernel() as run:
+        run("get_ipython().register_magic_function(lambda line: print(line), magic_name='pip')")
+        assert installs(url) == "", "funnet is installed already"
+        run("import sys; sys.modules['funnet'] = None")
+        assert installs(url) == f'--quiet "{url}"\n'
+        for missing in "funnet", str(wheel):
+            assert installs(missing).startswith(f"FileNotFoundError: There is no wheel {missing}.")
+        wheel.parent.mkdir()
+        wheel.touch()
+        assert installs(str(wheel)) == f'--quiet "{wheel}"\n'
+
+
+def test_the_teacher_sets_the_source_of_every_notebook_at_once(tmp_path):
+    url, command = (
+        f"https://example.edu/{course.WHEEL}",
+        [sys.executable, course.__file__, tmp_path, "--wheel"],
+    )
+    assert "neither a URL nor" in subprocess.run([*command, "funnet"], capture_output=True, text=True).stderr
+    subprocess.run([*command, url], check=True, capture_output=True)
+    first_cells = [nbformat.read(path, as_version=4).cells[0].source for path in tmp_path.iterdir()]
+    assert len(first_cells) == len(LESSONS) and all(f'FUNNET = "{url}"' in cell for cell in first_cells)
 
 
 def test_writing_the_notebooks_again_keeps_a_student_s_work(tmp_path):

@@ -15,7 +15,7 @@ from support import ROOT, flax_nnx
 from test_public import RECORDS
 
 MANUAL = {path.relative_to(ROOT / "docs").as_posix(): path for path in sorted(ROOT.glob("docs/**/*.md"))}
-PAGES = {"README.md": ROOT / "README.md", **MANUAL}
+PAGES = {"README.md": ROOT / "README.md", "CHANGELOG.md": ROOT / "CHANGELOG.md", **MANUAL}
 
 
 def text(page):
@@ -27,20 +27,25 @@ def blocks(page, language):
 
 
 MARKS = {"contract.md": (), "derivations.md": (), "README.md": pytest.mark.long, "index.md": pytest.mark.long}
-WITH_CODE = [p for p in PAGES if blocks(p, "python") and not p.startswith("course/")]  # See test_course.py.
+# The lessons are run by test_course.py.
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and not re.match(r"course/\d", page)]
 
 
 @pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, pytest.mark.slow)) for p in WITH_CODE])
 def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
-    """A block that needs NNX runs last, so that the others run even if it is skipped."""
+    """A block that needs NNX or PyTorch runs last, so that the others run even if it is skipped."""
     monkeypatch.chdir(tmp_path)
     weights = fn.models.build("paper-mlp").init(jax.random.key(0), jnp.zeros((1, 28, 28, 1)))
     fn.save("digits.safetensors", weights, {"model": "paper-mlp", "input_shape": [28, 28, 1]})
     names = {}
     found = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text(page), re.DOTALL)
-    for code, shown in sorted(found, key=lambda block: "import nnx" in block[0]):
+    for code, shown in sorted(
+        found, key=lambda block: "import nnx" in block[0] or "import torch" in block[0]
+    ):
         if "import nnx" in code:
             flax_nnx()
+        if "import torch" in code:
+            pytest.importorskip("torch")
         with jax.numpy_rank_promotion("allow"):
             exec(compile(code, page, "exec"), names)
         assert shown in capsys.readouterr().out
@@ -55,10 +60,35 @@ def test_each_command_that_is_shown_exists():
     assert targets == set(re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split())
 
 
+def test_each_script_that_is_named_exists():
+    scripts = {script for page in PAGES for script in re.findall(r"python (\w+/[a-z_/]+\.py)", text(page))}
+    assert len(scripts) > 10 and [script for script in scripts if not (ROOT / script).exists()] == []
+
+
+def test_only_the_programs_that_must_run_without_funnet_escape_that_test():
+    """test_export.py runs those."""
+    assert [page for page in PAGES if blocks(page, "py")] == ["export.md"]
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", re.sub(r"```.*?```", "", text(page), flags=re.DOTALL))
-    assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+    def leads_somewhere(file, anchor):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", prose(target))
+        return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    links = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(PAGES[page]))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def test_the_manual_is_short():
+    assert sum(len(text(page).split()) for page in PAGES if not page.startswith("course/")) <= 36_000
 
 
 def test_the_menu_lists_every_page_once():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import funnet as fn
-from support import KEY, rows
+from support import KEY, rows, scale
 
 HOSTILE = "</script><img src=x onerror=alert(1)> \"' &lt; $data <!--"
 FLAGS = (
@@ -54,14 +54,15 @@ def worked():
     losses, dy = -np.log(p[range(4), target]), (p - np.eye(2)[target]) / 4
     da = dy @ k2.T
     dh = da * (h > 0)
-    first = {"x": x, "y": h, "weights/kernel": k0, "weights/bias": b0}
-    last = {"x": a, "y": y, "weights/kernel": k2, "weights/bias": b2}
+    first = {"x": x, "y": h, "weights/kernel": k0, "weights/bias": b0, "cache = x": x}
+    last = {"x": a, "y": y, "weights/kernel": k2, "weights/bias": b2, "cache = x": a}
+    given = {"y": y, "target": target, "cache/prediction = y": y, "cache/target = target": target}
     steps = [
-        *(first, {"x": h, "y": a}, last),
-        {"y": y, "target": target, "losses": losses, "mean": losses.mean()},
-        {"y": y, "target": target, "dy": dy},
+        *(first, {"x": h, "y": a, "cache": h > 0}, last),
+        given | {"losses": losses, "mean": losses.mean()},
+        given | {"dy": dy},
         last | {"dy": dy, "dx": da, "grads/kernel": a.T @ dy, "grads/bias": dy.sum(0)},
-        {"x": h, "y": a, "dy": da, "dx": dh},
+        {"x": h, "y": a, "dy": da, "dx": dh, "cache": h > 0},
         first | {"dy": dh, "dx": dh @ k0.T, "grads/kernel": x.T @ dh, "grads/bias": dh.sum(0)},
     ]
     net, weights = (
@@ -128,24 +129,41 @@ def test_the_text_and_the_page_say_where_a_nan_came_from():
     assert "The given x holds NaN." in repr(view_of(fn.tanh(), x * np.nan))
 
 
-def told(net, **options):
-    """The sentences of each step, by its direction and title."""
+def told(net, field="sentence", **options):
+    """The sentences of each step, or another field, by its direction and title."""
     steps = data_of(view_of(net, jax.random.normal(KEY, (2, 3)), **options))["steps"]
-    return {f"{step['direction']} {step['title']}": step["sentence"] for step in steps}
+    return {f"{step['direction']} {step['title']}": step[field] for step in steps}
 
 
 @pytest.mark.slow
-def test_only_an_unedited_combinator_has_its_rule_told():
-    skip = fn.residual(fn.tanh())
-    found = told(skip)
-    assert "dx is dy plus the dx of the layer inside" in found["backward the whole network (residual)"]
-    assert "the x of the whole network (residual)" in found["forward the inner layer (tanh)"]
-    impostor = fn.recompute(fn.tanh()).replace(name="residual")
-    found = told(fn.branch(skip, impostor))
-    assert "dx is the sum of the dx of its branches" in found["backward the whole network (branch)"]
-    assert (
-        "plus" in found["backward layer 0 (residual)"] and "plus" not in found["backward layer 1 (residual)"]
-    )
+def test_a_formula_is_shown_only_for_the_function_that_it_describes():
+    net = fn.connect(fn.residual(fn.tanh()), fn.sigmoid(), fn.relu(), scale(), fn.guarded(scale()))
+    net = fn.swap_backward(net, lambda weights, seen, dy: (dy, ()), name="sigmoid")
+    found = told(fn.tap(net, lambda weights, seen, dy: dy, name="relu"), "formula")
+    assert found["backward layer 0 (residual)"] == "dx = dy + layer.backward(dy)"
+    assert found["forward layer 1 (sigmoid)"] == "y = 1 / (1 + exp(-x))"
+    assert found["backward layer 1 (sigmoid)"] == ""
+    assert found["backward layer 2 (relu)"] == "dx = dy * (x > 0)"
+    for path in 3, 4:
+        assert found[f"forward layer {path} (scale)"].startswith("def forward(weights, x, mode):\n    return")
+        assert found[f"backward layer {path} (scale)"].startswith("def backward(weights, x, dy):")
+
+
+@pytest.mark.slow
+def test_a_step_shows_the_cache_that_its_own_layer_keeps():
+    x = np.random.default_rng(0).normal(size=(2, 3)).astype(np.float32)
+
+    def cache_of(net, step):
+        arrays = stored(view_of(net, x), step)
+        return {name: values(array) for name, array in arrays.items() if name.startswith("cache")}
+
+    norm = cache_of(fn.layer_norm(), 0)
+    assert list(norm) == ["cache/x = x", "cache/mean", "cache/inverse"]
+    np.testing.assert_allclose(norm["cache/inverse"][:, 0], 1 / np.sqrt(x.var(1) + 1e-5), rtol=1e-5)
+    assert list(cache_of(fn.tanh(), 1)) == ["cache = y"]
+    assert not cache_of(fn.residual(fn.tanh()), 1) and not cache_of(fn.repeat(fn.tanh(), 2), 2)
+    assert list(cache_of(fn.recompute(fn.tanh()), 1)) == ["cache/0 = x"]
+    assert told(fn.tanh())["forward the whole network (tanh)"].endswith("holds 1 array, of 24 bytes.")
 
 
 @pytest.mark.slow
@@ -240,10 +258,18 @@ def shown(page):
 def test_a_browser_shows_the_numbers_of_each_step(worked, opened):
     view, steps = worked
     page = opened(view.html)
+    forward, backward = (
+        "y = x @ kernel + bias",
+        "dx = dy @ kernel.T\ndkernel = x.T @ dy\ndbias = sum(dy, axis=0)",
+    )
+    formulas = [forward, "y = maximum(x, 0)", forward, "losses = -sum(t * log(softmax(z)))"]
+    formulas += ["dz = dlosses * (softmax(z)", backward, "dx = dy * (x > 0)", backward]
     for at, expected in enumerate(steps):
         assert page.inner_text("#count") == f"Step {at + 1} of 8"
         assert page.inner_text("#direction") == ("↓ Forward" if at < 4 else "↑ Backward")
         assert page.inner_text("[aria-current=true] b") == ["dense", "relu", "dense", "loss"][min(at, 7 - at)]
+        assert page.inner_text("#formula").startswith(formulas[at])
+        assert page.inner_text(".cache h2").lower() == "its cache holds"
         assert shown(page).keys() == expected.keys()
         for name, cells in shown(page).items():  # They have three digits.
             np.testing.assert_allclose(list(map(float, cells)), np.ravel(expected[name]), rtol=5.1e-3)
@@ -281,13 +307,16 @@ def test_hovering_over_a_heat_map_gives_the_chosen_examples_value(opened):
 
 @pytest.mark.slow
 def test_views_in_one_notebook_move_apart_and_names_stay_text(worked, opened):
-    hostile = view_of(fn.identity().replace(name=HOSTILE), {HOSTILE: np.ones((1, 2), np.float32)})
+    hostile = view_of(
+        fn.identity().replace(name=HOSTILE, formula=(HOSTILE, "")), {HOSTILE: np.ones((1, 2), np.float32)}
+    )
     page = opened(f"<meta charset=utf-8>{worked[0]._repr_html_()}{hostile._repr_html_()}")
     first, second = (page.frame_locator("iframe").nth(at) for at in range(2))
     first.locator("#next").click()
     page.keyboard.press("ArrowRight")
     assert [each.locator("#count").inner_text() for each in (first, second)] == ["Step 3 of 8", "Step 1 of 2"]
     assert second.locator("nav b").text_content() == HOSTILE and not second.locator("img").count()
+    assert second.locator("#formula").text_content() == HOSTILE
     assert second.locator("figure b").first.text_content() == f"x/{HOSTILE}"
 
 
