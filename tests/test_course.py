@@ -17,7 +17,7 @@ CLAIMS = {
     "4-softmax": "0.89 < accuracy < 0.94",
     "5-convolution": "accuracy > 0.96",
     "7-batch-norm": "max(sizes['without']) < 0.02 and 0.3 < sizes['with'][0] < 3 and sizes['with'][1] > 0.3",
-    "8-time": "reached[0.5][0] < reached[1][0] < reached[1][-1] / 100 and reached[4][0] > 100 * reached[4][-1]",
+    "8-time": "reached[0.5][0] < reached[1][0] < reached[1][-1] / 100 < reached[4][0] / 1e4",
 }
 
 
