@@ -87,6 +87,12 @@ class Facts:
             for each in self.jacobians()
         ]
 
+    def lagging(self, axis, test):
+        """Both Jacobians, where `test` holds of how far the output lies after the input along this axis."""
+        indices = np.indices(self.dy.shape + self.x.shape)
+        lags = indices[int(axis)] - indices[self.dy.ndim + int(axis)]
+        return [each * test(lags) for each in self.jacobians()]
+
     def parts(self, of_the_diagonal):
         return [each * (np.eye(len(each)) == of_the_diagonal) for each in self.matrices()]
 
@@ -186,6 +192,20 @@ TESTS = {
     r"nothing goes back along axis (\d)": lambda c, axis: c.crosses(int(axis)) == [False, True],
     r"it leaves out the cross terms": lambda c: [each.any() for each in c.parts(0)] == [False, True],
     r"the cross terms, .* the wrong sign": lambda c: c.same(-c.parts(0)[0], c.parts(0)[1]),
+    r"the cross terms, .* are (\S+) times": lambda c, k: c.same(c.parts(0)[0], float(k) * c.parts(0)[1]),
+    r"it sends dy to later steps along axis (\d)": lambda c, axis: (
+        [abs(each).max() > 1e-12 for each in c.lagging(axis, lambda lag: lag < 0)] == [True, False]
+    ),
+    r"dy goes back only one step along axis (\d)": lambda c, axis: c.same(
+        c.jacobians()[0], c.lagging(axis, lambda lag: lag < 2)[1]
+    ),
+    r"each step's own dy is right, .* axis (\d)": lambda c, axis: c.same(
+        *c.lagging(axis, lambda lag: lag == 0)
+    ),
+    r"it masks other entries": lambda c: c.f[c.t == 0].any() and c.t[c.f == 0].any(),
+    r"it is off by a multiple .* axis (\d)": lambda c, axis: c.is_scaled(
+        c.f - c.t, c.x - c.x.mean(int(axis), keepdims=True), int(axis)
+    ),
     r"the cross terms are right": lambda c: c.same(*c.parts(0)),
     r"the term with an entry's own dy is right": lambda c: c.same(*c.parts(1)),
     r"a part of dy is never sent back \(.* dy(\[.*\])\)": lambda c, index: not c.both(c.only(index))[0].any(),

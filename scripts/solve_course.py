@@ -26,6 +26,7 @@ def kernel(seconds=None):
         timeout=seconds,
         interrupt_on_timeout=True,
         shutdown_kernel="immediate",
+        extra_arguments=["--log-level=ERROR"],
     )
 
     def run(code):

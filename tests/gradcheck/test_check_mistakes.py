@@ -64,7 +64,7 @@ def norm_rule(of_mean, of_variance):
 
 GENERAL = {
     "norm without the mean": (norm_rule(0, 1), "term", "a term that stays the same along axis 1"),
-    "norm without the variance": (norm_rule(1, 0), "value", "but the derivative by x["),
+    "norm without the variance": (norm_rule(1, 0), "term", "the path through the variance"),
     "norm that is not divided": (
         layer_of(normalised, lambda x, y, dy: dy - dy.mean(-1, keepdims=True) - y * total(dy * y) / 5),
         "dependence",

@@ -83,6 +83,9 @@ def along_an_axis(case: Evidence) -> Iterator[Cause]:
             yield "scale", f"it is off by a factor that stays the same along axis {axis}, as a norm would"
         if case.same(found - (found - true).mean(axis, keepdims=True), true):
             yield "term", f"it is off by a term that stays the same along axis {axis}, as a mean would"
+        if case.is_scaled(found - true, case.x - case.x.mean(axis, keepdims=True), axis):
+            text = f"it is off by a multiple of {case.own} minus its mean along axis {axis}"
+            yield "term", f"{text}; look at the path through the variance"
         own, right = (size_of(a.sum(axis)) / size_of(a) for a in (found, true))
         if right < case.tolerance < own / 10:
             yield "term", f"the true gradient adds up to zero along axis {axis}, and this one does not"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from funnet.gradcheck.engine.arrays import best_factor
 from funnet.gradcheck.tutor.behaviour import along_an_axis
 from funnet.gradcheck.tutor.evidence import Cause, Evidence
 
@@ -16,12 +17,12 @@ _OVERWRITTEN = "where several outputs use one entry, it keeps the gradient of on
 def misrouted(case: Evidence) -> Iterator[Cause]:
     """A pattern in the entries that `dy` reaches and should not, or fails to reach."""
     rows, found, true = case.jacobians
-    sends, should, outputs = found != 0, true != 0, np.unravel_index(rows, case.y.shape)
+    sends, should = found != 0, true != 0
     selects = (should.sum(1) == 1).all() and case.same(true, should * 1.0)
     if selects and (sends >= should).all() and (sends > should).any():
         yield "window", _WINDOW
     for axis in range(case.x.ndim if case.x.ndim == case.y.ndim else 1):
-        lags = outputs[axis][:, None] - np.indices(case.x.shape)[axis].ravel()
+        lags = _lags(case, axis)
         if case.x.shape[axis] == case.y.shape[axis] and lags[sends].any() != lags[should].any():
             if lags[sends].any():
                 advice = "look for a sum over the wrong axis, or one without keepdims=True"
@@ -47,9 +48,25 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
         y, x = _index(rows[row], case.y.shape), _index(column, case.x.shape)
         return f"dy{y}", f"{case.own}{x}", found[row, column], true[row, column], case.x.item(column)
 
-    numbers = "it multiplies {0} by {2:.5g}, but the derivative by {1} is {3:.5g}".format(*worst(1))
+    numbers = "it multiplies {0} by {2:.5g}, but the derivative with respect to {1} is {3:.5g}".format(
+        *worst(1)
+    )
+    cross, factor = (
+        "the cross terms, by which an input affects other outputs,",
+        best_factor(found * across, true * across),
+    )
     if case.same(found * across, -true * across):
-        yield "cross", "the cross terms, by which an input affects other outputs, have the wrong sign"
+        yield "cross", f"{cross} have the wrong sign"
+    if abs(factor - 1) > 0.1 and case.same(factor * true * across, found * across):
+        yield (
+            "cross",
+            f"{cross} are {factor:.4g} times the right ones; look at the sum or mean that makes them",
+        )
+    yield from _through_time(case)
+    if case.x.shape == case.y.shape and not (abs(found) + abs(true))[across].any():
+        has_both = found[true == 0].any() and true[found == 0].any()
+        if has_both and case.same(found * (true != 0), true * (found != 0)):
+            yield "mask", "it masks other entries than the forward pass did; keep that mask in the cache"
     for how, absent in ("sends", true == 0), ("never sends", found == 0):
         if (among := absent & (gaps > 5 * case.tolerance * abs(true).max())).any():
             dy, x, _, derivative, _ = worst(among)
@@ -65,6 +82,30 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
     if (np.count_nonzero(abs(found) + abs(true), 0) <= 1).all():
         yield "slope", f"the derivative's formula is wrong: where {case.own} is {worst(1)[4]:.5g}, {numbers}"
     yield "value", f"it is linear in dy, but its derivatives are wrong: {numbers}"
+
+
+def _through_time(case: Evidence) -> Iterator[Cause]:
+    """Mistakes in a recurrence: along an axis, each output depends on its own step and on many before it."""
+    _, found, true = case.jacobians
+    for axis in range(case.x.ndim if case.x.ndim == case.y.ndim else 0):
+        lags = _lags(case, axis)
+        reach, own = lags[true != 0], lags == 0
+        if case.x.shape[axis] != case.y.shape[axis] or reach.min() != 0 or reach.max() < 2:
+            continue
+        if found[lags < 0].any():
+            yield "time", f"it sends dy to later steps along axis {axis}; go from the last step to the first"
+        if case.same(found, true * (lags < 2)):
+            advice = "what a step sends back must include what it got from later steps"
+            yield "time", f"dy goes back only one step along axis {axis}; {advice}"
+        if case.same(found * own, true * own):
+            advice = "look at what one step sends to the step before"
+            yield "time", f"each step's own dy is right, but not what goes back along axis {axis}; {advice}"
+
+
+def _lags(case: Evidence, axis: int) -> np.ndarray:
+    """For each entry of the Jacobian, how far its output lies after its input along this axis."""
+    outputs = np.unravel_index(case.jacobians[0], case.y.shape)[axis]
+    return outputs[:, None] - np.indices(case.x.shape)[axis].ravel()
 
 
 def _index(at: Any, shape: tuple[int, ...]) -> str:
