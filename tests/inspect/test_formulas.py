@@ -72,7 +72,8 @@ def test_a_loss_s_formula_gives_its_results(loss):
 def test_every_built_in_layer_states_a_formula():
     made = {case.layer.made_by: case.layer for case in CASES.values() if case.layer.made_by}
     assert len(made) > 50 and all(map(inspect.isfunction, made))
-    assert {layer.name for layer in made.values() if not all(layer.formula)} <= {"connect", "automatic"}
+    without = {layer.name for layer in made.values() if not all(layer.formula)}
+    assert without == {"connect", "automatic", "lora", "swap_cache"}  # These only pass values on, or edit.
 
 
 def test_a_new_function_drops_the_formula_of_the_old():

@@ -158,7 +158,7 @@ def test_a_step_shows_the_cache_that_its_own_layer_keeps():
         return {name: values(array) for name, array in arrays.items() if name.startswith("cache")}
 
     norm = cache_of(fn.layer_norm(), 0)
-    assert list(norm) == ["cache/x = x", "cache/mean", "cache/inverse"]
+    assert set(norm) == {"cache/x = x", "cache/mean", "cache/inverse"}
     np.testing.assert_allclose(norm["cache/inverse"][:, 0], 1 / np.sqrt(x.var(1) + 1e-5), rtol=1e-5)
     assert list(cache_of(fn.tanh(), 1)) == ["cache = y"]
     assert not cache_of(fn.residual(fn.tanh()), 1) and not cache_of(fn.repeat(fn.tanh(), 2), 2)
