@@ -13,7 +13,7 @@ from mutation import own_gradients, random_dy, true_gradients
 # These two quote both derivatives. The first rules out the use and routing of dy, the second its use.
 GENERAL = {
     "formula": "the derivative's formula is wrong",
-    "linear": "it is linear in dy, but its derivatives",
+    "linear": "it is linear in dy, as it should be",
 }
 TOLERANCES = {"float64": 1e-4, "float32": 3e-3, "bfloat16": 0.1}
 
@@ -201,6 +201,9 @@ TESTS = {
     ),
     r"each step's own dy is right, .* axis (\d)": lambda c, axis: c.same(
         *c.lagging(axis, lambda lag: lag == 0)
+    ),
+    r"within each step along axis (\d)": lambda c, axis: c.is_scaled(
+        *(each.reshape(c.dy.size, -1) for each in c.lagging(axis, lambda lag: lag == 0)), 1
     ),
     r"it masks other entries": lambda c: c.f[c.t == 0].any() and c.t[c.f == 0].any(),
     r"it is off by a multiple .* axis (\d)": lambda c, axis: c.is_scaled(

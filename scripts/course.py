@@ -21,6 +21,7 @@ ANSWER = r"<details.*?</details>\n"
 # Anyone could publish a package under funnet's name, so the cell never gives pip a bare name.
 INSTALL = """\
 # Run this cell first. It installs funnet from the wheel or the URL that your teacher gave you.
+# You need not restart the kernel afterwards.
 import os
 from importlib.util import find_spec
 
@@ -45,7 +46,7 @@ def lesson_cells(lesson, *, answers=True):
     text = re.sub(ANSWER, as_text if answers else "", text, flags=re.DOTALL)
     text = re.sub(r"\]\((\d-[\w-]+)\.md\)", r"](\1.ipynb)", text)
     # A notebook may be anywhere, so it names the manual's pages and does not link to them.
-    text = re.sub(r"\[([^\]]+)\]\(\.\./([\w-]+\.md)[^)]*\)", r"\1 (`docs/\2`)", text)
+    text = re.sub(r"\[([^\]]+)\]\(\.\./([\w-]+\.md)[^)]*\)", r"*\1* (`docs/\2` in funnet's manual)", text)
     return jupytext.reads(text, fmt={"extension": ".md", "split_at_heading": True}).cells
 
 

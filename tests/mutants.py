@@ -237,7 +237,7 @@ MUTANTS = {
         dropout,
         ROWS,
         ("not scaled", "dx", "factor"),
-        ("mask drawn again", "dx", "route"),
+        ("mask drawn again", "dx", "mask"),
         ("scaled at inference", "dx", "factor"),
         ("bare flag", "cache", "cache"),
     ),

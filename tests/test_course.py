@@ -87,12 +87,12 @@ def test_the_first_cell_gives_pip_only_the_teacher_s_wheel_or_url(tmp_path):
         run("get_ipython().register_magic_function(lambda line: print(line), magic_name='pip')")
         assert installs(url) == "", "funnet is installed already"
         run("import sys; sys.modules['funnet'] = None")
-        assert installs(url) == f'--quiet "{url}"\n'
+        assert installs(url) == f'install --quiet "{url}"\n'
         for missing in "funnet", str(wheel):
             assert installs(missing).startswith(f"FileNotFoundError: There is no wheel {missing}.")
         wheel.parent.mkdir()
         wheel.touch()
-        assert installs(str(wheel)) == f'--quiet "{wheel}"\n'
+        assert installs(str(wheel)) == f'install --quiet "{wheel}"\n'
 
 
 def test_the_teacher_sets_the_source_of_every_notebook_at_once(tmp_path):

@@ -61,7 +61,11 @@ def test_each_command_that_is_shown_exists():
 
 
 def test_each_script_that_is_named_exists():
-    scripts = {script for page in PAGES for script in re.findall(r"python (\w+/[a-z_/]+\.py)", text(page))}
+    scripts = {
+        script
+        for page in PAGES
+        for script in re.findall(r"((?:bench|scripts|tests)/[a-z_/]+\.py)", text(page))
+    }
     assert len(scripts) > 10 and [script for script in scripts if not (ROOT / script).exists()] == []
 
 

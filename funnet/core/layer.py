@@ -80,7 +80,7 @@ class Layer:
             `independent="steps"`, funnet takes the padding off for them and puts it back.
         routing: For a combinator that leaves each part's weights and gradients to that part, how it calls
             them: each `"once"`, as the blocks of a `"stacked"` first axis, or with `"shared"` weights.
-        formula: The forward and the backward as two texts, which `step_through` shows.
+        formula: The forward and the backward as two plain texts, which `step_through` shows.
         made_by: The built-in function that made the layer, or `None` if it is your own or has been edited.
         wrapping: For a rule, a tap or `automatic`, a record whose `.layer` is the layer that it wraps.
     """

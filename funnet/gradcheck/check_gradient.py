@@ -40,11 +40,12 @@ def check_gradient(f: Any, /, *args: Any, **constants: Any) -> Report:
 
     Args:
         f: One of three things. A JAX function, with a `custom_vjp` or a `custom_jvp` inside. A function of
-            PyTorch's tensors, such as a `Function`'s `apply`. Or a pair `(forward, backward)`, where
-            `forward(*args)` returns `(y, cache)`, and `backward(dy, cache)` a gradient for each float
-            argument.
+            PyTorch's tensors, such as a `Function` or an `nn.Module`, whose trainable parameters are checked
+            too. Or a pair `(forward, backward)`, where `forward(*args)` returns `(y, cache)`, and
+            `backward(dy, cache)` a gradient for each float argument.
         args: Small arrays, or tuples, lists and dicts of them. The gradient of each float array is checked.
-            If any tensor has `requires_grad`, only those are. Anything else is passed on as it is.
+            If a tensor that is no `nn.Parameter` has `requires_grad`, only the tensors that have it are.
+            Anything else is passed on as it is.
         constants: Keyword arguments of `f`, which get no gradient.
 
     Examples:
@@ -70,7 +71,9 @@ def check_gradient(f: Any, /, *args: Any, **constants: Any) -> Report:
             make = _in_jax(call, stack)
         rng = np.random.default_rng(0)
         findings = call.first_run() or examine(make, lambda wide: (), rng, not is_pair, not is_pair)
-    return Report.of([replace(each, name=call.name) for each in findings], gradients=call.gradients)
+    return Report.of(
+        [replace(each, name=call.name) for each in findings + call.notes], gradients=call.gradients
+    )
 
 
 def _in_jax(call: FunctionCall, stack: ExitStack) -> Maker:

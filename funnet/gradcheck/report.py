@@ -18,7 +18,7 @@ NUMPY_HINT = (
 # What Python's `if` and `math` raise when they are given a whole array.
 _FOR_ONE_NUMBER = "truth value of an array", "Only scalar arrays can be converted"
 
-_NOTES = "surrogate constant differences precision autodiff kink oracle numpy writes outside"
+_NOTES = "surrogate constant differences precision autodiff kink oracle numpy writes outside skipped"
 _FIELDS = "faults", "unverified", "inexact", "notes"
 _GROUPS = {"unchecked": "unverified", "inexact": "inexact"} | dict.fromkeys(_NOTES.split(), "notes")
 
@@ -126,7 +126,8 @@ class Report(Printed):
         verdict = counted(len(self.faults), "fault") if self.faults else "No fault"
         whole = printable(", ".join(self.gradients)) or counted(self.layers, "layer")
         verdict = "Not verified" if self.unverified and not self.faults else verdict
-        return "\n".join([*lines, f"{verdict} in {whole}."])
+        link = "; checked" if self.faults and self.gradients else " in"  # Not all of those need be wrong.
+        return "\n".join([*lines, f"{verdict}{link} {whole}."])
 
 
 def raised(error: BaseException, where: str = "backward", under_jit: bool = False) -> Finding:

@@ -37,6 +37,7 @@ class Seen:
         products: A function of `dy` that gives each weight's gradient before it is summed over the examples,
             in a dict by path. A kernel has the pair `(input, doutput)`, each of shape
             `(batch, positions, features)`. Any other weight has one gradient for each example.
+        state: The rule's own state, if `swap_backward` was given `init=`.
     """
 
     path: str

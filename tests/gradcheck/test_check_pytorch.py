@@ -61,6 +61,39 @@ def test_only_the_tensors_that_require_a_gradient_are_checked(torch):
     args = torch.tensor(ROWS, requires_grad=True), torch.tensor(OTHER[0]), torch.tensor(LABELS).long()
     report = fn.check_gradient(loss, *args)
     assert report.ok and report.gradients == ("dlogits",) and args[0].grad is None
+    assert [(note.where, note.kind) for note in report.notes] == [("dweights", "skipped")]
+
+
+@pytest.mark.parametrize("wrong", [(), ("dx",), ("dmodule/gain",)])
+def test_a_module_is_checked_in_its_input_and_its_parameters(torch, wrong):
+    """The gain starts at ones, where a dx that forgets it looks right."""
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gain):
+            ctx.save_for_backward(x, gain)
+            return x * gain
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, gain = ctx.saved_tensors
+            total = torch.mean if "dmodule/gain" in wrong else torch.sum
+            return dy if "dx" in wrong else dy * gain, total(dy * x, 0)
+
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.norm = torch.nn.Parameter(torch.ones(5)), torch.nn.BatchNorm1d(5, affine=False)
+
+        def forward(self, x):
+            return Scale.apply(self.norm(x), self.gain)
+
+    module, x = Scaled(), torch.tensor(ROWS)
+    report = fn.check_gradient(module, x)
+    assert tuple(fault.where for fault in report.faults) == wrong and not report.notes
+    assert repr(report).endswith("1 fault; checked dx, dmodule/gain." if wrong else "in dx, dmodule/gain.")
+    assert not module.norm.running_mean.any() and module.gain.grad is None
+    assert fn.check_gradient(Scale, x, module.gain).gradients == ("dx", "dgain")
 
 
 def test_a_module_with_random_draws_and_float32_weights_is_left_as_it_was(torch):

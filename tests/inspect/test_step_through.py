@@ -54,9 +54,14 @@ def worked():
     losses, dy = -np.log(p[range(4), target]), (p - np.eye(2)[target]) / 4
     da = dy @ k2.T
     dh = da * (h > 0)
-    first = {"x": x, "y": h, "weights/kernel": k0, "weights/bias": b0, "cache = x": x}
-    last = {"x": a, "y": y, "weights/kernel": k2, "weights/bias": b2, "cache = x": a}
-    given = {"y": y, "target": target, "cache/prediction = y": y, "cache/target = target": target}
+    first = {"x": x, "y": h, "weights/kernel": k0, "weights/bias": b0, "cache (same values as x)": x}
+    last = {"x": a, "y": y, "weights/kernel": k2, "weights/bias": b2, "cache (same values as x)": a}
+    given = {
+        "y": y,
+        "target": target,
+        "cache/prediction (same values as y)": y,
+        "cache/target (same values as target)": target,
+    }
     steps = [
         *(first, {"x": h, "y": a, "cache": h > 0}, last),
         given | {"losses": losses, "mean": losses.mean()},
@@ -158,11 +163,11 @@ def test_a_step_shows_the_cache_that_its_own_layer_keeps():
         return {name: values(array) for name, array in arrays.items() if name.startswith("cache")}
 
     norm = cache_of(fn.layer_norm(), 0)
-    assert set(norm) == {"cache/x = x", "cache/mean", "cache/inverse"}
+    assert set(norm) == {"cache/x (same values as x)", "cache/mean", "cache/inverse"}
     np.testing.assert_allclose(norm["cache/inverse"][:, 0], 1 / np.sqrt(x.var(1) + 1e-5), rtol=1e-5)
-    assert list(cache_of(fn.tanh(), 1)) == ["cache = y"]
+    assert list(cache_of(fn.tanh(), 1)) == ["cache (same values as y)"]
     assert not cache_of(fn.residual(fn.tanh()), 1) and not cache_of(fn.repeat(fn.tanh(), 2), 2)
-    assert list(cache_of(fn.recompute(fn.tanh()), 1)) == ["cache/0 = x"]
+    assert list(cache_of(fn.recompute(fn.tanh()), 1)) == ["cache/0 (same values as x)"]
     assert told(fn.tanh())["forward the whole network (tanh)"].endswith("holds 1 array, of 24 bytes.")
 
 
@@ -263,6 +268,7 @@ def test_a_browser_shows_the_numbers_of_each_step(worked, opened):
         "dx = dy @ kernel.T\ndkernel = x.T @ dy\ndbias = sum(dy, axis=0)",
     )
     formulas = [forward, "y = maximum(x, 0)", forward, "losses = -sum(t * log(softmax(z)))"]
+    assert page.inner_text("#mode") == "At inference"
     formulas += ["dz = dlosses * (softmax(z)", backward, "dx = dy * (x > 0)", backward]
     for at, expected in enumerate(steps):
         assert page.inner_text("#count") == f"Step {at + 1} of 8"

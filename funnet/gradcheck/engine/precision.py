@@ -44,7 +44,8 @@ def in_given_dtypes(narrow: Subject, wide: Subject, rng: Generator, explain: Exp
             if is_output(name) and is_gross and not narrow.has_parts and trial.is_persistent(name):
                 # It is another function here, as a random one may be. So it is judged on its own.
                 alone = Judge(narrow, rng, explain).findings()
-                yield from alone if has_fault(alone) else [Finding(name, "precision", "it has other values")]
+                cause = "it is right, but has other values (as a random draw in the input's dtype would)"
+                yield from alone if has_fault(alone) else [Finding(name, "precision", cause)]
                 return
             trial.doubt[name] = trial.doubt[name] + 8 * rounding[name]
             if trial.wrong(name).any() and trial.is_persistent(name):

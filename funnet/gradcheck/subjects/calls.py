@@ -28,11 +28,19 @@ class FunctionCall:
         owner = owner if isinstance(owner, type) else self._forward
         self.name = getattr(owner, "__name__", type(owner).__name__)
         self._args, self._constants = dict(zip(_names(owner, len(args)), args, strict=True)), constants
+        if _is_torch_s(self._forward, "Module"):
+            self._args["dmodule"] = {at: p for at, p in self._forward.named_parameters() if p.requires_grad}
+            self._forward = partial(_with_parameters, self._forward)
         self._leaves = _in_order(self._args)
         tensors = {name: leaf for name, leaf in self._leaves.items() if is_tensor(leaf)}
         self.device: Any = next((tensor.device for tensor in tensors.values()), None)
         arrays = tensors or {at: a for at, a in self._leaves.items() if _is_array(a) and not is_key(a)}
-        arrays = {at: a for at, a in tensors.items() if a.requires_grad} or arrays
+        if any(a.requires_grad and not _is_torch_s(a, "Parameter") for a in tensors.values()):
+            arrays = {at: a for at, a in tensors.items() if a.requires_grad}
+        why = "it is not checked, since its tensor has no requires_grad and another has"
+        self.notes = [
+            Finding(at, "skipped", why) for at, a in tensors.items() if at not in arrays and _has_gradient(a)
+        ]
         self.given = {name: np.array(as_array(array)) for name, array in arrays.items()}
         self.given |= {} if self.gradients or tensors else self._numbers()
         if not self.gradients:
@@ -109,6 +117,16 @@ class FunctionCall:
 def is_tensor(leaf: Any) -> bool:
     """Whether it is PyTorch's, which it cannot be unless that has been imported."""
     return "torch" in sys.modules and sys.modules["torch"].is_tensor(leaf)
+
+
+def _is_torch_s(value: Any, kind: str) -> bool:
+    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"].nn, kind))
+
+
+def _with_parameters(module: Any, /, *args: Any, **named: Any) -> Any:
+    """Call a PyTorch module with the last argument as its parameters, and with copies of its buffers."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    return sys.modules["torch"].func.functional_call(module, (args[-1], buffers), args[:-1], named)
 
 
 def as_array(leaf: Any) -> Any:

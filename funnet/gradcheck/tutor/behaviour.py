@@ -66,7 +66,7 @@ def wrong_dependence(case: Evidence) -> Iterator[Cause]:
         own, is_unchanged = spoken(name), np.array_equal(case.by_hand(case.dy, {name: other}), case.found)
         if is_unchanged and case.differ(case.true(case.dy, {name: other}), case.expected):
             advice = "look for a missing factor, a wrong name, or a global that is read in place of the cache"
-            yield "dependence", f"it does not change with {own}, as the true gradient does; {advice}"
+            yield "dependence", f"it does not change with {own}, although the true gradient does; {advice}"
         found, true = (way(case.dy, {name: case.point[name] / 2}) for way in (case.by_hand, case.true))
         factor = 2 ** np.round(np.log2(best_factor(true, case.expected)))
         is_a_power = (relative_error(true, factor * case.expected) or 0) < min(case.tolerance + 1e-3, 0.02)

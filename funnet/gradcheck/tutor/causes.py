@@ -15,7 +15,7 @@ from funnet.gradcheck.tutor.evidence import Cause, Evidence
 from funnet.gradcheck.tutor.regions import region
 
 _NO_SUM = ": nothing is added to it, or a loop has = for +=, and only the last contribution is kept"
-_SMALL = "; an error this small may come from a rounded constant, or from a solver that stops early"
+_SMALL = "; an error this small may come from a missing epsilon, a rounded constant, or an unfinished solver"
 
 
 def explain(trial: Trial, name: str) -> Finding:
@@ -38,7 +38,7 @@ def _explanations(trial: Trial, name: str, known: np.ndarray) -> Iterator[Cause]
     with suppress(Exception):  # The array may be too large, or the code may refuse made-up values.
         case = Evidence(trial, name)
         advice *= not case.subject.is_precise
-        through = f" (for the dy of {case.output})" * (len(trial.dy) > 1)
+        through = f" (for the dy of {case.output} alone)" * (len(trial.dy) > 1)
         for experiment in _EXPERIMENTS if case.differ(case.found, case.expected) else ():
             with suppress(Exception):
                 yield from ((kind, cause + through) for kind, cause in experiment(case))
@@ -100,5 +100,6 @@ def _factor(factor: float, tolerance: float) -> Cause:
 
 _EXPERIMENTS = (
     *(_absent, _by_a_constant, behaviour.misused_dy, behaviour.rearranged, behaviour.one_contribution),
-    *(routes.misrouted, formulas.wrong_formula, behaviour.wrong_dependence, routes.misweighted),
+    *(routes.misrouted, formulas.wrong_formula, routes.through_time, behaviour.wrong_dependence),
+    routes.misweighted,
 )

@@ -48,9 +48,9 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
         y, x = _index(rows[row], case.y.shape), _index(column, case.x.shape)
         return f"dy{y}", f"{case.own}{x}", found[row, column], true[row, column], case.x.item(column)
 
-    numbers = "it multiplies {0} by {2:.5g}, but the derivative with respect to {1} is {3:.5g}".format(
-        *worst(1)
-    )
+    dy, x, used, right, _ = worst(1)
+    derivative = f"the derivative of {dy[1:]} with respect to {x}"
+    numbers = f"it multiplies {dy} by {used:.5g}, but {derivative} is {right:.5g}"
     cross, factor = (
         "the cross terms, by which an input affects other outputs,",
         best_factor(found * across, true * across),
@@ -62,15 +62,14 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
             "cross",
             f"{cross} are {factor:.4g} times the right ones; look at the sum or mean that makes them",
         )
-    yield from _through_time(case)
     if case.x.shape == case.y.shape and not (abs(found) + abs(true))[across].any():
         has_both = found[true == 0].any() and true[found == 0].any()
         if has_both and case.same(found * (true != 0), true * (found != 0)):
             yield "mask", "it masks other entries than the forward pass did; keep that mask in the cache"
     for how, absent in ("sends", true == 0), ("never sends", found == 0):
         if (among := absent & (gaps > 5 * case.tolerance * abs(true).max())).any():
-            dy, x, _, derivative, _ = worst(among)
-            yield "route", f"it {how} {dy} to {x}, although the derivative there is about {derivative:.3g}"
+            dy, x, _, right, _ = worst(among)
+            yield "route", f"it {how} {dy} to {x}, although the derivative there is about {right:.3g}"
     yield from along_an_axis(case)
     for axis, (what, step) in enumerate([("entry", "last"), ("entry of dy", "first")]):
         if case.is_scaled(found, true, axis):
@@ -81,10 +80,10 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
         yield "cross", f"the term with an entry's own dy is right, but the cross terms are not: {numbers}"
     if (np.count_nonzero(abs(found) + abs(true), 0) <= 1).all():
         yield "slope", f"the derivative's formula is wrong: where {case.own} is {worst(1)[4]:.5g}, {numbers}"
-    yield "value", f"it is linear in dy, but its derivatives are wrong: {numbers}"
+    yield "value", f"it is linear in dy, as it should be, but a derivative is wrong: {numbers}"
 
 
-def _through_time(case: Evidence) -> Iterator[Cause]:
+def through_time(case: Evidence) -> Iterator[Cause]:
     """Mistakes in a recurrence: along an axis, each output depends on its own step and on many before it."""
     _, found, true = case.jacobians
     for axis in range(case.x.ndim if case.x.ndim == case.y.ndim else 0):
@@ -92,7 +91,7 @@ def _through_time(case: Evidence) -> Iterator[Cause]:
         reach, own = lags[true != 0], lags == 0
         if case.x.shape[axis] != case.y.shape[axis] or reach.min() != 0 or reach.max() < 2:
             continue
-        if found[lags < 0].any():
+        if found[lags < 0].any() and not found[lags > 0].any():
             yield "time", f"it sends dy to later steps along axis {axis}; go from the last step to the first"
         if case.same(found, true * (lags < 2)):
             advice = "what a step sends back must include what it got from later steps"
@@ -100,6 +99,9 @@ def _through_time(case: Evidence) -> Iterator[Cause]:
         if case.same(found * own, true * own):
             advice = "look at what one step sends to the step before"
             yield "time", f"each step's own dy is right, but not what goes back along axis {axis}; {advice}"
+        if case.is_scaled(found * own, true * own, 1):
+            advice = "look at the derivative of the step's activation"
+            yield "time", f"within each step along axis {axis}, dy is multiplied by a wrong factor; {advice}"
 
 
 def _lags(case: Evidence, axis: int) -> np.ndarray:

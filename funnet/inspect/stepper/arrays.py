@@ -35,7 +35,7 @@ class Named:
 
     @property
     def name(self) -> str:
-        return join(self.value, self.path) + (self.equals and f" = {self.equals}")
+        return join(self.value, self.path) + (self.equals and f" (same values as {self.equals})")
 
 
 def named_arrays(value: str, tree: Tree) -> list[Named]:

@@ -1,6 +1,6 @@
 // Moves through the steps that step_through.py wrote.
 
-const { layers, steps, arrays, batch, notes } = JSON.parse(document.getElementById("data").textContent);
+const { layers, steps, arrays, batch, notes, mode } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 let current = 0, example = 0;
 
@@ -80,6 +80,7 @@ function show() {
 
 const layerButtons = layers.map(layerButton);
 const exampleButtons = upTo(arrays.find((array) => array.isBatch)?.counts[0] ?? 0).map(exampleButton);
+byId("mode").textContent = mode;
 byId("layers").append(...layerButtons);
 byId("notes").append(...notes.map((note) => element("p", "", note)));
 if (exampleButtons.length > 1) {

@@ -97,7 +97,8 @@ class Story:
             }
             for step in self._steps
         ]
-        return {"layers": layers, "steps": steps, "arrays": arrays, "batch": batch, "notes": self._notes}
+        mode = "In training" if self._whole.is_training else "At inference"
+        return dict(layers=layers, steps=steps, arrays=arrays, batch=batch, notes=self._notes, mode=mode)
 
     def text(self) -> str:
         """A table of the steps, with the shape of each array."""
