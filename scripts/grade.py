@@ -5,6 +5,7 @@ This runs the students' code with your rights, so use a container or a spare acc
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 import nbformat
@@ -63,7 +64,7 @@ def rows(lesson, path):
     try:
         submitted = submitted_code(path)
     except Exception as error:  # nbformat raises many kinds, and one broken file must not stop the rest.
-        why = f"it cannot be read as a notebook: {error}".splitlines()[0]
+        why = f"it cannot be read as a notebook: {type(error).__name__}: {error}".splitlines()[0]
         return [(number, "", why) for number in exercises(lesson).values()]
     return [(number, "0" if why else "1", why) for number, why in verdicts(lesson, submitted).items()]
 
@@ -74,6 +75,7 @@ def main():
     parser.add_argument("folder", type=Path, help="the submissions, which may be in subfolders")
     parser.add_argument("marks", type=Path, help="a CSV file that does not exist yet")
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can print every name.
     paths = [path.relative_to(options.folder) for path in sorted(options.folder.rglob("*.ipynb"))]
     # Jupyter and macOS keep hidden copies of their own.
     paths = [path for path in paths if not any(part.startswith(".") for part in path.parts)]
