@@ -212,5 +212,5 @@ def _surroundings(devices: Devices) -> dict[str, Any]:
 @functools.cache
 def _checksum_of_the_source() -> int:
     """Unlike funnet's version, this also tells apart two installs from between the same releases."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return zlib.crc32(b"".join(file.read_bytes() for file in files))

@@ -136,7 +136,8 @@ class Compiled:
         while len(programs) >= MOST_PROGRAMS:
             last_used = {old: program.last_used for old, program in programs.copy().items()}
             programs.pop(min(last_used, key=last_used.__getitem__), None)
-        watches = [_watch(each, lambda _: programs.pop(key, None)) for each in objects]
+        # A callback in Python could swallow a Ctrl-C. This one gets the dead reference as pop's default.
+        watches = [_watch(each, partial(programs.pop, key)) for each in objects]
         return programs.setdefault(key, _Program(self._function, self._fixed, self._options, watches))
 
 

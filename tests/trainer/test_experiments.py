@@ -347,3 +347,15 @@ def test_checkpoint_format_1_always_opens(tmp_path):
         w -= 0.1 * trace
     assert run.weights["kernel"].item() == pytest.approx(w, rel=1e-5)
     assert [epoch.loss for epoch in run.history] == pytest.approx(losses, rel=1e-5)
+
+
+def test_only_funnet_s_own_source_counts_as_an_upgrade(tmp_path, monkeypatch):
+    """An upgrade weakens the comparison, so a package beside funnet must not pass for one."""
+    (tmp_path / "funnet" / "trainer").mkdir(parents=True)
+    monkeypatch.setattr(experiment, "__file__", str(tmp_path / "funnet" / "trainer" / "experiment.py"))
+
+    def checksum_with(name):
+        (tmp_path / name).write_text("x = 1")
+        return experiment._checksum_of_the_source.__wrapped__()
+
+    assert checksum_with("funnet/a.py") == checksum_with("other.py") != checksum_with("funnet/b.py")
