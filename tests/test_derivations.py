@@ -104,6 +104,27 @@ def of_label(derivative):
     return lambda w, x, y, dy: ((dy[:, None] * derivative(x[0], np.eye(6)[x[1]]), None), ())
 
 
+def categorical(w, x, y, dy):
+    p, t = x[0], np.eye(6)[x[1]]
+    return (dy[:, None] * np.where(p > 0, -t / np.maximum(p, 1e-30), 0), None), ()
+
+
+def tied(w, x, y, dy):
+    table = w["embedding"]["table"]
+    dh = (dy @ table) * (table[x] > 0)
+    return None, w | {"embedding": {"table": dy.T @ np.maximum(table[x], 0) + np.eye(6)[x].T @ dh}}
+
+
+def reversible(w, x, y, dy):
+    (a, b), (da, db) = np.split(y, 2, 1), np.split(dy, 2, 1)
+    b, da = b - np.maximum(a, 0), da + db * (a > 0)
+    return np.concatenate([da, db + da * (b > 1e-6)], 1), w
+
+
+def running_sum(x):
+    return x[0] + x[1], x[0] + x[1]
+
+
 MASK = np.asarray(fn.dropout(0.25)((), np.ones((4, 6)), TRAINING)) > 0
 PAIR, LABELS = (rows, rows[::-1]), np.array([0, 5, 2, 2])
 YES_OR_NO = np.eye(6, dtype=int)[LABELS]
@@ -153,6 +174,36 @@ RULES = {
         fn.wire(lambda x: x * x + abs(x)),
         rows,
         lambda w, x, y, dy: (dy * (2 * x + np.sign(x)), w),
+    ),
+    "categorical_cross_entropy": (fn.categorical_cross_entropy(), (sigmoid(rows), LABELS), categorical),
+    "repeat": (fn.repeat(fn.residual(RELU), 2), rows, lambda w, x, y, dy: (dy * np.where(x > 0, 4, 1), w)),
+    "parallel": (
+        fn.parallel(RELU, fn.identity()) >> fn.add(),
+        PAIR,
+        lambda w, x, y, dy: ((dy * (x[0] > 0), dy), w),
+    ),
+    "bidirectional": (
+        fn.bidirectional(fn.first_step()),
+        steps,
+        lambda w, x, y, dy: (one_step(0)(w, x, y, dy[:, :6])[0] + one_step(4)(w, x, y, dy[:, 6:])[0], w),
+    ),
+    "recurrence": (
+        fn.recurrence(fn.wire(running_sum), 6),
+        steps,
+        lambda w, x, y, dy: (dy[:, ::-1].cumsum(1)[:, ::-1], w),
+    ),
+    "tied": (fn.tied(fn.embedding(6, 3), RELU), LABELS, tied),
+    "reversible": (fn.reversible(RELU, RELU, 1), rows, reversible),
+    "compress": (fn.compress(RELU), images, lambda w, x, y, dy: (dy * (x > 0), ()), TRAINING),
+    "einsum": (
+        fn.wire(lambda x: np.einsum("ij,kj->ik", *x)),
+        PAIR,
+        lambda w, x, y, dy: ((np.einsum("ik,kj->ij", dy, x[1]), np.einsum("ij,ik->kj", x[0], dy)), w),
+    ),
+    "var": (
+        fn.wire(lambda x: x.var(1)),
+        rows,
+        lambda w, x, y, dy: (dy[:, None] * 2 * (x - x.mean(1, keepdims=True)) / 6, w),
     ),
     "frozen": (
         fn.frozen(fn.dense(3)),

@@ -51,17 +51,13 @@ def misweighted(case: Evidence) -> Iterator[Cause]:
     dy, x, used, right, _ = worst(1)
     derivative = f"the derivative of {dy[1:]} with respect to {x}"
     numbers = f"it multiplies {dy} by {used:.5g}, but {derivative} is {right:.5g}"
-    cross, factor = (
-        "the cross terms, by which an input affects other outputs,",
-        best_factor(found * across, true * across),
-    )
+    cross = "the cross terms, by which an input affects other outputs,"
+    factor = best_factor(found * across, true * across)
     if case.same(found * across, -true * across):
         yield "cross", f"{cross} have the wrong sign"
     if abs(factor - 1) > 0.1 and case.same(factor * true * across, found * across):
-        yield (
-            "cross",
-            f"{cross} are {factor:.4g} times the right ones; look at the sum or mean that makes them",
-        )
+        advice = "look at the sum or mean that makes them"
+        yield "cross", f"{cross} are {factor:.4g} times the right ones; {advice}"
     if case.x.shape == case.y.shape and not (abs(found) + abs(true))[across].any():
         has_both = found[true == 0].any() and true[found == 0].any()
         if has_both and case.same(found * (true != 0), true * (found != 0)):
