@@ -4,6 +4,7 @@ A case takes a `Draw`, and yields `(kernel, arrays, settings, expected)`. The de
 funnet's. A gradient kernel gets the forward kernel's expected results, not its computed ones.
 """
 
+import inspect
 import itertools
 import math
 from unittest import mock
@@ -20,7 +21,7 @@ from funnet.ops.xla_attention import Attended
 from funnet.trainer import chunks, formulas
 
 with mock.patch("funnet.layers.recurrent.recurrent_layer", lambda name, cell, *others: cell):
-    CELLS = {name: getattr(fn, name).__wrapped__(1) for name in ("rnn", "lstm", "gru")}
+    CELLS = {name: inspect.unwrap(getattr(fn, name))(1) for name in ("rnn", "lstm", "gru")}
 
 # Around each width of a vector and of a panel.
 SIZES = [1, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 65]
