@@ -139,7 +139,7 @@ def raised(error: BaseException, where: str = "backward", under_jit: bool = Fals
     is_for_one = any(words in str(error) for words in _FOR_ONE_NUMBER)
     hint = f"; {_JNP_HINT}" if is_for_one else f"; {NUMPY_HINT}" if needs_values(error) else ""
     hint = hint if under_jit else "; for NumPy code, pass the pair (forward, backward)" * needs_values(error)
-    if "NoneType" in str(error) and "PRNG" in str(error):
+    if under_jit and "NoneType" in str(error) and "PRNG" in str(error):  # Only a layer has a mode.
         hint = "; at inference mode.key is None, so draw only if mode.training"
     return Finding(where, "error", f"it raised {quote(error)}{hint}")
 
