@@ -68,6 +68,12 @@ def test_a_dead_kernel_and_a_missing_function_get_no_marks():
     assert all("NameError" in why for why in grade.verdicts(LESSON, []).values())
 
 
+@pytest.mark.long
+def test_a_cell_that_never_ends_is_stopped_and_the_rest_are_graded():
+    code = [cell.source for cell in submission().cells[1:] if cell.cell_type == "code"]
+    assert set(grade.verdicts(LESSON, ["while True: pass", *code], seconds=30).values()) == {""}
+
+
 @pytest.mark.slow
 def test_marks_are_never_overwritten(tmp_path):
     (tmp_path / "a.ipynb").write_text("{}")

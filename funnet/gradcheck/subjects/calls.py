@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import jax
@@ -28,14 +29,14 @@ class FunctionCall:
         owner = owner if isinstance(owner, type) else self._forward
         self.name = getattr(owner, "__name__", type(owner).__name__)
         self._args, self._constants = dict(zip(_names(owner, len(args)), args, strict=True)), constants
-        if _is_torch_s(self._forward, "Module"):
+        if _is_torch_s(self._forward, "nn.Module"):
             self._args["dmodule"] = {at: p for at, p in self._forward.named_parameters() if p.requires_grad}
             self._forward = partial(_with_parameters, self._forward)
         self._leaves = _in_order(self._args)
         tensors = {name: leaf for name, leaf in self._leaves.items() if is_tensor(leaf)}
         self.device: Any = next((tensor.device for tensor in tensors.values()), None)
         arrays = tensors or {at: a for at, a in self._leaves.items() if _is_array(a) and not is_key(a)}
-        if any(a.requires_grad and not _is_torch_s(a, "Parameter") for a in tensors.values()):
+        if any(a.requires_grad and not _is_torch_s(a, "nn.Parameter") for a in tensors.values()):
             arrays = {at: a for at, a in tensors.items() if a.requires_grad}
         why = "it is not checked, since its tensor has no requires_grad and another has"
         self.notes = [
@@ -115,12 +116,13 @@ class FunctionCall:
 
 
 def is_tensor(leaf: Any) -> bool:
-    """Whether it is PyTorch's, which it cannot be unless that has been imported."""
-    return "torch" in sys.modules and sys.modules["torch"].is_tensor(leaf)
+    """Whether it is PyTorch's."""
+    return _is_torch_s(leaf, "Tensor")
 
 
 def _is_torch_s(value: Any, kind: str) -> bool:
-    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"].nn, kind))
+    """Whether it is of PyTorch's class of this name, which it cannot be unless that has been imported."""
+    return "torch" in sys.modules and isinstance(value, attrgetter(kind)(sys.modules["torch"]))
 
 
 def _with_parameters(module: Any, /, *args: Any, **named: Any) -> Any:

@@ -49,6 +49,7 @@ class Story:
                 part.parent = call
         self._log, self._whole, self._shown = log, every[0], _first_and_last(every)
         self._loss, self._loss_name = loss, loss.name if loss else ""
+        self._caches = {call: _cache(call) for call in self._shown if not sentences.is_chain(call)}
         taken = [
             (way, call) for way, call in log.ended if call in self._shown and not sentences.is_chain(call)
         ]
@@ -132,12 +133,11 @@ class Story:
             "gets": named_arrays("x", call.reading.x),
             "gives": named_arrays("y", call.reading.y),
             "weights": _own_weights(call)[0],
-            "cache": _cache(call),
+            "cache": self._caches[call],
         }
         sentence = sentences.going_forward(call) + sentences.on_state(call, groups["weights"])
-        return _Step(
-            call, "forward", sentence + sentences.on_cache(groups["cache"], bool(call.parts)), groups
-        )
+        sentence += sentences.on_cache(groups["cache"], bool(call.parts))
+        return _Step(call, "forward", sentence, groups)
 
     def _backward(self, call: ProbedCall) -> _Step:
         reading, (weights, grads) = call.reading, _own_weights(call)
@@ -145,7 +145,7 @@ class Story:
             "gets": named_arrays("dy", reading.dy),
             "gives": named_arrays("dx", reading.dx),
             "grads": grads,
-            "cache": _cache(call),
+            "cache": self._caches[call],
             "kept": named_arrays("x", reading.x) + named_arrays("y", reading.y) + weights,
         }
         sentence = sentences.going_back(call, self._log.loss is not None) + sentences.on_state(call, grads)
